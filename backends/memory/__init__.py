@@ -1,0 +1,1 @@
+"""Scheduling, buffer reuse and placement."""

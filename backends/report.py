@@ -1,0 +1,47 @@
+"""What a lowering did, as plain data with a versioned JSON form."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from unclone.backends.stats import Stats
+from unclone.fx_passes.record import Decision
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Donation:
+    """One donated input. `input` and `outputs` are positions in the `.pte` method."""
+
+    method: str
+    name: str
+    input: int
+    shape: list[int]
+    dtype: str
+    # The outputs that live in this input's memory.
+    outputs: list[int]
+    # Why nothing could use its memory, or None when something does.
+    unusable: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    versions: dict[str, str]
+    stats: Stats
+    decisions: list[Decision] = field(default_factory=list)
+    donations: list[Donation] = field(default_factory=list)
+
+    def remaining_copies(self) -> list[Decision]:
+        """The copies that the program still makes, largest first."""
+        remaining = [d for d in self.decisions if d.action == "kept"]
+        return sorted(remaining, key=lambda d: -d.bytes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"

@@ -1,0 +1,1 @@
+"""The `unclone` command. Nothing here is public API."""
