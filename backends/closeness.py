@@ -1,0 +1,87 @@
+"""When a result counts as equal to the original's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TOLERANCES = {torch.float64: 1e-6, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_DEFAULT_TOLERANCE = 1e-4
+# One flipped rounding moves an 8-bit value by a step, and later layers spread that.
+_QUANTIZED_TOLERANCE = 0.04
+# Larger values are taken for the fill of a mask, and must not widen the tolerance of the rest.
+_LARGEST_ORDINARY = 1e8
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().double()
+
+
+def distance(actual: Tensor, expected: Tensor) -> Tensor:
+    """Elementwise error: zero where both are NaN or the same infinity, infinite where one is."""
+    actual, expected = _widen(actual), _widen(expected)
+    error = (actual - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    return error.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
+
+
+def kind_mismatch(actual: Any, expected: Any) -> str | None:
+    """How two results differ in type, shape or dtype, or None."""
+    if isinstance(actual, Tensor) != isinstance(expected, Tensor):
+        return f"is a {type(actual).__name__}, expected a {type(expected).__name__}"
+    if isinstance(expected, Tensor):
+        if actual.shape != expected.shape:
+            return f"has shape {list(actual.shape)}, expected {list(expected.shape)}"
+        if actual.dtype != expected.dtype:
+            return f"has dtype {actual.dtype}, expected {expected.dtype}"
+    return None
+
+
+def mismatch(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    quantized: bool = False,
+) -> str | None:
+    """How `actual` differs from `expected`, as the end of a sentence, or None if it does not."""
+    if problem := kind_mismatch(actual, expected):
+        return problem
+    if isinstance(expected, float) and isinstance(actual, float):
+        return mismatch(torch.tensor(actual), torch.tensor(expected), rtol=rtol, atol=atol)
+    if not isinstance(expected, Tensor):
+        return None if actual == expected else f"is {actual!r}, expected {expected!r}"
+    if torch.equal(actual, expected):
+        return None
+
+    if expected.is_floating_point() or expected.is_complex():
+        size = _widen(expected).abs().nan_to_num(nan=0, posinf=0)
+        relative = _TOLERANCES.get(expected.dtype, _DEFAULT_TOLERANCE)
+        if atol is None:
+            ordinary = size[size < min(_LARGEST_ORDINARY, torch.finfo(expected.dtype).max / 4)]
+            atol = torch.finfo(expected.dtype).eps
+            if ordinary.numel() and quantized:
+                atol += _QUANTIZED_TOLERANCE * float(ordinary.max())
+            elif ordinary.numel():
+                atol += relative * float(ordinary.mean())
+        wrong = distance(actual, expected) > atol + (relative if rtol is None else rtol) * size
+        if expected.is_complex():
+            wrong = wrong.any(-1)
+    else:
+        if atol is None:
+            atol = 1 if quantized and expected.dtype in (torch.int8, torch.uint8) else 0
+        wrong = distance(actual, expected) > atol if atol else actual != expected
+    if not wrong.any():
+        return None
+    index = (
+        tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+        if wrong.dim()
+        else ()
+    )
+    return (
+        f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, by up to "
+        f"{float(distance(actual, expected).max()):.3g}; at {list(index)} it is "
+        f"{actual[index].item():.8g}, expected {expected[index].item():.8g}"
+    )

@@ -1,0 +1,49 @@
+"""Plain ExecuTorch lowering, to compare with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unclone.backends.runner import load_kernels
+from unclone.fx_passes.errors import UncloneError
+
+# isort: split
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import (
+    EdgeCompileConfig,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+    to_edge_transform_and_lower,
+)
+from torch.export import ExportedProgram
+
+from unclone.backends.reference import operator_namespaces
+
+
+def lower_stock(
+    program: ExportedProgram | dict[str, ExportedProgram],
+    *,
+    backend: str = "xnnpack",
+    reinplace: bool = False,
+    constant_methods: dict[str, Any] | None = None,
+    compile_config: EdgeCompileConfig | None = None,
+) -> ExecutorchProgramManager:
+    """Lower with ExecuTorch's own passes and defaults. `program` is left unchanged."""
+    if backend not in ("xnnpack", "portable"):
+        raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
+    programs = dict(program) if isinstance(program, dict) else {"forward": program}
+    namespaces = set().union(*(operator_namespaces(p.graph_module) for p in programs.values()))
+    load_kernels(namespaces)
+    edge = to_edge_transform_and_lower(
+        programs,
+        partitioner=[XnnpackPartitioner()] if backend == "xnnpack" else None,
+        constant_methods=constant_methods,
+        compile_config=compile_config,
+    )
+    return edge.to_executorch(
+        ExecutorchBackendConfig(
+            run_reinplace_pass=reinplace,
+            # torchao's operators have no kernels until they are fused.
+            do_quant_fusion_and_const_prop="torchao" in namespaces,
+        )
+    )

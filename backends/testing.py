@@ -1,0 +1,104 @@
+"""Assertions for users' own tests. They raise AssertionError and do not import pytest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from unclone.backends.budget import Budget
+from unclone.backends.closeness import mismatch
+from unclone.backends.reference import QUANTIZED_NAMESPACES, operator_namespaces
+from unclone.backends.runner import Runner
+from unclone.backends.samples import clone_input
+
+if TYPE_CHECKING:
+    from unclone.backends import Lowered
+
+__all__ = ["Call", "assert_matches_eager", "assert_within_budget"]
+
+
+class Call:
+    """The arguments of one call, for when some are keywords: `Call(x, mask=mask)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+
+def assert_matches_eager(
+    lowered: Lowered | Runner,
+    module: Callable[..., Any],
+    calls: Iterable[tuple[Any, ...] | Call],
+    *,
+    method: str = "forward",
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Make each call on the runtime and on `module`; compare outputs and mutated inputs.
+
+    Each side gets its own copy of the inputs. `module` is used as it is, so its state advances.
+    The lowered program starts from its initial state, unless a `Runner` is passed.
+    """
+    __tracebackhide__ = True
+    runner = lowered if isinstance(lowered, Runner) else Runner(lowered)
+    quantized = _is_quantized(getattr(module, "__self__", module))
+    number = 0
+    for number, call in enumerate(calls, start=1):
+        if not isinstance(call, (tuple, Call)):
+            raise TypeError(
+                f"Each call is a tuple of arguments or a Call, not a {type(call).__name__}. "
+                "For one argument, write (x,)."
+            )
+        given = (call.args, call.kwargs) if isinstance(call, Call) else (call, {})
+        ours, theirs = pytree.tree_map(clone_input, given), pytree.tree_map(clone_input, given)
+        with torch.no_grad():
+            expected = _by_name(module(*theirs[0], **theirs[1]), *theirs)
+        actual = _by_name(runner.run(method, *ours[0], **ours[1]), *ours)
+        if actual.keys() != expected.keys():
+            raise AssertionError(
+                f"In call {number}, only one side has {sorted(actual.keys() ^ expected.keys())}."
+            )
+        for name, wanted in expected.items():
+            if problem := mismatch(actual[name], wanted, rtol=rtol, atol=atol, quantized=quantized):
+                raise AssertionError(f"In call {number}, {name} {problem}.")
+    if number == 0:
+        raise ValueError("`calls` is empty, so nothing was compared.")
+
+
+def assert_within_budget(
+    lowered: Lowered,
+    *,
+    copies: int | None = None,
+    copied_bytes: int | None = None,
+    arena: int | None = None,
+) -> None:
+    """Fail, listing the remaining copies with their source lines, if a limit is exceeded."""
+    __tracebackhide__ = True
+    budget = Budget(copies, copied_bytes, arena)
+    if budget == Budget():
+        raise ValueError("Give at least one of copies, copied_bytes and arena.")
+    if overrun := budget.overrun(lowered.report):
+        raise AssertionError(overrun)
+
+
+def _by_name(output: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    named = {}
+    for label, tree in (
+        ("output{}", output),
+        ("args{} afterwards", args),
+        ("kwargs{} afterwards", kwargs),
+    ):
+        for path, leaf in pytree.tree_leaves_with_path(tree):
+            named[label.format(pytree.keystr(path))] = leaf
+    return named
+
+
+def _is_quantized(module: Any) -> bool:
+    if not isinstance(module, nn.Module):
+        return False
+    return bool(operator_namespaces(module) & QUANTIZED_NAMESPACES) or any(
+        type(parameter).__module__.startswith("torchao") for parameter in module.parameters()
+    )
