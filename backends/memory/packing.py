@@ -1,10 +1,36 @@
-"""Give every storage an offset in one arena, so that none overlaps another while both are live."""
+"""Give every storage an offset in one arena, so that none overlaps another while both are live.
+
+Work is counted, never timed, so the same items always get the same plan. See docs/packing.md.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from operator import add
+
+from unclone.backends.memory.packing_first_fit import FirstFit, is_sparse
+from unclone.backends.memory.packing_search import Search
+from unclone.backends.memory.packing_shapes import (
+    Box,
+    Shape,
+    align_up,
+    disjoint,
+    height,
+    in_sections,
+    loads,
+    roofline,
+)
+from unclone.backends.memory.packing_skyline import stack
+
+# The budgets at effort 1, each in its packer's own units of work.
+REORDER_PASSES = 30
+REORDER_WORK = 2_000_000
+SEARCH_WORK = 1_000_000
+# The search keeps a copy of the floor for each shape placed, so its memory is quadratic.
+MOST_SHAPES_TO_SEARCH = 2_000
 
 
 @dataclass(frozen=True)
@@ -19,7 +45,10 @@ class Extent:
 
 @dataclass(frozen=True)
 class Item:
-    """One storage: a rigid group of extents, which may overlap each other."""
+    """One storage: a rigid group of extents, which may overlap each other.
+
+    `accesses` is the bytes read and written. `mem_id` pins the item to one arena.
+    """
 
     name: str
     extents: tuple[Extent, ...]
@@ -29,35 +58,112 @@ class Item:
 
 def most_live(items: Sequence[Item]) -> int:
     """The most distinct bytes in use at any step. No arena can be smaller."""
-    live: dict[int, int] = defaultdict(int)
-    for item in items:
-        for step in {s for e in item.extents for s in range(e.start, e.end + 1)}:
-            top = 0
-            for e in sorted(item.extents, key=lambda e: e.offset):
-                if e.start <= step <= e.end and e.size:
-                    live[step] += max(0, e.offset + e.size - max(top, e.offset))
-                    top = max(top, e.offset + e.size)
-    return max(live.values(), default=0)
+    return max(loads(*in_sections([shape_of(item, 1) for item in items])), default=0)
 
 
-def pack(items: Sequence[Item], alignment: int) -> tuple[list[int], int]:
-    """Each item's aligned base offset, and the arena's aligned size."""
-    bases = [0] * len(items)
-    placed: list[tuple[int, int, int, int]] = []
-    order = sorted(
-        range(len(items)), key=lambda i: -max((e.size for e in items[i].extents), default=0)
-    )
-    for index in order:
-        extents = [e for e in items[index].extents if e.size]
-        base = 0
-        for low, high in sorted(
-            (low - e.offset - e.size, high - e.offset)
-            for e in extents
-            for start, end, low, high in placed
-            if start <= e.end and e.start <= end
-        ):
-            if low < base < high:
-                base = -(-high // alignment) * alignment
-        bases[index] = base
-        placed += [(e.start, e.end, base + e.offset, base + e.offset + e.size) for e in extents]
-    return bases, -(-max((box[3] for box in placed), default=0) // alignment) * alignment
+def pack(items: Sequence[Item], alignment: int, *, effort: int = 1) -> tuple[list[int], int]:
+    """Each item's aligned base offset, and the arena's aligned size.
+
+    `effort` multiplies the budget for improving a plan that is above the lower bound.
+    """
+    return pack_shapes([shape_of(item, alignment) for item in items], effort=effort)
+
+
+def shape_of(item: Item, alignment: int) -> Shape:
+    """The item's bytes, widened to whole aligned blocks so that every base comes out aligned."""
+    if alignment < 1:
+        raise ValueError(f"alignment must be positive, not {alignment}")
+    boxes = []
+    for extent in item.extents:
+        if extent.end < extent.start or extent.offset < 0 or extent.size < 0:
+            raise ValueError(f"{item.name} has an impossible extent: {extent}")
+        if extent.size:
+            low = extent.offset - extent.offset % alignment
+            high = align_up(extent.offset + extent.size, alignment)
+            boxes.append(Box(extent.start, extent.end + 1, low, high))
+    return disjoint(boxes)
+
+
+def pack_shapes(
+    shapes: Sequence[Shape], *, effort: int = 1, capacity: int | None = None
+) -> tuple[list[int], int]:
+    """As `pack`, but puts fitting in `capacity` before being smallest. The plan may exceed it."""
+    shapes, sections = in_sections(shapes)
+    bases = [0] * len(shapes)
+    # Rectangles that are always live, such as state, go to the bottom and out of the problem.
+    bottom = 0
+    rest = []
+    for index, shape in enumerate(shapes):
+        if len(shape) == 1 and shape[0][:3] == (0, sections, 0):
+            bases[index] = bottom
+            bottom += shape[0].high
+        elif shape:
+            rest.append(index)
+    if not rest:
+        return bases, bottom
+
+    best = _Best([shapes[index] for index in rest], sections)
+    _improve(best, effort, None if capacity is None else capacity - bottom)
+    for index, base in zip(rest, best.bases, strict=True):
+        bases[index] = bottom + base
+    return bases, bottom + best.size
+
+
+class _Best:
+    """The smallest plan so far. At first, the shapes lie end to end."""
+
+    def __init__(self, shapes: Sequence[Shape], sections: int) -> None:
+        self.shapes = shapes
+        self.sections = sections
+        self._heights = [height(shape) for shape in shapes]
+        self.bound = max(*loads(shapes, sections), *self._heights)
+        self.bases: list[int] = []
+        self.size = 0
+        for shape_height in self._heights:
+            self.bases.append(self.size)
+            self.size += shape_height
+
+    @property
+    def is_done(self) -> bool:
+        return self.size == self.bound
+
+    def offer(self, bases: list[int]) -> None:
+        size = max(map(add, bases, self._heights))
+        if size < self.size:
+            self.bases, self.size = bases, size
+
+
+def _improve(best: _Best, effort: int, capacity: int | None) -> None:
+    """Try the packers, cheapest first, until one reaches the bound."""
+    can_search = len(best.shapes) <= MOST_SHAPES_TO_SEARCH
+    if is_sparse(best.shapes):
+        first_fit = FirstFit(best.shapes)
+        passes = min(REORDER_PASSES, REORDER_WORK // first_fit.work_per_pass)
+        # Where the search can run, it makes better use of extra effort.
+        passes *= min(effort, 1) if can_search else effort
+        for bases in islice(first_fit.plans(best.bound), 1 + passes):
+            best.offer(bases)
+            if best.is_done:
+                return
+    roofs = [roofline(shape) for shape in best.shapes]
+    best.offer(stack(roofs, best.sections))
+    if can_search and effort and not best.is_done:
+        _search(best, roofs, effort * SEARCH_WORK, capacity)
+
+
+def _search(best: _Best, roofs: Sequence[Shape], budget: int, capacity: int | None) -> None:
+    """Spend most of the budget on one goal, and the rest bisecting from there to the best plan."""
+    search = Search(roofs, best.sections)
+    unit = math.gcd(*(box.high for roof in roofs for box in roof))
+    goal = lowest = search.least_capacity
+    if capacity is not None and lowest <= capacity < best.size:
+        goal = capacity // unit * unit
+    share = budget * 2 // 3
+    while goal < best.size and search.work < budget:
+        bases = search.fit(goal, min(share, budget - search.work))
+        if bases is None:
+            lowest = goal + unit
+        else:
+            best.offer(bases)
+        goal = lowest + max(0, best.size - lowest) // (2 * unit) * unit
+        share = budget // 8
