@@ -123,7 +123,7 @@ class ProgramReference:
         """Run on flat inputs, mutating them as the program does, and return flat outputs."""
         program, state = self._programs[method], self._state[method]
         given = iter(inputs)
-        values = {}
+        values: dict[str | int, Any] = {}
         for spec in program.graph_signature.input_specs:
             if spec.kind == InputKind.USER_INPUT:
                 values[spec.arg.name or len(values)] = next(given)

@@ -75,8 +75,11 @@ class Runner:
 
         # The runtime gives all methods of a program the same arenas. That is how they share state,
         # but otherwise one method's temporaries would overwrite another's state.
-        together = self._load() if _share_state(described.values()) else None
-        self._programs = {name: together or self._load() for name in described}
+        first = self._load()
+        self._programs = dict.fromkeys(described, first)
+        if not _share_state(described.values()):
+            for name in [name for name, m in described.items() if any(m.arenas.values())][1:]:
+                self._programs[name] = self._load()
         self._methods = {
             name: _Method(self._load_method(method), method, lowered)
             for name, method in described.items()
@@ -238,7 +241,7 @@ class _Method:
                     )
 
     def _keep(self, result: Any, inputs: list[Any]) -> Any:
-        """A result that outlives the call: a view of the donated tensor that holds it, or a copy."""
+        """A result that outlives the call: a view of its donated tensor, or else a copy."""
         if not isinstance(result, Tensor):
             return result
         address = result.data_ptr()

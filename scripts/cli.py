@@ -1,0 +1,201 @@
+"""The `unclone` command's arguments and exit status. Imports nothing slow, for a quick --help."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from unclone.scripts.hf_options import DTYPES, QEMBEDDINGS, QLINEARS, TASKS
+
+if TYPE_CHECKING:
+    from unclone.scripts.terminal import Terminal
+
+_MODEL_HELP = """\
+MODEL is one of:
+  FILE.pt2              a program saved by torch.export.save
+  FILE.py:NAME          a function that returns (module, example_inputs[, dynamic_shapes])
+  PACKAGE.MODULE:NAME   the same, in an importable module
+  hf:ORG/MODEL          a Hugging Face model, by hub name or as hf:FOLDER
+
+Loading a .pt2 or a Python file can run code: use only files that you trust.
+
+example:
+  unclone lower unclone.scripts.examples:streaming -o streaming.pte --compare
+"""
+_UNITS = {
+    "": 1,
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "kib": 2**10,
+    "mib": 2**20,
+    "gib": 2**30,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        from unclone.scripts.terminal import Terminal
+    except Exception as error:
+        # A broken installation, such as a torch that does not fit ExecuTorch.
+        print(f"unclone: error: {error}", file=sys.stderr)
+        return 1
+
+    terminal = Terminal(verbose=options.verbose)
+    try:
+        status = _run(options, terminal)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        terminal.say("unclone: interrupted")
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        terminal.fail(error)
+        return 1
+
+
+def _run(options: argparse.Namespace, terminal: Terminal) -> int:
+    if options.command in ("inspect", "check"):
+        from unclone.scripts import examine
+
+        return getattr(examine, options.command)(options, terminal)
+    from unclone.scripts import export_and_lower
+
+    return getattr(export_and_lower, options.command)(options, terminal)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _UNITS or ("." in found[1] and _UNITS[found[2]] == 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64KiB or 1.5MB")
+    return int(Decimal(found[1]) * _UNITS[found[2]])
+
+
+def _name_or_position(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _version() -> str:
+    try:
+        return metadata.version("unclone")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="unclone",
+        description="Remove needless tensor copies from ExecuTorch programs.",
+        epilog=_MODEL_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"unclone {_version()}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=summary.capitalize() + ".",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        added.add_argument(
+            "-v", "--verbose", action="store_true", help="show library logs and tracebacks"
+        )
+        return added
+
+    lower = command("lower", "lower a model to a verified .pte", _MODEL_HELP)
+    lower.add_argument("-o", "--output", required=True, metavar="OUT.pte", help="the file to write")
+    lower.add_argument(
+        "--compare", action="store_true", help="also lower with stock ExecuTorch, and time both"
+    )
+    lower.add_argument(
+        "--no-verify", action="store_true", help="do not run the result against the original"
+    )
+    _add_model_options(lower)
+    budgets = lower.add_argument_group("budgets (over one, the command fails and writes nothing)")
+    budgets.add_argument("--max-copies", type=_count, metavar="N", help="copy instructions")
+    budgets.add_argument("--max-copied-bytes", type=_size, metavar="SIZE", help="such as 64KiB")
+    budgets.add_argument("--max-arena", type=_size, metavar="SIZE", help="such as 1.5MB")
+
+    explain = command("explain", "list the copies that remain, and why", _MODEL_HELP)
+    explain.add_argument("--top", type=_positive, metavar="N", help="only the N largest entries")
+    _add_model_options(explain)
+
+    inspect = command("inspect", "show the instructions, bytes copied and arena of any .pte")
+    inspect.add_argument("file", metavar="FILE.pte")
+    form = inspect.add_mutually_exclusive_group()
+    form.add_argument("--instructions", action="store_true", help="list every instruction")
+    form.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+    check = command("check", "check any .pte for memory that is read after it was overwritten")
+    check.add_argument("file", metavar="FILE.pte")
+    return parser
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="see below")
+    add("--backend", choices=("xnnpack", "portable"), default="xnnpack", help="default: xnnpack")
+    add(
+        "--donate",
+        action="append",
+        default=[],
+        type=_name_or_position,
+        metavar="NAME",
+        help="let the program work in this input's memory; a name or a position; repeatable",
+    )
+    add("--strict-donation", action="store_true", help="fail if a donation cannot be used")
+    add("--exact", action="store_true", help="make only bit-exact rewrites")
+    add("--report", metavar="FILE.json", help="write every decision as JSON")
+    add("--html", metavar="FILE.html", help="write a page that compares the result with stock's")
+
+    group = parser.add_argument_group("Hugging Face models (named as in optimum-executorch)")
+
+    def hf(name: str, **settings: Any) -> None:
+        group.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
+
+    hf("task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)}; default: the model's own")
+    hf("max_seq_len", type=_positive, metavar="N", help="default: 128, or 1024 for generation")
+    hf(
+        "disable_dynamic_shapes",
+        action="store_true",
+        help="take exactly max_seq_len tokens, or one for generation",
+    )
+    hf("image_size", type=_positive, metavar="N", help="default: the model's own, or 224")
+    hf("dtype", choices=DTYPES, help="default: float32")
+    hf("qlinear", choices=QLINEARS, help="quantize linear layers")
+    hf(
+        "qlinear_group_size",
+        type=_count,
+        metavar="N",
+        help="default: 32 for 4 bits, else 0 (per row)",
+    )
+    hf("qembedding", choices=QEMBEDDINGS, help="quantize embeddings")
+    hf("qembedding_group_size", type=_count, metavar="N", help="default: as for linear layers")

@@ -1,0 +1,86 @@
+"""Lowers a model with stock ExecuTorch too, and times both programs."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unclone.backends.runner import Runner
+from unclone.backends.samples import Variety, clone_input, sample_inputs
+from unclone.backends.stats import Stats, inspect_pte
+from unclone.backends.stock import lower_stock
+from unclone.fx_passes.errors import UncloneError
+from unclone.scripts.loading import Model
+from unclone.scripts.wording import cause
+
+if TYPE_CHECKING:
+    from unclone.backends import Lowered
+
+_WARM_UP_ROUNDS = 2
+_FEWEST_ROUNDS = 5
+_MOST_ROUNDS = 200
+_SECONDS = 2.0
+
+
+@dataclass
+class Comparison:
+    """Stock's side of the table. What could not be had is None, and `problems` says why."""
+
+    buffer: bytes | None = None
+    stats: Stats | None = None
+    stock_seconds: float | None = None
+    our_seconds: float | None = None
+    problems: tuple[str, ...] = ()
+
+
+def lower_with_stock(model: Model, backend: str) -> Comparison:
+    try:
+        manager = lower_stock(
+            model.programs, backend=backend, constant_methods=model.constant_methods
+        )
+        return Comparison(manager.buffer, inspect_pte(manager.buffer))
+    except Exception as error:
+        return Comparison(problems=(f"Stock ExecuTorch cannot lower this model: {cause(error)}",))
+
+
+def time_both(comparison: Comparison, lowered: Lowered, model: Model) -> None:
+    """Fill in the median time for one call of each method, from runs that take turns."""
+    example = Variety(sizes=False, integers="kept")
+    inputs = {name: sample_inputs(program, 0, example) for name, program in model.programs.items()}
+    runners: dict[str, Runner] = {}
+    times: dict[str, list[float]] = {"ours": [], "stock": []}
+    programs: dict[str, Lowered | bytes] = {"ours": lowered}
+    if comparison.buffer is not None:
+        programs["stock"] = comparison.buffer
+
+    def run(side: str) -> float:
+        if side not in runners:
+            runners[side] = Runner(programs[side])
+        # A call may overwrite the inputs that it is given.
+        fresh = {name: [clone_input(value) for value in flat] for name, flat in inputs.items()}
+        start = time.perf_counter()
+        for name, flat in fresh.items():
+            runners[side].run_flat(name, flat)
+        return time.perf_counter() - start
+
+    deadline = time.monotonic() + _SECONDS
+    for number in range(-_WARM_UP_ROUNDS, _MOST_ROUNDS):
+        if number >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+        for side in sorted(programs, reverse=bool(number % 2)):
+            try:
+                seconds = run(side)
+            except UncloneError as error:
+                del programs[side]
+                # After a while, state such as a cache may just be full.
+                if not times[side]:
+                    who = "Stock's program does not run" if side == "stock" else "Cannot time ours"
+                    comparison.problems += (f"{who}. {error}",)
+                continue
+            if number >= 0:
+                times[side].append(seconds)
+    comparison.our_seconds, comparison.stock_seconds = (
+        statistics.median(samples) if samples else None for samples in times.values()
+    )

@@ -1,0 +1,34 @@
+"""How to export a Hugging Face model. Apart from the exporter, so that --help imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Each task's class in transformers, and how the names of architectures for it end.
+TASKS = {
+    "feature-extraction": ("AutoModel", ()),
+    "fill-mask": ("AutoModelForMaskedLM", ("ForMaskedLM",)),
+    "text-classification": ("AutoModelForSequenceClassification", ("ForSequenceClassification",)),
+    "token-classification": ("AutoModelForTokenClassification", ("ForTokenClassification",)),
+    "question-answering": ("AutoModelForQuestionAnswering", ("ForQuestionAnswering",)),
+    "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
+    "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+}
+DTYPES = ("float32", "float16")
+QLINEARS = ("8da4w", "8da8w", "4w", "8w")
+QEMBEDDINGS = ("4w", "8w")
+
+
+@dataclass(frozen=True)
+class HuggingFaceOptions:
+    """The command's flags of the same names. None picks the default for the model."""
+
+    task: str | None = None
+    max_seq_len: int | None = None
+    disable_dynamic_shapes: bool = False
+    image_size: int | None = None
+    dtype: str | None = None
+    qlinear: str | None = None
+    qlinear_group_size: int | None = None
+    qembedding: str | None = None
+    qembedding_group_size: int | None = None
