@@ -1,0 +1,161 @@
+"""Recover calls, branches and loops from a method's flat list of instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from unclone.backends.checker import operators
+from unclone.backends.checker.intent import delegate_name
+from unclone.backends.pte import Instruction, Method, ValueList, count_delegate_inputs
+
+
+class UnknownFlow(Exception):
+    """A jump that is not part of a cond, map or scan as ExecuTorch emits them."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Any instruction but a jump. `inputs` and `results` index the method's values."""
+
+    position: int
+    instruction: Instruction
+    op: str
+    inputs: tuple[int, ...]
+    results: tuple[int, ...]
+    in_place: bool = False  # the result is its first input
+    repoints: int | None = None  # a value that afterwards stands for its first input's memory
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    position: int
+    predicate: int
+    if_true: Block
+    if_false: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    position: int  # of the jump back
+    counter: int
+    turns: int
+    carries: tuple[int, ...]
+    stacks: tuple[int, ...]
+    body: Block
+
+
+Block = tuple[Call | Branch | Loop, ...]
+
+_LOOP_END = (
+    "executorch_prim::add.Scalar",
+    "executorch_prim::eq.Scalar",
+    "jump_false",
+    "executorch_prim::sub.Scalar",
+)
+
+
+def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Call]:
+    """One entry for each instruction."""
+    names = [delegate_name(delegate.backend, delegate.blob) for delegate in method.delegates]
+    seen = set(method.inputs)
+    calls = []
+    for position, instruction in enumerate(method.instructions):
+        op, args = instruction.op, instruction.args
+        if instruction.kind == "delegate":
+            op = names[instruction.target]
+            count = delegate_inputs.get(op)
+            if count is None:
+                count = count_delegate_inputs(method, instruction, seen)
+            call = Call(position, instruction, op, args[:count], args[count:])
+        elif instruction.kind == "move" or op == operators.POINT_AT:
+            call = Call(position, instruction, op, args[:-1], (), repoints=args[-1])
+        elif instruction.kind != "kernel":
+            call = Call(position, instruction, op, args, ())
+        elif op == operators.STACK_INTO:
+            call = Call(position, instruction, op, args, args[:1], in_place=True)
+        else:
+            call = _decode_kernel(method, position, instruction)
+        seen.update(args, call.results)
+        calls.append(call)
+    return calls
+
+
+def _decode_kernel(method: Method, position: int, instruction: Instruction) -> Call:
+    op, args, last = instruction.op, instruction.args[:-1], instruction.args[-1]
+    returned = method.values[last]
+    results = returned.items if isinstance(returned, ValueList) else (last,)
+    if method.tensors_in(last):
+        if op.partition(".")[0].endswith("_"):
+            return Call(position, instruction, op, args, args[:1], True, last)
+        # An out variant returns its out arguments, which are tensors or one list of them.
+        if args[-len(results) :] == results:
+            args = args[: -len(results)]
+        elif args and isinstance(returned, ValueList) and method.values[args[-1]] == returned:
+            args = args[:-1]
+    return Call(position, instruction, op, args, results)
+
+
+def structure(method: Method, calls: list[Call]) -> Block:
+    """Nest the calls. Recursion goes only as deep as the source's own control flow."""
+    variable = {*method.inputs}
+    for call in calls:
+        variable.update(call.results, () if call.repoints is None else (call.repoints,))
+    instructions = method.instructions
+    jumps_back = {
+        instruction.target: position
+        for position, instruction in enumerate(instructions)
+        if instruction.kind == "jump" and instruction.target <= position
+    }
+
+    def is_literal(index: int, value: object) -> bool:
+        held = method.values[index]
+        return index not in variable and type(held) is type(value) and held == value
+
+    def branch(position: int, stop: int) -> tuple[Branch, int]:
+        middle = instructions[position].target
+        if not position + 1 < middle <= stop:
+            raise UnknownFlow(position)
+        skip = instructions[middle - 1]
+        always = skip.kind == "jump" and is_literal(skip.args[0], False)
+        if not always or not middle <= skip.target <= stop:
+            raise UnknownFlow(position)
+        sides = block(position + 1, middle - 1), block(middle, skip.target)
+        return Branch(position, instructions[position].args[0], *sides), skip.target
+
+    def loop(head: int, jump: int, stop: int) -> Loop:
+        ending = instructions[max(head, jump - 2) : min(stop, jump + 2)]
+        if tuple(instruction.op for instruction in ending) != _LOOP_END:
+            raise UnknownFlow(jump)
+        step, test, back, reset = (instruction.args for instruction in ending)
+        counter, turns = test[:2]
+        counts = step[::2] == (counter, counter) and is_literal(step[1], 1) and back == test[2:]
+        if not counts or reset != (counter, turns, counter) or method.values[counter] != 0:
+            raise UnknownFlow(jump)
+        first = head
+        while first and instructions[first - 1].op == operators.COPY_INTO:
+            first -= 1
+        last = jump - 2
+        while last > head and instructions[last - 1].op == operators.STACK_INTO:
+            last -= 1
+        carries = tuple(instruction.args[0] for instruction in instructions[first:head])
+        stacks = tuple(instruction.args[0] for instruction in instructions[last : jump - 2])
+        return Loop(jump, counter, turns, carries, stacks, block(head, jump - 2))
+
+    def block(position: int, stop: int) -> Block:
+        items: list[Call | Branch | Loop] = []
+        item: Call | Branch | Loop
+        while position < stop:
+            if (jump := jumps_back.pop(position, None)) is not None:
+                item, position = loop(position, jump, stop), jump + 2
+            elif instructions[position].kind == "jump":
+                item, position = branch(position, stop)
+            else:
+                item, position = calls[position], position + 1
+            items.append(item)
+        return tuple(items)
+
+    return block(0, len(instructions))
