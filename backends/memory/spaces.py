@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from unclone.backends.memory.packing import Item, pack_shapes, shape_of
+from unclone.backends.memory.packing import Item, most_live, pack_shapes, shape_of
 from unclone.backends.memory.packing_selection import select
 from unclone.backends.memory.packing_shapes import (
     Shape,
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 DEFAULT_MEM_ID = 1
 MOST_NAMES_IN_AN_ERROR = 10
+# Bounds on trying again after the last bank overflows. Items are counted once for each try.
+MOST_RETRIES = 6
+MOST_ITEMS_RETRIED = 3_000
 
 
 @dataclass(frozen=True)
@@ -151,14 +155,19 @@ class _Banks:
         # Among items that nobody counted accesses for, still prefer any to none.
         accesses = [item.accesses + 1 for item in self._items]
         yield accesses
-        if len(self._banks) == 1:
+        if len(self._banks) == 1 or self._is_hopeless():
             return
         per_byte = sum(accesses)
         relieving = accesses.copy()
-        for index, size in overflows[0].culprits:
-            relieving[index] += size * per_byte
-        yield relieving
+        for _ in range(min(MOST_RETRIES, MOST_ITEMS_RETRIED // len(self._items))):
+            for index, size in overflows[-1].culprits:
+                relieving[index] += size * per_byte
+            yield relieving
         yield [height(shape) ** 2 + 1 for shape in self._shapes_in(self._banks[-1])]
+
+    def _is_hopeless(self) -> bool:
+        indices = chain(self._unpinned, *self._pins.values())
+        return most_live([self._items[i] for i in indices]) > sum(map(self._room, self._banks))
 
     def _fill_by(
         self, weights: Sequence[int], pinned: Sequence[_Arena]
