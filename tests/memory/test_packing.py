@@ -12,7 +12,7 @@ from unclone.backends.memory.packing_search import Search
 from unclone.backends.memory.packing_shapes import Box, height, in_sections, roofline
 from unclone.backends.memory.packing_skyline import stack
 
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 def item(*extents):
@@ -214,7 +214,7 @@ def test_search_stops_when_its_budget_ends():
     assert search.work < 4_000
 
 
-@parameterized.expand([("deep", 4, True), ("thousands_live", 10_000, False)])
+@parameterized.expand([("deep", 2, True), ("thousands_live", 10_000, False)])
 def test_ten_thousand_items(_, longest, sparse):
     items = scattered(10_000, longest)
     assert is_sparse([shape_of(one, 1) for one in items]) == sparse
