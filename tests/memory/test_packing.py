@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,12 +42,13 @@ def assert_valid(items, bases, size, alignment=1):
         for extent in one.extents
         if extent.size
     )
-    below = []
-    for low, high, start, end, owner in placed:
+    lows, _, starts, ends, owners = np.array(placed).reshape(-1, 5).T.copy()
+    for position, (_, high, start, end, owner) in enumerate(placed):
         assert high <= size
-        below = [other for other in below if other[0] > low]
-        assert not any(o != owner and s <= end and start <= e for _, s, e, o in below)
-        below.append((high, start, end, owner))
+        above = slice(position + 1, lows.searchsorted(high))
+        assert not np.any(
+            (owners[above] != owner) & (starts[above] <= end) & (start <= ends[above])
+        )
 
 
 def cut_up(seed, pieces):
