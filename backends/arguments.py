@@ -79,8 +79,9 @@ class ConstantArgument:
 
     donated = False
 
-    def __init__(self, label: str, value: Any) -> None:
-        self.label, self._value = label, value
+    def __init__(self, label: str, value: Any, in_file: Any) -> None:
+        # They differ for a string, which the file records as None.
+        self.label, self._value, self._in_file = label, value, in_file
 
     def prepare(self, value: Any) -> Any:
         # The runtime lets floats differ by 1e-4, and then computes with the exported one.
@@ -92,7 +93,7 @@ class ConstantArgument:
                 f"{self.label} was fixed at {self._value!r} when the program was exported. "
                 "Pass that value, or export again with the argument as a tensor."
             )
-        return self._value
+        return self._in_file
 
 
 class ShapeRules:

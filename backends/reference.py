@@ -26,6 +26,8 @@ _INEXACT = frozenset(
     mean mm mv native_group_norm native_layer_norm pow rms_norm rsqrt scaled_dot_product_attention
     sigmoid silu sin softmax _softmax sqrt sum tanh var""".split()  # noqa: SIM905
 )
+# What a plain float32 loop loses over a few thousand terms, as if spread over the terms.
+_ACCUMULATION_NOISE = 2.0**-18
 # Enough to move a fair share of 8-bit values by one step.
 _QUANTIZATION_NOISE = 2.0**-7
 
@@ -86,7 +88,8 @@ class _Rounder(fx.Interpreter):
             and isinstance(first, Tensor)
             and first.is_floating_point()
         ):
-            size = _QUANTIZATION_NOISE if quantizes else 2 * torch.finfo(first.dtype).eps
+            rounding = max(2 * torch.finfo(first.dtype).eps, _ACCUMULATION_NOISE)
+            size = _QUANTIZATION_NOISE if quantizes else rounding
             noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
             args = (torch.empty_like(first).copy_(first * (1 + size * noise)), *args[1:])
         return super().call_function(target, args, kwargs)

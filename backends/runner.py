@@ -26,6 +26,7 @@ from unclone.backends.arguments import (
     byte_range,
     overlap,
 )
+from unclone.backends.samples import user_inputs
 from unclone.fx_passes.errors import UncloneError
 
 if TYPE_CHECKING:
@@ -160,15 +161,16 @@ class _Method:
             donations = {d.input for d in lowered.report.donations if d.method == described.name}
             self._donated = [i for i in self._donated if i in donations]
         self._written = sorted({*self._donated, *self._mutated})
+        program = lowered.manager.exported_program(self._name) if lowered and self._names else None
+        exported = user_inputs(program) if program else values
         self._arguments: list[TensorArgument | ConstantArgument] = [
             TensorArgument(label, tensors[i], i in self._donated)
             if i in tensors
-            else ConstantArgument(label, values[i])
+            else ConstantArgument(label, exported[i] if values[i] is None else values[i], values[i])
             for i, label in enumerate(labels)
         ]
         self._shape_rules = None
-        if lowered and signature and any(tensor.dynamic for tensor in tensors.values()):
-            program = lowered.manager.exported_program(described.name)
+        if program and any(tensor.dynamic for tensor in tensors.values()):
             self._shape_rules = ShapeRules(
                 program, [label.replace("I", "i", 1) for label in labels]
             )

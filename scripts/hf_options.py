@@ -15,7 +15,7 @@ TASKS = {
     "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
 }
 DTYPES = ("float32", "float16")
-QLINEARS = ("8da4w", "8da8w", "4w", "8w")
+QLINEARS = ("8da4w", "8da8w", "8w")
 QEMBEDDINGS = ("4w", "8w")
 
 

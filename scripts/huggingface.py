@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from unclone.fx_passes.errors import UncloneError
 from unclone.scripts.hf_options import TASKS, HuggingFaceOptions
+from unclone.scripts.hf_quantization import quantize
 from unclone.scripts.wording import cause
 
 _ENCODER_LENGTH = 128
@@ -89,7 +90,19 @@ class Decoder(nn.Module):
         self.cached = TorchExportableModuleWithStaticCache(model, 1, cache_length)
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
-        return self.cached(input_ids=input_ids, cache_position=cache_position)
+        # Export swaps the registered buffers for tracers, but not the cache's own references to
+        # them. It would take those for constants, and the cache would not be state.
+        layers = self.cached.static_cache.layers
+        held = [(layer.keys, layer.values, layer.cumulative_length) for layer in layers]
+        try:
+            for i, layer in enumerate(layers):
+                layer.keys = getattr(self.cached, f"key_cache_{i}")
+                layer.values = getattr(self.cached, f"value_cache_{i}")
+                layer.cumulative_length = getattr(self.cached, f"cumulative_length_{i}")
+            return self.cached(input_ids=input_ids, cache_position=cache_position)
+        finally:
+            for layer, tensors in zip(layers, held, strict=True):
+                layer.keys, layer.values, layer.cumulative_length = tensors
 
 
 def export_model(
@@ -109,7 +122,7 @@ def export_model(
         raise _unsupported(name, f"takes {model.main_input_name}")
     if options.qlinear or options.qembedding:
         progress("quantizing")
-        _quantize(model, options)
+        quantize(model, options)
     progress("exporting")
     try:
         if model.main_input_name == "pixel_values":
@@ -237,38 +250,3 @@ def _decoder(model: Any, options: HuggingFaceOptions) -> _Wrapped:
     inputs = (_tokens(config, count), torch.arange(count))
     known = {name: value for name, value in facts.items() if value is not None}
     return _Wrapped(Decoder(model, length), inputs, shapes, known)
-
-
-def _quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
-    from torchao import quantization
-    from torchao.utils import unwrap_tensor_subclass
-
-    for flag, kind, scheme, group in (
-        ("qembedding", nn.Embedding, options.qembedding, options.qembedding_group_size),
-        ("qlinear", nn.Linear, options.qlinear, options.qlinear_group_size),
-    ):
-        if scheme is None:
-            continue
-        four_bits = scheme.endswith("4w")
-        if group is None:
-            group = 32 if four_bits else 0
-        layers = {m for m in model.modules() if isinstance(m, kind)}
-        if not layers:
-            raise UncloneError(f"The model has no nn.{kind.__name__} layers. Leave --{flag} out.")
-        if widths := sorted(
-            {m.weight.shape[1] for m in layers if group and m.weight.shape[1] % group}
-        ):
-            raise UncloneError(
-                f"Groups of {group} do not divide layers of width {widths[0]}. "
-                f"Give --{flag}_group_size a divisor, or 0 for one group per row."
-            )
-        dtype = torch.int4 if four_bits else torch.int8
-        granularity = quantization.PerGroup(group) if group else quantization.PerAxis(0)
-        if scheme.startswith("8da"):
-            config = quantization.Int8DynamicActivationIntxWeightConfig(
-                weight_dtype=dtype, weight_granularity=granularity
-            )
-        else:
-            config = quantization.IntxWeightOnlyConfig(weight_dtype=dtype, granularity=granularity)
-        quantization.quantize_(model, config, lambda module, _, chosen=layers: module in chosen)
-    unwrap_tensor_subclass(model)

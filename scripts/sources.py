@@ -81,6 +81,9 @@ def _require_pt2(path: Path) -> None:
         raise UncloneError(f"{path} is not a .pt2 file. {_SAVE_IT}")
     try:
         with zipfile.ZipFile(path) as archive:
+            # With its end cut off, what is found may be an archive nested inside it.
+            if min((entry.header_offset for entry in archive.infolist()), default=0):
+                raise zipfile.BadZipFile
             names = archive.namelist()
             if not program_entries(names):
                 raise UncloneError(f"{path} holds {_other_content(names)}. {_SAVE_IT}")
