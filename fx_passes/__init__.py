@@ -1,1 +1,47 @@
-"""Graph rewrites that remove copies."""
+"""Graph rewrites that remove copies. They know no backend."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from unclone.fx_passes.errors import DonationWarning, UncloneError
+from unclone.fx_passes.record import Decision, Record
+
+if TYPE_CHECKING:
+    from unclone.fx_passes.passes import (
+        FoldConstants,
+        MergeChains,
+        RemoveBroadcasts,
+        RemoveClones,
+        RemoveCopies,
+        RemoveIdentities,
+        RewriteAttention,
+        RewriteUpdates,
+    )
+    from unclone.fx_passes.preparation import prepare
+
+__all__ = [
+    "Decision",
+    "DonationWarning",
+    "FoldConstants",
+    "MergeChains",
+    "Record",
+    "RemoveBroadcasts",
+    "RemoveClones",
+    "RemoveCopies",
+    "RemoveIdentities",
+    "RewriteAttention",
+    "RewriteUpdates",
+    "UncloneError",
+    "prepare",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the command and the checker start without torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module(f"{__name__}.compat")
+    module = "preparation" if name == "prepare" else "passes"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -30,29 +30,31 @@ class Decision:
 
 
 class Record:
-    """Collects decisions from any number of passes."""
+    """Collects decisions from any number of passes. Iterate over it to read them."""
 
     def __init__(self) -> None:
         self._settled: list[Decision] = []
-        # A later pass may still remove a kept copy, so refusals can be withdrawn.
-        self._kept: dict[tuple[str | None, str], list[Decision]] = {}
+        # By graph node, since a later rewrite may still remove a copy that was kept.
+        self._kept: dict[str, Decision] = {}
 
     def add(self, decision: Decision) -> None:
-        if decision.action == "kept":
-            self._kept.setdefault((decision.node, decision.op), []).append(decision)
-        else:
-            self._settled.append(decision)
+        self._settled.append(decision)
 
-    def withdraw(self, node: str | None, op: str) -> Decision | None:
-        """Forget why an operator was kept, and return the latest reason."""
-        earlier = self._kept.pop((node, op), None)
-        return earlier[-1] if earlier else None
+    def settle(self, key: str, decision: Decision) -> None:
+        self.forget(key)
+        self.add(decision)
 
-    def withdraw_all(self) -> dict[tuple[str | None, str], Decision]:
+    def refuse(self, key: str, decision: Decision) -> None:
+        self._kept[key] = decision
+
+    def forget(self, key: str) -> None:
+        self._kept.pop(key, None)
+
+    def take_refusals(self) -> list[Decision]:
+        """Hand the kept copies to a later stage, which knows which of them are left."""
         kept, self._kept = self._kept, {}
-        return {key: decisions[-1] for key, decisions in kept.items()}
+        return list(kept.values())
 
     def __iter__(self) -> Iterator[Decision]:
         yield from self._settled
-        for decisions in self._kept.values():
-            yield from decisions
+        yield from self._kept.values()

@@ -36,3 +36,10 @@ def require_matching(executorch: str, torch: str) -> None:
             f"ExecuTorch {executorch} needs torch {release}, but torch {torch} is installed. "
             f"Run: pip install 'torch=={release}.*'"
         )
+
+
+def own() -> str:
+    try:
+        return metadata.version("unclone")
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,102 @@
+"""Records what a plan does with each copy and buffer, and why the remaining copies remain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from torch.fx import Node
+
+from unclone.backends.memory import normalize
+from unclone.backends.memory.model import Step
+from unclone.backends.memory.plan import Plan
+from unclone.fx_passes import ops, origin, shapes
+from unclone.fx_passes.alias import Refusal
+from unclone.fx_passes.record import Decision
+from unclone.fx_passes.rewriter import LAYOUT_CHANGE, decision
+
+_REARRANGES = Refusal("it rearranges elements", "produce the data in the order in which it is used")
+_STRIDED = Refusal(
+    "the part is not one run of bytes at a fixed place",
+    "slice or join along the outermost dimension, with static sizes",
+)
+_BROADCAST = Refusal("a consumer needs the repeated data in full")
+_BY_KIND = {
+    **dict.fromkeys(("permute", "transpose", "t", "flip", "roll"), _REARRANGES),
+    **dict.fromkeys("slice select split split_with_sizes unbind cat stack".split(), _STRIDED),
+    **dict.fromkeys(("expand", "repeat", "full", "full_like", "fill"), _BROADCAST),
+    "_to_copy": Refusal("it converts the dtype or the layout", "keep one dtype and memory format"),
+    "copy": Refusal("it converts or broadcasts its source"),
+    "copy_": Refusal("the new value is converted or broadcast into the state"),
+    "clone": LAYOUT_CHANGE,
+    "constant_pad_nd": Refusal("it pads", "let the convolution or pooling do the padding"),
+    "view": Refusal("its dynamic shape cannot be written as a view"),
+}
+_SELECTS = Refusal("it picks elements by values known only at run time")
+
+
+def audit(plan: Plan, refusals: Iterable[Decision]) -> Iterator[Decision]:
+    """`refusals` are the graph passes' reasons, which say more than the planner's own."""
+    earlier = {refusal.node: refusal for refusal in refusals}
+    yield from _audit(plan, earlier)
+
+
+def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision]:
+    sharing = plan.sharing
+    for step in sharing.schedule:
+        node, kind = step.node, ops.kind(step.node)
+        for inner in plan.nested.get(step, ()):
+            yield from _audit(inner, earlier)
+        elided = sum(move.size for move in step.moves if sharing.is_elided(move))
+        if any(map(sharing.is_elided, step.moves)):
+            yield _elided(step, elided)
+        in_place = sharing.reused(step)
+        if in_place and in_place.node:
+            reason = f"it overwrites {origin.of(in_place.node).node}, which is not needed again"
+            yield decision(node, "reused", reason, bytes=in_place.nbytes)
+        if kind == "executorch_call_delegate":
+            yield from _inside_delegate(plan, step, earlier)
+        elif kind in ops.COPIES and not (step.moves and all(map(sharing.is_elided, step.moves))):
+            size = shapes.nbytes(node) - elided
+            refusal = sharing.refusals.get(step)
+            if kind in ops.SCATTERS and in_place:
+                size, refusal = _updated_in_place(node)
+            yield _kept(node, size, refusal, earlier)
+
+
+def _elided(step: Step, size: int) -> Decision:
+    if step.is_write_back:
+        return decision(step.node, "removed", "the new value is computed in place", bytes=size)
+    return decision(step.node, "placed", "its bytes are already where it needs them", bytes=size)
+
+
+def _updated_in_place(node: Node) -> tuple[int, Refusal]:
+    obstacle = "there is no in-place kernel for it"
+    if ops.kind(node) == "index_put":
+        found = normalize.why_not_index_put_(node)
+        if found is None:
+            return shapes.nbytes(ops.arguments(node)["values"]), Refusal("it is the update itself")
+        obstacle = found
+    return shapes.nbytes(node), Refusal(f"it copies the tensor onto itself first: {obstacle}")
+
+
+def _kept(
+    node: Node, size: int, refusal: Refusal | None, earlier: dict[str | None, Decision]
+) -> Decision:
+    known = earlier.get(origin.of(node).node)
+    if known and not (refusal and refusal.write) and ops.kind(node) not in ops.SCATTERS:
+        return replace(known, op=ops.name(node), bytes=size)
+    why = refusal or _BY_KIND.get(ops.kind(node), _SELECTS)
+    return decision(
+        node, "kept", why.reason, bytes=size, hint=why.hint, write=why.write, read=why.read
+    )
+
+
+def _inside_delegate(
+    plan: Plan, step: Step, earlier: dict[str | None, Decision]
+) -> Iterator[Decision]:
+    lowered = getattr(plan.sharing.body.module, str(ops.first(step.node).target))
+    for node in lowered.original_module.graph.nodes:
+        if ops.kind(node) in ops.COPIES - ops.RESHAPES:
+            kept = _kept(node, shapes.nbytes(node), None, earlier)
+            yield replace(kept, reason=f"{kept.reason} (inside {lowered.backend_id})")

@@ -1,0 +1,102 @@
+"""What the planner knows of a graph: values, and the steps that read and write them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from executorch.exir.tensor import TensorSpec
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+
+class Home(enum.Enum):
+    """Storage that exists before planning. A value that joins it must keep to its rules."""
+
+    READ_ONLY = "a constant, or memory that the caller did not donate"
+    CALLER = "the caller's memory"
+    UNPLANNED_STATE = "state that the caller allocates"
+    STATE = "state"
+    MUTATED_INPUT = "a mutated input"
+    BRANCH_RESULT = "a `cond` result"
+
+    @property
+    def is_planned(self) -> bool:
+        return self in (Home.STATE, Home.MUTATED_INPUT, Home.BRANCH_RESULT)
+
+
+@dataclass(eq=False)
+class Value:
+    """The contents of a tensor between two writes."""
+
+    spec: TensorSpec
+    fake: Tensor
+    # What yields it in the graph. None for a result that nothing reads.
+    node: Node | None
+    producer: Step | None = None
+    readers: list[Step] = field(default_factory=list)
+    home: Home | None = None
+    # The earlier contents of the same tensor, for one that is changed in place.
+    previous: Value | None = None
+    is_returned: bool = False
+    outlives_call: bool = False
+    # A returned copy: it may share neither state nor a donated input.
+    stands_apart: bool = False
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nbytes = self.spec.nbytes()
+
+    def original(self) -> Value:
+        value = self
+        while value.previous:
+            value = value.previous
+        return value
+
+
+@dataclass(eq=False)
+class Move:
+    """Bytes that a step copies unchanged. It needs no instruction if both ends coincide."""
+
+    step: Step
+    source: Value
+    target: Value
+    size: int
+    source_offset: int = 0
+    target_offset: int = 0
+    # Set when the copy is what keeps an output apart from an input or another output.
+    required: str | None = None
+    # The sizes with which a view can stand for the target at run time, if there are any.
+    view_sizes: list[Any] | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    node: Node
+    # Its place in the graph as given.
+    rank: int
+    reads: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    # The operands on which the first result may lie.
+    overwritable: list[Value] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
+    after: dict[Step, None] = field(default_factory=dict)
+    # Its `alloc` and `getitem` nodes.
+    before_nodes: list[Node] = field(default_factory=list)
+    after_nodes: list[Node] = field(default_factory=list)
+    bodies: list[Body] = field(default_factory=list)
+    is_write_back: bool = False
+    # The serialized graph of an XNNPACK delegate.
+    blob: bytes | None = None
+
+
+@dataclass(eq=False)
+class Body:
+    """A method's graph, or that of a branch or loop."""
+
+    module: GraphModule
+    values: list[Value] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    results: list[Value | None] = field(default_factory=list)
+    donated: list[Value] = field(default_factory=list)

@@ -1,0 +1,88 @@
+"""Recognises the instructions that only move whole runs of bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from unclone.backends.memory.model import Move, Step, Value
+from unclone.fx_passes import chains, ops, shapes
+from unclone.fx_passes.regions import Region
+
+_SAME_ORDER = ops.RESHAPES | {"expand", "repeat"}
+_SAME_SHAPE = ("clone", "_to_copy", "copy", "copy_")
+_SPLITS = ("split", "split_with_sizes", "unbind")
+
+
+def find_moves(step: Step, operands: list[Value]) -> list[Move]:
+    """`operands` are the step's tensor arguments, in order."""
+    kind = ops.kind(step.node)
+    if kind not in ops.COPIES or not operands or not step.results:
+        return []
+    if kind in ("cat", "stack"):
+        return _pieces(step, step.results[0], operands, joins=True)
+    if kind in _SPLITS:
+        return _pieces(step, operands[0], step.results, joins=False)
+    source, target = operands[-1 if kind in ("copy", "copy_") else 0], step.results[0]
+    if source.fake.dtype != target.fake.dtype:
+        return []
+    if _keeps_all_bytes(step, source, target):
+        sizes = _view_sizes(step, target)
+        same_tensor = step.is_write_back or is_interchangeable(source, target)
+        if sizes is not None or same_tensor or shapes.is_static(target.fake):
+            return [Move(step, source, target, target.nbytes, view_sizes=sizes)]
+    elif kind in ("slice", "select") and _is_plain(source) and _is_plain(target):
+        region = Region.whole(source.fake.shape).through(step.node) if source.nbytes else None
+        if region and region.is_contiguous() and not region.terms:
+            offset = region.offset * source.fake.element_size()
+            return [Move(step, source, target, target.nbytes, source_offset=offset)]
+    return []
+
+
+def is_interchangeable(a: Value, b: Value) -> bool:
+    """Whether one runtime tensor can serve as both."""
+    return (
+        a.fake.dtype == b.fake.dtype
+        and shapes.same_sizes(a.fake.shape, b.fake.shape)
+        and tuple(a.spec.dim_order) == tuple(b.spec.dim_order)
+    )
+
+
+def _is_plain(value: Value) -> bool:
+    return shapes.is_static(value.fake) and shapes.is_contiguous(value.fake)
+
+
+def _keeps_all_bytes(step: Step, source: Value, target: Value) -> bool:
+    kind, old, new = ops.kind(step.node), source.fake, target.fake
+    if source.nbytes != target.nbytes:
+        return False
+    if kind in _SAME_SHAPE:
+        return shapes.same_sizes(old.shape, new.shape) and shapes.same_layout(old, new)
+    if not shapes.is_contiguous(old) or not shapes.is_contiguous(new):
+        return False
+    if kind in chains.PERMUTES:
+        return shapes.moves_no_data(old.shape, chains.permutation(step.node))
+    return kind in ops.RESHAPES or (kind in _SAME_ORDER and shapes.equal(old.numel(), new.numel()))
+
+
+def _view_sizes(step: Step, target: Value) -> list[Any] | None:
+    sizes = shapes.view_sizes(target.fake.shape)
+    if sizes is None and ops.kind(step.node) == "view":
+        return list(step.node.args[1])  # type: ignore[arg-type]
+    return sizes
+
+
+def _pieces(step: Step, whole: Value, pieces: list[Value], joins: bool) -> list[Move]:
+    if not all(_is_plain(v) and v.fake.dtype == whole.fake.dtype for v in (whole, *pieces)):
+        return []
+    dim = ops.arguments(step.node)["dim"] % max(whole.fake.dim(), 1)
+    if math.prod(whole.fake.shape[:dim]) != 1 or not whole.nbytes:
+        return []
+    moves, offset = [], 0
+    for piece in pieces:
+        if joins:
+            moves.append(Move(step, piece, whole, piece.nbytes, target_offset=offset))
+        else:
+            moves.append(Move(step, whole, piece, piece.nbytes, source_offset=offset))
+        offset += piece.nbytes
+    return moves

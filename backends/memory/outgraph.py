@@ -1,0 +1,115 @@
+"""Edits a graph in out-variant form, where every result has a `TensorSpec` and an `alloc`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.exir import memory
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.sym_util import eval_shape_upper_bound
+from executorch.exir.tensor import TensorSpec
+from torch import Tensor
+from torch.fx import Node
+
+from unclone.fx_passes import ops, origin, shapes
+
+aten = torch.ops.aten
+
+
+def specs(node: Node) -> list[TensorSpec]:
+    found = None if node.op == "get_attr" else node.meta.get("spec")
+    found = found if isinstance(found, (list, tuple)) else [found]
+    return [spec for spec in found if isinstance(spec, TensorSpec)]
+
+
+def fakes(node: Node) -> list[Tensor]:
+    found = node.meta.get("val")
+    found = found if isinstance(found, (list, tuple)) else [found]
+    return [fake for fake in found if isinstance(fake, Tensor)]
+
+
+def label(node: Node) -> list[int]:
+    """The dim order that the runtime's kernels will see."""
+    return list(node.meta["spec"].dim_order)
+
+
+def is_alloc(node: Node) -> bool:
+    return node.target is memory.alloc
+
+
+def out_names(node: Node) -> list[str]:
+    declared = ops.schema(node)
+    return [formal.name for formal in declared.arguments if formal.is_out] if declared else []
+
+
+def operands(node: Node) -> list[Node]:
+    """The nodes that an instruction reads, once for each time that it is given."""
+    outs = out_names(node)
+    return ops.nodes_in([node.args, [v for k, v in node.kwargs.items() if k not in outs]])
+
+
+def fake_like(model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int], **kw: Any) -> Tensor:
+    with model.fake_mode:  # type: ignore[attr-defined]
+        return torch.empty_permuted(list(shape), list(order), dtype=kw.get("dtype", model.dtype))
+
+
+def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
+    spec = TensorSpec.from_tensor(fake)
+    spec.shape = eval_shape_upper_bound(fake.shape)
+    spec.dim_order = tuple(spec.dim_order if order is None else order)
+    strides, step = [0] * fake.dim(), 1
+    for dim in reversed(spec.dim_order):
+        strides[dim], step = step, step * max(spec.shape[dim], 1)
+    spec.stride = tuple(strides)
+    return spec
+
+
+class Inserter:
+    """Adds nodes before `position` on behalf of `model`, whose origin they take."""
+
+    def __init__(self, position: Node, model: Node | None = None) -> None:
+        self._position = position
+        self._model = model or position
+
+    def raw(self, op: Any, args: Any, kwargs: Any, fake: Any, spec: Any) -> Node:
+        with self._position.graph.inserting_before(self._position):
+            node = self._position.graph.call_function(op, tuple(args), kwargs)
+        node.meta.update(val=fake, spec=spec)
+        origin.inherit(node, self._model)
+        return node
+
+    def alloc(self, fake: Tensor, spec: TensorSpec) -> Node:
+        return self.raw(memory.alloc, [(tuple(spec.shape), spec.dtype)], {}, fake, spec)
+
+    def view(self, base: Node, sizes: Sequence[Any], fake: Tensor, spec: TensorSpec) -> Node:
+        """A tensor that is pointed at `base`'s data at run time."""
+        return self.raw(memory.view, [base, list(sizes)], {}, fake, spec)
+
+    def call(
+        self, op: Any, args: Any, fake: Tensor, order: Sequence[int] | None = None, **kwargs: Any
+    ) -> Node:
+        spec = new_spec(fake, order)
+        return self.raw(op, args, {**kwargs, "out": self.alloc(fake, spec)}, fake, spec)
+
+    def copy_into(self, source: Node, target: Node) -> Node:
+        """Copy between tensors of one shape and dim order."""
+        fake, spec = target.meta["val"], target.meta["spec"]
+        return self.raw(aten.clone.out, [source], {"out": target}, fake, spec)
+
+    def clone(self, source: Node) -> Node:
+        return self.call(aten.clone.out, [source], shapes.value(source), label(source))
+
+    def reorder(self, source: Node, order: Sequence[int]) -> Node:
+        if label(source) == list(order):
+            return source
+        tensor = shapes.value(source)
+        op = exir_ops.edge.dim_order_ops._to_dim_order_copy.default.to_out_variant()
+        fake = fake_like(tensor, tensor.shape, order)
+        return self.call(op, [source], fake, order, dim_order=list(order))
+
+    def item(self, container: Node, position: int) -> Node:
+        fake, spec = container.meta["val"][position], container.meta["spec"][position]
+        return self.raw(operator.getitem, [container, position], {}, fake, spec)

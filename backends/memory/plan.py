@@ -1,0 +1,97 @@
+"""Chooses a schedule and a sharing for a body and those inside it, and lists what to pack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from unclone.backends.memory import schedules
+from unclone.backends.memory.model import Body, Home, Step, Value
+from unclone.backends.memory.packing import Extent, Item, most_live
+from unclone.backends.memory.sharing import Sharing, Storage
+from unclone.fx_passes import ops, origin
+
+
+@dataclass(eq=False)
+class Plan:
+    sharing: Sharing
+    nested: dict[Step, list[Plan]] = field(default_factory=dict)
+
+    @property
+    def duration(self) -> int:
+        """Ticks of the packer's clock, on which bodies run inside the step that calls them."""
+        inside = sum(plan.duration for plans in self.nested.values() for plan in plans)
+        return self.sharing.end + 1 + inside
+
+    def items(self, clock: int = 0) -> Iterator[tuple[Storage, int, Item]]:
+        """Each storage that needs arena space, its lowest offset, and its shape in time."""
+        begins, ends = [clock], [clock]
+        for step in [*self.sharing.schedule, None]:
+            clock += 1
+            begins.append(clock)
+            for plan in self.nested.get(step, ()) if step else ():
+                yield from plan.items(clock + 1)
+                clock += plan.duration
+            ends.append(clock)
+        sharing = self.sharing
+        for storage in sharing.storages():
+            home = storage.anchor.home if storage.anchor else None
+            if home not in (None, Home.STATE, Home.MUTATED_INPUT):
+                continue
+            lowest = min(sharing.offset[value] for value in storage.values)
+            extents = [
+                Extent(begins[start], ends[end], sharing.offset[value] - lowest, value.nbytes)
+                for value in storage.values
+                for start, end in [(0, sharing.end) if home is Home.STATE else sharing.life[value]]
+            ]
+            accesses = sum(v.nbytes * (1 + len(v.readers)) for v in storage.values)
+            name = _name(max(storage.values, key=lambda value: value.nbytes))
+            yield storage, lowest, Item(name, tuple(extents), accesses, storage.mem_id)
+
+    def peak(self) -> int:
+        return most_live([item for _, _, item in self.items()])
+
+    def update_cost(self) -> int:
+        """Bytes copied only because an update is not in place."""
+        sharing = self.sharing
+        return sum(
+            step.results[0].nbytes
+            for step in sharing.schedule
+            if (step.is_write_back and not any(map(sharing.is_elided, step.moves)))
+            or (ops.kind(step.node) in ops.SCATTERS and not sharing.reused(step))
+        )
+
+    def copied(self) -> int:
+        moves = (move for step in self.sharing.schedule for move in step.moves)
+        return sum(move.size for move in moves if not self.sharing.is_elided(move))
+
+
+def _name(value: Value) -> str:
+    node = value.producer.node if value.producer else value.node
+    assert node is not None
+    return origin.describe(node) if value.producer else node.name
+
+
+def best_plan(body: Body, alignment: int, pieces: bool = True) -> Plan:
+    """Updates in place come first, since they cost time as well as space; then the peak."""
+    nested = {
+        step: [best_plan(inner, alignment, pieces) for inner in step.bodies]
+        for step in body.steps
+        if step.bodies
+    }
+    plans = []
+    for schedule in schedules.candidates(body):
+        sharing = Sharing(body, schedule, alignment)
+        sharing.share_all(pieces)
+        plans.append(Plan(sharing, nested))
+    if len(plans) == 1:
+        return plans[0]
+    return min(plans, key=lambda plan: (plan.update_cost(), plan.peak(), plan.copied()))
+
+
+def plain_plan(body: Body, alignment: int) -> Plan:
+    """The order and the sharing that ExecuTorch's own planning would have."""
+    sharing = Sharing(body, schedules.as_given(body), alignment)
+    sharing.share_views()
+    nested = {s: [plain_plan(b, alignment) for b in s.bodies] for s in body.steps if s.bodies}
+    return Plan(sharing, nested)

@@ -1,0 +1,168 @@
+"""The memory planning pass: schedule, alias, place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from executorch.exir.banked_memory_planning import TargetMemoryMap
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.schema import DeviceType
+from executorch.exir.tensor import ALIGNMENT, TensorSpec
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from unclone.backends.memory import arenas, normalize, outgraph
+from unclone.backends.memory.audit import audit
+from unclone.backends.memory.commit import commit
+from unclone.backends.memory.layouts import legalize_layouts
+from unclone.backends.memory.model import Home
+from unclone.backends.memory.plan import Plan
+from unclone.backends.memory.pooling import split_pools
+from unclone.backends.memory.reading import Boundary, read_body
+from unclone.fx_passes import compat, ops, origin, state
+from unclone.fx_passes.passes import require_size
+from unclone.fx_passes.record import Record
+
+
+@dataclass
+class Method:
+    """What `lower` adds to the planning of one method, and what it learns from it."""
+
+    record: Record
+    # Positions among the user's inputs, and among the user's outputs.
+    donated: Collection[int] = ()
+    copied_outputs: Collection[int] = ()
+    # Sees the graph and the donated names once it is final in meaning, before it is planned.
+    observe: Callable[[GraphModule, ExportGraphSignature, list[str]], None] | None = None
+    plan: Plan | None = field(default=None, init=False)
+
+
+class ArenaPlanner(MemoryPlanningPass):
+    """For `ExecutorchBackendConfig(memory_planning_pass=...)`.
+
+    The arguments shared with `MemoryPlanningPass` mean the same. `memory_map` lists memories,
+    fastest first. State starts at its buffer's value; `store_zero_state` also stores state that
+    is known to start at zero, for callers that do not clear the arena.
+    """
+
+    def __init__(
+        self,
+        *,
+        alloc_graph_input: bool = True,
+        alloc_graph_output: bool = True,
+        alloc_mutable_buffers: bool = True,
+        share_mutable_buffers: bool = False,
+        alignment: int = ALIGNMENT,
+        memory_map: TargetMemoryMap | None = None,
+        store_zero_state: bool = False,
+        record: Record | None = None,
+    ) -> None:
+        super().__init__(
+            alloc_graph_input=alloc_graph_input,
+            alloc_graph_output=alloc_graph_output,
+            alloc_mutable_buffers=alloc_mutable_buffers,
+            share_mutable_buffers=share_mutable_buffers,
+            alignment=alignment,
+        )
+        self.memory_map = memory_map
+        self.store_zero_state = store_zero_state
+        self.record = Record() if record is None else record
+        self._shared = arenas.SharedState(alignment, memory_map)
+
+    def run(
+        self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
+    ) -> PassResult:
+        return self.plan_method(graph_module, graph_signature, Method(self.record))
+
+    def plan_method(
+        self, module: GraphModule, signature: ExportGraphSignature | None, method: Method
+    ) -> PassResult:
+        require_size(module)
+        if signature is not None and self.alloc_mutable_buffers:
+            keep_initial_state(module, signature, self.store_zero_state)
+        if signature is None or _uses_other_devices(module) or signature.backward_signature:
+            return super().run(module, signature)
+        compat.bind_allocations(self, module)
+        origin.stamp(module)
+        self._normalize(module, is_body=False, is_branch=False)
+        origin.verify_if_asked(module)
+        boundary = self._boundary(module, signature, method)
+        if method.observe:
+            method.observe(module, signature, [node.name for node in boundary.donated])
+
+        body = read_body(module, boundary)
+        shared = self._shared.admit(module, signature, body) if self.share_mutable_buffers else {}
+        packed = arenas.pack_body(body, self.alignment, self.memory_map, shared)
+        for decision in audit(packed.plan, method.record.take_refusals()):
+            method.record.add(decision)
+        commit(packed.plan, packed.addresses)
+        origin.verify_if_asked(module)
+        for planned in origin.graph_modules(module):
+            planned.meta["non_const_buffer_sizes"] = packed.sizes
+        method.plan = packed.plan
+        return PassResult(module, True)
+
+    def run_multimethod(self) -> None:
+        super().run_multimethod()
+        self._shared.finish()
+        self._shared = arenas.SharedState(self.alignment, self.memory_map)
+
+    def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
+        for node in module.graph.nodes:
+            for inner in normalize.bodies(module, node):
+                self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
+        normalize.undo_views(module)
+        normalize.separate_write_backs(module)
+        if is_body:
+            placeholders = set(module.graph.find_nodes(op="placeholder"))
+            normalize.separate_results(module, placeholders, distinct=is_branch)
+        elif not self.alloc_graph_output:
+            normalize.separate_results(module, set(normalize.control_flow_results(module)), False)
+        legalize_layouts(module)
+        normalize.wrap_negative_indices(module)
+        split_pools(module, self.alignment)
+
+    def _boundary(
+        self, module: GraphModule, signature: ExportGraphSignature, method: Method
+    ) -> Boundary:
+        specs = dict(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        donated = [inputs[position] for position in method.donated]
+        mutated = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+        homes: dict[Node, Home] = {}
+        for node, spec in specs.items():
+            if not isinstance(node.meta.get("spec"), TensorSpec):
+                continue
+            if spec.kind == InputKind.USER_INPUT:
+                is_mutated = spec.arg.name in mutated
+                if node in donated or not self.alloc_graph_input:
+                    homes[node] = Home.CALLER if is_mutated or node in donated else Home.READ_ONLY
+                elif is_mutated:
+                    homes[node] = Home.MUTATED_INPUT
+            elif spec.kind != InputKind.BUFFER or spec.target not in mutated:
+                homes[node] = Home.READ_ONLY
+            elif self.alloc_mutable_buffers:
+                homes[node] = Home.STATE
+            else:
+                homes[node] = Home.UNPLANNED_STATE
+        first_output = sum(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs)
+        return Boundary(
+            homes,
+            None if self.alloc_graph_output else Home.CALLER,
+            donated,
+            {first_output + position for position in method.copied_outputs},
+        )
+
+
+def _uses_other_devices(module: GraphModule) -> bool:
+    specs = (spec for node in module.graph.nodes for spec in outgraph.specs(node))
+    return any(spec.device != DeviceType.CPU for spec in specs)
+
+
+def keep_initial_state(module: GraphModule, signature: ExportGraphSignature, store_zeros: bool) -> None:
+    buffers, updated = signature.inputs_to_buffers, set(signature.buffers_to_mutate.values())
+    for node in module.graph.find_nodes(op="placeholder"):
+        if buffers.get(node.target) in updated and (store_zeros or not state.starts_at_zero(node)):
+            node.meta["et_init_buffer"] = True

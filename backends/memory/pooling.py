@@ -1,0 +1,63 @@
+"""Splits a max-pool whose indices nobody reads into slices of channels.
+
+The portable kernel always writes int64 indices, twice the size of its result. Slice by slice,
+only a part of them exists at once, and the result can take the place of input already pooled.
+The slices and their concatenation become placement.
+"""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule, Node
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.outgraph import Inserter, aten
+from unclone.fx_passes import ops, shapes
+
+_SLICES = 8
+# Below this, the extra instructions cost more of the file than the arena gains.
+_SMALLEST_INDICES = 16 * 1024
+
+
+def split_pools(module: GraphModule, alignment: int) -> None:
+    for node in list(module.graph.nodes):
+        if ops.kind(node) != "max_pool2d_with_indices":
+            continue
+        if any(user.users for user in node.users if user.args[1] == 1):
+            continue
+        source, (pooled, indices) = shapes.value(ops.first(node)), outgraph.fakes(node)
+        if not shapes.is_static(source) or indices.nbytes < _SMALLEST_INDICES:
+            continue
+        if outgraph.label(ops.first(node)) != list(range(source.dim())):
+            continue
+        dim = next((dim for dim in range(source.dim() - 2) if source.shape[dim] > 1), None)
+        if dim is None:
+            continue
+        count = source.shape[dim]
+        for width in range(-(-count // _SLICES), count):
+            if not any(tensor.nbytes // count * width % alignment for tensor in (source, pooled)):
+                _split(node, dim, width)
+                break
+
+
+def _split(node: Node, dim: int, width: int) -> None:
+    add, source = Inserter(node), ops.first(node)
+    count = shapes.value(source).shape[dim]
+    pieces = []
+    for start in range(0, count, width):
+        end = min(start + width, count)
+        part, *results = (
+            outgraph.fake_like(t, [*t.shape[:dim], end - start, *t.shape[dim + 1 :]], range(t.dim()))
+            for t in (shapes.value(source), *outgraph.fakes(node))
+        )
+        channels = add.call(aten.slice_copy.Tensor_out, [source, dim, start, end], part)
+        specs = [outgraph.new_spec(result) for result in results]
+        outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
+        pool = add.raw(node.target, [channels, *node.args[1:]], {**node.kwargs, **outs}, results, specs)
+        pieces.append(add.item(pool, 0))
+    whole = add.call(aten.cat.out, [pieces, dim], outgraph.fakes(node)[0])
+    allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
+    for user in list(node.users):
+        user.replace_all_uses_with(whole)
+        node.graph.erase_node(user)
+    for unused in (node, *allocs):
+        node.graph.erase_node(unused)

@@ -1,0 +1,198 @@
+"""Reads a normalized graph into the planner's model."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from executorch.exir.tensor import TensorSpec
+from torch.fx import GraphModule, Node
+
+from unclone.backends.memory import normalize, outgraph
+from unclone.backends.memory.model import Body, Home, Move, Step, Value
+from unclone.backends.memory.moves import find_moves
+from unclone.fx_passes import compat, ops
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Where a graph's inputs and results live. A placeholder without a home is a planned input."""
+
+    homes: Mapping[Node, Home]
+    result_home: Home | None = None
+    donated: Collection[Node] = ()
+    # Positions of results that the user wrote as copies.
+    copied_results: Collection[int] = field(default=())
+
+
+def read_body(module: GraphModule, boundary: Boundary) -> Body:
+    return _Reader(module, boundary).read()
+
+
+def _body_boundary(call: Node, module: GraphModule) -> Boundary:
+    """A body reads its operands where they are, except the slices that a loop copies out."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    first = len(call.args[1]) if ops.kind(call) == "scan" else 0  # type: ignore[arg-type]
+    sliced = {"scan": 2, "map_impl": 1}.get(ops.kind(call))
+    count = len(call.args[sliced]) if sliced else 0  # type: ignore[arg-type]
+    borrowed = placeholders[:first] + placeholders[first + count :]
+    result_home = Home.BRANCH_RESULT if ops.kind(call) == "cond" else None
+    return Boundary(dict.fromkeys(borrowed, Home.READ_ONLY), result_home)
+
+
+class _Reader:
+    def __init__(self, module: GraphModule, boundary: Boundary) -> None:
+        self._module = module
+        self._boundary = boundary
+        self._body = Body(module)
+        self._latest: dict[int, Value] = {}
+        self._step_of: dict[Node, Step] = {}
+        self._last_effect: Step | None = None
+
+    def read(self) -> Body:
+        write_backs = set(normalize.write_backs(self._module))
+        postponed = []
+        for rank, node in enumerate(self._module.graph.nodes):
+            if node.op == "placeholder":
+                self._placeholder(node)
+            elif node.target is operator.getitem:
+                self._item(node)
+            elif node in write_backs:
+                postponed.append(Step(node, rank, is_write_back=True))
+            elif node.op == "call_function" and not outgraph.is_alloc(node):
+                self._step(Step(node, rank))
+        # Whatever their place in the graph, no operator reads what they write.
+        for step in postponed:
+            self._step(step)
+        self._results()
+        return self._body
+
+    def _define(self, spec: TensorSpec, fake: torch.Tensor, node: Node | None) -> Value:
+        value = Value(spec, fake, node, previous=self._latest.get(id(spec)))
+        self._latest[id(spec)] = value
+        self._body.values.append(value)
+        return value
+
+    def _placeholder(self, node: Node) -> None:
+        for spec in outgraph.specs(node):
+            value = self._define(spec, node.meta["val"], node)
+            value.home = self._boundary.homes.get(node)
+            if node in self._boundary.donated:
+                self._body.donated.append(value)
+
+    def _item(self, node: Node) -> None:
+        step = self._step_of[node] = self._step_of[ops.first(node)]
+        step.after_nodes.append(node)
+        for spec in outgraph.specs(node):
+            value = self._latest[id(spec)]
+            if value.node is None:
+                value.node = node
+            else:
+                node.replace_all_uses_with(value.node)
+
+    def _step(self, step: Step) -> None:
+        node = step.node
+        given = outgraph.operands(node)
+        operands = [self._latest[id(spec)] for n in given for spec in outgraph.specs(n)]
+        # A write-back reads nothing of what it overwrites.
+        step.reads = list(dict.fromkeys(operands[1:] if step.is_write_back else operands))
+        step.after = dict.fromkeys(self._step_of[n] for n in given if n in self._step_of)
+        step.after.update(dict.fromkeys(value.producer for value in operands if value.producer))
+        step.before_nodes = [n for n in node.all_input_nodes if outgraph.is_alloc(n)]
+        self._step_of.update(dict.fromkeys([node, *step.before_nodes], step))
+
+        changed = [n for n in ops.written(node) if n in given]
+        for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=True):
+            if id(spec) not in self._latest:
+                is_single = isinstance(node.meta["spec"], TensorSpec)
+                step.results.append(self._define(spec, fake, node if is_single else None))
+        for spec in compat.delegate_scratch(node):
+            step.results.append(self._define(spec, torch.empty(0, device="meta"), None))
+        for operand in changed:
+            for spec in outgraph.specs(operand):
+                step.after.update(dict.fromkeys(self._latest[id(spec)].readers))
+                step.results.append(self._define(spec, operand.meta["val"], operand))
+        for value in step.results:
+            value.producer = step
+        for value in step.reads:
+            value.readers.append(step)
+
+        if not changed or step.is_write_back:
+            step.moves = find_moves(step, operands)
+            allowed = ops.overwritable(node) if outgraph.out_names(node) else []
+            step.overwritable = [self._latest[id(s)] for n in allowed for s in outgraph.specs(n)]
+        self._order_effects(step)
+        self._nested(step)
+        self._body.steps.append(step)
+
+    def _nested(self, step: Step) -> None:
+        for module in normalize.bodies(self._module, step.node):
+            step.bodies.append(read_body(module, _body_boundary(step.node, module)))
+        if ops.kind(step.node) == "executorch_call_delegate":
+            lowered = getattr(self._module, str(ops.first(step.node).target))
+            if lowered.backend_id == "XnnpackBackend":
+                step.blob = lowered.processed_bytes
+
+    def _order_effects(self, step: Step) -> None:
+        """Random numbers and custom operators may depend on the order of calls."""
+        node = step.node
+        is_custom = ops.is_foreign(node) and not ops.kind(node).startswith(_PURE_NAMESPACES)
+        if ops.is_random(node) or is_custom or ops.kind(node) in ops.CONTROL_FLOW:
+            if self._last_effect:
+                step.after[self._last_effect] = None
+            self._last_effect = step
+
+    def _results(self) -> None:
+        body, boundary = self._body, self._boundary
+        for node, home in boundary.homes.items():
+            if home in (Home.STATE, Home.UNPLANNED_STATE):
+                self._latest[id(node.meta["spec"])].outlives_call = True
+        for position, node in enumerate(self._module.graph.output_node().args[0]):  # type: ignore[arg-type]
+            specs = outgraph.specs(node) if isinstance(node, Node) else []
+            value = self._latest[id(specs[0])] if specs else None
+            body.results.append(value)
+            if value is None:
+                continue
+            value.outlives_call = True
+            if value.previous is None or value.original().producer:
+                value.is_returned = True
+                value.stands_apart |= position in boundary.copied_results
+                if value.original().producer:
+                    value.original().home = boundary.result_home
+        _require_separating_copies(body)
+
+
+_PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::")
+
+
+def _require_separating_copies(body: Body) -> None:
+    """On each way from an input or an output to another output, one copy has to stay."""
+    returned = list(dict.fromkeys(v for v in body.results if v and v.is_returned))
+    claimed: dict[Value, list[tuple[int, int]]] = {v: [(0, v.nbytes)] for v in returned}
+    for result in returned:
+        pending: list[tuple[Value, int, int, Move | None]] = [(result, 0, result.nbytes, None)]
+        while pending:
+            value, start, end, best = pending.pop()
+            if best is not None:
+                taken = claimed.setdefault(value, [])
+                outside = value.original().producer is None
+                if outside or any(start < high and low < end for low, high in taken):
+                    best.required = (
+                        "an output would share storage with an input, a constant or state"
+                        if outside
+                        else "two outputs would share storage"
+                    )
+                    result.stands_apart = True
+                    continue
+                taken.append((start, end))
+            for move in value.producer.moves if value.producer else ():
+                low = max(start, move.target_offset)
+                high = min(end, move.target_offset + move.size)
+                if move.target is value and low < high:
+                    # The user's own clone is the one to keep, unless a later copy is smaller.
+                    is_clone = ops.kind(move.step.node) == "clone"
+                    keep = move if best is None or (is_clone and move.size == best.size) else best
+                    shift = move.source_offset - move.target_offset
+                    pending.append((move.source, low + shift, high + shift, keep))

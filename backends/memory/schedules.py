@@ -1,0 +1,157 @@
+"""Orders in which a body's steps can run. The planner tries each and keeps the best."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from unclone.backends.memory.model import Body, Step, Value
+from unclone.fx_passes import ops
+
+
+def as_given(body: Body) -> list[Step]:
+    return _list_schedule(body.steps, {step: step.rank for step in body.steps})
+
+
+def candidates(body: Body) -> Iterator[list[Step]]:
+    """The given order first, so that it wins a tie."""
+    given = as_given(body)
+    yield given
+    first = _reads_before_writes(body)
+    seen = [given]
+    for order, frugal in ((given, False), (given, True), (_depth_first(given), True)):
+        priority = {step: position for position, step in enumerate(order)}
+        schedule = _list_schedule(body.steps, priority, first, frugal)
+        if schedule not in seen:
+            seen.append(schedule)
+            yield schedule
+
+
+def _depth_first(steps: Sequence[Step]) -> list[Step]:
+    """Compute each value just before its first use, the operand that needs more room first."""
+    need: dict[Step, int] = {}
+    for step in steps:
+        own = sum(value.nbytes for value in (*step.reads, *step.results))
+        need[step] = max([own, *(need[earlier] for earlier in step.after)])
+    awaited = {earlier for step in steps for earlier in step.after}
+    order: dict[Step, None] = {}
+    pending = [(step, False) for step in reversed(steps) if step not in awaited]
+    while pending:
+        step, ready = pending.pop()
+        if ready:
+            order[step] = None
+        elif step not in order:
+            pending.append((step, True))
+            by_need = sorted(step.after, key=lambda s: (need[s] - _size(s), -s.rank))
+            pending += [(earlier, False) for earlier in by_need]
+    return list(order)
+
+
+def _size(step: Step) -> int:
+    return sum(value.nbytes for value in step.results)
+
+
+def _copies_of(value: Value) -> Iterator[Value]:
+    """The values that hold all of `value`'s bytes, linked to it by moves in either direction."""
+    seen, pending = {value}, [value]
+    while pending:
+        value = pending.pop()
+        yield value
+        steps = [*value.readers, *filter(None, [value.producer])]
+        for move in (move for step in steps if not step.is_write_back for move in step.moves):
+            if value in (move.source, move.target) and move.source.nbytes == move.target.nbytes:
+                linked = {move.source, move.target} - seen
+                seen |= linked
+                pending += linked
+
+
+def _reads_before_writes(body: Body) -> dict[Step, set[Step]]:
+    """For each step that could update in place, the other readers of what it would overwrite."""
+    updates: list[tuple[Step, Value]] = []
+    for step in body.steps:
+        if ops.kind(step.node) in ops.SCATTERS:
+            updates += [(step, value) for value in step.overwritable]
+        elif step.is_write_back:
+            old = step.results[0].previous
+            assert old is not None
+            producers = (value.producer for value in _copies_of(step.reads[0]))
+            updates += [(p, old) for p in producers if p and not p.moves]
+            updates += [(p, old) for p in _overwriting_readers(old)]
+        else:
+            updates += [(step, value.previous) for value in step.results if value.previous]
+    for value in body.donated:
+        updates += [(step, value) for step in _overwriting_readers(value)[-1:]]
+    first: dict[Step, set[Step]] = defaultdict(set)
+    readers: dict[Value, set[Step]] = {}
+    for writer, old in updates:
+        if old not in readers:
+            copies = list(_copies_of(old))
+            found = {reader for copy in copies for reader in copy.readers}
+            readers.update(dict.fromkeys(copies, found))
+        first[writer] |= readers[old] - {writer}
+    return first
+
+
+def _overwriting_readers(value: Value) -> list[Step]:
+    """The reader that starts the new value, if only one can."""
+    steps = [s for s in value.readers if value in s.overwritable and _size(s) == value.nbytes]
+    return steps if len(steps) == 1 else []
+
+
+def _list_schedule(
+    steps: Sequence[Step],
+    priority: Mapping[Step, int],
+    first: Mapping[Step, set[Step]] | None = None,
+    frugal: bool = False,
+) -> list[Step]:
+    """Run ready steps by priority.
+
+    A step waits for its `first` steps for as long as anything else can run. If `frugal`, a step
+    that frees as much as it takes goes at once.
+    """
+    first = first or {}
+    followers: dict[Step, list[Step]] = defaultdict(list)
+    waiters: dict[Step, list[Step]] = defaultdict(list)
+    for step in steps:
+        for earlier in step.after:
+            followers[earlier].append(step)
+        for earlier in first.get(step, ()):
+            waiters[earlier].append(step)
+    blocked = {step: len(step.after) for step in steps}
+    waiting = {step: len(first.get(step, ())) for step in steps}
+    unread = Counter(value for step in steps for value in step.reads)
+    by_priority = {priority[step]: step for step in steps}
+    ready: list[tuple[int, int]] = []
+    done: dict[Step, None] = {}
+
+    def offer(step: Step) -> None:
+        if blocked[step] or step in done:
+            return
+        freed = sum(v.nbytes for v in step.reads if unread[v] == 1 and _can_die(v))
+        urgency = 2 if waiting[step] else 0 if frugal and freed >= _size(step) else 1
+        heapq.heappush(ready, (urgency, priority[step]))
+
+    for step in steps:
+        offer(step)
+    while ready:
+        step = by_priority[heapq.heappop(ready)[1]]
+        if step in done:
+            continue
+        done[step] = None
+        for value in step.reads:
+            unread[value] -= 1
+            if frugal and unread[value] == 1:
+                offer(next(reader for reader in value.readers if reader not in done))
+        for later in waiters[step]:
+            waiting[later] -= 1
+            offer(later)
+        for later in followers[step]:
+            blocked[later] -= 1
+            offer(later)
+    assert len(done) == len(steps), "the steps depend on each other in a cycle"
+    return list(done)
+
+
+def _can_die(value: Value) -> bool:
+    return not value.outlives_call and value.original().home is None

@@ -1,0 +1,270 @@
+"""Decides which values share storage, for one schedule.
+
+There is one definition of a conflict: a write lands on bytes that another value still needs.
+It has two exemptions. A move whose ends coincide writes nothing. And a kernel may overwrite,
+exactly, an operand that it reads for the last time and element by element.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from unclone.backends.memory import delegates
+from unclone.backends.memory.model import Body, Home, Move, Step, Value
+from unclone.backends.memory.moves import is_interchangeable
+from unclone.fx_passes import ops, origin, shapes
+from unclone.fx_passes.alias import Refusal
+
+# Values are indexed by spans of this many steps, so that long chains merge in linear time.
+_SPAN = 16
+
+
+@dataclass(eq=False)
+class Storage:
+    values: list[Value]
+    # The value whose home this is.
+    anchor: Value | None
+    mem_id: int | None
+    spans: dict[int, list[Value]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Sharing:
+    def __init__(self, body: Body, schedule: Sequence[Step], alignment: int) -> None:
+        self.body = body
+        self.schedule = schedule
+        self._alignment = alignment
+        # The call starts at time 0 and ends after the last step.
+        self.time = {step: position for position, step in enumerate(schedule, start=1)}
+        self.end = len(schedule) + 1
+        self.life = {value: self._life(value) for value in body.values}
+        self.offset = dict.fromkeys(body.values, 0)
+        self.storage: dict[Value, Storage] = {}
+        self.refusals: dict[Step, Refusal] = {}
+        self._moves_into: dict[Value, list[Move]] = defaultdict(list)
+        for move in (move for step in schedule for move in step.moves):
+            self._moves_into[move.target].append(move)
+        for value in body.values:
+            if value.previous:
+                storage = self.storage[value.previous]
+            else:
+                storage = Storage([], value if value.home else None, value.spec.mem_id)
+            self._join(storage, value)
+
+    def _life(self, value: Value) -> tuple[int, int]:
+        start = self.time[value.producer] if value.producer else 0
+        if value.outlives_call:
+            return start, self.end
+        return start, max([start, *(self.time[reader] for reader in value.readers)])
+
+    def _join(self, storage: Storage, value: Value) -> None:
+        self.storage[value] = storage
+        storage.values.append(value)
+        for span in self._spans(value):
+            storage.spans[span].append(value)
+
+    def _spans(self, value: Value) -> range:
+        start, end = self.life[value]
+        return range(start // _SPAN, end // _SPAN + 1)
+
+    def storages(self) -> list[Storage]:
+        return list(dict.fromkeys(self.storage.values()))
+
+    def is_elided(self, move: Move) -> bool:
+        return self._coincide(move.source, move.target, move.source_offset - move.target_offset)
+
+    def reused(self, step: Step) -> Value | None:
+        """The operand on which the step's first result lies."""
+        if step.moves or not step.results or step.results[0].previous:
+            return None
+        return next((v for v in step.reads if self._coincide(v, step.results[0], 0)), None)
+
+    def _coincide(self, base: Value, value: Value, offset: int) -> bool:
+        same = self.storage[base] is self.storage[value]
+        return same and self.offset[value] == self.offset[base] + offset
+
+    def share_views(self) -> None:
+        """Only what ExecuTorch's own planning does."""
+        for step in self.schedule:
+            if ops.kind(step.node) == "view":
+                self._elide(step.moves)
+
+    def share_all(self, pieces: bool = True) -> None:
+        """In order of worth: updates of state, partial updates, copies, then mere reuse."""
+        moves = sorted((m for step in self.schedule for m in step.moves), key=lambda m: -m.size)
+        whole = [m for m in moves if m.source.nbytes == m.target.nbytes]
+        self._elide([move for move in whole if move.step.is_write_back])
+        self._reuse([step for step in self.schedule if ops.kind(step.node) in ops.SCATTERS])
+        self._elide(_towards_state_first(whole))
+        if pieces:
+            self._elide(moves)
+        self._reuse(self.schedule)
+        self._elide(moves if pieces else whole)
+        for donor in self.body.donated:
+            self._give_away(donor)
+
+    def _elide(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            if move.required:
+                self.refusals[move.step] = Refusal(move.required)
+            elif not self.is_elided(move):
+                offset = move.source_offset - move.target_offset
+                if refusal := self._merge(move.source, move.target, offset):
+                    self.refusals[move.step] = refusal
+
+    def _reuse(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            for operand in step.overwritable:
+                if self.reused(step) or step.moves or not _fits_exactly(operand, step.results[0]):
+                    continue
+                if refusal := self._merge(operand, step.results[0], 0):
+                    self.refusals[step] = refusal
+
+    def _give_away(self, donor: Value) -> None:
+        """Move outputs, and then temporaries, into the time when a donated input is free."""
+        fitting = [v for v in self.body.values if v.nbytes == donor.nbytes and v.producer]
+        for value in sorted(fitting, key=lambda v: not v.is_returned):
+            if self.storage[value].anchor is None:
+                self._merge(donor, value, 0)
+
+    def _merge(self, base: Value, value: Value, offset: int) -> Refusal | None:
+        """Put `value` at `offset` from `base`, with all that shares its storage, if that is safe."""
+        kept, moved = self.storage[base], self.storage[value]
+        shift = self.offset[base] + offset - self.offset[value]
+        if kept is moved:
+            return Refusal("its source and its result are needed at different places of one buffer")
+        if moved.anchor or (not kept.anchor and len(moved.values) > len(kept.values)):
+            kept, moved, shift = moved, kept, -shift
+        refusal = self._why_not_at_home(kept, moved, shift)
+        if refusal:
+            return refusal
+        for member in moved.values:
+            self.offset[member] += shift
+            self.storage[member] = kept
+        refusal = next(self._conflicts(kept, moved), None)
+        for member in moved.values:
+            if refusal:
+                self.offset[member] -= shift
+                self.storage[member] = moved
+            else:
+                self._join(kept, member)
+        if not refusal and kept.mem_id is None:
+            kept.mem_id = moved.mem_id
+        return refusal
+
+    def _why_not_at_home(self, kept: Storage, moved: Storage, shift: int) -> Refusal | None:
+        if shift % self._alignment:
+            return Refusal(f"its place would not be aligned to {self._alignment} bytes")
+        anchor = kept.anchor
+        if moved.mem_id not in (None, kept.mem_id) and (anchor or kept.mem_id is not None):
+            return Refusal("its source and its result are pinned to different memories")
+        if anchor is None:
+            return None
+        assert anchor.home is not None
+        if moved.anchor:
+            assert moved.anchor.home is not None
+            return Refusal(f"it copies between {anchor.home.value} and {moved.anchor.home.value}")
+        for value in moved.values:
+            start = self.offset[value] + shift
+            if anchor.home is not Home.MUTATED_INPUT and not (
+                0 <= start <= anchor.nbytes - value.nbytes
+            ):
+                return Refusal(f"a larger tensor would have to lie around {anchor.home.value}")
+            if not anchor.home.is_planned and not self._can_point_at(anchor, value):
+                return Refusal(f"only a whole view can point into {anchor.home.value}")
+            if value.is_returned and not self._may_return_from(anchor, value):
+                return Refusal(f"an output would share storage with {anchor.home.value}")
+            if anchor.home is Home.READ_ONLY and not self._is_view(value, kept, moved):
+                return Refusal(f"it would write to {anchor.home.value}")
+        return None
+
+    def _can_point_at(self, anchor: Value, value: Value) -> bool:
+        """Unplanned memory has no offsets: a tensor can only take over its pointer."""
+        if value.producer is None or value.producer.bodies or len(value.producer.moves) > 1:
+            return False
+        if is_interchangeable(anchor, value):
+            return True
+        moves = self._moves_into[value]
+        sizes = moves[0].view_sizes if moves else shapes.view_sizes(value.fake.shape)
+        return (
+            sizes is not None
+            and value.fake.dtype == anchor.fake.dtype
+            and shapes.equal(value.fake.numel(), anchor.fake.numel())
+        )
+
+    def _may_return_from(self, anchor: Value, value: Value) -> bool:
+        if anchor.home is Home.BRANCH_RESULT or anchor.producer:
+            return False
+        is_new_contents = any(
+            step.is_write_back and step.results[0].original() is anchor for step in value.readers
+        )
+        if is_new_contents or value.stands_apart:
+            return is_new_contents and not value.stands_apart
+        return anchor in self.body.donated
+
+    def _is_view(self, value: Value, kept: Storage, moved: Storage) -> bool:
+        moves = self._moves_into[value]
+        return bool(moves) and self.storage[moves[0].source] in (kept, moved)
+
+    def _conflicts(self, kept: Storage, moved: Storage) -> Iterator[Refusal]:
+        for value in moved.values:
+            nearby = (other for span in self._spans(value) for other in kept.spans.get(span, ()))
+            for other in dict.fromkeys(nearby):
+                for written, needed in ((value, other), (other, value)):
+                    if self._clobbers(written, needed, kept):
+                        yield self._describe(written, needed)
+
+    def _clobbers(self, written: Value, needed: Value, storage: Storage) -> bool:
+        time, (start, end) = self.life[written][0], self.life[needed]
+        if not start <= time <= end:
+            return False
+        low, high = self.offset[needed], self.offset[needed] + needed.nbytes
+        base = self.offset[written]
+        spans = [
+            (base + move.target_offset, base + move.target_offset + move.size)
+            for move in self._moves_into[written]
+            if move.required or not self.is_elided(move)
+        ]
+        if not self._moves_into[written]:
+            spans = [(base, base + written.nbytes)]
+        if not any(first < high and low < last for first, last in spans):
+            return False
+        step = written.producer
+        if step is None or step.moves or time != end or spans != [(low, high)]:
+            return True
+        if step.blob is not None and storage.anchor:
+            return not (_fits_exactly(needed, written) and delegates.may_overwrite(step, needed, written))
+        is_first = written is step.results[0]
+        return not (is_first and needed in step.overwritable and _fits_exactly(needed, written))
+
+    def _describe(self, written: Value, needed: Value) -> Refusal:
+        reader = max(needed.readers, key=self.time.__getitem__, default=None)
+        writer = written.producer.node if written.producer else written.node
+        return Refusal(
+            "the old value is still needed after the write",
+            "finish reading the old value before the update, or copy only the part you read",
+            write=origin.describe(writer) if writer else None,
+            read="the caller"
+            if needed.outlives_call or reader is None
+            else origin.describe(reader.node),
+        )
+
+
+def _fits_exactly(operand: Value, result: Value) -> bool:
+    return (
+        operand.fake.dtype == result.fake.dtype
+        and shapes.same_sizes(operand.fake.shape, result.fake.shape)
+        and shapes.same_layout(operand.fake, result.fake)
+    )
+
+
+def _towards_state_first(moves: list[Move]) -> list[Move]:
+    """The views around an update must go before a snapshot of the old value may."""
+
+    def leads_to_update(move: Move) -> bool:
+        readers = move.target.readers
+        feeds = any(move.target in s.overwritable and ops.kind(s.node) in ops.SCATTERS for s in readers)
+        return feeds or any(s.is_write_back or any(v.previous for v in s.results) for s in readers)
+
+    return sorted(moves, key=lambda move: not leads_to_update(move))

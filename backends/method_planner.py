@@ -1,0 +1,99 @@
+"""Runs the planner for one method of a lowering, and notes for the checker what it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.memory_planning import greedy
+from executorch.exir.passes import MemoryPlanningPass
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from unclone.backends import checker, donation
+from unclone.backends.memory.plan import Plan
+from unclone.backends.memory.planner import ArenaPlanner, Method, keep_initial_state
+from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.record import Record
+
+
+class MethodPlanner:
+    def __init__(self, planner: Any, program: ExportedProgram, donated: list[int], last: bool) -> None:
+        self._planner = planner
+        self._finishes = last
+        self.record = Record()
+        self.intent: checker.Intent | None = None
+        self._method = Method(self.record, donated, donation.copied_outputs(program), self._observe)
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self._planner, ArenaPlanner)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._method.plan
+
+    def _observe(self, module: GraphModule, signature: ExportGraphSignature, donated: list[str]) -> None:
+        self.intent = checker.capture_intent(module, signature, donated)
+
+    def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
+        if self.is_ours:
+            return self._planner.plan_method(module, signature, self._method)
+        self._observe(module, signature, [])
+        keep_initial_state(module, signature, store_zeros=False)
+        return self._planner.run(module, signature)
+
+    def run_multimethod(self) -> None:
+        if self._finishes:
+            self._planner.run_multimethod()
+
+
+def _ours_for(theirs: Any, several: bool) -> Any:
+    """Our planner with the settings of a stock one. A user's own planner is kept."""
+    if type(theirs) is not MemoryPlanningPass:
+        return theirs
+    if getattr(theirs.memory_planning_algo, "algo_list", None) != [greedy]:
+        return theirs
+    return ArenaPlanner(
+        alloc_graph_input=theirs.alloc_graph_input,
+        alloc_graph_output=theirs.alloc_graph_output,
+        alloc_mutable_buffers=theirs.alloc_mutable_buffers,
+        share_mutable_buffers=theirs.share_mutable_buffers or (several and theirs.alloc_mutable_buffers),
+        alignment=theirs.alignment,
+    )
+
+
+def planners_for(
+    methods: Mapping[str, ExportedProgram], config: ExecutorchBackendConfig, donated: Mapping[str, list[int]]
+) -> dict[str, MethodPlanner]:
+    given = config.memory_planning_pass
+    default = MemoryPlanningPass()
+    theirs = {name: given.get(name, default) if isinstance(given, dict) else given for name in methods}
+    shares_state = len(methods) > 1 and any(m.graph_signature.buffers_to_mutate for m in methods.values())
+    distinct = {id(planner): _ours_for(planner, shares_state) for planner in theirs.values()}
+    last = {id(planner): name for name, planner in theirs.items()}
+    if shares_state:
+        _require_one_view_of_state(list(distinct.values()))
+    planners = {}
+    for name, method in methods.items():
+        key = id(theirs[name])
+        planners[name] = MethodPlanner(distinct[key], method, donated[name], last[key] == name)
+        if donated[name] and not planners[name].is_ours:
+            raise UncloneError(
+                "Donation needs unclone's planner. Leave out your own `memory_planning_pass`, "
+                "or derive it from ArenaPlanner."
+            )
+    return planners
+
+
+def _require_one_view_of_state(planners: list[Any]) -> None:
+    if all(not planner.alloc_mutable_buffers for planner in planners):
+        return
+    if len(planners) > 1 or not planners[0].share_mutable_buffers:
+        raise UncloneError(
+            "Several methods with state need one memory planning pass for all of them, "
+            "with share_mutable_buffers=True."
+        )

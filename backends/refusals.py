@@ -1,0 +1,71 @@
+"""Says plainly why a program cannot be lowered."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator
+
+from executorch.runtime import Runtime
+from torch.export import ExportedProgram
+
+from unclone.backends import pte
+from unclone.fx_passes import ops, origin
+from unclone.fx_passes.errors import UncloneError
+
+_NO_MEANS = {
+    "while_loop": "ExecuTorch cannot emit a while_loop. Use `scan`, or a loop of fixed length.",
+    "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
+    "Convert with `.to(dtype)`, or reinterpret it outside the model.",
+}
+_REWRITE = "Write it with other operators, or register a kernel and an out variant for it."
+
+
+def refuse_what_cannot_run(program: ExportedProgram) -> None:
+    for module in origin.graph_modules(program.graph_module):
+        for node in module.graph.nodes:
+            if ops.kind(node) in _NO_MEANS:
+                raise UncloneError(f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}")
+
+
+def refuse_missing_kernels(buffer: bytes) -> None:
+    """A custom operator's kernel may exist on the device alone, so only ATen's are judged."""
+    methods = pte.read_program(buffer).methods.values()
+    used = {i.op for method in methods for i in method.instructions if i.kind == "kernel"}
+    missing = used - Runtime.get().operator_registry.operator_names
+    if core := sorted(name for name in missing if name.startswith(("aten::", "executorch_prim::"))):
+        raise UncloneError(f"The ExecuTorch runtime has no kernel for {', '.join(core)}. {_REWRITE}")
+
+
+@contextlib.contextmanager
+def explained(activity: str) -> Iterator[None]:
+    """Turn a failure inside torch or ExecuTorch into one message. The cause stays attached."""
+    try:
+        with warnings.catch_warnings():
+            # Untrue here: state keeps its initial value.
+            warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+            yield
+    except (UncloneError, origin.LostOrigin):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if isinstance(cause, (UncloneError, origin.LostOrigin)):
+            raise cause from None
+        raise UncloneError(_message(activity, cause)) from error
+
+
+def _message(activity: str, cause: BaseException) -> str:
+    text = str(cause).strip()
+    if found := re.search(r"Missing out variants: \{(.*)\}|Operator (\S+) is not in Core ATen", text):
+        operators = (found[1] or found[2]).replace("'", "").replace("torch._ops.", "")
+        return f"The ExecuTorch runtime has no kernel for {operators}. {_REWRITE}"
+    if "concrete upper-bounded" in text or "int_oo" in text:
+        return (
+            "A dynamic size has no upper bound, so no memory can be planned for it. "
+            "Give its Dim a `max`, or bound it with torch._check."
+        )
+    summary = " ".join(text.split("\n\n")[0].split())[:400]
+    return f"ExecuTorch failed while {activity}: {type(cause).__name__}: {summary}"

@@ -1,0 +1,98 @@
+"""Groups delegable operators into as few delegate calls as their dependencies allow."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch.fx import Graph, Node
+
+from unclone.fx_passes import ops, shapes
+
+_WHOLE_COPIES = ops.RESHAPES | {"clone"}
+
+
+def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
+    """The nodes of each delegate call, in order. A group's nodes stay together.
+
+    A group joins the earliest call that it can, and moves to a later one if fewer bytes then
+    have to wait in between.
+    """
+    leader = {node: group[0] for group in groups for node in group}
+    for node in graph.nodes:
+        if ops.kind(node) == "getitem" and ops.first(node) in leader:
+            leader.setdefault(node, leader[ops.first(node)])
+    members: dict[Node, list[Node]] = defaultdict(list)
+    needs: dict[Node, dict[Node, None]] = defaultdict(dict)
+    feeds: dict[Node, dict[Node, None]] = defaultdict(dict)
+
+    def link(earlier: Node, later: Node) -> None:
+        earlier, later = leader.get(earlier, earlier), leader.get(later, later)
+        if earlier is not later:
+            needs[later][earlier] = feeds[earlier][later] = None
+
+    for node in graph.nodes:
+        members[leader.get(node, node)].append(node)
+        for operand in node.all_input_nodes:
+            if operand.op != "placeholder":
+                link(operand, node)
+    for reader, update in _reads_of_old_values(graph):
+        if not _reaches(feeds, leader.get(update, update), leader.get(reader, reader)):
+            link(reader, update)
+
+    def gap(earlier: Node, later: Node) -> int:
+        """1 if `later` must be in a later call. A clone's source must lie outside its call."""
+        return int(later in leader and (earlier not in leader or ops.kind(later) == "clone"))
+
+    # A portable operator's stage is that of the last call before it.
+    order = list(graphlib.TopologicalSorter({unit: needs[unit] for unit in members}).static_order())
+    stage: dict[Node, int] = {}
+    for unit in order:
+        earliest = 0 if unit in leader else -1
+        stage[unit] = max([earliest, *(stage[other] + gap(other, unit) for other in needs[unit])])
+    for unit in reversed(order):
+        if unit in leader and _shrinks_by_waiting(members[unit]):
+            users = [other for other in feeds[unit] if other.op != "output"]
+            stage[unit] = min((stage[u] - gap(unit, u) for u in users), default=stage[unit])
+
+    calls: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node in leader:
+            calls[stage[leader[node]]].append(node)
+    return [calls[number] for number in sorted(calls)]
+
+
+def _shrinks_by_waiting(group: list[Node]) -> bool:
+    operands = {n for node in group for n in node.all_input_nodes if n.op != "placeholder"}
+    results = [node for node in group if any(user not in group for user in node.users)]
+    waiting = sum(shapes.nbytes(node) for node in results if node.op != "placeholder")
+    return sum(map(shapes.nbytes, operands - set(group))) <= waiting
+
+
+def _reads_of_old_values(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Each reader of a value, with an update that could overwrite that value."""
+    for update in graph.nodes:
+        targets = [ops.first(update)] if ops.kind(update) in ops.SCATTERS else ops.written(update)
+        for root in targets:
+            while ops.kind(root) in _WHOLE_COPIES:
+                root = ops.first(root)
+            pending = [root]
+            while pending:
+                for user in pending.pop().users:
+                    if ops.kind(user) in _WHOLE_COPIES:
+                        pending.append(user)
+                    elif user is not update and user.op != "output":
+                        yield user, update
+
+
+def _reaches(feeds: dict[Node, dict[Node, None]], start: Node, goal: Node) -> bool:
+    seen, pending = {start}, [start]
+    while pending:
+        for later in feeds[pending.pop()]:
+            if later is goal:
+                return True
+            if later not in seen:
+                seen.add(later)
+                pending.append(later)
+    return start is goal

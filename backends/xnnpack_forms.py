@@ -1,0 +1,83 @@
+"""Rewrites cheap operators into the equal forms that XNNPACK takes, so that they split no delegate."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from unclone.fx_passes import ops, shapes
+from unclone.fx_passes.builder import Builder, aten
+from unclone.fx_passes.chains import merge_chains
+from unclone.fx_passes.constants import fold_constants
+from unclone.fx_passes.passes import CopyPass
+from unclone.fx_passes.rewriter import Rewriter
+
+_REASON = "this form can stay inside a delegate"
+_WITH_TENSOR = {
+    "add": aten.add.Tensor,
+    "sub": aten.sub.Tensor,
+    "mul": aten.mul.Tensor,
+    "div": aten.div.Tensor,
+}
+
+
+def _is_float32(node: Node) -> bool:
+    # In float16, a scalar would be rounded where PyTorch does not round it.
+    tensors = (node, ops.first(node))
+    return all(shapes.is_tensor(n) and shapes.value(n).dtype == torch.float32 for n in tensors)
+
+
+def _arithmetic(build: Builder, node: Node) -> Node | None:
+    args, kind, operand = ops.arguments(node), ops.kind(node), ops.first(node)
+    if kind == "reciprocal":
+        return build(aten.div.Tensor, build.full([], 1.0, torch.float32), operand)
+    number = args.get("other", args.get("exponent"))
+    if not isinstance(number, (int, float)) or args.get("alpha", 1) != 1 or "rounding_mode" in args:
+        return None
+    if kind == "pow":
+        if number not in (2, 3) or (number == 2 and isinstance(number, int)):
+            return None
+        square = build(aten.mul.Tensor, operand, operand)
+        return square if number == 2 else build(aten.mul.Tensor, square, operand)
+    constant = build.full([], number, torch.float32)
+    if kind == "rsub":
+        return build(aten.sub.Tensor, constant, operand)
+    return build(_WITH_TENSOR[kind], operand, constant)
+
+
+def scalars_to_tensors(rewriter: Rewriter) -> None:
+    for node in rewriter.calls(*_WITH_TENSOR, "rsub", "pow", "reciprocal") if rewriter.edge else ():
+        if ops.is_edge(node) and shapes.is_tensor(node.args[0]) and _is_float32(node):
+            if new := _arithmetic(rewriter.before(node), node):
+                rewriter.replace(node, new, "rewritten", _REASON)
+
+
+def parts_to_slices(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("select", "split_with_sizes") if rewriter.edge else ():
+        source, args = ops.first(node), ops.arguments(node)
+        tensor = shapes.value(source)
+        usable = shapes.is_static(tensor) and shapes.is_contiguous(tensor) and tensor.numel()
+        if not usable or tensor.dtype not in (torch.float32, torch.float16):
+            continue
+        if ops.nodes_in(node.args[1:]) or not rewriter.stays_valid(source, node):
+            continue
+        dim = args["dim"] % tensor.dim()
+        if ops.kind(node) == "select":
+            build, start = rewriter.before(node), args["index"] % tensor.shape[dim]
+            part = build(aten.slice.Tensor, source, dim, start, start + 1)
+            rewriter.replace(node, build.view(part, shapes.value(node).shape), "rewritten", _REASON)
+            continue
+        for piece in list(node.users):
+            position = piece.args[1]
+            assert isinstance(position, int)
+            start, size = sum(args["split_sizes"][:position]), args["split_sizes"][position]
+            part = rewriter.before(piece)(aten.slice.Tensor, source, dim, start, start + size)
+            rewriter.replace(piece, part, "rewritten", _REASON)
+
+
+class JoinPartitions(CopyPass):
+    """For Edge programs bound for XNNPACK, after `RemoveCopies`. Every rewrite is bit-exact."""
+
+    rewrites = (scalars_to_tensors, parts_to_slices, merge_chains, fold_constants)
+    # The other folds have used up the budget; scalars need none.
+    growth = 0.0

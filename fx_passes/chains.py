@@ -1,0 +1,97 @@
+"""Merges chains of views and of permutes, and turns a permute that moves no data into a view."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from unclone.fx_passes import ops, shapes
+from unclone.fx_passes.builder import aten
+from unclone.fx_passes.clones import remove_copy
+from unclone.fx_passes.linears import is_part_of_linear
+from unclone.fx_passes.rewriter import Rewriter
+
+PERMUTES = ("permute", "transpose", "t")
+
+
+def permutation(node: Node) -> list[int]:
+    rank = shapes.value(node).dim()
+    if ops.kind(node) == "permute":
+        return [dim % rank for dim in ops.arguments(node)["dims"]]
+    order = list(range(rank))
+    if rank > 1:
+        a, b = (0, 1) if ops.kind(node) == "t" else list(ops.arguments(node).values())[1:]
+        order[a], order[b] = order[b], order[a]
+    return order
+
+
+def merge_chains(rewriter: Rewriter) -> None:
+    for node in rewriter.calls(*PERMUTES, *ops.RESHAPES):
+        if is_part_of_linear(node):
+            continue
+        if ops.kind(node) in PERMUTES:
+            _merge_permutes(rewriter, node)
+        else:
+            _merge_views(rewriter, node, ops.first(node))
+
+
+def _can_skip(rewriter: Rewriter, link: Node, kinds: frozenset[str] | tuple[str, ...]) -> bool:
+    return (
+        ops.kind(link) in kinds
+        and not is_part_of_linear(link)
+        and rewriter.stays_valid(ops.first(link), link)
+        and rewriter.stays_valid(link, link)
+    )
+
+
+def _merge_permutes(rewriter: Rewriter, node: Node) -> None:
+    source, order = ops.first(node), permutation(node)
+    if _can_skip(rewriter, source, PERMUTES):
+        inner = permutation(source)
+        source, order = ops.first(source), [inner[dim] for dim in order]
+    if order == sorted(order):
+        if not remove_copy(rewriter, node, source, "the permutes cancel") and rewriter.edge:
+            _leave_one_copy(rewriter, node, source)
+    elif shapes.moves_no_data(shapes.value(source).shape, order):
+        _merge_views(rewriter, node, source)
+    elif source is not ops.first(node):
+        _swap_in(rewriter, node, rewriter.before(node).permute(source, order), "two permutes merge")
+
+
+def _leave_one_copy(rewriter: Rewriter, node: Node, source: Node) -> None:
+    refusal = rewriter.why_not_alias(node, source)
+    if refusal and shapes.same_layout(shapes.value(node), shapes.value(source)):
+        clone = rewriter.clone(source, node)
+        rewriter.replace(node, clone, "rewritten", "the permutes cancel, leaving a clone")
+        rewriter.keep(clone, refusal)
+
+
+def _merge_views(rewriter: Rewriter, node: Node, source: Node) -> None:
+    """Make `node`, which holds `source`'s elements in order, one view of the chain's start."""
+    if not shapes.is_contiguous(shapes.value(source)):
+        return
+    if _can_skip(rewriter, source, ops.RESHAPES):
+        start = ops.first(source)
+        source = start if shapes.is_contiguous(shapes.value(start)) else source
+    shape = shapes.value(node).shape
+    if shapes.same_sizes(shape, shapes.value(source).shape):
+        remove_copy(rewriter, node, source, "the views cancel")
+        return
+    sizes = shapes.view_sizes(shape)
+    if ops.kind(node) == "view":
+        given = list(node.args[1])  # type: ignore[arg-type]
+        if source is ops.first(node) and (sizes is None or not ops.nodes_in(given)):
+            return
+        sizes = given if sizes is None else sizes
+    elif not rewriter.edge and source is ops.first(node):
+        return
+    if sizes is None or rewriter.why_not_alias(node, source):
+        return
+    view = rewriter.before(node)(aten.reshape.default, source, sizes)
+    _swap_in(rewriter, node, view, "one view does the same")
+
+
+def _swap_in(rewriter: Rewriter, node: Node, new: Node, reason: str) -> None:
+    if not rewriter.why_not_alias(node, new) and rewriter.keeps_layouts(node, new):
+        rewriter.replace(node, new, "rewritten", reason)
+    else:
+        rewriter.erase_unused(new)

@@ -1,0 +1,168 @@
+"""Computes at export time what depends on constants alone, within a budget for the file's growth."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import Node
+
+from unclone.fx_passes import linears, shapes
+from unclone.fx_passes.alias import Refusal
+from unclone.fx_passes.rewriter import Rewriter
+from unclone.fx_passes.values import stored_tensor
+
+# An instruction with its arguments takes at least this much of the file.
+_INSTRUCTION_BYTES = 64
+_TOO_LARGE = Refusal(
+    "it is constant, but folding it would grow the file or duplicate a weight",
+    "store the tensor in the form in which it is used",
+)
+
+
+def fold_constants(rewriter: Rewriter) -> None:
+    if not rewriter.is_body and rewriter.program.graph_signature.backward_signature is None:
+        _Folder(rewriter).run()
+
+
+class _Folder:
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter = rewriter
+        self._program = rewriter.program
+        self._specs: dict[Node, InputSpec] = dict(
+            zip(
+                rewriter.graph.find_nodes(op="placeholder"),
+                self._program.graph_signature.input_specs,
+                strict=True,
+            )
+        )
+        self._storages = {
+            node: tensor.untyped_storage().data_ptr()
+            for node, spec in self._specs.items()
+            if spec.kind != InputKind.USER_INPUT
+            and node.users
+            and type(tensor := stored_tensor(self._program, spec))
+            in (torch.Tensor, torch.nn.Parameter)
+        }
+        self._holders = Counter(self._storages.values())
+        stored = {key: shapes.nbytes(node) for node, key in self._storages.items()}
+        self._budget = rewriter.options.growth * sum(stored.values())
+        self._names = (f"c_folded_{number}" for number in itertools.count())
+        self._taken = {node.name for node in rewriter.graph.nodes}
+        self._taken |= self._program.constants.keys()
+
+    def run(self) -> None:
+        chosen: list[Node] = []
+        for group in self._groups():
+            ends = [node for node in group if any(user not in group for user in node.users)]
+            if all(map(self._can_store, ends)) and self._afford(ends):
+                chosen += ends
+            else:
+                chosen += self._choose_singly(group)
+        linears.unlabel(self._rewriter.graph, chosen)
+        values = [(node, self._rewriter.known.compute(node)) for node in chosen]
+        for node, tensor in reversed(values):
+            if node.users:
+                self._fold(node, tensor)
+        self._drop_unused_inputs()
+
+    def _groups(self) -> list[dict[Node, None]]:
+        """The foldable operators, connected through each other or through a shared weight."""
+        rewriter = self._rewriter
+        foldable = {
+            node: position
+            for position, node in enumerate(rewriter.calls())
+            # A returned value keeps its last operator, so that it gets storage of its own.
+            if node in rewriter.known and not rewriter.aliases.is_returned(node)
+        }
+        groups = []
+        seen: set[Node] = set()
+        for start in foldable:
+            found, pending = [], [start]
+            while pending:
+                node = pending.pop()
+                if node not in seen:
+                    seen.add(node)
+                    found.append(node)
+                    pending += node.all_input_nodes
+                    pending += [user for user in node.users if user in foldable]
+            members = sorted(filter(foldable.__contains__, found), key=foldable.__getitem__)
+            if members:
+                groups.append(dict.fromkeys(members))
+        return groups
+
+    def _choose_singly(self, group: dict[Node, None]) -> list[Node]:
+        """Fold what fits, and look for something smaller upstream of what does not."""
+        chosen: list[Node] = []
+        staying: set[Node] = set()
+        for node in reversed(group):
+            if not any(user in staying or user not in group for user in node.users):
+                continue
+            if self._can_store(node) and self._afford([node]):
+                chosen.insert(0, node)
+            else:
+                staying.add(node)
+                self._rewriter.keep(node, _TOO_LARGE)
+        return chosen
+
+    def _can_store(self, node: Node) -> bool:
+        """A file holds contiguous and channels-last tensors only."""
+        if not shapes.is_tensor(node):
+            return False
+        order = shapes.dim_order(shapes.value(node))
+        return order == sorted(order) or (self._rewriter.edge and order == [0, 2, 3, 1])
+
+    def _afford(self, ends: list[Node]) -> bool:
+        """Charge the budget for storing `ends`, less what only they needed."""
+        gone, weights, pending = set(ends), set(), list(ends)
+        while pending:
+            for operand in pending.pop().all_input_nodes:
+                if operand in gone:
+                    continue
+                if all(user in gone for user in operand.users):
+                    gone.add(operand)
+                    pending.append(operand)
+                if operand.op == "placeholder":
+                    weights.add(operand)
+        freed = {n for n in gone & weights if self._holders[self._storages[n]] == 1}
+        stored = sum(map(shapes.nbytes, ends))
+        growth = stored - sum(map(shapes.nbytes, freed)) - _INSTRUCTION_BYTES * len(gone - weights)
+        tied = [n for n in weights - freed if self._specs[n].kind == InputKind.PARAMETER]
+        duplicates = any(shapes.nbytes(weight) <= stored for weight in tied)
+        if growth > 0 and (duplicates or growth > self._budget):
+            return False
+        self._budget -= growth
+        return True
+
+    def _fold(self, node: Node, tensor: torch.Tensor) -> None:
+        rewriter, fake = self._rewriter, shapes.value(node)
+        order = shapes.dim_order(fake)
+        stored = torch.empty_permuted(fake.shape, order, dtype=fake.dtype).copy_(tensor)
+        name = next(name for name in self._names if name not in self._taken)
+        specs = self._program.graph_signature.input_specs
+        position = next(
+            (i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs)
+        )
+        following = next(itertools.islice(rewriter.graph.nodes, position, None))
+        with rewriter.graph.inserting_before(following):
+            constant = rewriter.graph.placeholder(name)
+        mode = detect_fake_mode([fake])
+        assert mode is not None
+        constant.meta["val"] = mode.from_tensor(stored, static_shapes=True)
+        specs.insert(position, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name))
+        self._program.constants[name] = stored
+        rewriter.aliases.add(constant, node)
+        rewriter.replace(node, constant, "folded", "it depends on constants alone")
+
+    def _drop_unused_inputs(self) -> None:
+        specs = self._program.graph_signature.input_specs
+        for node in self._storages:
+            spec = self._specs[node]
+            if not node.users and not self._rewriter.aliases.is_mutated(node):
+                specs.remove(spec)
+                self._program.state_dict.pop(str(spec.target), None)
+                self._program.constants.pop(str(spec.target), None)
+                self._rewriter.graph.erase_node(node)

@@ -1,0 +1,134 @@
+"""Where each value comes from in the user's program, kept through every rewrite."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from unclone.fx_passes import ops, shapes
+
+# `custom` is the metadata that torch and ExecuTorch carry through their own retracing.
+_KEY = "unclone_origin"
+# The shape of the value that a node stands for. Nodes that only help to compute one have none.
+_SHAPE = "unclone_shape"
+_INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "from_node", "debug_handle")
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Origin(NamedTuple):
+    source: str | None
+    module: str | None
+    node: str
+
+
+class LostOrigin(AssertionError):
+    """A pass dropped an origin, or left one on a value that it does not fit."""
+
+
+def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
+    """The module and its control-flow bodies, outermost first."""
+    yield root
+    for child in root.children():
+        if isinstance(child, GraphModule):
+            yield from graph_modules(child)
+
+
+def _source(node: Node) -> str | None:
+    frames = [
+        (path, line)
+        for path, line in _FRAME.findall(node.meta.get("stack_trace") or "")
+        if not path.startswith(("<", "torch/"))
+    ]
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return ":".join(own[-1]) if own else None
+
+
+def _recorded(node: Node) -> Origin | None:
+    stored = node.meta.get("custom", {}).get(_KEY)
+    return Origin(*stored) if stored else None
+
+
+def of(node: Node) -> Origin:
+    recorded = _recorded(node)
+    if recorded:
+        return recorded
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    return Origin(_source(node), stack[-1][0] if stack else None, node.name)
+
+
+def describe(node: Node) -> str:
+    source = of(node).source
+    return f"{ops.name(node)} at {source}" if source else f"{ops.name(node)} ({of(node).node})"
+
+
+def _store(node: Node, origin: Origin) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: list(origin)}
+
+
+def stamp(root: GraphModule) -> None:
+    """Give every value an origin. What retracing made without one takes its operand's."""
+    for module in graph_modules(root):
+        for node in module.graph.nodes:
+            if node.op in ("output", "get_attr"):
+                continue
+            if _recorded(node) is None:
+                origin = of(node)
+                operands = [n for n in node.all_input_nodes if n.op == "call_function"]
+                if origin.source is None and operands:
+                    origin = of(operands[0])
+                _store(node, origin)
+            if shapes.is_tensor(node):
+                node.meta[_SHAPE] = tuple(shapes.value(node).shape)
+            if ops.kind(node) in ops.CONTROL_FLOW:
+                _stamp_body_inputs(module, node)
+
+
+def _stamp_body_inputs(module: GraphModule, call: Node) -> None:
+    given = ops.nodes_in(call.args[1:] if ops.kind(call) == "cond" else call.args)
+    operands = [node for node in given if node.op != "get_attr"]
+    for body in (node for node in given if node.op == "get_attr"):
+        graph = getattr(module, str(body.target)).graph
+        for formal, operand in zip(graph.find_nodes(op="placeholder"), operands, strict=False):
+            _store(formal, of(operand))
+
+
+def inherit(new: Node, old: Node) -> None:
+    """Mark `new` as a step towards `old`'s value."""
+    if new.op != "placeholder":
+        new.meta.update({key: old.meta[key] for key in _INHERITED if key in old.meta})
+    _store(new, of(old))
+
+
+def succeed(new: Node, old: Node) -> None:
+    """Mark `new`, made by a rewrite, as the value that `old` was."""
+    inherit(new, old)
+    if _SHAPE in old.meta:
+        new.meta[_SHAPE] = old.meta[_SHAPE]
+
+
+def verify(root: GraphModule) -> None:
+    """Fail on a value whose origin is lost or no longer fits its shape."""
+    for module in graph_modules(root):
+        for node in module.graph.nodes:
+            if not shapes.is_tensor(node) or node.op in ("output", "get_attr"):
+                continue
+            if _recorded(node) is None:
+                raise LostOrigin(f"{node.name} has no origin")
+            shape = tuple(shapes.value(node).shape)
+            claimed = node.meta.get(_SHAPE, shape)
+            if not shapes.same_sizes(claimed, shape):
+                raise LostOrigin(
+                    f"{node.name} has shape {shape} but stands for {of(node).node}, "
+                    f"of shape {claimed}"
+                )
+
+
+def verify_if_asked(root: GraphModule) -> None:
+    if os.environ.get("UNCLONE_VERIFY_ORIGINS"):
+        verify(root)

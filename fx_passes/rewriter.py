@@ -1,0 +1,177 @@
+"""One graph being rewritten, and the guard that every removal goes through."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from unclone.fx_passes import builder, compat, ops, origin, shapes
+from unclone.fx_passes.alias import AliasAnalysis, Refusal
+from unclone.fx_passes.builder import Builder
+from unclone.fx_passes.record import Decision, Record
+from unclone.fx_passes.values import WEIGHTS_AND_BUFFERS, KnownValues
+
+LAYOUT_CHANGE = Refusal("it changes the memory layout", "use one memory format throughout")
+
+
+def decision(node: Node, action: str, reason: str, **details: Any) -> Decision:
+    source, module, original = origin.of(node)
+    details.setdefault("bytes", shapes.nbytes(node))
+    return Decision(
+        ops.name(node), action, reason, source=source, module=module, node=original, **details
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    exact: bool = False
+    # The kinds of program input whose stored value is final.
+    constants: frozenset[InputKind] = WEIGHTS_AND_BUFFERS
+    # By how much folding may grow the weights. A lowering folds twice and allows 2% in all.
+    growth: float = 0.009
+
+
+class Rewriter:
+    def __init__(
+        self, program: ExportedProgram, module: GraphModule, record: Record, options: Options
+    ) -> None:
+        self.program = program
+        self.graph = module.graph
+        self.record = record
+        self.options = options
+        self.edge = program.dialect == "EDGE"
+        self.is_body = module is not program.graph_module
+        self.aliases = AliasAnalysis(self.graph, None if self.is_body else program.graph_signature)
+        self.known = KnownValues(None if self.is_body else program, self.aliases, options.constants)
+
+    def calls(self, *kinds: str) -> Iterator[Node]:
+        """The operators in use, in order. Those that a rewrite adds meanwhile are left out."""
+        for node in list(self.graph.nodes):
+            if node.op == "call_function" and node.users and (not kinds or ops.kind(node) in kinds):
+                yield node
+
+    def before(self, anchor: Node) -> Builder:
+        return Builder(anchor, self.edge, self.aliases.add)
+
+    @cached_property
+    def observes_strides(self) -> bool:
+        """Whether results depend on where elements lie, not just on their values."""
+        return any(ops.kind(node).startswith("as_strided") for node in self.graph.nodes)
+
+    def stays_valid(self, source: Node, since: Node) -> bool:
+        """Whether `source` may be read later than `since` read it."""
+        return self.aliases.writer_after(source, since) is None
+
+    def keep(self, node: Node, refusal: Refusal) -> None:
+        kept = decision(
+            node, "kept", refusal.reason, hint=refusal.hint, write=refusal.write, read=refusal.read
+        )
+        self.record.refuse(node.name, kept)
+
+    def note(self, node: Node, action: str, reason: str, successor: Node | None = None) -> None:
+        stands_for = origin.of(successor).node if successor else None
+        self.record.settle(node.name, decision(node, action, reason, replaced_by=stands_for))
+
+    def replace(self, node: Node, new: Node, action: str, reason: str) -> None:
+        """Put a newly built value in `node`'s place."""
+        origin.succeed(new, node)
+        self.note(node, action, reason, new)
+        self._redirect(node, new)
+
+    def forward(self, node: Node, source: Node, reason: str) -> bool:
+        """Let `node`'s users read `source`, which holds the same elements, if that is safe."""
+        refusal = self.why_not_alias(node, source)
+        if refusal or not self.keeps_layouts(node, source):
+            self.keep(node, refusal or LAYOUT_CHANGE)
+            return False
+        self.note(node, "removed", reason, source)
+        self._redirect(node, source)
+        return True
+
+    def why_not_alias(self, node: Node, source: Node) -> Refusal | None:
+        if self.observes_strides and not self.aliases.shares_storage(node, source):
+            return Refusal("`as_strided` may see where its elements lie")
+        return self.aliases.why_not_share(node, source)
+
+    def clone(self, source: Node, model: Node) -> Node:
+        """A copy of `source` in `model`'s layout and place."""
+        build = self.before(model)
+        order = shapes.dim_order(shapes.value(model))
+        if self.edge and compat.uses_dim_order(self.program):
+            return build(torch.ops.dim_order_ops._clone_dim_order.default, source, dim_order=order)
+        return build.laid_out_like(build(torch.ops.aten.clone.default, source), model)
+
+    def cast(self, source: Node, model: Node) -> Node:
+        """A contiguous `source` in `model`'s dtype and place."""
+        build, tensor, dtype = self.before(model), shapes.value(source), shapes.value(model).dtype
+        if tensor.dtype != dtype and self.edge and compat.uses_dim_order(self.program):
+            convert = torch.ops.dim_order_ops._to_dim_order_copy.default
+            return build(convert, source, dtype=dtype, dim_order=list(range(tensor.dim())))
+        return build.cast(source, dtype)
+
+    def keeps_layouts(self, node: Node, source: Node) -> bool:
+        """Whether every later value keeps its layout with `source` for `node`. Updates them if so."""
+        relaid = self._relaid(node, source)
+        for user, fake in (relaid or {}).items():
+            user.meta["val"] = fake
+        return relaid is not None
+
+    def _relaid(self, node: Node, source: Node) -> dict[Node, Any] | None:
+        """The later fake values that change with `source` for `node`; None if a layout does.
+
+        Strides of size-1 dimensions place no element, but operators infer their result's
+        layout from them, so they are followed until they no longer show.
+        """
+        old, new = shapes.value(node), shapes.value(source)
+        if not shapes.same_layout(old, new):
+            return None
+        if shapes.same_sizes(old.stride(), new.stride()):
+            return {}
+        changed: dict[Node, Any] = {node: new}
+        pending = list(node.users)
+        heapq.heapify(pending)
+        while pending:
+            user = heapq.heappop(pending)
+            if user in changed or user.op == "output" or user.meta.get("val") is None:
+                continue
+            if ops.schema(user) is None and ops.kind(user) != "getitem":
+                continue
+            before = [v for v in pytree.tree_leaves(user.meta["val"]) if torch.is_tensor(v)]
+            if not before or any(map(shapes.is_data_dependent, before)):
+                continue
+            fake = builder.evaluate(user, lambda n: changed.get(n, n.meta.get("val")))
+            after = [v for v in pytree.tree_leaves(fake) if torch.is_tensor(v)]
+            pairs = list(zip(before, after, strict=True))
+            if not all(shapes.same_layout(a, b) for a, b in pairs):
+                return None
+            if not all(shapes.same_sizes(a.stride(), b.stride()) for a, b in pairs):
+                changed[user] = fake
+                for later in user.users:
+                    heapq.heappush(pending, later)
+        del changed[node]
+        return changed
+
+    def _redirect(self, node: Node, new: Node) -> None:
+        self.aliases.unite(node, new)
+        node.replace_all_uses_with(new)
+        self.erase_unused(node)
+
+    def erase_unused(self, node: Node) -> None:
+        """Erase `node` if nothing uses it, then what only it used."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            unused = node.op == "call_function" and not node.users and not node._erased
+            if unused and not node.is_impure() and not ops.written(node):
+                pending += node.all_input_nodes
+                self.record.forget(node.name)
+                self.graph.erase_node(node)

@@ -1,0 +1,117 @@
+"""Questions about shapes and layouts, answered for every allowed size and without a guard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+Size = int | torch.SymInt
+
+
+def value(node: Node) -> Tensor:
+    return node.meta["val"]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
+
+
+def scalar(argument: Any) -> Any:
+    """A constant or symbolic scalar argument's value."""
+    return argument.meta["val"] if isinstance(argument, Node) else argument
+
+
+def equal(a: Size, b: Size) -> bool:
+    return statically_known_true(a == b)
+
+
+def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(equal(x, y) for x, y in zip(a, b, strict=True))
+
+
+def is_static(tensor: Tensor) -> bool:
+    return all(isinstance(size, int) for size in tensor.shape)
+
+
+def is_data_dependent(tensor: Tensor) -> bool:
+    return has_free_unbacked_symbols(tensor)
+
+
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    """Whether tensors of one shape hold each element at the same place."""
+    return (is_contiguous(a) and is_contiguous(b)) or all(
+        equal(size, 1) or equal(x, y)
+        for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    """Whether the tensor is packed with its dimensions in this order, outermost first."""
+    expected: Size = 1
+    for dim in reversed(order):
+        size = tensor.shape[dim]
+        if equal(size, 1):
+            continue
+        # Strides of data-dependent shapes are written with max(1, size).
+        stride = tensor.stride(dim)
+        if not equal(stride, expected) and _example(stride) != _example(expected):
+            return False
+        expected = expected * size
+    return True
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return is_dense(tensor, range(tensor.dim()))
+
+
+def _example(size: Size) -> int:
+    """The size with every symbol at one large odd number, which orders strides."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 8191)))
+
+
+def dim_order(tensor: Tensor) -> list[int]:
+    if is_contiguous(tensor):
+        return list(range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=lambda dim: -_example(tensor.stride(dim)))
+
+
+def upper_bound(size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    if upper.is_Integer:
+        return int(upper)
+    return size.node.hint or 0
+
+
+def nbytes(node: Node) -> int:
+    """The bytes of a node's results, at the largest allowed size."""
+    results = node.meta.get("val")
+    results = results if isinstance(results, (list, tuple)) else [results]
+    return sum(
+        math.prod(map(upper_bound, result.shape)) * result.element_size()
+        for result in results
+        if isinstance(result, Tensor)
+    )
+
+
+def view_sizes(shape: Sequence[Size]) -> list[int] | None:
+    """The shape as plain integers with -1 for a dynamic size, or None if that is ambiguous."""
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    ambiguous = sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes)
+    return None if ambiguous else sizes
+
+
+def moves_no_data(shape: Sequence[Size], permutation: Sequence[int]) -> bool:
+    """Whether a permutation only moves dimensions of size 1."""
+    order = [dim % len(shape) for dim in permutation if not equal(shape[dim], 1)]
+    return order == sorted(order)

@@ -1,0 +1,166 @@
+"""Makes a program functional without letting torch's decomposition corrupt its state updates.
+
+Every `run_decompositions` replays the write-backs one after another, and replaces a buffer's
+final `copy` by its source, whatever the cast or broadcast. Both are harmless once no result
+aliases mutated storage and each such `copy` has a second one inside it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+from torch.fx import Node
+
+from unclone.fx_passes import compat, ops, origin, shapes
+from unclone.fx_passes.alias import AliasAnalysis, write_backs
+from unclone.fx_passes.builder import Builder, aten
+from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.values import stored_tensor
+
+_STARTS_AT_ZERO = "unclone_starts_at_zero"
+
+
+def sync_outputs(program: ExportedProgram) -> None:
+    """Bring the signature and the code up to date with an edited graph."""
+    results = program.graph.output_node().args[0]
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if isinstance(result, Node):
+            spec.arg = type(spec.arg)(name=result.name)
+    for module in origin.graph_modules(program.graph_module):
+        module.recompile()
+
+
+def is_functional(program: ExportedProgram) -> bool:
+    return not any(
+        ops.written(node) and "auto_functionalized" not in ops.kind(node)
+        for module in origin.graph_modules(program.graph_module)
+        for node in module.graph.nodes
+    )
+
+
+def functionalize(program: ExportedProgram) -> ExportedProgram:
+    """A functional copy of an ATen-dialect program, with no operator decomposed."""
+    program = compat.copy_program(program)
+    origin.stamp(program.graph_module)
+    _double_copies_into_state(program)
+    _separate_results(program)
+    program = compat.copy_program(program.run_decompositions({}))
+    origin.stamp(program.graph_module)
+    for module in origin.graph_modules(program.graph_module):
+        _drop_checks_of_metadata(module.graph)
+    _shield_readers_from_custom_writes(program)
+    _separate_results(program)
+    return program
+
+
+def _double_copies_into_state(program: ExportedProgram) -> None:
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    for node in program.graph.nodes:
+        for target in ops.written(node) if ops.schema(node) else ():
+            if aliases.owner(target) == "a constant" and ops.kind(target) == "placeholder":
+                raise UncloneError(
+                    f"{origin.describe(node)} changes a tensor that was exported as a constant. "
+                    "Register it with register_buffer, or export with strict=True."
+                )
+        if ops.kind(node) == "copy_" and aliases.owner(ops.first(node)) != "an input":
+            inner = Builder(node, False, aliases.add)(aten.copy.default, *node.args[:2])
+            node.update_arg(1, inner)
+
+
+def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
+    """ExecuTorch makes a mutating custom operator in place again, after it has reordered the graph.
+
+    So an operand that anything else reads is cloned. The planner drops the clone where it can.
+    """
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    for node in list(program.graph.nodes):
+        for operand in ops.written(node) if "auto_functionalized" in ops.kind(node) else ():
+            chain = [operand]
+            while ops.kind(chain[-1]) != "getitem" and ops.aliased(chain[-1]):
+                chain.append(ops.aliased(chain[-1])[0])
+            if any(len(link.users) > 1 for link in chain):
+                clone = Builder(node, False, aliases.add)(aten.clone.default, operand)
+                node.replace_input_with(operand, clone)
+
+
+def _separate_results(program: ExportedProgram) -> None:
+    """Clone each result that the write-backs, replayed in turn, would change or confuse."""
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    states = list(write_backs(program.graph, program.graph_signature))
+    output = program.graph.output_node()
+    results = list(output.args[0])
+    written_back: set[Node] = set()
+    for position, spec in enumerate(program.graph_signature.output_specs if states else ()):
+        result = results[position]
+        if not shapes.is_tensor(result):
+            continue
+        is_state = spec.kind != OutputKind.USER_OUTPUT
+        stale = any(aliases.shares_storage(result, state) for state in states)
+        if stale or (is_state and (result.op == "placeholder" or result in written_back)):
+            results[position] = _clone_before_output(program, result)
+        if is_state:
+            written_back.add(results[position])
+    output.args = (tuple(results),)
+    sync_outputs(program)
+
+
+def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
+    with program.graph.inserting_before(program.graph.output_node()):
+        clone = program.graph.call_function(aten.clone.default, (node,))
+    with shapes.value(node).fake_mode:  # type: ignore[attr-defined]
+        clone.meta["val"] = shapes.value(node).clone()
+    origin.succeed(clone, node)
+    return clone
+
+
+def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
+    """ExecuTorch drops them later; until then they keep dead copies alive."""
+    about_offsets: set[Node] = set()
+    for node in graph.nodes:
+        if ops.kind(node) == "sym_storage_offset" or about_offsets & set(node.all_input_nodes):
+            about_offsets.add(node)
+    for node in list(graph.nodes):
+        kind = ops.kind(node)
+        if kind == "_assert_tensor_metadata" or (kind == "_assert_scalar" and node in about_offsets):
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
+def buffers(program: ExportedProgram) -> dict[str, Node]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return {
+        str(spec.target): node
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True)
+        if spec.kind == InputKind.BUFFER
+    }
+
+
+def declare_state(program: ExportedProgram, names: set[str]) -> None:
+    """Have a method write back, unchanged, the buffers that only other methods update.
+
+    Otherwise each later stage would take them for constants.
+    """
+    output = program.graph.output_node()
+    own = set(program.graph_signature.buffers_to_mutate.values())
+    for name, node in buffers(program).items():
+        if name in names - own and node.users:
+            clone = _clone_before_output(program, node)
+            output.args = ((clone, *output.args[0]),)
+            spec = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(clone.name), name)
+            program.graph_signature.output_specs.insert(0, spec)
+    sync_outputs(program)
+
+
+def mark_zero_state(program: ExportedProgram) -> None:
+    """Tell the planner, which sees no tensor data, which state needs no stored initial value."""
+    states = write_backs(program.graph, program.graph_signature)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+        if spec.kind == InputKind.BUFFER and node in states:
+            data = stored_tensor(program, spec).detach().contiguous().view(-1).view(torch.uint8)
+            node.meta["custom"] = {**node.meta.get("custom", {}), _STARTS_AT_ZERO: not data.any()}
+
+
+def starts_at_zero(node: Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(_STARTS_AT_ZERO))

@@ -1,0 +1,102 @@
+"""Which values are known at export time, and what they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from unclone.fx_passes import ops, shapes
+from unclone.fx_passes.alias import AliasAnalysis
+
+LITERALS = frozenset({InputKind.CONSTANT_TENSOR})
+WEIGHTS = LITERALS | {InputKind.PARAMETER}
+WEIGHTS_AND_BUFFERS = WEIGHTS | {InputKind.BUFFER}
+
+# A rule that only wants to look at a value does not get to compute a large one.
+_PEEK_BYTES = 1 << 22
+
+
+def stored_tensor(program: ExportedProgram, spec: InputSpec) -> Any:
+    assert spec.target is not None
+    return program.state_dict.get(spec.target, program.constants.get(spec.target))
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device.type == "cpu"
+
+
+class KnownValues:
+    def __init__(
+        self, program: ExportedProgram | None, aliases: AliasAnalysis, kinds: frozenset[InputKind]
+    ) -> None:
+        self._aliases = aliases
+        self._values: dict[Node, Any] = {}
+        self._is_known: dict[Node, bool] = {}
+        if program is None:
+            return
+        specs = program.graph_signature.input_specs
+        for spec, node in zip(specs, program.graph.find_nodes(op="placeholder"), strict=True):
+            if spec.kind not in kinds or aliases.is_mutated(node):
+                continue
+            tensor = stored_tensor(program, spec)
+            # A tagged weight goes to a separate file, where it can be swapped.
+            tagged = "delegate_constant_tag" in node.meta.get("custom", {})
+            if _is_plain(tensor) and not tagged:
+                self._values[node] = tensor.detach()
+                self._is_known[node] = True
+
+    def _can_compute(self, node: Node) -> bool:
+        if node.op != "call_function" or ops.is_foreign(node) or ops.is_random(node):
+            return False
+        if ops.schema(node) is None and ops.kind(node) != "getitem":
+            return False
+        if ops.written(node) or self._aliases.is_mutated(node) or "empty" in ops.kind(node):
+            return False
+        results = pytree.tree_leaves(node.meta.get("val"))
+        return all(isinstance(result, Tensor) and shapes.is_static(result) for result in results)
+
+    def __contains__(self, node: Node) -> bool:
+        pending = [node]
+        while pending:
+            top = pending[-1]
+            if top in self._is_known:
+                pending.pop()
+            elif not self._can_compute(top):
+                self._is_known[top] = False
+            elif unseen := [n for n in top.all_input_nodes if n not in self._is_known]:
+                pending += unseen
+            else:
+                self._is_known[top] = all(self._is_known[n] for n in top.all_input_nodes)
+        return self._is_known[node]
+
+    def compute(self, node: Node) -> Any:
+        pending = [node]
+        with torch.no_grad(), unset_fake_temporarily():
+            while pending:
+                top = pending[-1]
+                if top in self._values:
+                    pending.pop()
+                elif missing := [n for n in top.all_input_nodes if n not in self._values]:
+                    pending += missing
+                else:
+                    args, kwargs = map_arg((top.args, top.kwargs), self._values.__getitem__)
+                    self._values[top] = top.target(*args, **kwargs)  # type: ignore[operator]
+        return self._values[node]
+
+    def peek(self, argument: Any) -> Tensor | None:
+        """A literal or a small known tensor's value."""
+        if isinstance(argument, (bool, int)):
+            return torch.tensor(argument)
+        if isinstance(argument, float):
+            return torch.tensor(argument, dtype=torch.float64)
+        if shapes.is_tensor(argument) and argument in self:
+            return self.compute(argument) if shapes.nbytes(argument) <= _PEEK_BYTES else None
+        return None

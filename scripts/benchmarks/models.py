@@ -1,0 +1,112 @@
+"""The models that the benchmarks lower, each with inputs for any call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CACHE_LENGTH = 1024
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Workload:
+    module: nn.Module
+    inputs: Callable[[int], tuple[Tensor, ...]]
+    stateful: bool = False
+
+    def export(self) -> torch.export.ExportedProgram:
+        # Non-strict export takes transformers' static cache for constants.
+        with torch.no_grad():
+            return torch.export.export(self.module, self.inputs(0), strict=self.stateful)
+
+
+class Encoder(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs).last_hidden_state
+
+
+class Decoder(nn.Module):
+    def __init__(self, model: Any) -> None:
+        from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+        super().__init__()
+        self.cached = TorchExportableModuleWithStaticCache(model, 1, CACHE_LENGTH)
+
+    def forward(self, token: Tensor, position: Tensor) -> Tensor:
+        return self.cached(input_ids=token, cache_position=position)
+
+
+def _seeded(call: int) -> torch.Generator:
+    return torch.Generator().manual_seed(call)
+
+
+def _floats(*shape: int) -> Callable[[int], tuple[Tensor, ...]]:
+    return lambda call: (torch.randn(shape, generator=_seeded(call)),)
+
+
+def _padded_text(call: int) -> tuple[Tensor, ...]:
+    tokens = torch.randint(1000, 20000, (1, 128), generator=_seeded(call))
+    return tokens, (torch.arange(128) < 120 - 7 * (call % 16)).long()[None]
+
+
+def _next_token(call: int) -> tuple[Tensor, ...]:
+    token = torch.randint(1000, 20000, (1, 1), generator=_seeded(call))
+    return token, torch.tensor([call % CACHE_LENGTH])
+
+
+def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload:
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(name, dtype=torch.float32)
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
+    return Workload(Encoder(model).eval().requires_grad_(False), inputs)
+
+
+def _decoder(name: str, layers: int | None = None) -> Workload:
+    from transformers import AutoModelForCausalLM
+
+    depth = {"num_hidden_layers": layers} if layers else {}
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **depth)
+    model.generation_config.use_cache = True
+    model.generation_config.cache_implementation = "static"
+    return Workload(Decoder(model).eval().requires_grad_(False), _next_token, stateful=True)
+
+
+def _cnn(name: str) -> Workload:
+    import torchvision
+
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(name).requires_grad_(False)
+    # Untrained statistics shrink the activations to nothing, which would hide a wrong result.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    model.train()(torch.randn(4, 3, 224, 224))
+    return Workload(model.eval(), _floats(1, 3, 224, 224))
+
+
+CNNS = ("mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x1_0", "squeezenet1_1", "resnet18")
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "minilm": partial(_encoder, "sentence-transformers/all-MiniLM-L6-v2", _padded_text),
+    "dinov2": partial(_encoder, "facebook/dinov2-small", _floats(1, 3, 224, 224)),
+    "whisper": partial(_encoder, "openai/whisper-tiny", _floats(1, 80, 3000)),
+    "smollm2-6": partial(_decoder, SMOLLM, 6),
+    "smollm2-30": partial(_decoder, SMOLLM),
+    "distilbert": partial(_encoder, "distilbert/distilbert-base-uncased", _padded_text),
+    "vit": partial(_encoder, "google/vit-base-patch16-224", _floats(1, 3, 224, 224)),
+    "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
+    "distilgpt2": partial(_decoder, "distilbert/distilgpt2"),
+    **{name: partial(_cnn, name) for name in CNNS},
+}
