@@ -102,6 +102,12 @@ class Runner:
         with self._lock:
             return self._find(method).call(inputs, write_back=False)
 
+    def consumed_inputs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """The arguments whose contents this call would leave undefined: donated, not mutated."""
+        found = self._find(method)
+        inputs = found.flatten(args, kwargs)
+        return [inputs[position] for position in found.consumed]
+
     def _find(self, method: str) -> _Method:
         if method not in self._methods:
             raise UncloneError(f"No method {method!r}. The program has {', '.join(self._methods)}.")
@@ -160,6 +166,7 @@ class _Method:
         if lowered:
             donations = {d.input for d in lowered.report.donations if d.method == described.name}
             self._donated = [i for i in self._donated if i in donations]
+        self.consumed = [i for i in self._donated if i not in self._mutated]
         self._written = sorted({*self._donated, *self._mutated})
         program = lowered.manager.exported_program(self._name) if lowered and self._names else None
         exported = user_inputs(program) if program else values
@@ -177,6 +184,9 @@ class _Method:
 
         plain = pytree.tree_structure((tuple(range(len(values))), {}))
         self._takes_flat = self._in_spec in (None, plain)
+        self._extra_outputs = self._out_spec is not None and (
+            len(described.outputs) != len(self._mutated) + self._out_spec.num_leaves
+        )
         self._returns_leaf = self._out_spec is not None and self._out_spec.is_leaf()
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -201,6 +211,11 @@ class _Method:
             ) from None
 
     def unflatten(self, outputs: list[Any]) -> Any:
+        if self._extra_outputs:
+            raise UncloneError(
+                f"Method {self._name!r} has other outputs than the module, as when that mutates a "
+                "parameter. Keep state in buffers, or call run_flat."
+            )
         if self._returns_leaf or (self._out_spec is None and len(outputs) == 1):
             return outputs[0]
         if self._out_spec is None:

@@ -61,7 +61,13 @@ def assert_matches_eager(
             raise AssertionError(
                 f"In call {number}, only one side has {sorted(actual.keys() ^ expected.keys())}."
             )
+        before = _by_name((), *given)
+        consumed = {id(x) for x in runner.consumed_inputs(method, *ours[0], **ours[1])}
         for name, wanted in expected.items():
+            # A donated input may end up holding anything, unless the module mutates it.
+            donated = name in before and id(actual[name]) in consumed
+            if donated and not mismatch(before[name], wanted, rtol=0, atol=0):
+                continue
             if problem := mismatch(actual[name], wanted, rtol=rtol, atol=atol, quantized=quantized):
                 raise AssertionError(f"In call {number}, {name} {problem}.")
     if number == 0:

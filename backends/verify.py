@@ -78,8 +78,11 @@ def verify(
 
     runner = Runner(lowered, data_path=data_path)
 
+    def arguments(method: str, inputs: Sequence[Any]) -> Any:
+        return pytree.tree_unflatten(inputs, programs[method].call_spec.in_spec)
+
     def run_lowered(method: str, inputs: Sequence[Any]) -> list[Any]:
-        args, kwargs = pytree.tree_unflatten(inputs, programs[method].call_spec.in_spec)
+        args, kwargs = arguments(method, inputs)
         return pytree.tree_leaves(runner.run(method, *args, **kwargs))
 
     rounding = _Rounding(programs, trial, expected)
@@ -89,7 +92,13 @@ def verify(
         actual = _observe(run_lowered, call)
         if actual.keys() != expected[number].keys():
             raise Mismatch(f"{where}, the number of outputs is not the original's.")
+        args, kwargs = arguments(*call)
+        consumed = {id(x) for x in runner.consumed_inputs(call[0], *args, **kwargs)}
+        given_up = {_input_name(i): x for i, x in enumerate(call[1]) if id(x) in consumed}
         for name, wanted in expected[number].items():
+            # A donated input may end up holding anything, unless the original mutates it.
+            if name in given_up and not mismatch(given_up[name], wanted, rtol=0, atol=0):
+                continue
             got = actual[name]
             problem = kind_mismatch(got, wanted) if random else mismatch(got, wanted)
             if problem and not rounding.explains(number, name, got):
@@ -101,13 +110,17 @@ def verify(
     return Verification(len(trial), not random, largest, tuple(notes))
 
 
+def _input_name(position: int) -> str:
+    return f"input {position} after the call"
+
+
 def _observe(run: _Reference, call: _Call) -> _Results:
     method, inputs = call
     inputs = [clone_input(value) for value in inputs]
     outputs = run(method, inputs)
     return {
         **{f"output {i}": value for i, value in enumerate(outputs)},
-        **{f"input {i} after the call": x for i, x in enumerate(inputs) if isinstance(x, Tensor)},
+        **{_input_name(i): x for i, x in enumerate(inputs) if isinstance(x, Tensor)},
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 from torch import Tensor, nn
 from torchao import quantization
 from torchao.utils import unwrap_tensor_subclass
@@ -28,8 +29,11 @@ class _Int8Linear(nn.Module):
         self.bias = linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        y = (nn.functional.linear(x.float(), self.weight.float()) * self.scales).to(x.dtype)
-        return y if self.bias is None else y + self.bias
+        # Unlike a cast, this operator is never folded back into a floating-point constant.
+        weight = torch.ops.quantized_decomposed.dequantize_per_channel(
+            self.weight, self.scales, None, 0, -127, 127, torch.int8
+        )
+        return nn.functional.linear(x, weight.to(x.dtype), self.bias)
 
 
 def quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
@@ -63,7 +67,7 @@ def quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
 
 
 def _config(scheme: str, group: int) -> object:
-    dtype = torch.int4 if scheme.endswith("4w") else torch.int8
+    dtype = getattr(torch, "int4" if scheme.endswith("4w") else "int8")
     granularity = quantization.PerGroup(group) if group else quantization.PerAxis(0)
     if scheme.startswith("8da"):
         return quantization.Int8DynamicActivationIntxWeightConfig(

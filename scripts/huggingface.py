@@ -92,7 +92,7 @@ class Decoder(nn.Module):
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
         # Export swaps the registered buffers for tracers, but not the cache's own references to
         # them. It would take those for constants, and the cache would not be state.
-        layers = self.cached.static_cache.layers
+        layers: Any = self.cached.static_cache.layers
         held = [(layer.keys, layer.values, layer.cumulative_length) for layer in layers]
         try:
             for i, layer in enumerate(layers):

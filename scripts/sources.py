@@ -33,10 +33,10 @@ def parse_source(model: str) -> Source:
     if model.startswith("hf:"):
         return _hugging_face(model.removeprefix("hf:"))
     location, _, function = model.rpartition(":")
-    if location.endswith(".py") and function.isidentifier():
+    if location.lower().endswith(".py") and function.isidentifier():
         read_start(Path(location), "the path of a Python file")
         return Source("file", location, function)
-    if model.rstrip(":").endswith(".py"):
+    if model.rstrip(":").lower().endswith(".py"):
         raise UncloneError(
             f"Name the function that builds the model: {model.rstrip(':')}:NAME. "
             "It returns (module, example_inputs) and optionally dynamic shapes."
