@@ -244,7 +244,10 @@ def _require_valid_indices(method: Method) -> None:
     used = [*method.inputs, *method.outputs]
     for value in method.values:
         if isinstance(value, ValueList):
-            used += [item for item in value.items if item != -1]
+            items = [item for item in value.items if item != -1]
+            if any(isinstance(method.values[item], ValueList) for item in items):
+                raise IndexError("a list of lists")
+            used += items
     for instruction in method.instructions:
         used += instruction.args
         if instruction.kind == "jump" and not 0 <= instruction.target <= len(method.instructions):

@@ -248,7 +248,8 @@ class _GraphReader:
         raise ValueError(f"the checker cannot give a meaning to {node.name}, a call of {target}")
 
     def _kernel(self, node: Node, schema: _Schema) -> Step:
-        args, given, named = [], node.args, node.kwargs
+        args: list[Any] = []
+        given, named = node.args, node.kwargs
         for position, (name, default, kind) in enumerate(schema.inputs):
             value = given[position] if position < len(given) else named.get(name, default)
             if value is None and kind == "Tensor":

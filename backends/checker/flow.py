@@ -72,7 +72,7 @@ def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Cal
                 count = count_delegate_inputs(method, instruction, seen)
             call = Call(position, instruction, op, args[:count], args[count:])
         elif instruction.kind == "move" or op == operators.POINT_AT:
-            call = Call(position, instruction, op, args[:-1], (), repoints=args[-1])
+            call = Call(position, instruction, op, args[:1], (), repoints=args[-1])
         elif instruction.kind != "kernel":
             call = Call(position, instruction, op, args, ())
         elif op == operators.STACK_INTO:
@@ -89,7 +89,7 @@ def _decode_kernel(method: Method, position: int, instruction: Instruction) -> C
     returned = method.values[last]
     results = returned.items if isinstance(returned, ValueList) else (last,)
     if method.tensors_in(last):
-        if op.partition(".")[0].endswith("_"):
+        if args and op.partition(".")[0].endswith("_"):
             return Call(position, instruction, op, args, args[:1], True, last)
         # An out variant returns its out arguments, which are tensors or one list of them.
         if args[-len(results) :] == results:

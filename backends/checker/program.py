@@ -68,6 +68,7 @@ def _check_method(
 
     evaluator = Evaluator(intent.random_ops if intent else ())
     entry = enter(program, method, calls, intent, evaluator.terms)
+    findings += _inputs_on_state(method, entry)
     meaning, read_only = None, set()
     if intent:
         before = [entry.values[index] for index in range(len(intent.placeholders))]
@@ -84,7 +85,7 @@ def _check_method(
     block = flow.structure(method, calls)
     try:
         replay.run(block)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         where = f"instruction {replay.position} of method {method.name!r}"
         raise InvalidProgram(f"the arguments of {where} do not fit its operator") from error
     replay.position = None
@@ -115,6 +116,14 @@ def _placement_faults(method: Method) -> Iterator[Finding]:
         if offset % min(itemsize, 8):
             message = f"{what} has {itemsize}-byte elements and starts at byte {offset}"
             yield Finding(method.name, None, "alignment", message)
+
+
+def _inputs_on_state(method: Method, entry: Entry) -> Iterator[Finding]:
+    state = [entry.places[index].span for index in entry.state]
+    for position, index in enumerate(method.inputs):
+        if index in entry.places and any(map(entry.places[index].span.overlaps, state)):
+            message = f"input {position} is set over state, at {entry.places[index].span}"
+            yield Finding(method.name, None, "state", message)
 
 
 def _compare_results(

@@ -143,7 +143,8 @@ class Terms:
         if kind is tuple:
             return "list", *map(self.key, value)
         if kind is float or kind is bool:
-            return kind, repr(value)  # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0
+            # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0.
+            return kind is float, repr(value)
         return value
 
     def _with_constants_named(self, content: Content) -> Content:

@@ -23,8 +23,7 @@ _ELEMENTWISE = names("""
 """)
 _PRODUCTS = names("FullyConnected BatchMatrixMultiply")
 _WINDOWS = names("Conv2d DepthwiseConv2d AvgPooling2d MaxPooling2d")
-# Nodes that may vanish into a consumer of these kinds, which then reads their input itself.
-_ABSORBED_BY = {"StaticConstantPad": _WINDOWS, "StaticTranspose": _PRODUCTS, "Convert": _PRODUCTS}
+_DYNAMICALLY_QUANTIZED = names("xnn_datatype_qdint8 xnn_datatype_qpint8")
 _NO_VALUE = 2**32 - 1
 
 
@@ -117,24 +116,40 @@ class Graph:
             writer = self._producer[source]
         return writer
 
+    def _absorbs(self, consumer: _Node, producer: _Node, value: int) -> bool:
+        """Whether the consumer may take over the producer's work, and read its input itself."""
+        if producer.kind == "StaticConstantPad":
+            return consumer.kind in _WINDOWS
+        if producer.kind == "StaticTranspose":
+            return consumer.kind in _PRODUCTS and value == consumer.inputs[1]
+        quantizes_at_run_time = self._values[value]["datatype"] in _DYNAMICALLY_QUANTIZED
+        return quantizes_at_run_time and consumer.kind in _PRODUCTS
+
+    def _absorbers(self, producer: _Node) -> list[int]:
+        found, values = [], [producer.outputs[0]]
+        for value in values:  # grows, as copies between the two may vanish first
+            for position in self._consumers[value]:
+                node = self._nodes[position]
+                if self._is_copy(node) and node.outputs[0] not in values:
+                    values.append(node.outputs[0])
+                elif self._absorbs(node, producer, value):
+                    found.append(position)
+        return found
+
     def _readers(self, olds: list[int]) -> list[tuple[int, int]]:
         """Each node that may read the input's bytes, and the value through which it does."""
         readers = []
-        pending: list[tuple[int, frozenset[str] | None]] = [(value, None) for value in olds]
-        seen = set(pending)
+        pending = list(olds)
+        seen = set(olds)
         while pending:
-            value, only_kinds = pending.pop()
+            value = pending.pop()
             for position in self._consumers[value]:
+                readers.append((position, value))
                 node = self._nodes[position]
-                if self._is_copy(node):
-                    onward = (node.outputs[0], only_kinds)
-                elif only_kinds is None and node.kind in _ABSORBED_BY:
-                    onward = (node.outputs[0], _ABSORBED_BY[node.kind])
-                else:
-                    onward = None
-                if only_kinds is None or node.kind in only_kinds:
-                    readers.append((position, value))
-                if onward and onward not in seen:
-                    seen.add(onward)
-                    pending.append(onward)
+                result = node.outputs[0]
+                if not self._is_copy(node):
+                    readers += [(user, result) for user in self._absorbers(node)]
+                elif result not in seen:
+                    seen.add(result)
+                    pending.append(result)
         return readers
