@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import re
 import sys
@@ -50,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
     terminal = Terminal(verbose=options.verbose)
+    # Tracing makes millions of objects; at the default rate, collecting takes a third of the time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
     try:
         status = _run(options, terminal)
         sys.stdout.flush()
@@ -64,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         terminal.fail(error)
         return 1
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _run(options: argparse.Namespace, terminal: Terminal) -> int:

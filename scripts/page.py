@@ -43,7 +43,11 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
     style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    versions = [f"{package} {version}" for package, version in report.versions.items()]
+    versions = [
+        f"{package} {version}"
+        for package, version in report.versions.items()
+        if version[:1].isdigit()
+    ]
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),

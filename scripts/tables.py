@@ -75,7 +75,10 @@ def tally(report: Report) -> str:
     counts = Counter(decision.action for decision in report.decisions)
     if not counts:
         return "There were no copies to remove."
-    return "Decisions: " + ", ".join(f"{n:,} {action}" for action, n in counts.most_common()) + "."
+    listed = ", ".join(f"{count:,} {action}" for action, count in counts.most_common())
+    if report.stats.delegate_calls and counts["kept"] > report.stats.copies:
+        return f"Decisions: {listed}. The table leaves out the copies kept inside delegates."
+    return f"Decisions: {listed}."
 
 
 def donations(report: Report) -> list[str]:

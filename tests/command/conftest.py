@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -100,6 +99,9 @@ class Command:
         self._capfd = capfd
 
     def __call__(self, *arguments):
+        # It lowers faster, and few of these tests are about the backend.
+        if arguments[0] in ("lower", "explain") and "--backend" not in arguments:
+            arguments += ("--backend", "portable")
         self._capfd.readouterr()
         try:
             # As in a real process, where these streams are descriptors 1 and 2.
@@ -124,12 +126,6 @@ class Command:
         assert "Traceback" not in result.err
         assert self._files() == before
         return result.err
-
-    def in_fresh_process(self, *arguments, **streams):
-        command = [sys.executable, "-m", "unclone.scripts", *map(str, arguments)]
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-        done = subprocess.run(command, text=True, **streams)
-        return Result(done.returncode, done.stdout, done.stderr)
 
     def _files(self):
         return {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}

@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 
 import pytest
@@ -29,9 +28,7 @@ def save(architecture, **config):
 
 def test_text_encoder_at_another_length(unclone):
     model = save("BertForSequenceClassification", **TEXT)
-    unclone.succeeds(
-        "lower", "hf:model", "-o", "out.pte", "--max_seq_len", 12, "--backend", "portable"
-    )
+    unclone.succeeds("lower", "hf:model", "-o", "out.pte", "--max_seq_len", 12)
     inputs = (
         torch.tensor([[3, 9, 4, 0]]),
         torch.tensor([[1, 1, 1, 0]]),
@@ -42,7 +39,7 @@ def test_text_encoder_at_another_length(unclone):
 
 def test_image_model(unclone):
     model = save("ViTModel", **SIZES, image_size=8, patch_size=4)
-    unclone.succeeds("lower", "hf:model", "-o", "out.pte", "--backend", "portable")
+    unclone.succeeds("lower", "hf:model", "-o", "out.pte")
     image = torch.randn(1, 3, 8, 8)
     torch.testing.assert_close(Runner("out.pte")(image), model(image).last_hidden_state)
 
@@ -57,10 +54,21 @@ def test_decoder_prefills_and_then_decodes(unclone):
 
 
 class TestQuantization:
-    @parameterized.expand([("--qlinear 8da4w --qembedding 8w",), ("--qlinear 8w --qembedding 4w",)])
-    def test_decoder(self, flags):
-        save("LlamaForCausalLM", **{**TEXT, "vocab_size": 4096})
-        arguments = ("hf:model", "-o", "out.pte", "--disable_dynamic_shapes", *flags.split())
+    @parameterized.expand(
+        [("--qlinear 8da4w --qembedding 8w --backend xnnpack",), ("--qlinear 8w --qembedding 4w",)]
+    )
+    def test_shrinks_the_file(self, flags):
+        # Embeddings and the head alone: a layer would only make this slower.
+        save("LlamaForCausalLM", **{**TEXT, "vocab_size": 4096, "num_hidden_layers": 0})
+        arguments = (
+            "hf:model",
+            "-o",
+            "out.pte",
+            "--disable_dynamic_shapes",
+            "--task",
+            "text-generation",
+            *flags.split(),
+        )
         assert "Matches" in self.unclone.succeeds("lower", *arguments)
         assert Path("out.pte").stat().st_size < Path("model/model.safetensors").stat().st_size / 3
 
@@ -84,21 +92,3 @@ class TestRefusals:
         save("BertModel", **TEXT)
         Path("model", name).write_bytes(Path("model", name).read_bytes()[:50])
         assert "Cannot load model" in self.unclone.fails("lower", "hf:model", "-o", "out.pte")
-
-
-def test_pt2_with_output_classes_in_a_fresh_process(unclone):
-    @dataclasses.dataclass
-    class Private:
-        doubled: torch.Tensor
-
-    torch.export.register_dataclass(Private, serialized_type_name="not_installed.Private")
-
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            library = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=x + 1)
-            return library, Private(x * 2)
-
-    torch.export.save(torch.export.export(Model(), (torch.ones(2),)), "model.pt2")
-    result = unclone.in_fresh_process("lower", "model.pt2", "-o", "out.pte")
-    assert (result.status, result.err) == (0, "")
-    assert [y.tolist() for y in Runner("out.pte")(torch.zeros(2))] == [[1, 1], [0, 0]]

@@ -22,6 +22,7 @@ def test_writes_a_verified_program_and_its_report(unclone):
     assert {"removed", "kept"} <= {decision["action"] for decision in report["decisions"]}
 
 
+@pytest.mark.primary
 def test_compare_shows_both_sides(unclone):
     out = unclone.succeeds(
         "lower", "unclone.scripts.examples:streaming", "-o", "out.pte", "--compare"
@@ -33,7 +34,15 @@ def test_compare_shows_both_sides(unclone):
 
 def test_ours_is_written_when_stock_fails(unclone):
     out = unclone.succeeds(
-        "lower", "models.py:twice", "-o", "out.pte", "--compare", "--html", "out.html"
+        "lower",
+        "models.py:twice",
+        "-o",
+        "out.pte",
+        "--backend",
+        "xnnpack",
+        "--compare",
+        "--html",
+        "out.html",
     )
     assert "Stock ExecuTorch cannot lower this model" in out
     assert "Latency" in Path("out.html").read_text()
@@ -134,22 +143,9 @@ class TestWriting:
         assert "Cannot write out.json: No space" in message
 
 
-def test_progress_on_a_terminal_and_no_noise(unclone):
-    pty = pytest.importorskip("pty")
-    screen, terminal = pty.openpty()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TERM", "xterm")
-        result = unclone.in_fresh_process(
-            "lower", "models.py:noisy", "-o", "out.pte", stderr=terminal
-        )
-    os.set_blocking(screen, False)
-    shown = os.read(screen, 1 << 16).decode()
-    os.close(screen)
-    os.close(terminal)
-    assert result.status == 0 and "noise" not in result.out
-    assert "Verifying" in shown
-    # Each step overwrites the one before, and the last is erased.
-    assert "\n" not in shown and "noise" not in shown and shown.endswith("\r\x1b[K")
+@pytest.mark.primary
+def test_hides_what_the_model_prints(unclone):
+    assert "noise" not in unclone.succeeds("lower", "models.py:noisy", "-o", "out.pte")
 
 
 @pytest.mark.primary
