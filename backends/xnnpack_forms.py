@@ -75,9 +75,32 @@ def parts_to_slices(rewriter: Rewriter) -> None:
             rewriter.replace(piece, part, "rewritten", _REASON)
 
 
-class JoinPartitions(CopyPass):
-    """For Edge programs bound for XNNPACK, after `RemoveCopies`. Every rewrite is bit-exact."""
+def row_means_to_pooling(rewriter: Rewriter) -> None:
+    """XNNPACK averages only whole images, so each row becomes one. RMS norms need this."""
+    for node in rewriter.calls("mean") if rewriter.edge and not rewriter.options.exact else ():
+        source, args = ops.first(node), ops.arguments(node)
+        tensor, sizes = shapes.value(source), shapes.view_sizes(shapes.value(node).shape)
+        if not _is_float32(node) or not shapes.is_contiguous(tensor) or sizes is None:
+            continue
+        if args.get("dim") not in ([-1], [tensor.dim() - 1]) or tensor.dim() == 0:
+            continue
+        if not isinstance(tensor.shape[-1], int) or shapes.equal(tensor.numel(), 0):
+            continue
+        build = rewriter.before(node)
+        images = build(aten.reshape.default, source, [-1, 1, 1, tensor.shape[-1]])
+        means = build(aten.mean.dim, images, [2, 3], True)
+        rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", _REASON)
 
-    rewrites = (scalars_to_tensors, parts_to_slices, merge_chains, fold_constants)
+
+class JoinPartitions(CopyPass):
+    """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
+
+    rewrites = (
+        scalars_to_tensors,
+        parts_to_slices,
+        row_means_to_pooling,
+        merge_chains,
+        fold_constants,
+    )
     # The other folds have used up the budget; scalars need none.
     growth = 0.0

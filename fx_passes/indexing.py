@@ -35,7 +35,7 @@ def arange(build: Builder, count: Extent, start: Extent = 0, step: int = 1) -> N
     return build(aten.add.Tensor, as_index(build, start), steps, alpha=step)
 
 
-def _from_start(build: Builder, index: Node, bound: Extent) -> Node:
+def from_start(build: Builder, index: Node, bound: Extent) -> Node:
     """Count a negative index from the start. One that is out of range stays so."""
     negative = build.cast(build(aten.lt.Scalar, index, 0), shapes.value(index).dtype)
     return build(aten.add.Tensor, index, build(aten.mul.Tensor, negative, as_index(build, bound)))
@@ -125,7 +125,7 @@ def put(build: Builder, base: Node, dim: int, index: Node, values: Node, accumul
     unroll = isinstance(count, int) and count <= _MOST_UNROLLED
     if not accumulate or compat.INDEX_PUT_IS_COMPLETE or not unroll:
         return build(aten.index_put.default, base, [None] * dim + [index], values, accumulate)
-    index = _from_start(build, index, build.size(base, dim))
+    index = from_start(build, index, build.size(base, dim))
     for position in range(count):
         one = build(aten.slice.Tensor, index, 0, position, position + 1)
         old = build(aten.index_select.default, base, dim, one)

@@ -37,8 +37,7 @@ class _Patch:
 def rewrite_updates(rewriter: Rewriter) -> None:
     if rewriter.edge or rewriter.observes_strides:
         return
-    for node in rewriter.calls(*_VIEW_SCATTERS):
-        _drop_if_unchanged(rewriter, node)
+    _drop_unchanged(rewriter)
     patches = _find_patches(rewriter)
     updated = {patch.root for patch in patches.values()}
     # Outermost first: the scatters inside a nest are then left without users.
@@ -49,6 +48,8 @@ def rewrite_updates(rewriter: Rewriter) -> None:
     for node in reversed(list(rewriter.calls(*regions.VIEWS, "index"))):
         if node.users:
             _narrow_read(rewriter, node, updated)
+    for node in rewriter.calls("select"):
+        _select_by_tensor(rewriter, node)
 
 
 def _target(scatter: Node, view: Region) -> Region | None:
@@ -81,14 +82,18 @@ def _through_copies(node: Node) -> Node:
     return node
 
 
-def _drop_if_unchanged(rewriter: Rewriter, scatter: Node) -> None:
+def _drop_unchanged(rewriter: Rewriter) -> None:
     """`x[i] += v` ends by assigning `x[i]` to itself."""
-    base = ops.first(scatter)
-    source = _through_copies(ops.arguments(scatter)["src"])
-    here, there = regions.locate(base), regions.locate(source)
-    target = _target(scatter, here[1]) if here else None
-    if here and there and target and here[0] is there[0] and target.picks_same_as(there[1]):
-        rewriter.forward(scatter, base, "it writes back what is already there")
+    unchanged: dict[Node, Node] = {}
+    for scatter in rewriter.calls(*_VIEW_SCATTERS):
+        base, source = ops.first(scatter), _through_copies(ops.arguments(scatter)["src"])
+        here, there = regions.locate(base), regions.locate(unchanged.get(source, source))
+        target = _target(scatter, here[1]) if here else None
+        if here and there and target and here[0] is there[0] and target.picks_same_as(there[1]):
+            unchanged[scatter] = base
+    for scatter in reversed(unchanged):
+        if scatter.users:
+            rewriter.forward(scatter, ops.first(scatter), "it writes back what is already there")
 
 
 def _find_patches(rewriter: Rewriter) -> dict[Node, _Patch]:
@@ -243,3 +248,15 @@ def _narrow_read(rewriter: Rewriter, node: Node, updated: set[Node]) -> None:
     build = rewriter.before(node)
     part = build.laid_out_like(indexing.read(build, root, region), node)
     rewriter.replace(node, part, "rewritten", "one read of only what is needed")
+
+
+def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
+    """`to_edge` cannot trace a `select` whose run-time index may be negative."""
+    base, dim, index = ops.arguments(node).values()
+    if not isinstance(index, Node) or statically_known_true(shapes.scalar(index) >= 0):
+        return
+    build = rewriter.before(node)
+    position = indexing.as_index(build, regions.index_source(index))
+    position = indexing.from_start(build, position, build.size(base, dim))
+    part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
+    rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from executorch.exir import memory
+from torch.export.graph_signature import ExportGraphSignature, OutputKind
 from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
@@ -26,6 +27,19 @@ def write_backs(module: GraphModule) -> list[Node]:
         for node in module.graph.output_node().all_input_nodes
         if node.target is aten.copy_.default and ops.first(node).op == "placeholder"
     ]
+
+
+def restore_output_order(module: GraphModule, signature: ExportGraphSignature) -> None:
+    """ExecuTorch puts its write-backs first, even ahead of state that needed none."""
+    copies = {ops.first(node).target: node for node in write_backs(module)}
+    buffers = {target: name for name, target in signature.inputs_to_buffers.items()}
+    output = module.graph.output_node()
+    others = (node for node in output.args[0] if node not in copies.values())  # type: ignore[union-attr]
+    ordered = []
+    for spec in signature.output_specs:
+        name = buffers.get(spec.target) if spec.kind == OutputKind.BUFFER_MUTATION else spec.target
+        ordered.append(copies[name] if name in copies else next(others))
+    output.args = (tuple(ordered),)
 
 
 def undo_views(module: GraphModule) -> None:

@@ -86,6 +86,7 @@ class ArenaPlanner(MemoryPlanningPass):
             return super().run(module, signature)
         compat.bind_allocations(self, module)
         origin.stamp(module)
+        normalize.restore_output_order(module, signature)
         self._normalize(module, is_body=False, is_branch=False)
         origin.verify_if_asked(module)
         boundary = self._boundary(module, signature, method)

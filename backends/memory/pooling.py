@@ -7,6 +7,7 @@ The slices and their concatenation become placement.
 
 from __future__ import annotations
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
@@ -42,18 +43,24 @@ def split_pools(module: GraphModule, alignment: int) -> None:
 def _split(node: Node, dim: int, width: int) -> None:
     add, source = Inserter(node), ops.first(node)
     count = shapes.value(source).shape[dim]
-    pieces = []
-    for start in range(0, count, width):
-        end = min(start + width, count)
-        part, *results = (
-            outgraph.fake_like(t, [*t.shape[:dim], end - start, *t.shape[dim + 1 :]], range(t.dim()))
-            for t in (shapes.value(source), *outgraph.fakes(node))
-        )
-        channels = add.call(aten.slice_copy.Tensor_out, [source, dim, start, end], part)
+    bounds = [(start, min(start + width, count)) for start in range(0, count, width)]
+
+    def narrowed(tensor: Tensor, start: int, end: int) -> Tensor:
+        shape = [*tensor.shape[:dim], end - start, *tensor.shape[dim + 1 :]]
+        return outgraph.fake_like(tensor, shape, range(tensor.dim()))
+
+    slices = [
+        add.call(aten.slice_copy.Tensor_out, [source, dim, *b], narrowed(shapes.value(source), *b))
+        for b in bounds
+    ]
+    pieces: list[Node] = []
+    # Last slice first: packed above the input, the result then grows down into what is freed.
+    for channels, bound in reversed(list(zip(slices, bounds, strict=True))):
+        results = [narrowed(tensor, *bound) for tensor in outgraph.fakes(node)]
         specs = [outgraph.new_spec(result) for result in results]
         outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
-        pool = add.raw(node.target, [channels, *node.args[1:]], {**node.kwargs, **outs}, results, specs)
-        pieces.append(add.item(pool, 0))
+        args = [channels, *node.args[1:]]
+        pieces.insert(0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0))
     whole = add.call(aten.cat.out, [pieces, dim], outgraph.fakes(node)[0])
     allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
     for user in list(node.users):

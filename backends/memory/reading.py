@@ -191,8 +191,10 @@ def _require_separating_copies(body: Body) -> None:
                 low = max(start, move.target_offset)
                 high = min(end, move.target_offset + move.size)
                 if move.target is value and low < high:
-                    # The user's own clone is the one to keep, unless a later copy is smaller.
-                    is_clone = ops.kind(move.step.node) == "clone"
-                    keep = move if best is None or (is_clone and move.size == best.size) else best
+                    # Keep the smallest copy; among equals, a plain view is the first to go.
+                    gives_way = best is None or (
+                        move.size == best.size and ops.kind(best.step.node) in ops.RESHAPES
+                    )
+                    keep = move if gives_way else best
                     shift = move.source_offset - move.target_offset
                     pending.append((move.source, low + shift, high + shift, keep))

@@ -108,7 +108,7 @@ def _list_schedule(
     """Run ready steps by priority.
 
     A step waits for its `first` steps for as long as anything else can run. If `frugal`, a step
-    that frees as much as it takes goes at once.
+    that frees as much as it takes, or may become mere placement, goes at once.
     """
     first = first or {}
     followers: dict[Step, list[Step]] = defaultdict(list)
@@ -129,7 +129,8 @@ def _list_schedule(
         if blocked[step] or step in done:
             return
         freed = sum(v.nbytes for v in step.reads if unread[v] == 1 and _can_die(v))
-        urgency = 2 if waiting[step] else 0 if frugal and freed >= _size(step) else 1
+        is_free = freed >= _size(step) or (bool(step.moves) and len(step.reads) == 1)
+        urgency = 2 if waiting[step] else 0 if frugal and is_free else 1
         heapq.heappush(ready, (urgency, priority[step]))
 
     for step in steps:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from unclone.scripts.hf_options import HuggingFaceOptions
+from unclone.scripts.hf_quantization import quantize
+from unclone.scripts.huggingface import Decoder
 
 CACHE_LENGTH = 1024
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,11 +22,11 @@ class Workload:
     module: nn.Module
     inputs: Callable[[int], tuple[Tensor, ...]]
     stateful: bool = False
+    quantized: bool = False
 
     def export(self) -> torch.export.ExportedProgram:
-        # Non-strict export takes transformers' static cache for constants.
         with torch.no_grad():
-            return torch.export.export(self.module, self.inputs(0), strict=self.stateful)
+            return torch.export.export(self.module, self.inputs(0))
 
 
 class Encoder(nn.Module):
@@ -33,17 +36,6 @@ class Encoder(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(*inputs).last_hidden_state
-
-
-class Decoder(nn.Module):
-    def __init__(self, model: Any) -> None:
-        from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
-
-        super().__init__()
-        self.cached = TorchExportableModuleWithStaticCache(model, 1, CACHE_LENGTH)
-
-    def forward(self, token: Tensor, position: Tensor) -> Tensor:
-        return self.cached(input_ids=token, cache_position=position)
 
 
 def _seeded(call: int) -> torch.Generator:
@@ -73,14 +65,15 @@ def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload
     return Workload(Encoder(model).eval().requires_grad_(False), inputs)
 
 
-def _decoder(name: str, layers: int | None = None) -> Workload:
+def _decoder(name: str, layers: int | None = None, qlinear: str | None = None) -> Workload:
     from transformers import AutoModelForCausalLM
 
     depth = {"num_hidden_layers": layers} if layers else {}
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **depth)
-    model.generation_config.use_cache = True
-    model.generation_config.cache_implementation = "static"
-    return Workload(Decoder(model).eval().requires_grad_(False), _next_token, stateful=True)
+    model.eval().requires_grad_(False)
+    if qlinear:
+        quantize(model, HuggingFaceOptions(qlinear=qlinear))
+    return Workload(Decoder(model, CACHE_LENGTH), _next_token, True, bool(qlinear))
 
 
 def _cnn(name: str) -> Workload:
@@ -96,6 +89,18 @@ def _cnn(name: str) -> Workload:
     return Workload(model.eval(), _floats(1, 3, 224, 224))
 
 
+def _int8_cnn(name: str) -> Workload:
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    workload = _cnn(name)
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    observed = prepare_pt2e(workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config))
+    for call in range(4):
+        observed(*workload.inputs(call))
+    return Workload(convert_pt2e(observed), workload.inputs, quantized=True)
+
+
 CNNS = ("mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x1_0", "squeezenet1_1", "resnet18")
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -108,5 +113,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit": partial(_encoder, "google/vit-base-patch16-224", _floats(1, 3, 224, 224)),
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
     "distilgpt2": partial(_decoder, "distilbert/distilgpt2"),
+    "resnet18-int8": partial(_int8_cnn, "resnet18"),
+    "smollm2-6-8da4w": partial(_decoder, SMOLLM, 6, "8da4w"),
     **{name: partial(_cnn, name) for name in CNNS},
 }
