@@ -42,6 +42,11 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
     ]
 
 
+def has_dynamic_inputs(program: ExportedProgram) -> bool:
+    shapes = (fake.shape for fake in user_inputs(program) if isinstance(fake, Tensor))
+    return any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+
+
 def clone_input(value: Any) -> Any:
     """A copy of a tensor in the same layout; anything else as it is."""
     return value.detach().clone() if isinstance(value, Tensor) else value

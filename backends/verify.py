@@ -19,7 +19,7 @@ from unclone.backends.reference import (
     operator_namespaces,
 )
 from unclone.backends.runner import Runner
-from unclone.backends.samples import VARIETIES, clone_input, sample_inputs
+from unclone.backends.samples import VARIETIES, clone_input, has_dynamic_inputs, sample_inputs
 from unclone.fx_passes.errors import UncloneError
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def _run_original(
         except Exception as error:
             failure = error
             continue
-        if not variety.sizes and any(p.range_constraints for p in programs.values()):
+        if not variety.sizes and any(map(has_dynamic_inputs, programs.values())):
             notes.append("The original failed at other sizes, so only one size was tried.")
         return trial, expected
     cause = (str(failure).strip() or type(failure).__name__).splitlines()[0]
@@ -178,7 +178,7 @@ class _Rounding:
         self, programs: dict[str, ExportedProgram], trial: list[_Call], expected: list[_Results]
     ) -> None:
         self._programs, self._trial, self._expected = programs, trial, expected
-        self._runs: list[list[_Results]] = []
+        self._runs: dict[int | None, list[_Results]] = {}
         quantized = any(
             operator_namespaces(p.graph_module) & QUANTIZED_NAMESPACES for p in programs.values()
         )
@@ -186,25 +186,27 @@ class _Rounding:
         self.note = f"Results differ about as much as the original's own do when {cause}."
 
     def _run(self, seed: int | None) -> list[_Results]:
-        reference = ProgramReference(self._programs, seed)
-        return [_observe(reference, call) for call in self._trial]
+        if seed not in self._runs:
+            reference = ProgramReference(self._programs, seed)
+            self._runs[seed] = [_observe(reference, call) for call in self._trial]
+        return self._runs[seed]
 
     def explains(self, number: int, name: str, actual: Any) -> bool:
         expected = self._expected[number][name]
         if not isinstance(expected, Tensor) or kind_mismatch(actual, expected):
             return False
-        try:
-            self._runs = self._runs or [self._run(seed) for seed in (None, *range(_NOISY_RUNS))]
-        except Exception:
-            return False
-        # Measured from the program's own results: those of a module may differ for a real reason.
-        plain, *noisy = (run[number][name] for run in self._runs)
-        spreads = [distance(x, plain) for x in noisy if not kind_mismatch(x, plain)]
-        if not spreads:
-            return False
-        spread = torch.stack(spreads).nan_to_num(posinf=0).amax(0)
         error = distance(actual, expected)
-        return bool(
-            error.max() <= _ROUNDING_MARGIN * spread.max()
-            and error.norm() <= _ROUNDING_MARGIN * spread.norm()
-        )
+        spread = torch.zeros_like(error)
+        for seed in range(_NOISY_RUNS):
+            try:
+                # Measured from the program's own results: a module's may differ for a real reason.
+                plain, noisy = self._run(None)[number][name], self._run(seed)[number][name]
+            except Exception:
+                return False
+            if kind_mismatch(noisy, expected) or kind_mismatch(plain, expected):
+                continue
+            spread = spread.maximum(distance(noisy, plain).nan_to_num(posinf=0))
+            largest_fits = error.max() <= _ROUNDING_MARGIN * spread.max()
+            if largest_fits and error.norm() <= _ROUNDING_MARGIN * spread.norm():
+                return True
+        return False
