@@ -1,0 +1,166 @@
+"""Runs many generated programs against eager, and writes a script for each one that fails.
+
+python tests/fuzz/long_run.py --count 2000 --seed 1 --out failures
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import itertools
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
+
+from fuzz_generator import generate
+from fuzz_outcome import Outcome, judge, reduce
+from fuzz_program import Program
+
+# isort: split
+import torch
+
+_TIMEOUT_SECONDS = 180
+# torch and ExecuTorch keep something of every program that they trace.
+_PROGRAMS_PER_WORKER = 250
+
+
+def _serve(connection: Connection, log: str) -> None:
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    while True:
+        connection.send(judge(connection.recv()))
+
+
+class Worker:
+    """Judges programs in a process of its own, which the runtime may abort."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._process = None
+
+    def judge(self, program: Program) -> Outcome:
+        if self._process is None:
+            self._start()
+        self._log.write_text("")
+        self._connection.send(program)
+        self._left -= 1
+        try:
+            if self._connection.poll(_TIMEOUT_SECONDS):
+                outcome = self._connection.recv()
+            else:
+                outcome = Outcome("failed", f"Hang: no result in {_TIMEOUT_SECONDS} s")
+        except (EOFError, ConnectionError):
+            self._process.join()
+            outcome = Outcome("failed", f"Crash: exit code {self._process.exitcode}")
+        # A failure may have damaged the heap, and must not be blamed on a later program.
+        if outcome.status == "failed" or not self._left:
+            self.stop()
+        return self._with_runtime_message(outcome)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
+            self._process = None
+
+    def _start(self) -> None:
+        # Forking saves importing torch again. This process has started no thread pool.
+        context = multiprocessing.get_context("fork")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, str(self._log)), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._left = _PROGRAMS_PER_WORKER
+
+    def _with_runtime_message(self, outcome: Outcome) -> Outcome:
+        """The runtime raises only an error code, and logs the reason."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        reasons = [line for line in lines if ".cpp:" in line or ".h:" in line]
+        reasons = [line for line in reasons if "cpuinfo" not in line]
+        if outcome.status != "failed" or not reasons:
+            return outcome
+        return Outcome("failed", f"{reasons[0].strip()[:200]} ({outcome.symptom})")
+
+
+def _reduced(program: Program, outcome: Outcome, worker: Worker) -> tuple[Program, Outcome]:
+    program = reduce(program, lambda smaller: worker.judge(smaller).kind == outcome.kind)
+    return program, worker.judge(program)
+
+
+def _run(options: argparse.Namespace, worker: Worker) -> list[Outcome]:
+    outcomes, seen, counted = [], set(), 0
+    for number in itertools.count(options.start):
+        if counted == options.count:
+            break
+        program = generate(random.Random(f"{options.seed}:{number}"))
+        if program.source() in seen:
+            continue
+        seen.add(program.source())
+        outcome = worker.judge(program)
+        outcomes.append(outcome)
+        if outcome.status == "discarded":
+            continue
+        counted += 1
+        if outcome.status == "failed":
+            if options.reduce:
+                program, outcome = _reduced(program, outcome, worker)
+            options.out.mkdir(parents=True, exist_ok=True)
+            path = options.out / f"fuzz_{options.seed}_{number}.py"
+            path.write_text(program.script(outcome.symptom))
+            print(f"{path}: {outcome.symptom}", flush=True)
+        if counted % 100 == 0:
+            print(f"{counted} of {options.count}", flush=True)
+    return outcomes
+
+
+def _summarize(outcomes: list[Outcome]) -> None:
+    counted = [outcome for outcome in outcomes if outcome.status != "discarded"]
+    for status, label in (("discarded", "Discarded and not counted"), ("failed", "Failures")):
+        kinds = Counter(outcome.kind for outcome in outcomes if outcome.status == status)
+        print(f"{label}: {kinds.total()}")
+        for kind, count in kinds.most_common():
+            print(f"  {count:4} {kind}")
+    print(f"Programs: {len(counted)}")
+    for label, count in (
+        ("A copy removed", sum(o.removed_copy for o in counted)),
+        ("A buffer reused", sum(o.reused_buffer for o in counted)),
+        ("Either", sum(o.removed_copy or o.reused_buffer for o in counted)),
+    ):
+        print(f"{label}: {count} ({count / max(len(counted), 1):.0%})")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, required=True, help="how many distinct programs")
+    parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="for the scripts")
+    parser.add_argument("--start", type=int, default=0, help="the first program's number")
+    parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
+    options = parser.parse_args()
+    if options.count < 1:
+        parser.error("--count must be at least 1")
+    os.environ.setdefault("UNCLONE_VERIFY_ORIGINS", "1")
+    torch.set_num_threads(1)
+    # Otherwise every collection in a worker walks all that torch has imported.
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as directory:
+        worker = Worker(Path(directory, "worker.log"))
+        try:
+            outcomes = _run(options, worker)
+        finally:
+            worker.stop()
+    _summarize(outcomes)
+    return int(any(outcome.status == "failed" for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""What became of a program, and the smallest part of a failing one that fails in the same way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from fuzz_oracle import Discarded
+from fuzz_program import Output, Program
+
+from unclone.backends import Lowered
+from unclone.backends.stats import list_instructions
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # "passed", "discarded" or "failed"
+    symptom: str = ""
+    removed_copy: bool = False
+    reused_buffer: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The symptom without the names and numbers that differ from program to program."""
+        symptom = re.sub(r"\S*generated\.py\S*", "", self.symptom)
+        return re.sub(r"-?\d[\d.e+-]*", "N", symptom.split(" differs in")[0])[:110]
+
+
+def judge(program: Program) -> Outcome:
+    try:
+        lowered = program.check()
+    except Discarded as error:
+        return Outcome("discarded", _one_line(str(error)))
+    except Exception as error:
+        return Outcome("failed", _one_line(f"{type(error).__name__}: {error}"))
+    return Outcome("passed", "", _removed_copy(lowered), _reused_buffer(lowered))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:400]
+
+
+def _removed_copy(lowered: Lowered) -> bool:
+    """Stock drops plain views too, and we insert some copies only to remove them again."""
+    return any(
+        decision.action in ("removed", "placed")
+        and decision.bytes > 0
+        and decision.source is not None
+        and not re.search("view|alias|detach|lift_fresh", decision.op)
+        for decision in lowered.report.decisions
+    )
+
+
+def _reused_buffer(lowered: Lowered) -> bool:
+    """In the .pte, an instruction writes over its own operand or into a donated input."""
+    donated = any(donation.unusable is None for donation in lowered.report.donations)
+    for instruction in list_instructions(lowered.buffer):
+        for written in instruction.outputs:
+            if written.dtype == "int64":
+                continue  # This may be index arithmetic that the lowering itself added.
+            if written.mem_id is None:
+                if donated and "copy" not in instruction.op:
+                    return True
+            elif instruction.op != "aten::copy_" and any(
+                (read.mem_id, read.offset) == (written.mem_id, written.offset)
+                for read in instruction.inputs
+            ):
+                return True
+    return False
+
+
+def reduce(program: Program, still_fails: Callable[[Program], bool]) -> Program:
+    """Drop outputs, statements and options, one at a time, for as long as the failure stays."""
+    tried = {program.source()}
+    while True:
+        for smaller in _smaller(program):
+            if smaller.source() not in tried:
+                tried.add(smaller.source())
+                if still_fails(smaller):
+                    program = smaller
+                    break
+        else:
+            return program
+
+
+def _smaller(program: Program) -> Iterator[Program]:
+    """Those that use a name they no longer define cost little, since eager rejects them."""
+    statements, outputs = program.statements, program.outputs
+    for position in reversed(range(len(statements))):
+        rest = statements[:position] + statements[position + 1 :]
+        defined = re.findall(r"v\d+", statements[position].splitlines()[-1].partition(" = ")[0])
+        lost = set(defined) - set(re.findall(r"v\d+", "\n".join(statements[:position])))
+        kept = tuple(o for o in outputs if not lost & set(re.findall(r"v\d+", o.expression)))
+        yield replace(program, statements=rest, outputs=kept or (Output(program.inputs[0].name),))
+    for position in range(len(outputs) if len(outputs) > 1 else 0):
+        yield replace(program, outputs=outputs[:position] + outputs[position + 1 :])
+    yield replace(program, donated=())
+    for name in sorted(program.options.keys() - {"backend"}):
+        yield replace(program, options={k: v for k, v in program.options.items() if k != name})
+    yield replace(program, options={**program.options, "backend": "portable"})

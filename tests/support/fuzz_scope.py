@@ -1,0 +1,255 @@
+"""The variables of a program under construction.
+
+Each statement is run in eager mode as it is written, once for each call. That gives shapes, strides
+and aliasing without any rules of our own, and turns away a statement that is not valid.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuzz_oracle import PLAIN_CONTROL_FLOW, values
+from fuzz_program import SIZES, Input
+
+# isort: split
+import torch
+
+# A static size, or a dynamic one as its value in each call.
+Size = int | tuple[int, ...]
+
+_MOST_ELEMENTS = 4096
+_LARGEST_VALUE = 40
+CHANNELS_LAST = "memory_format=torch.channels_last"
+CONTIGUOUS = "memory_format=torch.contiguous_format"
+
+
+class Unfit(Exception):
+    """This statement does not suit the variables at hand. Another is tried."""
+
+
+def least(size: Size) -> int:
+    return size if isinstance(size, int) else min(size)
+
+
+@dataclass(eq=False)
+class Value:
+    """An expression, and its result in each call."""
+
+    text: str
+    tensors: list[torch.Tensor]
+    writable: bool = True
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        by_dim = zip(*(tensor.shape for tensor in self.tensors), strict=True)
+        return tuple(sizes[0] if len(set(sizes)) == 1 else sizes for sizes in by_dim)
+
+    @property
+    def rank(self) -> int:
+        return self.tensors[0].dim()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors[0].dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def storage(self) -> int:
+        return self.tensors[0].untyped_storage().data_ptr()
+
+    def sizes(self) -> list[str]:
+        """The source of each size."""
+        return [
+            str(size) if isinstance(size, int) else f"{self}.shape[{dim}]"
+            for dim, size in enumerate(self.shape)
+        ]
+
+
+class Scope:
+    def __init__(self, rng: random.Random, *, channels_last: bool) -> None:
+        self.rng = rng
+        self.channels_last = channels_last
+        self.depth = 0
+        self.variables: list[Value] = []
+        self.statements: list[str] = []
+        self.inputs: list[Input] = []
+        self.members: dict[str, str] = {}
+        self.clones: list[Value] = []
+        self._numbers = itertools.count()
+        names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "values": values}
+        self._calls = [
+            {**names, **PLAIN_CONTROL_FLOW, "self": torch.nn.Module(), "call": call, "n": size}
+            for call, size in enumerate(SIZES)
+        ]
+
+    def nested(self) -> Scope:
+        """The scope of a branch or a loop's body."""
+        inner = copy.copy(self)
+        inner.depth, inner.variables, inner.statements = self.depth + 1, [], []
+        return inner
+
+    def chance(self, probability: float) -> bool:
+        return self.rng.random() < probability
+
+    def one_of(self, *options):
+        if not options:
+            raise Unfit
+        return self.rng.choice(options)
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def pick(self, suits: Callable[[Value], object] = lambda _: True) -> Value:
+        """Often the latest variable, so that statements form chains as well as fans."""
+        found = [variable for variable in self.variables if suits(variable)]
+        return found[-1] if found and self.chance(0.35) else self.one_of(*found)
+
+    def dim(self, value: Value, *, static: bool = False) -> int:
+        dims = [d for d, size in enumerate(value.shape) if isinstance(size, int) or not static]
+        # Parts along the outermost dimension are the ones that can share memory.
+        return dims[0] if dims and self.chance(0.35) else self.one_of(*dims)
+
+    def execute(self, source: str) -> None:
+        try:
+            code = compile(source, "<statement>", "exec")
+            with torch.no_grad():
+                for namespace in self._calls:
+                    exec(code, namespace)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unfit from error
+
+    def evaluate(self, expression: str, *, source: Value | None = None) -> Value:
+        self.execute(f"result = {expression}")
+        value = Value(expression, [namespace["result"] for namespace in self._calls])
+        for tensor in value.tensors:
+            if tensor.dim() != value.rank or tensor.dim() > 5:
+                raise Unfit
+            if not 0 < tensor.numel() <= _MOST_ELEMENTS:
+                raise Unfit
+            if tensor.double().abs().max() > _LARGEST_VALUE:
+                raise Unfit
+        if source and source.storage == value.storage:
+            # Writing to an expanded tensor, or to a view of one, is not defined.
+            grew = value.tensors[0].numel() > source.tensors[0].numel()
+            value.writable = source.writable and not grew
+        return value
+
+    def emit(self, statement: str) -> None:
+        self.execute(statement)
+        self.statements.append(statement)
+
+    def adopt(self, name: str, *, writable: bool = True) -> Value:
+        variable = self.evaluate(name)
+        variable.writable = writable
+        self.variables.append(variable)
+        return variable
+
+    def assign(self, expression: str, *, source: Value | None = None) -> Value:
+        """`source` is the value that the result may be a view of."""
+        writable = self.evaluate(expression, source=source).writable
+        name = self.name("v")
+        self.emit(f"{name} = {expression}")
+        return self.adopt(name, writable=writable)
+
+    def new_input(self, shape: Sequence[Size], dtype: torch.dtype, *, hidden=False) -> Value:
+        """A hidden input is used once, and so is never mutated."""
+        if any(size != SIZES for size in shape if not isinstance(size, int)):
+            raise Unfit
+        name = self.name("x")
+        expression = self._filled(f"{10 * int(name[1:])} + call", shape, dtype)
+        dynamic = tuple(dim for dim, size in enumerate(shape) if size == SIZES)
+        self._declare(Input(name, expression, dynamic))
+        return self.evaluate(name) if hidden or self.depth else self.adopt(name)
+
+    def new_listed_input(self, prefix: str, by_call: list) -> str:
+        name = self.name(prefix)
+        self._declare(Input(name, f"torch.tensor({by_call}[call])"))
+        return name
+
+    def new_buffer(self, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+        if not all(isinstance(size, int) for size in shape):
+            raise Unfit
+        name = self.name("b")
+        persistent = ", persistent=False" if self.chance(0.15) else ""
+        initial = self._filled(f"{10 * int(name[1:])}", shape, dtype)
+        self.add_member(name, f'self.register_buffer("{name}", {initial}{persistent})')
+        return self.evaluate(f"self.{name}") if self.depth else self.adopt(f"self.{name}")
+
+    def new_layer(self, constructor: str) -> str:
+        name = self.name("layer")
+        # Weights affect which values stay small, and so which statements are accepted.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            self.add_member(name, f"self.{name} = {constructor}")
+        return f"self.{name}"
+
+    def like(self, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+        """A value of this type: a variable, a view of one, or else a new input or buffer."""
+        shape = tuple(shape)
+        typed = [variable for variable in self.variables if variable.dtype == dtype]
+        same = [variable for variable in typed if variable.shape == shape]
+        if same and self.chance(0.8):
+            return self.one_of(*same)
+        views = [text for variable in typed for text in self._views_with_shape(variable, shape)]
+        if views and self.chance(0.7):
+            return self.evaluate(self.one_of(*views))
+        if all(isinstance(size, int) for size in shape) and self.chance(0.2):
+            return self.new_buffer(shape, dtype)
+        return self.new_input(shape, dtype)
+
+    def operand(self, target: Value) -> Value:
+        """A value of the target's dtype that broadcasts to it."""
+        shape = list(target.shape)
+        if shape and self.chance(0.2):
+            dim = self.dim(target)
+            shape = self.one_of(shape[1:], [*shape[:dim], 1, *shape[dim + 1 :]])
+        return self.like(shape, target.dtype)
+
+    def _views_with_shape(self, variable: Value, shape: tuple[Size, ...]) -> list[str]:
+        have, views = variable.shape, []
+        for dim, size in enumerate(have):
+            before, after = have[:dim], have[dim + 1 :]
+            if before + after == shape:
+                views.append(f"{variable}.select({dim}, {self.rng.randrange(least(size))})")
+            elif len(shape) == len(have) and (shape[:dim], shape[dim + 1 :]) == (before, after):
+                spare = least(size) - shape[dim] if isinstance(shape[dim], int) else 0
+                if spare > 0:
+                    start = self.rng.randint(0, spare)
+                    views.append(f"{variable}.narrow({dim}, {start}, {shape[dim]})")
+        static = variable.is_static and all(isinstance(size, int) for size in shape)
+        if static and have != shape and torch.Size(shape).numel() == torch.Size(have).numel():
+            views.append(f"{variable}.reshape({list(shape)})")
+        return views
+
+    def _filled(self, salt: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
+        sizes = [str(size) if isinstance(size, int) else "n" for size in shape]
+        text = f"values({', '.join([salt, *sizes])})"
+        if dtype == torch.bool:
+            text += ".gt(0)"
+        elif dtype != torch.float32:
+            text += f".mul(3).to({dtype})"
+        if len(shape) == 4 and self.channels_last and self.chance(0.7):
+            text += f".contiguous({CHANNELS_LAST})"
+        return text
+
+    def _declare(self, given: Input) -> None:
+        self.execute(f"{given.name} = {given.expression}")
+        self.inputs.append(given)
+
+    def add_member(self, name: str, line: str) -> None:
+        self.execute(line)
+        self.members[name] = line
