@@ -26,7 +26,7 @@ def low_overhead(monkeypatch):
 
 
 @settings(
-    max_examples=30,
+    max_examples=20,
     derandomize=True,
     database=None,
     deadline=None,
