@@ -1,0 +1,28 @@
+# With the Python environment that has ExecuTorch 1.6 active, in this folder:
+#
+#   python export.py average.pte
+#   cmake -S . -B build
+#   cmake --build build
+#   build/donate average.pte
+#
+# Pass -DPython3_EXECUTABLE=... to use another environment's wheel.
+cmake_minimum_required(VERSION 3.19)
+project(donate LANGUAGES CXX)
+
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python3_EXECUTABLE}" -c
+          "import importlib.metadata as m; print(m.distribution('executorch').locate_file('executorch'))"
+  OUTPUT_VARIABLE wheel
+  OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+find_package(executorch 1.6 REQUIRED CONFIG HINTS "${wheel}/share/cmake")
+
+add_executable(donate main.cpp)
+
+# The wheel defines targets such as executorch::runtime only from CMake 3.28.
+# These variables work with older ones too.
+target_include_directories(donate SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
+target_compile_definitions(donate PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})
+target_compile_features(donate PRIVATE cxx_std_${EXECUTORCH_CXX_STANDARD})
+target_link_libraries(donate PRIVATE ${EXECUTORCH_LIBRARIES})
