@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
+import torch
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
@@ -42,7 +43,8 @@ def refuse_missing_kernels(buffer: bytes) -> None:
 def explained(activity: str) -> Iterator[None]:
     """Turn a failure inside torch or ExecuTorch into one message. The cause stays attached."""
     try:
-        with warnings.catch_warnings():
+        # With gradients on, retracing refuses to update state that depends on a parameter.
+        with warnings.catch_warnings(), torch.no_grad():
             # Untrue here: state keeps its initial value.
             warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
             yield

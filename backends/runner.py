@@ -279,9 +279,7 @@ def _binding_fault(method: pte.Method, unplanned: list[int]) -> str | None:
     """Why the Python bindings cannot call this method correctly, if they cannot."""
     for position in unplanned:
         # They give each unplanned output new storage, and so cut such an input off from its data.
-        if method.inputs[position] in method.outputs and compat.EXECUTORCH_VERSION.startswith(
-            "1.5"
-        ):
+        if method.inputs[position] in method.outputs and compat.BINDINGS_REDIRECT_RETURNED_INPUTS:
             return (
                 f"Method {method.name!r} returns its unplanned input {position}, which ExecuTorch "
                 f"{compat.EXECUTORCH_VERSION}'s Python bindings get wrong. Use ExecuTorch 1.6."

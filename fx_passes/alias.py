@@ -123,6 +123,11 @@ class AliasAnalysis:
         storage = self._storage[node]
         return bool(storage.writers or storage.next_state)
 
+    def is_updated(self, node: Node) -> bool:
+        """Like `is_mutated`, but without the benefit of the doubt for unknown operators."""
+        storage = self._storage[node]
+        return bool(storage.next_state) or any(map(ops.schema, storage.writers))
+
     def writer_after(self, source: Node, since: Node) -> Node | None:
         """An operator that changes `source` in place later than `since`."""
         later = (

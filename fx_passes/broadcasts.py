@@ -75,10 +75,26 @@ def remove_broadcasts(rewriter: Rewriter) -> None:
     for node in rewriter.calls(*ops.BROADCASTING):
         if not shapes.is_tensor(node) or ops.written(node) or ops.schema(node) is None:
             continue
+        if ops.arguments(node).get("alpha", 1) != 1:
+            _scale_apart(rewriter, node)
+            continue
         # Portable kernels broadcast correctly in the default dim order only.
         if shapes.is_contiguous(shapes.value(node)):
             for operand in node.all_input_nodes:
                 _shrink_operand(rewriter, node, operand)
+
+
+def _scale_apart(rewriter: Rewriter, node: Node) -> None:
+    """The optimized `add` applies `alpha` to its first operand if that has one element."""
+    first, second, alpha = (ops.arguments(node)[name] for name in ("self", "other", "alpha"))
+    if ops.kind(node) != "add" or not shapes.is_tensor(first) or not shapes.is_tensor(second):
+        return
+    small, large = shapes.value(first), shapes.value(second)
+    if small.dtype == large.dtype and not shapes.same_sizes(small.shape, large.shape):
+        build = rewriter.before(node)
+        total = build(aten.add.Tensor, first, build(aten.mul.Scalar, second, alpha))
+        if rewriter.keeps_layouts(node, total):
+            rewriter.replace(node, total, "rewritten", "the runtime misapplies its `alpha`")
 
 
 def _shrink_operand(rewriter: Rewriter, node: Node, operand: Node) -> None:

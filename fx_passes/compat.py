@@ -27,12 +27,15 @@ from executorch.exir._serialize._flatbuffer import _flatc_decompile  # noqa: E40
 from executorch.exir.passes.memory_planning_pass import MemoryPlanningPass  # noqa: E402
 from executorch.exir.tensor import TensorSpec  # noqa: E402
 from torch.export import ExportedProgram  # noqa: E402
+from torch.export.graph_signature import InputSpec  # noqa: E402
 from torch.fx import Graph, GraphModule, Node  # noqa: E402
 
 _SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)
 
 # Before 1.6, `index_put_` rejects negative indices and `accumulate`.
 INDEX_PUT_IS_COMPLETE = _SINCE_1_6
+# Before 1.6, the Python bindings give new storage even to an output that is an unplanned input.
+BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
 
 
 def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:
@@ -75,6 +78,11 @@ def _copy_module(module: GraphModule) -> GraphModule:
 def uses_dim_order(program: ExportedProgram) -> bool:
     """False for an Edge program made with `_skip_dim_order`."""
     return bool(getattr(program.verifier(), "use_dim_order", True))
+
+
+def is_lifted_scalar(spec: InputSpec) -> bool:
+    """`to_edge` turns the numbers in a program into buffers."""
+    return str(spec.target).startswith("_lifted_tensor_constant")
 
 
 def delegate_scratch(node: Node) -> list[TensorSpec]:

@@ -28,11 +28,17 @@ def as_index(build: Builder, index: Extent) -> Node:
     return build.full([1], index, torch.int64)
 
 
+def _plus(build: Builder, base: Node, steps: Node, stride: int) -> Node:
+    # Not `alpha`: the optimized kernel applies it to the wrong operand if `base` has one element.
+    scaled = steps if stride == 1 else build(aten.mul.Scalar, steps, stride)
+    return build(aten.add.Tensor, base, scaled)
+
+
 def arange(build: Builder, count: Extent, start: Extent = 0, step: int = 1) -> Node:
     if isinstance(count, int) and isinstance(start, int):
         return build(aten.arange.start_step, start, start + count * step, step, dtype=torch.int64)
     steps = build(aten.arange.start_step, 0, count, 1, dtype=torch.int64)
-    return build(aten.add.Tensor, as_index(build, start), steps, alpha=step)
+    return _plus(build, as_index(build, start), steps, step)
 
 
 def from_start(build: Builder, index: Node, bound: Extent) -> Node:
@@ -50,7 +56,7 @@ def _checked(build: Builder, term: Term) -> Node:
     index = build.cast(as_index(build, term.index), torch.int64)
     laps = build(aten.div.Tensor_mode, index, as_index(build, term.bound), rounding_mode="floor")
     zero = build(aten.index.Tensor, as_index(build, 0), [laps])
-    return build(aten.add.Tensor, build(aten.add.Tensor, index, zero), laps, alpha=-term.bound)
+    return _plus(build, build(aten.add.Tensor, index, zero), laps, -term.bound)
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,7 @@ def slots_of(build: Builder, root: Node, region: Region) -> Slots:
     index = as_index(build, start) if index is None else index
     for term in region.terms:
         positions = spread(_checked(build, term), dict(enumerate(term.shape)))
-        index = build(aten.add.Tensor, index, positions, alpha=term.stride // run)
+        index = _plus(build, index, positions, term.stride // run)
     return Slots(rows, total // rows // run, run, as_index(build, index))
 
 

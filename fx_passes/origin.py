@@ -17,7 +17,7 @@ _KEY = "unclone_origin"
 # The shape of the value that a node stands for. Nodes that only help to compute one have none.
 _SHAPE = "unclone_shape"
 _INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "from_node", "debug_handle")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 

@@ -163,7 +163,10 @@ class Rewriter:
     def _redirect(self, node: Node, new: Node) -> None:
         self.aliases.unite(node, new)
         node.replace_all_uses_with(new)
-        self.erase_unused(node)
+        operands = node.all_input_nodes
+        self.graph.erase_node(node)
+        for operand in operands:
+            self.erase_unused(operand)
 
     def erase_unused(self, node: Node) -> None:
         """Erase `node` if nothing uses it, then what only it used."""

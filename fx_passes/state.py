@@ -7,6 +7,8 @@ aliases mutated storage and each such `copy` has a second one inside it.
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
@@ -43,10 +45,14 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     """A functional copy of an ATen-dialect program, with no operator decomposed."""
     program = compat.copy_program(program)
     origin.stamp(program.graph_module)
-    _double_copies_into_state(program)
+    _make_updated_tensors_buffers(program)
+    _double_copies(program)
     _separate_results(program)
-    program = compat.copy_program(program.run_decompositions({}))
+    with torch.no_grad():
+        program = compat.copy_program(program.run_decompositions({}))
     origin.stamp(program.graph_module)
+    # Again, for updates that a `no_grad` block was hiding.
+    _make_updated_tensors_buffers(program)
     for module in origin.graph_modules(program.graph_module):
         _drop_checks_of_metadata(module.graph)
     _shield_readers_from_custom_writes(program)
@@ -54,18 +60,41 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _double_copies_into_state(program: ExportedProgram) -> None:
+def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
+    """ExecuTorch keeps state in buffers only, and loses an update of a parameter or a constant."""
     aliases = AliasAnalysis(program.graph, program.graph_signature)
-    for node in program.graph.nodes:
-        for target in ops.written(node) if ops.schema(node) else ():
-            if aliases.owner(target) == "a constant" and ops.kind(target) == "placeholder":
-                raise UncloneError(
-                    f"{origin.describe(node)} changes a tensor that was exported as a constant. "
-                    "Register it with register_buffer, or export with strict=True."
-                )
-        if ops.kind(node) == "copy_" and aliases.owner(ops.first(node)) != "an input":
-            inner = Builder(node, False, aliases.add)(aten.copy.default, *node.args[:2])
-            node.update_arg(1, inner)
+    signature, placeholders = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    stored = {
+        node: (spec, tensor)
+        for spec, node in zip(signature.input_specs, placeholders, strict=True)
+        if spec.kind != InputKind.USER_INPUT
+        and type(tensor := stored_tensor(program, spec)) in (torch.Tensor, torch.nn.Parameter)
+    }
+    holders = Counter(t.untyped_storage().data_ptr() for n, (_, t) in stored.items() if n.users)
+    for node, (spec, tensor) in stored.items():
+        if not aliases.is_updated(node):
+            continue
+        if tensor.numel() and holders[tensor.untyped_storage().data_ptr()] > 1:
+            raise UncloneError(
+                f"{spec.target} is updated, and shares storage with another of the module's "
+                "tensors. Keep one buffer, and take views of it inside forward."
+            )
+        if spec.kind != InputKind.BUFFER:
+            spec.kind, spec.persistent = InputKind.BUFFER, True
+            program.constants.pop(str(spec.target), None)
+            program.state_dict[str(spec.target)] = tensor.detach().clone()
+            node.meta["val"] = shapes.value(node).detach()
+    for result in signature.output_specs:
+        if result.kind == OutputKind.PARAMETER_MUTATION:
+            result.kind = OutputKind.BUFFER_MUTATION
+
+
+def _double_copies(program: ExportedProgram) -> None:
+    for module in origin.graph_modules(program.graph_module):
+        for node in module.graph.nodes:
+            if ops.kind(node) == "copy_":
+                inner = Builder(node, False, lambda *_: None)(aten.copy.default, *node.args[:2])
+                node.update_arg(1, inner)
 
 
 def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:

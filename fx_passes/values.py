@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from unclone.fx_passes import ops, shapes
+from unclone.fx_passes import compat, ops, shapes
 from unclone.fx_passes.alias import AliasAnalysis
 
 LITERALS = frozenset({InputKind.CONSTANT_TENSOR})
@@ -44,7 +44,8 @@ class KnownValues:
             return
         specs = program.graph_signature.input_specs
         for spec, node in zip(specs, program.graph.find_nodes(op="placeholder"), strict=True):
-            if spec.kind not in kinds or aliases.is_mutated(node):
+            kind = InputKind.CONSTANT_TENSOR if compat.is_lifted_scalar(spec) else spec.kind
+            if kind not in kinds or aliases.is_mutated(node):
                 continue
             tensor = stored_tensor(program, spec)
             # A tagged weight goes to a separate file, where it can be swapped.

@@ -171,7 +171,8 @@ def _require_separating_copies(body: Body) -> None:
     """On each way from an input or an output to another output, one copy has to stay."""
     returned = list(dict.fromkeys(v for v in body.results if v and v.is_returned))
     claimed: dict[Value, list[tuple[int, int]]] = {v: [(0, v.nbytes)] for v in returned}
-    for result in returned:
+    # The largest first: it gets to keep its place, and the smaller one is copied.
+    for result in sorted(returned, key=lambda value: -value.nbytes):
         pending: list[tuple[Value, int, int, Move | None]] = [(result, 0, result.nbytes, None)]
         while pending:
             value, start, end, best = pending.pop()

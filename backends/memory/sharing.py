@@ -97,9 +97,14 @@ class Sharing:
         self._elide([move for move in whole if move.step.is_write_back])
         self._reuse([step for step in self.schedule if ops.kind(step.node) in ops.SCATTERS])
         self._elide(_towards_state_first(whole))
-        if pieces:
-            self._elide(moves)
-        self._reuse(self.schedule)
+        # By size, so that a small view does not stand in the way of reusing its large base.
+        chances: list[tuple[int, Move | Step]] = [(m.size, m) for m in moves if pieces]
+        chances += [(s.results[0].nbytes, s) for s in self.schedule if s.overwritable]
+        for _, chance in sorted(chances, key=lambda pair: -pair[0]):
+            if isinstance(chance, Move):
+                self._elide([chance])
+            else:
+                self._reuse([chance])
         self._elide(moves if pieces else whole)
         for donor in self.body.donated:
             self._give_away(donor)

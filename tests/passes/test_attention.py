@@ -1,0 +1,128 @@
+import torch
+from harness import BACKENDS, calls, checked, export, instructions, kinds, pure
+from parameterized import parameterized
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from unclone.fx_passes import RewriteAttention
+
+HEADS, WIDTH = 4, 8
+
+
+def repeat_heads(t):
+    batch, heads, slots, width = t.shape
+    return t[:, :, None].expand(batch, heads, 2, slots, width).reshape(batch, -1, slots, width)
+
+
+def by_idiom(q, k, v, mask=None):
+    return attend(q, repeat_heads(k), repeat_heads(v), mask)
+
+
+def interleaved(q, k, v):
+    return attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
+
+
+def tiled(q, k, v):
+    """Not grouped queries: the heads repeat in another order."""
+    return attend(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1))
+
+
+def boolean(*shape):
+    def make(step):
+        mask = torch.rand(shape, generator=torch.Generator().manual_seed(step)) > 0.4
+        if step:
+            mask[..., step % shape[-2], :] = False
+        return mask
+
+    return make
+
+
+def additive(*shape):
+    return lambda step: torch.where(boolean(*shape)(step), calls(shape)[0][0], -torch.inf)
+
+
+def inputs(batch, rows, slots, shared, mask):
+    plain = calls((batch, HEADS, rows, WIDTH), *[(batch, shared, slots, WIDTH)] * 2)
+    return [(*qkv, mask(step)) if mask else qkv for step, qkv in enumerate(plain)]
+
+
+# name, function, batch, query rows, key slots, key heads, mask
+CASES = [
+    ("plain", attend, 1, 24, 40, 4, None),
+    ("scaled", lambda *a: attend(*a, scale=0.7), 2, 24, 40, 4, None),
+    ("causal", lambda *a: attend(*a, is_causal=True), 2, 24, 40, 4, None),
+    ("boolean", attend, 1, 24, 40, 4, boolean(24, 40)),
+    ("padding", attend, 2, 24, 40, 4, boolean(2, 1, 1, 40)),
+    ("additive", attend, 1, 24, 40, 4, additive(1, 1, 24, 40)),
+    ("additive_per_head", attend, 2, 24, 40, 4, additive(2, 4, 24, 40)),
+    ("gqa_causal", lambda *a: attend(*a, is_causal=True, enable_gqa=True), 1, 24, 24, 2, None),
+    ("gqa_per_head", lambda *a: attend(*a, enable_gqa=True), 2, 24, 40, 2, additive(4, 24, 40)),
+    ("idiom_prefill", by_idiom, 2, 24, 40, 2, boolean(2, 1, 24, 40)),
+    ("idiom_decode", by_idiom, 1, 1, 40, 2, boolean(1, 1, 1, 40)),
+    ("repeat_interleave", interleaved, 1, 24, 40, 2, None),
+]
+
+
+@parameterized.expand([(case[0], *case[1:]) for case in CASES])
+def test_nothing_large_is_copied_outside_the_delegate(_, function, batch, rows, slots, shared, mask):
+    all_calls = inputs(batch, rows, slots, shared, mask)
+    lowered = checked(pure(function), all_calls)
+    scores, keys = 4 * batch * HEADS * rows * slots, all_calls[0][1].nbytes
+    one_mask = 4 * batch * rows * slots if mask or "causal" in _ else 0
+    assert lowered.report.stats.bytes_copied <= min(one_mask * 1.1, max(scores, keys) / 3)
+    assert not {"mul", "bmm", "_softmax", "where", "expand_copy"} & set(instructions(lowered))
+
+
+@parameterized.expand([(case[0], *case[1:]) for case in CASES[2::3]])
+def test_on_portable_kernels(_, function, batch, rows, slots, shared, mask):
+    lowered = checked(pure(function), inputs(batch, rows, slots, shared, mask), backend="portable")
+    assert "expand_copy" not in instructions(lowered)
+
+
+def test_tiled_heads_are_not_taken_for_groups():
+    assert "repeat" in instructions(checked(pure(tiled), inputs(1, 24, 40, 2, None)))
+
+
+@parameterized.expand(
+    [
+        (f"{name}_{backend}", function, masked, backend)
+        for backend in BACKENDS
+        for name, function, masked in [
+            ("causal", lambda *a: attend(*a, is_causal=True, enable_gqa=True), False),
+            ("idiom", by_idiom, True),
+        ]
+    ]
+)
+def test_dynamic_lengths(_, function, masked, backend):
+    rows, slots = (torch.export.Dim(name, min=1, max=32) for name in ("rows", "slots"))
+    dynamic = [{2: rows}, {2: slots}, {2: slots}, {2: rows, 3: slots}]
+    all_calls = [
+        inputs(2, r, s, 2, boolean(2, 1, r, s) if masked else None)[step % 3]
+        for step, (r, s) in enumerate([(5, 7), (32, 32), (1, 9), (3, 1)])
+    ]
+    lowered = checked(pure(function), all_calls, dynamic, backend=backend)
+    if backend == "xnnpack":
+        assert lowered.report.stats.bytes_copied <= 4 * 2 * 32 * 32
+
+
+@parameterized.expand(BACKENDS)
+def test_a_nan_in_the_mask_spoils_its_row_alone(backend):
+    (*qkv, mask), *_ = inputs(1, 6, 8, 4, additive(6, 8))
+    mask[2, 3] = torch.nan
+    assert attend(*qkv, mask).isnan().any(-1)[0, 0].tolist() == [r == 2 for r in range(6)]
+    checked(pure(attend), [(*qkv, mask)], backend=backend)
+
+
+@parameterized.expand(
+    [
+        ("exact", attend, torch.float32, {"exact": True}, "bit-exact"),
+        ("dropout", lambda *a: attend(*a, dropout_p=0.1), torch.float32, {}, "dropout"),
+        ("half", attend, torch.float16, {}, "low-precision"),
+        ("broadcast_batch", lambda q, k, v: attend(q, k[:1], v[:1]), torch.float32, {}, "broadcast"),
+    ]
+)
+def test_is_left_alone_with_a_reason(_, function, dtype, options, reason):
+    qkv = tuple(t.to(dtype) for t in inputs(2, 4, 4, 4, None)[0])
+    rewrite = RewriteAttention(**options)
+    result = rewrite(export(pure(function), qkv)).exported_program
+    assert kinds(result)["scaled_dot_product_attention"] == 1
+    assert [reason in decision.reason for decision in rewrite.record] == [True]

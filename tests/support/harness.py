@@ -1,0 +1,104 @@
+"""Builds small modules, lowers them, and runs the result on the real runtime against eager."""
+
+import copy
+from collections import Counter
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from unclone.backends import Runner, lower, pte
+from unclone.backends.testing import assert_matches_eager
+from unclone.fx_passes import ops, origin
+
+CL = torch.channels_last
+BACKENDS = ("portable", "xnnpack")
+
+
+def module(function, **members):
+    """A module whose forward is `function(self, ...)`. Tensors become buffers."""
+    built = type("Model", (nn.Module,), {"forward": function})()
+    for name, value in members.items():
+        if isinstance(value, (nn.Module, nn.Parameter)):
+            setattr(built, name, copy.deepcopy(value))
+        else:
+            built.register_buffer(name, value.clone())
+    return built.eval().requires_grad_(False)
+
+
+def pure(function):
+    def forward(self, *inputs):
+        return function(*inputs)
+
+    return module(forward)
+
+
+def ramp(*shape):
+    return (torch.arange(torch.Size(shape).numel()) * 0.25 + 1).reshape(shape)
+
+
+def calls(*shapes, count=3):
+    generator = torch.Generator().manual_seed(0)
+    return [tuple(torch.randn(s, generator=generator) for s in shapes) for _ in range(count)]
+
+
+def export(model, inputs, dynamic=None):
+    collection = None
+    inputs = copy.deepcopy(inputs)
+    if dynamic:
+        collection = torch.export.ShapesCollection()
+        for tensor, dims in zip(inputs, dynamic, strict=False):
+            collection[tensor] = dims
+    return torch.export.export(copy.deepcopy(model), inputs, dynamic_shapes=collection)
+
+
+def checked(model, all_calls, dynamic=None, **options):
+    """Lower with unclone, and assert that every call matches eager."""
+    lowered = lower(export(model, all_calls[0], dynamic), **options)
+    assert_matches_eager(lowered, copy.deepcopy(model), all_calls)
+    return lowered
+
+
+def assert_file_matches(buffer, model, all_calls, **tolerance):
+    """For a `.pte` from any pipeline. Its outputs are the mutated inputs, then the user's."""
+    runner, model = Runner(bytes(buffer)), copy.deepcopy(model)
+    for inputs in all_calls:
+        actual = runner.run_flat("forward", pytree.tree_leaves(copy.deepcopy(inputs)))
+        expected = pytree.tree_leaves(model(*copy.deepcopy(inputs)))
+        torch.testing.assert_close(actual[-len(expected) :], expected, equal_nan=True, **tolerance)
+
+
+def through_edge(model, all_calls, *passes, dynamic=None, config=None, **tolerance):
+    """Apply passes between stock's `to_edge` and `to_executorch`; return the graph's operators."""
+    edge = to_edge(export(model, all_calls[0], dynamic)).transform(list(passes))
+    found = kinds(edge.exported_program())
+    buffer = edge.to_executorch(config or ExecutorchBackendConfig()).buffer
+    assert_file_matches(buffer, model, all_calls, **tolerance)
+    return found
+
+
+def kinds(program):
+    return Counter(
+        ops.kind(node)
+        for inner in origin.graph_modules(program.graph_module)
+        for node in inner.graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def instructions(lowered, method="forward"):
+    """Operator names without namespace or overload; a delegate call is its backend's name."""
+    listed = pte.read_program(getattr(lowered, "buffer", lowered)).methods[method].instructions
+    return [(i.op or i.kind).split("::")[-1].split(".")[0] for i in listed]
+
+
+def xnnpack_nodes(lowered):
+    """The node types in each delegate's serialized graph."""
+    method = pte.read_program(getattr(lowered, "buffer", lowered)).methods["forward"]
+    graphs = [pte.xnnpack_graph(delegate.blob) for delegate in method.delegates]
+    return [[node["xnode_union_type"] for node in graph["xnodes"]] for graph in graphs]
+
+
+def decisions(lowered, action):
+    return [decision for decision in lowered.report.decisions if decision.action == action]
