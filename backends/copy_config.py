@@ -46,7 +46,7 @@ class CopyConfig(XNNPartitionerConfig):
             return False
         if not shapes.same_sizes(old.stride(), new.stride()):
             return False
-        if shapes.dim_order(old) not in (list(range(old.dim())), [0, 2, 3, 1]):
+        if shapes.dim_order(old) not in (list(range(old.dim())), shapes.CHANNELS_LAST):
             return False
         while ops.kind(source) == "getitem":
             source = ops.first(source)

@@ -28,7 +28,9 @@ def resolve(
     for wanted in [donate] if isinstance(donate, (str, int)) else donate:
         found = False
         for method, program in programs.items():
-            inputs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
+            inputs = [
+                s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT
+            ]
             for position, spec in enumerate(inputs):
                 name = spec.arg.name
                 if isinstance(wanted, bool) or wanted not in (
@@ -53,9 +55,13 @@ def resolve(
 
 def copied_outputs(program: ExportedProgram) -> list[int]:
     """The positions of the user's outputs that are clones, in a functional ATen program."""
-    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    results = zip(
+        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
+    )
     copied = []
-    for position, node in enumerate(n for spec, n in results if spec.kind == OutputKind.USER_OUTPUT):
+    for position, node in enumerate(
+        n for spec, n in results if spec.kind == OutputKind.USER_OUTPUT
+    ):
         while isinstance(node, torch.fx.Node) and ops.aliased(node):
             node = ops.aliased(node)[0]
         if isinstance(node, torch.fx.Node) and ops.kind(node) == "clone":
@@ -71,7 +77,9 @@ def outcomes(
     outputs = [value for spec, value in results if spec.kind != OutputKind.BUFFER_MUTATION]
     for position, donor in zip(positions, body.donated, strict=True):
         storage = sharing.storage[donor]
-        inside = [i for i, value in enumerate(outputs) if value and sharing.storage[value] is storage]
+        inside = [
+            i for i, value in enumerate(outputs) if value and sharing.storage[value] is storage
+        ]
         steps = [value.producer for value in storage.values if value.producer]
         written = any(not s.moves or not all(map(sharing.is_elided, s.moves)) for s in steps)
         yield Donation(
@@ -87,7 +95,9 @@ def outcomes(
 
 def _why_unusable(donor: Value, values: list[Value]) -> str:
     alike = [
-        v for v in values if v.producer and (v.nbytes, v.spec.dtype) == (donor.nbytes, donor.spec.dtype)
+        v
+        for v in values
+        if v.producer and (v.nbytes, v.spec.dtype) == (donor.nbytes, donor.spec.dtype)
     ]
     if not alike:
         return "no output or temporary has its size and dtype"

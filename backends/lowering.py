@@ -28,7 +28,7 @@ from unclone.backends.stats import inspect_pte
 from unclone.backends.xnnpack_forms import JoinPartitions
 from unclone.fx_passes import compat, passes, values, versions
 from unclone.fx_passes.errors import DonationWarning, UncloneError
-from unclone.fx_passes.preparation import functional_methods
+from unclone.fx_passes.preparation import functional_methods, rewrite_method
 from unclone.fx_passes.rewriter import Options
 
 BACKENDS = ("xnnpack", "portable")
@@ -82,6 +82,7 @@ def lower(
         passes.require_program(method)
         refusals.refuse_what_cannot_run(method)
     donated = donation.resolve(programs, donate)
+    dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
     announce = progress or (lambda _: None)
     namespaces = set().union(*(operator_namespaces(p.graph_module) for p in programs.values()))
     load_kernels(namespaces)
@@ -94,7 +95,7 @@ def lower(
         methods = functional_methods(programs)
     planners = planners_for(methods, config, donated)
     for name, method in methods.items():
-        passes.run_rewrites(method, passes.BEFORE_DECOMPOSITION, planners[name].record, options)
+        rewrite_method(method, planners[name].record, options)
 
     announce("Removing copies and partitioning")
     edge_passes = {
@@ -132,10 +133,13 @@ def lower(
         manager = edge.to_executorch(config)
 
     announce("Checking")
+    refusals.refuse_lost_dynamism(dynamic)
     _check(manager.buffer, planners)
     report = _report(backend, manager, planners, donated)
     _tell_of_unusable(report.donations, strict_donation)
-    signatures = {name: _signature(programs[name], manager.exported_program(name)) for name in programs}
+    signatures = {
+        name: _signature(programs[name], manager.exported_program(name)) for name in programs
+    }
     return Lowered(manager.buffer, report, manager, signatures)
 
 

@@ -21,7 +21,9 @@ from unclone.fx_passes.record import Record
 
 
 class MethodPlanner:
-    def __init__(self, planner: Any, program: ExportedProgram, donated: list[int], last: bool) -> None:
+    def __init__(
+        self, planner: Any, program: ExportedProgram, donated: list[int], last: bool
+    ) -> None:
         self._planner = planner
         self._finishes = last
         self.record = Record()
@@ -36,7 +38,9 @@ class MethodPlanner:
     def plan(self) -> Plan | None:
         return self._method.plan
 
-    def _observe(self, module: GraphModule, signature: ExportGraphSignature, donated: list[str]) -> None:
+    def _observe(
+        self, module: GraphModule, signature: ExportGraphSignature, donated: list[str]
+    ) -> None:
         self.intent = checker.capture_intent(module, signature, donated)
 
     def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
@@ -61,18 +65,25 @@ def _ours_for(theirs: Any, several: bool) -> Any:
         alloc_graph_input=theirs.alloc_graph_input,
         alloc_graph_output=theirs.alloc_graph_output,
         alloc_mutable_buffers=theirs.alloc_mutable_buffers,
-        share_mutable_buffers=theirs.share_mutable_buffers or (several and theirs.alloc_mutable_buffers),
+        share_mutable_buffers=theirs.share_mutable_buffers
+        or (several and theirs.alloc_mutable_buffers),
         alignment=theirs.alignment,
     )
 
 
 def planners_for(
-    methods: Mapping[str, ExportedProgram], config: ExecutorchBackendConfig, donated: Mapping[str, list[int]]
+    methods: Mapping[str, ExportedProgram],
+    config: ExecutorchBackendConfig,
+    donated: Mapping[str, list[int]],
 ) -> dict[str, MethodPlanner]:
     given = config.memory_planning_pass
     default = MemoryPlanningPass()
-    theirs = {name: given.get(name, default) if isinstance(given, dict) else given for name in methods}
-    shares_state = len(methods) > 1 and any(m.graph_signature.buffers_to_mutate for m in methods.values())
+    theirs = {
+        name: given.get(name, default) if isinstance(given, dict) else given for name in methods
+    }
+    shares_state = len(methods) > 1 and any(
+        m.graph_signature.buffers_to_mutate for m in methods.values()
+    )
     distinct = {id(planner): _ours_for(planner, shares_state) for planner in theirs.values()}
     last = {id(planner): name for name, planner in theirs.items()}
     if shares_state:

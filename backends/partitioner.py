@@ -14,9 +14,22 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from unclone.backends.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.stages import assign_stages
-from unclone.fx_passes import ops, shapes
+from unclone.fx_passes import ops, origin, shapes
 from unclone.fx_passes.alias import write_backs
 from unclone.fx_passes.regions import Region
+
+# Operators that decompose into ones that XNNPACK wants to see whole.
+_COMPOSITES = (
+    "lstm",
+    "gru",
+    "rnn",
+    "max_pool1d",
+    "celu",
+    "selu",
+    "upsample",
+    "_native_multi",
+    "_transformer",
+)
 
 
 class CopyAwarePartitioner(XnnpackPartitioner):
@@ -33,10 +46,22 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
-    ) -> tuple[list[torch._ops.OpOverload], Callable[[Node], bool]]:
-        preserved, is_supported = super().ops_to_not_decompose(ep)
+    ) -> tuple[list[torch._ops.OpOverload], Callable[[Node], bool] | None]:
+        preserved, stock_takes = super().ops_to_not_decompose(ep)
         state = _state(ep)
-        return preserved, lambda n: state.isdisjoint(ops.nodes_in(n.args[1:])) and is_supported(n)
+
+        def takes(node: Node) -> bool:
+            # Control-flow bodies are not partitioned.
+            fixed_weights = state.isdisjoint(ops.nodes_in(node.args[1:]))
+            return node.graph is ep.graph and fixed_weights and stock_takes(node)
+
+        nodes = [n for module in origin.graph_modules(ep.graph_module) for n in module.graph.nodes]
+        present = [node for node in nodes if node.target in preserved]
+        may_add_more = any(ops.is_foreign(n) or ops.kind(n).startswith(_COMPOSITES) for n in nodes)
+        if may_add_more or not all(map(takes, present)):
+            return preserved, takes
+        # With nothing to ask node by node, ExecuTorch traces the program once less.
+        return list(dict.fromkeys(node.target for node in present)), None  # type: ignore[misc]
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = _state(ep), set(_returned(ep))
@@ -80,7 +105,7 @@ def _misreads_layout(group: list[Node]) -> bool:
     """XNNPACK knows two layouts, and takes any other for contiguous."""
     tensors = [n for node in group for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)]
     orders = (shapes.dim_order(shapes.value(node)) for node in tensors if node.op != "get_attr")
-    return any(order not in (sorted(order), [0, 2, 3, 1]) for order in orders)
+    return any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders)
 
 
 def _is_free_outside(node: Node) -> bool:
@@ -97,7 +122,9 @@ def _trim(nodes: list[Node], loose: set[Node]) -> list[Node]:
     """Drop the views and slices that a delegate would copy on their way in or out."""
     members = dict.fromkeys(nodes)
     movable = [n for n in nodes if n in loose and ops.kind(n) in ("view", "unsqueeze", "slice")]
-    if len(movable) == len(nodes) and all(shapes.is_contiguous(shapes.value(ops.first(n))) for n in nodes):
+    if len(movable) == len(nodes) and all(
+        shapes.is_contiguous(shapes.value(ops.first(n))) for n in nodes
+    ):
         return []
     movable = list(filter(_is_free_outside, movable))
     for node in movable:

@@ -12,7 +12,7 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
 from unclone.backends import pte
-from unclone.fx_passes import ops, origin
+from unclone.fx_passes import ops, origin, shapes
 from unclone.fx_passes.errors import UncloneError
 
 _NO_MEANS = {
@@ -27,7 +27,25 @@ def refuse_what_cannot_run(program: ExportedProgram) -> None:
     for module in origin.graph_modules(program.graph_module):
         for node in module.graph.nodes:
             if ops.kind(node) in _NO_MEANS:
-                raise UncloneError(f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}")
+                raise UncloneError(
+                    f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}"
+                )
+
+
+def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:
+    for node in filter(shapes.is_tensor, program.graph.find_nodes(op="placeholder")):
+        for dim, size in enumerate(shapes.value(node).shape):
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                yield f"dimension {dim} of {node.name!r}", size
+
+
+def refuse_lost_dynamism(sizes: list[tuple[str, torch.SymInt]]) -> None:
+    for name, size in sizes:
+        if size.node.expr.is_number:
+            raise UncloneError(
+                f"Tracing fixed the dynamic {name} at {size.node.expr}. Export again with an "
+                "example in which that size equals no other size of the model."
+            )
 
 
 def refuse_missing_kernels(buffer: bytes) -> None:
@@ -36,7 +54,9 @@ def refuse_missing_kernels(buffer: bytes) -> None:
     used = {i.op for method in methods for i in method.instructions if i.kind == "kernel"}
     missing = used - Runtime.get().operator_registry.operator_names
     if core := sorted(name for name in missing if name.startswith(("aten::", "executorch_prim::"))):
-        raise UncloneError(f"The ExecuTorch runtime has no kernel for {', '.join(core)}. {_REWRITE}")
+        raise UncloneError(
+            f"The ExecuTorch runtime has no kernel for {', '.join(core)}. {_REWRITE}"
+        )
 
 
 @contextlib.contextmanager
@@ -61,7 +81,9 @@ def explained(activity: str) -> Iterator[None]:
 
 def _message(activity: str, cause: BaseException) -> str:
     text = str(cause).strip()
-    if found := re.search(r"Missing out variants: \{(.*)\}|Operator (\S+) is not in Core ATen", text):
+    if found := re.search(
+        r"Missing out variants: \{(.*)\}|Operator (\S+) is not in Core ATen", text
+    ):
         operators = (found[1] or found[2]).replace("'", "").replace("torch._ops.", "")
         return f"The ExecuTorch runtime has no kernel for {operators}. {_REWRITE}"
     if "concrete upper-bounded" in text or "int_oo" in text:

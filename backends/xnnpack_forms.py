@@ -11,6 +11,7 @@ from unclone.fx_passes.chains import merge_chains
 from unclone.fx_passes.constants import fold_constants
 from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rewriter import Rewriter
+from unclone.fx_passes.traceable import split_into_slices
 
 _REASON = "this form can stay inside a delegate"
 _WITH_TENSOR = {
@@ -66,13 +67,8 @@ def parts_to_slices(rewriter: Rewriter) -> None:
             build, start = rewriter.before(node), args["index"] % tensor.shape[dim]
             part = build(aten.slice.Tensor, source, dim, start, start + 1)
             rewriter.replace(node, build.view(part, shapes.value(node).shape), "rewritten", _REASON)
-            continue
-        for piece in list(node.users):
-            position = piece.args[1]
-            assert isinstance(position, int)
-            start, size = sum(args["split_sizes"][:position]), args["split_sizes"][position]
-            part = rewriter.before(piece)(aten.slice.Tensor, source, dim, start, start + size)
-            rewriter.replace(piece, part, "rewritten", _REASON)
+        else:
+            split_into_slices(rewriter, node, _REASON)
 
 
 def row_means_to_pooling(rewriter: Rewriter) -> None:
@@ -92,6 +88,20 @@ def row_means_to_pooling(rewriter: Rewriter) -> None:
         rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", _REASON)
 
 
+def pack_convolution_weights(rewriter: Rewriter) -> None:
+    """XNNPACK refuses channels-last weights, though it reorders them itself."""
+    for node in rewriter.calls("convolution") if rewriter.edge else ():
+        image, weight, *rest = node.args
+        assert isinstance(weight, Node)
+        if shapes.is_contiguous(shapes.value(weight)) or weight not in rewriter.known:
+            continue
+        packed = rewriter.clone(weight, node, order=list(range(shapes.value(weight).dim())))
+        result = rewriter.before(node)(node.target, image, packed, *rest)
+        if not shapes.same_layout(shapes.value(result), shapes.value(node)):
+            result = rewriter.clone(result, node)
+        rewriter.replace(node, result, "rewritten", _REASON)
+
+
 class JoinPartitions(CopyPass):
     """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
 
@@ -99,6 +109,7 @@ class JoinPartitions(CopyPass):
         scalars_to_tensors,
         parts_to_slices,
         row_means_to_pooling,
+        pack_convolution_weights,
         merge_chains,
         fold_constants,
     )

@@ -17,7 +17,7 @@ _INVERSES = {
     f"quantized_decomposed::dequantize_{scheme}": f"quantized_decomposed::quantize_{scheme}"
     for scheme in ("per_tensor", "per_channel")
 }
-_PARAMETERS = "scale scales zero_point zero_points axis dtype".split()
+_PARAMETERS = ["scale", "scales", "zero_point", "zero_points", "axis", "dtype"]
 
 
 def remove_clones(rewriter: Rewriter) -> None:

@@ -99,7 +99,9 @@ def read_flatbuffer(schema: bytes, data: bytes) -> dict[str, Any]:
         schema_path, data_path = Path(folder, "schema.fbs"), Path(folder, "data.bin")
         schema_path.write_bytes(schema)
         data_path.write_bytes(data)
-        _flatc_decompile(folder, str(schema_path), str(data_path), ["--raw-binary", "--defaults-json"])
+        _flatc_decompile(
+            folder, str(schema_path), str(data_path), ["--raw-binary", "--defaults-json"]
+        )
         text = Path(folder, "data.json").read_text()
     # flatc spells infinities and NaN in a way that JSON readers do not take.
     return json.loads(re.sub(r"(?<=: )-?(inf|nan)\b", "null", text))

@@ -113,7 +113,7 @@ class _Folder:
         if not shapes.is_tensor(node):
             return False
         order = shapes.dim_order(shapes.value(node))
-        return order == sorted(order) or (self._rewriter.edge and order == [0, 2, 3, 1])
+        return order == sorted(order) or (self._rewriter.edge and order == shapes.CHANNELS_LAST)
 
     def _afford(self, ends: list[Node]) -> bool:
         """Charge the budget for storing `ends`, less what only they needed."""

@@ -37,5 +37,7 @@ def unlabel(graph: Graph, changed: list[Node]) -> None:
             node.meta.pop("source_fn_stack", None)
             modules = node.meta.get("nn_module_stack") or {}
             node.meta["nn_module_stack"] = {
-                key: entry for key, entry in modules.items() if entry[1] not in (_CLASS, *_FUNCTIONS)
+                key: entry
+                for key, entry in modules.items()
+                if entry[1] not in (_CLASS, *_FUNCTIONS)
             }

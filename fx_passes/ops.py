@@ -24,10 +24,26 @@ _SYNONYMS = {
     "__or__": "bitwise_or",
     **{
         f"{name}_copy": name
-        for name in (
-            "alias as_strided detach diagonal expand narrow permute select slice split "
-            "split_with_sizes squeeze t transpose unbind unfold unsqueeze view"
-        ).split()
+        for name in [
+            "alias",
+            "as_strided",
+            "detach",
+            "diagonal",
+            "expand",
+            "narrow",
+            "permute",
+            "select",
+            "slice",
+            "split",
+            "split_with_sizes",
+            "squeeze",
+            "t",
+            "transpose",
+            "unbind",
+            "unfold",
+            "unsqueeze",
+            "view",
+        ]
     },
 }
 

@@ -19,6 +19,7 @@ from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.identities import remove_identities
 from unclone.fx_passes.record import Record
 from unclone.fx_passes.rewriter import Options, Rewriter
+from unclone.fx_passes.traceable import make_traceable
 from unclone.fx_passes.updates import rewrite_updates
 
 Rewrite = Callable[[Rewriter], None]
@@ -132,7 +133,7 @@ class RewriteAttention(CopyPass):
 class RewriteUpdates(CopyPass):
     """Turns partial updates into ones that can run in place. It must run before `to_edge`."""
 
-    rewrites = (rewrite_updates,)
+    rewrites = (rewrite_updates, make_traceable)
     needs_functional = True
 
 
@@ -154,6 +155,7 @@ class RemoveCopies(CopyPass):
 
 BEFORE_DECOMPOSITION: tuple[Rewrite, ...] = (
     rewrite_updates,
+    make_traceable,
     remove_clones,
     remove_identities,
     rewrite_attention,

@@ -102,13 +102,16 @@ class Rewriter:
             return Refusal("`as_strided` may see where its elements lie")
         return self.aliases.why_not_share(node, source)
 
-    def clone(self, source: Node, model: Node) -> Node:
-        """A copy of `source` in `model`'s layout and place."""
+    def clone(self, source: Node, model: Node, order: list[int] | None = None) -> Node:
+        """A copy of `source` in `model`'s place, and in its dim order unless one is given."""
         build = self.before(model)
-        order = shapes.dim_order(shapes.value(model))
-        if self.edge and compat.uses_dim_order(self.program):
+        if not self.edge:
+            return build.laid_out_like(build(torch.ops.aten.clone.default, source), model)
+        order = shapes.dim_order(shapes.value(model)) if order is None else order
+        if compat.uses_dim_order(self.program):
             return build(torch.ops.dim_order_ops._clone_dim_order.default, source, dim_order=order)
-        return build.laid_out_like(build(torch.ops.aten.clone.default, source), model)
+        layout = torch.contiguous_format if order == sorted(order) else torch.channels_last
+        return build(torch.ops.aten.clone.default, source, memory_format=layout)
 
     def cast(self, source: Node, model: Node) -> Node:
         """A contiguous `source` in `model`'s dtype and place."""

@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 Size = int | torch.SymInt
+CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def value(node: Node) -> Tensor:
@@ -33,6 +34,12 @@ def equal(a: Size, b: Size) -> bool:
 
 def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(equal(x, y) for x, y in zip(a, b, strict=True))
+
+
+def agree_by_chance(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """Whether two shapes are the same for the example inputs, but not for all."""
+    at_example = [[s if isinstance(s, int) else s.node.hint for s in shape] for shape in (a, b)]
+    return at_example[0] == at_example[1] and not same_sizes(a, b)
 
 
 def is_static(tensor: Tensor) -> bool:
@@ -81,6 +88,8 @@ def _example(size: Size) -> int:
 def dim_order(tensor: Tensor) -> list[int]:
     if is_contiguous(tensor):
         return list(range(tensor.dim()))
+    if tensor.dim() == 4 and is_dense(tensor, CHANNELS_LAST):
+        return list(CHANNELS_LAST)
     return sorted(range(tensor.dim()), key=lambda dim: -_example(tensor.stride(dim)))
 
 

@@ -48,6 +48,7 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     _make_updated_tensors_buffers(program)
     _double_copies(program)
     _separate_results(program)
+    separate_lookalike_views(program)
     with torch.no_grad():
         program = compat.copy_program(program.run_decompositions({}))
     origin.stamp(program.graph_module)
@@ -134,6 +135,22 @@ def _separate_results(program: ExportedProgram) -> None:
     sync_outputs(program)
 
 
+def separate_lookalike_views(program: ExportedProgram) -> None:
+    """Clone each returned view that has its base's shape at the example's size only.
+
+    Tracing compares the two, and so fixes the dynamic size.
+    """
+    output = program.graph.output_node()
+    for result in output.all_input_nodes:
+        base = result
+        while ops.aliased(base):
+            base = ops.aliased(base)[0]
+        if base is not result and shapes.is_tensor(base) and shapes.is_tensor(result):
+            if shapes.agree_by_chance(shapes.value(base).shape, shapes.value(result).shape):
+                output.replace_input_with(result, _clone_before_output(program, result))
+    sync_outputs(program)
+
+
 def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
     with program.graph.inserting_before(program.graph.output_node()):
         clone = program.graph.call_function(aten.clone.default, (node,))
@@ -151,7 +168,9 @@ def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
             about_offsets.add(node)
     for node in list(graph.nodes):
         kind = ops.kind(node)
-        if kind == "_assert_tensor_metadata" or (kind == "_assert_scalar" and node in about_offsets):
+        if kind == "_assert_tensor_metadata" or (
+            kind == "_assert_scalar" and node in about_offsets
+        ):
             graph.erase_node(node)
     graph.eliminate_dead_code()
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -48,8 +49,6 @@ def rewrite_updates(rewriter: Rewriter) -> None:
     for node in reversed(list(rewriter.calls(*regions.VIEWS, "index"))):
         if node.users:
             _narrow_read(rewriter, node, updated)
-    for node in rewriter.calls("select"):
-        _select_by_tensor(rewriter, node)
 
 
 def _target(scatter: Node, view: Region) -> Region | None:
@@ -125,33 +124,35 @@ def _rewrite(rewriter: Rewriter, node: Node, patch: _Patch | None) -> Node | Non
     is_scatter = ops.kind(node) not in regions.VIEWS
     if patch and not rewriter.stays_valid(patch.root, patch.root):
         return None
-    if is_scatter and not (patch and patch.nested):
-        if not shapes.is_contiguous(shapes.value(ops.first(node))):
-            return None
-        if direct := _along_one_dim(build, node):
-            return direct
-    if patch is None or patch.view.numel != shapes.value(patch.root).numel():
-        return _within_base(build, node) if is_scatter else None
+    spans_root = bool(
+        patch
+        and patch.view.is_contiguous()
+        and patch.view.numel == shapes.value(patch.root).numel()
+    )
+    if is_scatter and not (patch and patch.nested and spans_root):
+        return _on_its_own(build, node)
     # A view only needs rewriting where it undoes a permute under the scatter.
     undoes_permute = not shapes.is_contiguous(shapes.value(ops.first(node)))
-    if not patch.view.is_contiguous() or not (is_scatter or undoes_permute):
+    if patch is None or not spans_root or not (is_scatter or undoes_permute):
         return None
     values = _values(build, patch.scatter, patch.region.sizes)
     updated = indexing.write(build, patch.root, patch.region, values, _accumulates(patch.scatter))
     return build.laid_out_like(build.view(updated, patch.view.sizes), node)
 
 
-def _within_base(build: Builder, scatter: Node) -> Node | None:
-    """A scatter whose base is only a part of something: that part is the root."""
+def _on_its_own(build: Builder, scatter: Node) -> Node | None:
+    """A scatter that is no part of a nest. The kernel needs its base contiguous."""
     base = ops.first(scatter)
     tensor = shapes.value(base)
-    if not shapes.is_static(tensor) or not shapes.is_contiguous(tensor) or not tensor.numel():
-        return None
-    region = _target(scatter, Region.whole(tensor.shape))
-    if region is None or not region.numel:
-        return None
-    values = _values(build, scatter, region.sizes)
-    return indexing.write(build, base, region, values, _accumulates(scatter))
+    if not shapes.is_contiguous(tensor):
+        base = build(aten.clone.default, base, memory_format=torch.contiguous_format)
+    updated = _along_one_dim(build, scatter, base)
+    if updated is None and shapes.is_static(tensor) and tensor.numel():
+        region = _target(scatter, Region.whole(tensor.shape))
+        if region is not None and region.numel:
+            values = _values(build, scatter, region.sizes)
+            updated = indexing.write(build, base, region, values, _accumulates(scatter))
+    return updated and build.laid_out_like(updated, scatter)
 
 
 def _accumulates(scatter: Node) -> bool:
@@ -185,9 +186,9 @@ def _slice_start(start: Any, size: shapes.Size) -> Extent | None:
     return start if statically_known_true(shapes.scalar(start) >= 0) else None
 
 
-def _along_one_dim(build: Builder, scatter: Node) -> Node | None:
+def _along_one_dim(build: Builder, scatter: Node, base: Node) -> Node | None:
     """A scatter with one index needs no view of its base, so its shape may be dynamic."""
-    args, kind, base = ops.arguments(scatter), ops.kind(scatter), ops.first(scatter)
+    args, kind = ops.arguments(scatter), ops.kind(scatter)
     shape = shapes.value(base).shape
     if kind == "diagonal_scatter" or not shape:
         return None
@@ -248,15 +249,3 @@ def _narrow_read(rewriter: Rewriter, node: Node, updated: set[Node]) -> None:
     build = rewriter.before(node)
     part = build.laid_out_like(indexing.read(build, root, region), node)
     rewriter.replace(node, part, "rewritten", "one read of only what is needed")
-
-
-def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
-    """`to_edge` cannot trace a `select` whose run-time index may be negative."""
-    base, dim, index = ops.arguments(node).values()
-    if not isinstance(index, Node) or statically_known_true(shapes.scalar(index) >= 0):
-        return
-    build = rewriter.before(node)
-    position = indexing.as_index(build, regions.index_source(index))
-    position = indexing.from_start(build, position, build.size(base, dim))
-    part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
-    rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")

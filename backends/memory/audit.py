@@ -23,7 +23,9 @@ _STRIDED = Refusal(
 _BROADCAST = Refusal("a consumer needs the repeated data in full")
 _BY_KIND = {
     **dict.fromkeys(("permute", "transpose", "t", "flip", "roll"), _REARRANGES),
-    **dict.fromkeys("slice select split split_with_sizes unbind cat stack".split(), _STRIDED),
+    **dict.fromkeys(
+        ["slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack"], _STRIDED
+    ),
     **dict.fromkeys(("expand", "repeat", "full", "full_like", "fill"), _BROADCAST),
     "_to_copy": Refusal("it converts the dtype or the layout", "keep one dtype and memory format"),
     "copy": Refusal("it converts or broadcasts its source"),

@@ -18,12 +18,45 @@ from unclone.backends.memory.model import Step, Value
 from unclone.fx_passes import compat
 
 _ELEMENTWISE = frozenset(
-    "Abs Add Ceiling Clamp Cos Div ELU Exp Floor Gelu Hardswish LeakyReLU Log Maximum Minimum "
-    "Multiply Negate ReciprocalSquareRoot Sigmoid Sin Square SquareRoot Subtract Tanh".split()
+    [
+        "Abs",
+        "Add",
+        "Ceiling",
+        "Clamp",
+        "Cos",
+        "Div",
+        "ELU",
+        "Exp",
+        "Floor",
+        "Gelu",
+        "Hardswish",
+        "LeakyReLU",
+        "Log",
+        "Maximum",
+        "Minimum",
+        "Multiply",
+        "Negate",
+        "ReciprocalSquareRoot",
+        "Sigmoid",
+        "Sin",
+        "Square",
+        "SquareRoot",
+        "Subtract",
+        "Tanh",
+    ]
 )
 # Nodes that XNNPACK may fold into a neighbour, which then reads or writes in their place.
 _FOLDABLE = frozenset(
-    "Clamp Convert Copy Maximum Minimum StaticConstantPad StaticReshape StaticTranspose".split()
+    [
+        "Clamp",
+        "Convert",
+        "Copy",
+        "Maximum",
+        "Minimum",
+        "StaticConstantPad",
+        "StaticReshape",
+        "StaticTranspose",
+    ]
 )
 
 

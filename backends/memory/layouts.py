@@ -14,7 +14,6 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
 from unclone.fx_passes import ops, shapes
 
-_CHANNELS_LAST = [0, 2, 3, 1]
 # Kernels that are right when their first operand and their results are all channels-last.
 _FOLLOW_FIRST_OPERAND = frozenset(
     {"convolution", "upsample_bilinear2d", "upsample_nearest2d", "max_pool2d_with_indices"}
@@ -25,6 +24,7 @@ _NOT_KERNELS = ("getitem", "alloc", "sym_size", "sym_numel", "_empty_dim_order")
 def legalize_layouts(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         kind = ops.kind(node)
+        _use_standard_labels(node)
         if kind == "executorch_call_delegate":
             _relabel_for_delegate(module, node)
         elif kind == "copy_":
@@ -34,12 +34,23 @@ def legalize_layouts(module: GraphModule) -> None:
                 _legalize_kernel(node)
 
 
+def _use_standard_labels(node: Node) -> None:
+    """Dimensions of size 1 can make up an order that no kernel knows, for an ordinary layout."""
+    for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=False):
+        if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
+            outgraph.relabel(spec, shapes.dim_order(fake))
+            if "dim_order" in node.kwargs:
+                node.update_kwarg("dim_order", list(spec.dim_order))
+
+
 def _default(node: Node) -> list[int]:
     return list(range(shapes.value(node).dim()))
 
 
 def _tensor_operands(node: Node) -> list[Node]:
-    return [operand for operand in dict.fromkeys(outgraph.operands(node)) if shapes.is_tensor(operand)]
+    return [
+        operand for operand in dict.fromkeys(outgraph.operands(node)) if shapes.is_tensor(operand)
+    ]
 
 
 def _convert_operand(node: Node, operand: Node, order: list[int]) -> None:
@@ -53,15 +64,15 @@ def _legalize_kernel(node: Node) -> None:
     if all(order == sorted(order) for order in orders):
         return
     kind = ops.kind(node)
-    if all(order == _CHANNELS_LAST for order in orders[: len(results)]):
+    if all(order == shapes.CHANNELS_LAST for order in orders[: len(results)]):
         shape = outgraph.fakes(node)[0].shape
         same_shapes = all(shapes.same_sizes(shapes.value(n).shape, shape) for n in operands)
         if kind in _FOLLOW_FIRST_OPERAND:
-            _convert_operand(node, ops.first(node), _CHANNELS_LAST)
+            _convert_operand(node, ops.first(node), shapes.CHANNELS_LAST)
             return
         if (kind in ops.ELEMENTWISE or kind == "clone") and same_shapes:
             for operand in operands:
-                _convert_operand(node, operand, _CHANNELS_LAST)
+                _convert_operand(node, operand, shapes.CHANNELS_LAST)
             _forget_memory_format(node)
             return
     for operand in operands:
@@ -97,8 +108,7 @@ def _convert_results(node: Node, only_ambiguous: bool) -> None:
         if order == sorted(order) or (only_ambiguous and not shapes.is_contiguous(fake)):
             continue
         fakes[position] = outgraph.fake_like(fake, fake.shape, sorted(order))
-        plain = outgraph.new_spec(fakes[position], sorted(order))
-        spec.dim_order, spec.stride = plain.dim_order, plain.stride
+        outgraph.relabel(spec, sorted(order))
         holders = [node] if single else _items(containers, position)
         for holder in holders:
             holder.meta["val"] = fakes[position]

@@ -51,7 +51,9 @@ def operands(node: Node) -> list[Node]:
     return ops.nodes_in([node.args, [v for k, v in node.kwargs.items() if k not in outs]])
 
 
-def fake_like(model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int], **kw: Any) -> Tensor:
+def fake_like(
+    model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int], **kw: Any
+) -> Tensor:
     with model.fake_mode:  # type: ignore[attr-defined]
         return torch.empty_permuted(list(shape), list(order), dtype=kw.get("dtype", model.dtype))
 
@@ -59,12 +61,16 @@ def fake_like(model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int],
 def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
     spec = TensorSpec.from_tensor(fake)
     spec.shape = eval_shape_upper_bound(fake.shape)
-    spec.dim_order = tuple(spec.dim_order if order is None else order)
-    strides, step = [0] * fake.dim(), 1
+    relabel(spec, spec.dim_order if order is None else order)
+    return spec
+
+
+def relabel(spec: TensorSpec, order: Sequence[int]) -> None:
+    spec.dim_order = tuple(order)
+    strides, step = [0] * len(order), 1
     for dim in reversed(spec.dim_order):
         strides[dim], step = step, step * max(spec.shape[dim], 1)
     spec.stride = tuple(strides)
-    return spec
 
 
 class Inserter:

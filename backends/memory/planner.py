@@ -128,10 +128,14 @@ class ArenaPlanner(MemoryPlanningPass):
     def _boundary(
         self, module: GraphModule, signature: ExportGraphSignature, method: Method
     ) -> Boundary:
-        specs = dict(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        specs = dict(
+            zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+        )
         inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         donated = [inputs[position] for position in method.donated]
-        mutated = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+        mutated = {
+            spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT
+        }
         homes: dict[Node, Home] = {}
         for node, spec in specs.items():
             if not isinstance(node.meta.get("spec"), TensorSpec):
@@ -162,7 +166,9 @@ def _uses_other_devices(module: GraphModule) -> bool:
     return any(spec.device != DeviceType.CPU for spec in specs)
 
 
-def keep_initial_state(module: GraphModule, signature: ExportGraphSignature, store_zeros: bool) -> None:
+def keep_initial_state(
+    module: GraphModule, signature: ExportGraphSignature, store_zeros: bool
+) -> None:
     buffers, updated = signature.inputs_to_buffers, set(signature.buffers_to_mutate.values())
     for node in module.graph.find_nodes(op="placeholder"):
         if buffers.get(node.target) in updated and (store_zeros or not state.starts_at_zero(node)):

@@ -60,7 +60,9 @@ def _split(node: Node, dim: int, width: int) -> None:
         specs = [outgraph.new_spec(result) for result in results]
         outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
         args = [channels, *node.args[1:]]
-        pieces.insert(0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0))
+        pieces.insert(
+            0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0)
+        )
     whole = add.call(aten.cat.out, [pieces, dim], outgraph.fakes(node)[0])
     allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
     for user in list(node.users):

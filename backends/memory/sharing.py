@@ -180,7 +180,10 @@ class Sharing:
                 return Refusal(f"only a whole view can point into {anchor.home.value}")
             if value.is_returned and not self._may_return_from(anchor, value):
                 return Refusal(f"an output would share storage with {anchor.home.value}")
-            if anchor.home is Home.READ_ONLY and not self._is_view(value, kept, moved):
+            is_sealed = anchor.home is Home.READ_ONLY or (
+                anchor.home is Home.CALLER and anchor.producer
+            )
+            if is_sealed and not self._is_view(value, kept, moved):
                 return Refusal(f"it would write to {anchor.home.value}")
         return None
 
@@ -239,7 +242,9 @@ class Sharing:
         if step is None or step.moves or time != end or spans != [(low, high)]:
             return True
         if step.blob is not None and storage.anchor:
-            return not (_fits_exactly(needed, written) and delegates.may_overwrite(step, needed, written))
+            return not (
+                _fits_exactly(needed, written) and delegates.may_overwrite(step, needed, written)
+            )
         is_first = written is step.results[0]
         return not (is_first and needed in step.overwritable and _fits_exactly(needed, written))
 
@@ -269,7 +274,9 @@ def _towards_state_first(moves: list[Move]) -> list[Move]:
 
     def leads_to_update(move: Move) -> bool:
         readers = move.target.readers
-        feeds = any(move.target in s.overwritable and ops.kind(s.node) in ops.SCATTERS for s in readers)
+        feeds = any(
+            move.target in s.overwritable and ops.kind(s.node) in ops.SCATTERS for s in readers
+        )
         return feeds or any(s.is_write_back or any(v.previous for v in s.results) for s in readers)
 
     return sorted(moves, key=lambda move: not leads_to_update(move))

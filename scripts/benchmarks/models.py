@@ -95,7 +95,9 @@ def _int8_cnn(name: str) -> Workload:
 
     workload = _cnn(name)
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    observed = prepare_pt2e(workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config))
+    observed = prepare_pt2e(
+        workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config)
+    )
     for call in range(4):
         observed(*workload.inputs(call))
     return Workload(convert_pt2e(observed), workload.inputs, quantized=True)

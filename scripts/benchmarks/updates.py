@@ -134,7 +134,9 @@ def factorization(size: int, backend: str, rounds: int) -> None:
     lowered = lower(torch.export.export(module, example), backend=backend, donate=["x", "y"])
     assert_matches_eager(lowered, module, [(*fresh(), *indices(step)) for step in (3, 7)])
     ours, for_ours, for_eager, for_stock = Runner(lowered), fresh(), fresh(), fresh()
-    stock = lower_stock(torch.export.export(CheckedFactorization(), example), backend=backend).buffer
+    stock = lower_stock(
+        torch.export.export(CheckedFactorization(), example), backend=backend
+    ).buffer
     theirs, on_jax = Runner(stock), _donating(_jax_factorization, 2, fresh())
     contenders = {
         "unclone": lambda step: ours(*for_ours, *indices(step)),
@@ -143,7 +145,10 @@ def factorization(size: int, backend: str, rounds: int) -> None:
         "JAX, donated": lambda step: on_jax(step % size, step % size),
     }
     state = for_ours[0].nbytes
-    arenas = {"unclone": lowered.report.stats.arena / state, "stock": inspect_pte(stock).arena / state}
+    arenas = {
+        "unclone": lowered.report.stats.arena / state,
+        "stock": inspect_pte(stock).arena / state,
+    }
     print_table(_rows(f"factorization, {size}×{size}", interleaved(contenders, rounds), arenas))
 
 

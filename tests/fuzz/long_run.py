@@ -35,6 +35,7 @@ def _serve(connection: Connection, log: str) -> None:
     with open(log, "a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
+    gc.set_threshold(100_000)
     while True:
         connection.send(judge(connection.recv()))
 

@@ -15,7 +15,9 @@ def lowered_pure(forward, *shapes, **options):
 
 @parameterized.expand([(f"{b}_{d}", b, d) for b in BACKENDS for d in ("x", 0)])
 def test_an_output_lives_in_the_donated_input(_, backend, name):
-    lowered = lowered_pure(lambda s, x, y: (x * y).sin(), (8, 8), (8, 8), backend=backend, donate=[name])
+    lowered = lowered_pure(
+        lambda s, x, y: (x * y).sin(), (8, 8), (8, 8), backend=backend, donate=[name]
+    )
     for x, y in calls((8, 8), (8, 8)):
         expected = (x * y).sin()
         result = Runner(lowered)(x, y)
@@ -39,7 +41,9 @@ def test_a_temporary_reuses_a_donated_input():
     def forward(self, x, weight):
         return ((x @ weight).flip(0) @ weight).sum()
 
-    plain, donated = (lowered_pure(forward, (64, 64), (64, 64), backend="portable", donate=d) for d in ((), ["x"]))
+    plain, donated = (
+        lowered_pure(forward, (64, 64), (64, 64), backend="portable", donate=d) for d in ((), ["x"])
+    )
     assert donated.report.donations[0].unusable is None
     assert donated.report.stats.arena < plain.report.stats.arena - 64 * 64 * 3
     x, weight = calls((64, 64), (64, 64))[0]
@@ -73,7 +77,9 @@ def test_a_returned_clone_shares_no_donated_input(_, forward, backend):
 
 @parameterized.expand(BACKENDS)
 def test_caller_owned_inputs_are_not_written(backend):
-    config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
+    )
     model = pure(lambda x: x.view(-1).clone().relu_().index_fill(0, torch.tensor([1]), 2).sin())
     lowered = checked(model, calls((8, 8)), backend=backend, backend_config=config)
     (x,) = calls((8, 8))[0]

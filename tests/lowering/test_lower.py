@@ -42,7 +42,10 @@ def test_the_program_is_left_unchanged(backend):
 def test_the_interface_is_stocks(backend):
     def interface(buffer):
         return {
-            name: [[(m.values[i].shape, m.values[i].dtype) for i in side] for side in (m.inputs, m.outputs)]
+            name: [
+                [(m.values[i].shape, m.values[i].dtype) for i in side]
+                for side in (m.inputs, m.outputs)
+            ]
             for name, m in pte.read_program(buffer).methods.items()
         }
 
@@ -60,7 +63,9 @@ def test_the_report_is_json_with_a_version():
 
 def test_zero_state_is_not_stored_and_other_state_is():
     sizes = [
-        len(checked(module(lambda s, x: s.state.add_(x).sum(), state=state), calls((64, 64))).buffer)
+        len(
+            checked(module(lambda s, x: s.state.add_(x).sum(), state=state), calls((64, 64))).buffer
+        )
         for state in (torch.zeros(64, 64), -torch.zeros(64, 64))
     ]
     assert sizes[0] < 64 * 64 * 4 < sizes[1]
@@ -94,7 +99,17 @@ def cast_inside_no_grad(self, x):
     return self.state / 2
 
 
-@parameterized.expand([(f.__name__, f) for f in (update_in_a_list, update_of_a_parameter, update_with_gradients, cast_inside_no_grad)])
+@parameterized.expand(
+    [
+        (f.__name__, f)
+        for f in (
+            update_in_a_list,
+            update_of_a_parameter,
+            update_with_gradients,
+            cast_inside_no_grad,
+        )
+    ]
+)
 def test_whatever_is_updated_is_state(_, forward):
     model = module(forward, weight=torch.nn.Parameter(ramp(3, 3)), state=ramp(3))
     model.held = [ramp(3)]
@@ -113,7 +128,12 @@ def aliased_state():
         ("no_methods", dict, {}, "nothing to lower"),
         ("backend", busy_program, {"backend": "gpu"}, "Unknown backend 'gpu'"),
         ("edge", lambda: to_edge(busy_program()).exported_program(), {}, "already been through"),
-        ("no_kernel", lambda: export(pure(torch.lgamma), (torch.ones(3),)), {}, "no kernel for .*lgamma"),
+        (
+            "no_kernel",
+            lambda: export(pure(torch.lgamma), (torch.ones(3),)),
+            {},
+            "no kernel for .*lgamma",
+        ),
         ("aliased_state", aliased_state, {}, "shares storage"),
     ]
 )

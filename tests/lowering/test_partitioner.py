@@ -1,7 +1,17 @@
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-from harness import CL, assert_file_matches, calls, checked, export, instructions, module, pure, xnnpack_nodes
+from harness import (
+    CL,
+    assert_file_matches,
+    calls,
+    checked,
+    export,
+    instructions,
+    module,
+    pure,
+    xnnpack_nodes,
+)
 from parameterized import parameterized
 
 from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner
@@ -52,13 +62,21 @@ def test_other_clones_fall_back_to_portable(_, function, all_calls):
 
 
 def test_a_result_and_its_clone():
-    assert xnnpack_nodes(checked(pure(result_and_clone), calls((3, 4)))) == [["XNNAdd"], ["XNNCopy"]]
+    assert xnnpack_nodes(checked(pure(result_and_clone), calls((3, 4)))) == [
+        ["XNNAdd"],
+        ["XNNCopy"],
+    ]
 
 
 @parameterized.expand(
     [
         ("config_input", lambda: XnnpackPartitioner(configs=PARTITIONER_CONFIGS), torch.clone, 1),
-        ("config_result", lambda: XnnpackPartitioner(configs=PARTITIONER_CONFIGS), result_and_clone, 0),
+        (
+            "config_result",
+            lambda: XnnpackPartitioner(configs=PARTITIONER_CONFIGS),
+            result_and_clone,
+            0,
+        ),
         ("partitioner_result", CopyAwarePartitioner, result_and_clone, 1),
         ("partitioner_chain", CopyAwarePartitioner, lambda x: x.clone().clone(), 1),
     ]

@@ -121,7 +121,9 @@ def factorize_functionally(self, x, y, k, i):
     return x, y - x[:, i] ** 2
 
 
-@parameterized.expand([(f.__name__, f, b) for f in (factorize, factorize_functionally) for b in BACKENDS])
+@parameterized.expand(
+    [(f.__name__, f, b) for f in (factorize, factorize_functionally) for b in BACKENDS]
+)
 def test_factorization_needs_no_large_temporary(_, forward, backend):
     all_calls = [
         (*given, torch.tensor(k), torch.tensor(i))

@@ -3,10 +3,20 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from aliasing_cases import CASES
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
-from harness import CL, assert_file_matches, calls, checked, export, instructions, module, pure, ramp
-from aliasing_cases import CASES
+from harness import (
+    CL,
+    assert_file_matches,
+    calls,
+    checked,
+    export,
+    instructions,
+    module,
+    pure,
+    ramp,
+)
 from parameterized import parameterized
 from torch import nn
 
@@ -35,17 +45,54 @@ def tensors(buffer):
 
 
 aten = torch.ops.aten
-UNARY = (
-    "abs acos asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 neg "
-    "reciprocal relu round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"
-).split()
-BINARY = "add sub mul div pow atan2 maximum minimum fmod remainder".split()
-ON_INTEGERS = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift".split()
-ON_BOOLEANS = "eq ne lt le gt ge logical_and logical_or logical_xor".split()
+UNARY = [
+    "abs",
+    "acos",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "ceil",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "neg",
+    "reciprocal",
+    "relu",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+]
+BINARY = ["add", "sub", "mul", "div", "pow", "atan2", "maximum", "minimum", "fmod", "remainder"]
+ON_INTEGERS = [
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "bitwise_left_shift",
+    "bitwise_right_shift",
+]
+ON_BOOLEANS = ["eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor"]
 KERNELS = {
     **{name: lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY},
     **{name: getattr(torch, name) for name in BINARY},
-    **{name: lambda x, y, n=name: getattr(torch, n)((x * 9).int(), (y * 3).int()) for name in ON_INTEGERS},
+    **{
+        name: lambda x, y, n=name: getattr(torch, n)((x * 9).int(), (y * 3).int())
+        for name in ON_INTEGERS
+    },
     **{name: lambda x, y, n=name: getattr(torch, n)(x > 0.5, y > 0.5) for name in ON_BOOLEANS},
     "acosh": lambda x, y: (x + 1).acosh(),
     "bitwise_not": lambda x, y: ~(x * 9).int(),
@@ -85,7 +132,9 @@ def reused_kinds(functions):
     def forward(self, y, *xs):
         return tuple(f(x, y) for f, x in zip(functions.values(), xs, strict=True))
 
-    all_calls = [tuple(t.sigmoid() for t in c) for c in calls(*[SHAPE] * (len(functions) + 1), count=2)]
+    all_calls = [
+        tuple(t.sigmoid() for t in c) for c in calls(*[SHAPE] * (len(functions) + 1), count=2)
+    ]
     record = Record()
     planned(module(forward), all_calls, ArenaPlanner(record=record), rtol=1e-3, atol=1e-3)
     return {d.op.split(".")[1].removesuffix("_copy") for d in record if d.action == "reused"}
@@ -161,7 +210,9 @@ def test_unread_pooling_indices_take_little_room():
     assert stats.arena < 1.15 * 16 * 48 * 48 * 4
     assert stats.bytes_copied == 0
     with_indices = pure(lambda x: F.max_pool2d(x, 2, return_indices=True))
-    assert instructions(planned(with_indices, calls((1, 16, 48, 48)))) == ["max_pool2d_with_indices"]
+    assert instructions(planned(with_indices, calls((1, 16, 48, 48)))) == [
+        "max_pool2d_with_indices"
+    ]
 
 
 ALONE = "cond_results_overlap cond_returns_operand_clone scan_emits_old_carry nonzero_initial_state streaming_conv dynamic_clone_chain ring_buffer cl_clone_changes input_cache_put"
@@ -180,7 +231,13 @@ def test_alone_it_is_right_and_no_larger_than_stock(name):
     [
         ("pool", lambda x: F.max_pool2d(x, 2)),
         ("average", lambda x: F.avg_pool2d(x, 2).mean((2, 3))),
-        ("upsample", lambda x: F.interpolate(x, scale_factor=2.0) + F.interpolate(x, scale_factor=2.0, mode="bilinear")),
+        (
+            "upsample",
+            lambda x: (
+                F.interpolate(x, scale_factor=2.0)
+                + F.interpolate(x, scale_factor=2.0, mode="bilinear")
+            ),
+        ),
         ("batch_norm", lambda x: F.batch_norm(x, ramp(3), ramp(3))),
         ("broadcast", lambda x: x * ramp(3, 1, 1) + ramp(2, 3, 4, 6)),
         ("reshape", lambda x: x.permute(0, 2, 3, 1).reshape(-1, 3).softmax(0)),
@@ -195,7 +252,9 @@ def test_channels_last_operands(_, function):
 
 def test_alignment_is_honoured():
     model = pure(lambda x: torch.cat([x.sin()[1:], x.cos()]).flip(0))
-    assert {t.offset % 64 for t in tensors(planned(model, calls((5, 4)), ArenaPlanner(alignment=64)))} == {0}
+    assert {
+        t.offset % 64 for t in tensors(planned(model, calls((5, 4)), ArenaPlanner(alignment=64)))
+    } == {0}
 
 
 def test_a_pinned_mem_id_is_honoured():
@@ -228,7 +287,9 @@ def test_the_most_accessed_buffer_gets_the_fast_memory():
 
 def test_a_shortfall_names_its_tensors():
     with pytest.raises(UncloneError, match=r"(?s)128 bytes short.*inputs_1: 1,024"):
-        planned(pure(hot_and_cold), calls((16, 16), (8, 32)), ArenaPlanner(memory_map=banks(1024, 1024)))
+        planned(
+            pure(hot_and_cold), calls((16, 16), (8, 32)), ArenaPlanner(memory_map=banks(1024, 1024))
+        )
 
 
 @pytest.mark.primary

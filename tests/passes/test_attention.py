@@ -63,7 +63,9 @@ CASES = [
 
 
 @parameterized.expand([(case[0], *case[1:]) for case in CASES])
-def test_nothing_large_is_copied_outside_the_delegate(_, function, batch, rows, slots, shared, mask):
+def test_nothing_large_is_copied_outside_the_delegate(
+    _, function, batch, rows, slots, shared, mask
+):
     all_calls = inputs(batch, rows, slots, shared, mask)
     lowered = checked(pure(function), all_calls)
     scores, keys = 4 * batch * HEADS * rows * slots, all_calls[0][1].nbytes
@@ -117,7 +119,13 @@ def test_a_nan_in_the_mask_spoils_its_row_alone(backend):
         ("exact", attend, torch.float32, {"exact": True}, "bit-exact"),
         ("dropout", lambda *a: attend(*a, dropout_p=0.1), torch.float32, {}, "dropout"),
         ("half", attend, torch.float16, {}, "low-precision"),
-        ("broadcast_batch", lambda q, k, v: attend(q, k[:1], v[:1]), torch.float32, {}, "broadcast"),
+        (
+            "broadcast_batch",
+            lambda q, k, v: attend(q, k[:1], v[:1]),
+            torch.float32,
+            {},
+            "broadcast",
+        ),
     ]
 )
 def test_is_left_alone_with_a_reason(_, function, dtype, options, reason):

@@ -95,7 +95,11 @@ def change_source(x):
         ("after_a_write", lambda x: x.sin().add_(1).clone().cos(), 0),
         ("copy_is_changed", change_copy, 1),
         ("source_is_changed_through_a_view", change_source, 1),
-        ("view_needs_its_strides", lambda x: x.t().clone(memory_format=torch.contiguous_format).view(-1) + 1, 1),
+        (
+            "view_needs_its_strides",
+            lambda x: x.t().clone(memory_format=torch.contiguous_format).view(-1) + 1,
+            1,
+        ),
         ("slice_of_input_returned", lambda x: x[1:].clone(), 1),
         ("as_strided_sees_offsets", lambda x: x[1:].clone().as_strided((2,), (1,), 0) + 1, 1),
     ]
@@ -161,7 +165,9 @@ def test_is_right_together_with_stock_reinplace():
 def test_as_a_transform_pass_before_the_stock_partitioner():
     model, all_calls = pure(lambda x: x.clone().sigmoid().clone().cumsum(0).clone()), calls((3, 4))
     edge = to_edge_transform_and_lower(
-        export(model, all_calls[0]), transform_passes=[RemoveClones()], partitioner=[XnnpackPartitioner()]
+        export(model, all_calls[0]),
+        transform_passes=[RemoveClones()],
+        partitioner=[XnnpackPartitioner()],
     )
     assert kinds(edge.exported_program())["clone"] == 0
     assert_file_matches(copy.copy(edge).to_executorch().buffer, model, all_calls)

@@ -21,7 +21,12 @@ def updated(self, x):
         ("transposed_weight", lambda s, x: x @ s.weight.t(), "permute", 0),
         ("position_table", lambda s, x: x + s.weight[torch.arange(2) * 3], "index", 0),
         ("mask", lambda s, x: x @ s.weight * (torch.arange(64) < 9), "lt", 0),
-        ("every_piece_of_a_weight", lambda s, x: sum(x @ w.t() for w in s.weight.chunk(2)), "permute", 0),
+        (
+            "every_piece_of_a_weight",
+            lambda s, x: sum(x @ w.t() for w in s.weight.chunk(2)),
+            "permute",
+            0,
+        ),
         ("tied_weight", lambda s, x: x @ s.weight.t() @ s.weight, "permute", 1),
         ("grows_the_file", lambda s, x: x @ s.weight.repeat(1, 2), "repeat", 1),
         ("state", updated, "permute", 1),
@@ -50,7 +55,7 @@ def test_random_values_are_not_folded():
 def test_the_file_grows_by_at_most_two_percent():
     def forward(self, x):
         tables = [torch.arange(64.0 * rows).view(rows, 64).sin() for rows in range(1, 9)]
-        return sum((x @ self.weight)[:, None] .mul(table).sum(1) for table in tables)
+        return sum((x @ self.weight)[:, None].mul(table).sum(1) for table in tables)
 
     model, all_calls = module(forward, weight=nn.Parameter(ramp(64, 64).sin())), calls((2, 64))
     stock = lower_stock(export(model, all_calls[0]), backend="portable")

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
-from harness import assert_file_matches, calls, export, kinds, pure, through_edge
 from executorch.exir import to_edge
+from harness import assert_file_matches, calls, export, kinds, pure, through_edge
 from parameterized import parameterized
 
 from unclone.fx_passes import MergeChains, RemoveBroadcasts, RemoveCopies, RemoveIdentities
@@ -89,8 +89,16 @@ def test_slices_of_dynamic_size(_, function, left):
         ("permutes", lambda x: x.permute(1, 0, 2).transpose(1, 2), {"permute": 1}),
         ("permutes_cancel", lambda x: x.permute(1, 2, 0).permute(2, 0, 1), {}),
         ("permute_moves_no_data", lambda x: x.view(6, 1, 4).transpose(0, 1), {"view": 1}),
-        ("permute_moves_data", lambda x: x.view(6, 1, 4).transpose(0, 2), {"view": 1, "permute": 1}),
-        ("same_shape_other_order", lambda x: x.view(2, 2, 6).transpose(0, 1), {"view": 1, "permute": 1}),
+        (
+            "permute_moves_data",
+            lambda x: x.view(6, 1, 4).transpose(0, 2),
+            {"view": 1, "permute": 1},
+        ),
+        (
+            "same_shape_other_order",
+            lambda x: x.view(2, 2, 6).transpose(0, 1),
+            {"view": 1, "permute": 1},
+        ),
     ]
 )
 def test_chains(_, function, left):
@@ -102,7 +110,12 @@ def test_chains(_, function, left):
     [
         ("expand", lambda x, row: x + row.expand(3, 4), "expand", 0),
         ("repeat", lambda x, row: x * row.repeat(3, 1), "repeat", 0),
-        ("full_like", lambda x, row: torch.where(x > row, x, torch.full_like(x, 2)), "full_like", 0),
+        (
+            "full_like",
+            lambda x, row: torch.where(x > row, x, torch.full_like(x, 2)),
+            "full_like",
+            0,
+        ),
         ("both_operands", lambda x, row: row.expand(3, 4) * row.sin().expand(3, 4), "expand", 1),
         ("tiles", lambda x, row: x + row[:, :2].repeat(3, 2), "repeat", 1),
         ("consumer_does_not_broadcast", lambda x, row: row.expand(3, 4).cumsum(0) + x, "expand", 1),
@@ -129,7 +142,7 @@ def test_a_broadcast_copy_stays_if_its_source_changes():
 
 def test_every_broadcasting_kernel_is_right_with_a_small_operand():
     """The rewrite sends kernels down broadcasting paths that the program did not take before."""
-    names = "add sub mul div maximum atan2 le eq".split()
+    names = ["add", "sub", "mul", "div", "maximum", "atan2", "le", "eq"]
     functions = [getattr(torch, name) for name in names]
     functions += [lambda a, b: torch.add(a, b, alpha=2), lambda a, b: torch.sub(a, b, alpha=2)]
     small = [(1, 1, 1), (4,), (3, 1), (2, 1, 4), (2, 3, 1), (1, 3, 4)]

@@ -26,7 +26,9 @@ class Block(nn.Module):
 
 def line(marker):
     lines, first = inspect.getsourcelines(Block)
-    return f"{__file__}:{first + next(i for i, t in enumerate(lines) if t.endswith(marker + chr(10)))}"
+    return (
+        f"{__file__}:{first + next(i for i, t in enumerate(lines) if t.endswith(marker + chr(10)))}"
+    )
 
 
 def program():
@@ -82,12 +84,18 @@ def test_the_inspector_finds_the_source(tmp_path):
         attended = nn.functional.scaled_dot_product_attention(x, x, x)
         return attended.clone().cumsum(0)
 
-    lowered = lower(export(module(forward), calls((2, 3, 4))[0]), backend="portable", generate_etrecord=True)
+    lowered = lower(
+        export(module(forward), calls((2, 3, 4))[0]), backend="portable", generate_etrecord=True
+    )
     lowered.manager.get_etrecord().save(str(tmp_path / "record.bin"))
-    loaded = Runtime.get().load_program(lowered.buffer, enable_etdump=True, debug_buffer_size=1 << 16)
+    loaded = Runtime.get().load_program(
+        lowered.buffer, enable_etdump=True, debug_buffer_size=1 << 16
+    )
     loaded.load_method("forward").execute(calls((2, 3, 4))[0])
     loaded.write_etdump_result_to_file(str(tmp_path / "dump.etdp"), str(tmp_path / "debug.bin"))
-    inspector = Inspector(etdump_path=str(tmp_path / "dump.etdp"), etrecord=str(tmp_path / "record.bin"))
+    inspector = Inspector(
+        etdump_path=str(tmp_path / "dump.etdp"), etrecord=str(tmp_path / "record.bin")
+    )
     traces = {
         event.name: "".join(filter(None, event.stack_traces.values()))
         for block in inspector.event_blocks

@@ -1,6 +1,7 @@
 """The kinds of model that people ship, on the real runtime."""
 
-import copy
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +38,9 @@ class Small(nn.Module):
 
 def assert_fused_like_stock(program, reference, all_calls):
     ours, stock = lower(program), lower_stock(program)
-    assert_matches_eager(ours, reference, all_calls)
+    # XNNPACK rounds scales in its own way, so stock's result is the closer reference.
+    assert_matches_eager(ours, reference, all_calls, rtol=0.02, atol=0.01)
+    assert_matches_eager(ours, Runner(stock.buffer), all_calls, rtol=1e-5, atol=1e-5)
     assert set(instructions(ours)) <= set(instructions(stock))
     mine, theirs = sum(xnnpack_nodes(ours), []), sum(xnnpack_nodes(stock), [])
     assert mine.count("XNNFullyConnected") == 2
@@ -87,9 +90,6 @@ def test_dict_keyword_and_plain_arguments():
 
 @parameterized.expand(BACKENDS)
 def test_weights_in_a_separate_file(backend):
-    import tempfile
-    from pathlib import Path
-
     model, all_calls = Small().eval(), calls((1, 3, 4, 4))
     config = ExecutorchBackendConfig(external_constants=True)
     program = export(model, all_calls[0])
@@ -142,13 +142,24 @@ def test_methods_share_state_also_where_one_only_reads_it(backend):
     assert lowered.report.stats.bytes_copied <= 8 * 4 * 4 + 16
 
 
-def test_methods_that_disagree_on_a_buffer_are_refused():
-    def counter(size):
-        model = module(lambda self, x: self.count.add_(x).sum(), count=torch.zeros(size))
-        return export(model, (torch.ones(size),))
+COUNT = torch.zeros(2)
 
-    with pytest.raises(UncloneError, match="disagree on its shape"):
-        lower({"small": counter(2), "large": counter(3)})
+
+@parameterized.expand(
+    [
+        ("count", torch.zeros(3), "differ in shape"),
+        ("count", torch.ones(2), "start from different values"),
+        ("total", COUNT, "are one tensor"),
+    ]
+)
+def test_methods_that_disagree_on_their_state_are_refused(name, tensor, message):
+    def counter(name, tensor):
+        model = module(lambda self, x: getattr(self, name).add_(x).sum())
+        model.register_buffer(name, tensor)
+        return torch.export.export(model, (torch.ones(()),))
+
+    with pytest.raises(UncloneError, match=message):
+        lower({"first": counter("count", COUNT), "second": counter(name, tensor)})
 
 
 def llama_attention(self, query, key, position):
@@ -175,7 +186,11 @@ def llama_updates_a_copy(self, query, key, position):
 @parameterized.expand(
     [
         (f"{forward.__name__}_{backend}", forward, backend, copies)
-        for forward, copies in [(llama_attention, 0), (llama_reads_the_old_cache, 0), (llama_updates_a_copy, 1)]
+        for forward, copies in [
+            (llama_attention, 0),
+            (llama_reads_the_old_cache, 0),
+            (llama_updates_a_copy, 1),
+        ]
         for backend in BACKENDS
     ]
 )
@@ -184,5 +199,5 @@ def test_executorchs_own_attention_and_cache_operators(_, forward, backend, copi
 
     model = module(forward, cache=ramp(1, 8, 2, 4).sin())
     all_calls = [(*qk, torch.tensor([n])) for n, qk in enumerate(calls((1, 1, 2, 4), (1, 1, 2, 4)))]
-    found = instructions(checked(copy.deepcopy(model), all_calls, backend=backend))
-    assert found.count("_clone_dim_order") + found.count("copy_") == copies
+    lowered = checked(model, all_calls, backend=backend)
+    assert lowered.report.stats.bytes_copied // model.cache.nbytes == copies

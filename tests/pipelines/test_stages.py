@@ -7,13 +7,29 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.test.op_partitioner_demo import AddMulPartitionerDemo
-from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.pass_base import ExportPass
-from harness import BACKENDS, assert_file_matches, calls, checked, export, instructions, module, ramp
+from executorch.exir.passes import MemoryPlanningPass
+from harness import (
+    BACKENDS,
+    assert_file_matches,
+    calls,
+    checked,
+    export,
+    instructions,
+    module,
+    ramp,
+)
 from parameterized import parameterized
 from torch import nn
 
-from unclone.backends import ArenaPlanner, CopyAwarePartitioner, JoinPartitions, UncloneError, lower, pte
+from unclone.backends import (
+    ArenaPlanner,
+    CopyAwarePartitioner,
+    JoinPartitions,
+    UncloneError,
+    lower,
+    pte,
+)
 from unclone.fx_passes import RemoveCopies, prepare
 
 
@@ -44,7 +60,7 @@ def test_every_combination(prepared, passes, partitioner, planner):
     planning = ArenaPlanner() if planner else MemoryPlanningPass()
     manager = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
     assert_file_matches(manager.buffer, decoder(), CALLS)
-    assert ("index_put_" in instructions(manager)) == planner
+    assert ("index_put_" in instructions(manager)) == (planner and prepared)
     assert ("full_like" in instructions(manager)) == (not prepared and not passes)
 
 

@@ -1,0 +1,78 @@
+"""Respells what `to_edge` would refuse, or would fix to the example's size."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from unclone.fx_passes import indexing, ops, regions, shapes
+from unclone.fx_passes.builder import aten
+from unclone.fx_passes.rewriter import Rewriter
+
+_SCALAR_READS = ("item", "_local_scalar_dense")
+_SCALARS = (*torch.types.py_sym_types, int, float, type(None))
+
+
+def make_traceable(rewriter: Rewriter) -> None:
+    if rewriter.edge or rewriter.observes_strides:
+        return
+    for node in rewriter.calls("select"):
+        _select_by_tensor(rewriter, node)
+    for node in rewriter.calls("split", "split_with_sizes", "chunk"):
+        if not shapes.is_static(shapes.value(ops.first(node))):
+            split_into_slices(rewriter, node, "a split would fix its dynamic size")
+    for node in rewriter.calls("scan", "map_impl"):
+        _loop_over_contiguous(rewriter, node)
+    for node in rewriter.calls(*_SCALAR_READS):
+        _drop_idle_checks(rewriter, node)
+
+
+def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
+    """`to_edge` cannot trace a `select` whose run-time index may be negative."""
+    base, dim, index = ops.arguments(node).values()
+    if not isinstance(index, Node) or statically_known_true(shapes.scalar(index) >= 0):
+        return
+    build = rewriter.before(node)
+    position = indexing.as_index(build, regions.index_source(index))
+    position = indexing.from_start(build, position, build.size(base, dim))
+    part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
+    rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")
+
+
+def split_into_slices(rewriter: Rewriter, node: Node, reason: str) -> None:
+    source, dim = ops.first(node), ops.arguments(node)["dim"]
+    sizes = [piece.shape[dim] for piece in node.meta["val"]]
+    if not all(isinstance(size, int) for size in sizes) or not rewriter.stays_valid(source, node):
+        return
+    for piece in list(node.users):
+        position = piece.args[1]
+        assert isinstance(position, int)
+        start = sum(sizes[:position])
+        build = rewriter.before(piece)
+        part = build(aten.slice.Tensor, source, dim, start, start + sizes[position])
+        rewriter.replace(piece, part, "rewritten", reason)
+
+
+def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
+    """The runtime takes each step's slice with a kernel that knows one dim order."""
+    for sequence in ops.nodes_in(loop.args[2 if ops.kind(loop) == "scan" else 1]):
+        if not shapes.is_contiguous(shapes.value(sequence)):
+            build = rewriter.before(loop)
+            packed = build(aten.clone.default, sequence, memory_format=torch.contiguous_format)
+            loop.replace_input_with(sequence, packed)
+
+
+def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:
+    """Once an index is used as a tensor, its scalar feeds only checks, and not all can be traced."""
+    reached, pending = set(), [scalar]
+    while pending:
+        for user in pending.pop().users:
+            if user.op == "output" or not isinstance(user.meta.get("val"), _SCALARS):
+                return
+            if user not in reached:
+                reached.add(user)
+                pending.append(user)
+    for node in sorted(reached, reverse=True):
+        rewriter.graph.erase_node(node)
+    rewriter.graph.erase_node(scalar)

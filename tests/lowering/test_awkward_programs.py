@@ -1,0 +1,68 @@
+"""Programs that stock ExecuTorch refuses, fails to run, or fixes to the example's size."""
+
+import torch
+from harness import CL, calls, checked, module, pure
+from parameterized import parameterized
+from torch._higher_order_ops.scan import scan
+
+
+def nhwc(*shape):
+    return [(x.contiguous(memory_format=CL),) for (x,) in calls(shape)]
+
+
+def with_position(all_calls):
+    return [(*given, torch.tensor(k)) for given, k in zip(all_calls, (1, -1, 0), strict=True)]
+
+
+def diagonal(x):
+    x.diagonal(0, 2, 1).add_(1)
+    return x * 2
+
+
+def put(x, k):
+    x = x.clone()
+    x[k] = 1.5
+    return x
+
+
+def mixed_layouts(y):
+    return torch.ones(3, 3, 1, 4).cumsum(0).mul_(y.tanh()).add_(y) * y.contiguous()
+
+
+def put_in_cond(x, k):
+    return torch.cond(k > 0, lambda t: put(t, k), lambda t: t * 2, (x,))
+
+
+def scan_rows(x):
+    return scan(lambda c, r: (c + r, r.sum()), torch.ones(2, 4, 2), x)
+
+
+@parameterized.expand(
+    [
+        ("diagonal_of_channels_last", diagonal, nhwc(2, 4, 4, 8)),
+        ("run_time_index_of_channels_last", put, with_position(nhwc(2, 2, 4, 4))),
+        ("run_time_index_in_cond", put_in_cond, with_position(calls((4, 4)))),
+        ("channels_last_of_height_one", mixed_layouts, nhwc(3, 3, 1, 4)),
+        ("scan_over_channels_last", scan_rows, nhwc(4, 2, 4, 2)),
+    ]
+)
+def test_static(_, function, all_calls):
+    checked(pure(function), all_calls)
+
+
+@parameterized.expand(
+    [
+        ("chunk", lambda x: x.chunk(2, 1)[1] * 2),
+        ("square_at_the_example", lambda x: x[1:].t().contiguous().t().clone()),
+    ]
+)
+def test_stays_dynamic(_, function):
+    all_calls = [calls((rows, 4))[0] for rows in (5, 3, 9)]
+    checked(pure(function), all_calls, [{0: torch.export.Dim("rows", min=3, max=9)}])
+
+
+def test_a_linear_inside_cond():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda t: self.linear(t), lambda t: t.clone(), (x,))
+
+    checked(module(forward, linear=torch.nn.Linear(4, 4)), calls((4, 4), count=6))
