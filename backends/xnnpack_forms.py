@@ -1,4 +1,4 @@
-"""Rewrites cheap operators into the equal forms that XNNPACK takes, so that they split no delegate."""
+"""Gives cheap operators the equal forms that XNNPACK takes, so that they split no delegate."""
 
 from __future__ import annotations
 

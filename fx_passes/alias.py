@@ -138,7 +138,7 @@ class AliasAnalysis:
         return next(later, None)
 
     def why_not_share(self, copy: Node, source: Node) -> Refusal | None:
-        """Why `copy`, which holds `source`'s data, needs storage of its own. None if it does not."""
+        """Why `copy`, which holds `source`'s data, needs storage of its own, if it does."""
         ours, theirs = self._storage[copy], self._storage[source]
         if ours is theirs:
             return None

@@ -1,4 +1,4 @@
-"""Computes at export time what depends on constants alone, within a budget for the file's growth."""
+"""Computes at export time what depends on constants alone, within a budget of file size."""
 
 from __future__ import annotations
 

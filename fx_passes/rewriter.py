@@ -122,7 +122,7 @@ class Rewriter:
         return build.cast(source, dtype)
 
     def keeps_layouts(self, node: Node, source: Node) -> bool:
-        """Whether every later value keeps its layout with `source` for `node`. Updates them if so."""
+        """Whether every later value keeps its layout with `source` for `node`. Updates them."""
         relaid = self._relaid(node, source)
         for user, fake in (relaid or {}).items():
             user.meta["val"] = fake

@@ -64,7 +64,7 @@ def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
 
 
 def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:
-    """Once an index is used as a tensor, its scalar feeds only checks, and not all can be traced."""
+    """Once an index is used as a tensor, its scalar feeds only checks, some untraceable."""
     reached, pending = set(), [scalar]
     while pending:
         for user in pending.pop().users:

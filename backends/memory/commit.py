@@ -94,7 +94,7 @@ class _Writer:
             )
 
     def _put_in_place(self, step: Step, in_place: bool) -> None:
-        """Even with a clone before it, this beats `index_put.out`, which goes element by element."""
+        """Even after a clone, this beats `index_put.out`, which goes element by element."""
         node, add = step.node, Inserter(step.node)
         base, indices, values, accumulate, out = ops.arguments(node).values()
         if not in_place:

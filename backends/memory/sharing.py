@@ -134,7 +134,7 @@ class Sharing:
                 self._merge(donor, value, 0)
 
     def _merge(self, base: Value, value: Value, offset: int) -> Refusal | None:
-        """Put `value` at `offset` from `base`, with all that shares its storage, if that is safe."""
+        """Put `value` at `offset` from `base`, with all that shares its storage, if safe."""
         kept, moved = self.storage[base], self.storage[value]
         shift = self.offset[base] + offset - self.offset[value]
         if kept is moved:

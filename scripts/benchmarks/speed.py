@@ -1,4 +1,4 @@
-"""Latency, copies, memory and lowering time on real models, beside stock, ONNX Runtime and eager."""
+"""Latency, copies, memory and lowering time, beside stock, ONNX Runtime and eager."""
 
 from __future__ import annotations
 
@@ -29,14 +29,16 @@ from unclone.backends.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
 HEADLINE = ("minilm", "dinov2", "whisper", "smollm2-6")
-THREADS = (1, 2)
+_STOCK = ("stock", "stock, reinplace")
 _DECODER_CALLS = 96
 _MB = 1e6
 
 Call = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
 
 
-def _lower_all(name: str, workload: Workload, folder: Path) -> dict[str, dict[str, Any]]:
+def _lower_all(
+    name: str, workload: Workload, folder: Path, without: list[str]
+) -> dict[str, dict[str, Any]]:
     """Write each contender's file, and return what is known of it so far."""
     program = workload.export()
     jobs: dict[str, Callable[[], Any]] = {
@@ -50,6 +52,8 @@ def _lower_all(name: str, workload: Workload, folder: Path) -> dict[str, dict[st
             jobs["unclone, custom ops"] = partial(lower, custom.export())
     facts = {}
     for position, (contender, job) in enumerate(jobs.items()):
+        if contender in without:
+            continue
         gc.collect()
         start = time.perf_counter()
         buffer = job().buffer
@@ -64,7 +68,8 @@ def _lower_all(name: str, workload: Workload, folder: Path) -> dict[str, dict[st
             "file MB": f"{stats.file_size / _MB:.1f}",
             "lowering s": f"{seconds:.1f}",
         }
-    if not workload.stateful and not workload.quantized and name not in CNNS:
+    is_encoder = not (workload.stateful or workload.quantized or name in CNNS)
+    if is_encoder and "ONNX Runtime" not in without:
         path = folder / "model.onnx"
         torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False)
         facts["ONNX Runtime"] = {"path": path}
@@ -95,7 +100,11 @@ def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
             error = (call(workload.inputs(step)) - expected).abs().max() / expected.abs().max()
             worst[name] = max(worst[name], error.nan_to_num(1.0).item())
     # Rounding can flip a quantization step, which later layers magnify.
-    limit = max(1.5 * worst["stock"], 0.02) if workload.quantized else 1e-3
+    limit = (
+        max(0.02, *(1.5 * worst[name] for name in _STOCK if name in worst))
+        if workload.quantized
+        else 1e-3
+    )
     if worst["unclone"] > limit:
         sys.exit(f"The result differs from eager by {worst['unclone']:.1e} of its largest value.")
     return worst
@@ -107,17 +116,17 @@ def _peak(path: Path, inputs: Path) -> str:
     return f"{int(output.split()[-1]) / _MB:.0f}"
 
 
-def measure(name: str, rounds: int, folder: Path) -> dict[int, float]:
+def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, float]:
     """Print one model's table, and return our speed-up over stock by thread count."""
     workload = WORKLOADS[name]()
-    facts = _lower_all(name, workload, folder)
+    facts = _lower_all(name, workload, folder, options.without)
     paths = {contender: known.pop("path") for contender, known in facts.items()}
     torch.save(workload.inputs(0), folder / "inputs.pt")
     # Spread over the cache, since the custom attention reads only as far as the position.
     inputs = [workload.inputs(16 + 32 * (13 * step % 32)) for step in range(32)]
     rows = {contender: {name: contender} for contender in (*facts, "eager")}
     speedups = {}
-    for threads in THREADS:
+    for threads in options.threads:
         set_threads(threads)
         with torch.no_grad():
             calls = {contender: _load(path, threads) for contender, path in paths.items()}
@@ -128,8 +137,8 @@ def measure(name: str, rounds: int, folder: Path) -> dict[int, float]:
                 contender: partial(lambda call, step: call(inputs[step % len(inputs)]), call)
                 for contender, call in calls.items()
             }
-            seconds = interleaved(timed, rounds)
-        stock = min(seconds["stock"], seconds.get("stock, reinplace", seconds["stock"]))
+            seconds = interleaved(timed, options.rounds)
+        stock = min(seconds[contender] for contender in _STOCK if contender in seconds)
         for contender, taken in seconds.items():
             rows[contender][f"ms, {threads} thr"] = f"{taken * 1e3:.1f} ({stock / taken:.2f}×)"
         speedups[threads] = stock / seconds["unclone"]
@@ -144,6 +153,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of: {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--without", action="append", default=[], help="a contender to leave out")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - WORKLOADS.keys():
         parser.error(f"unknown model: {', '.join(sorted(unknown))}")
@@ -154,8 +165,8 @@ def main() -> None:
     speedups = []
     for name in arguments.models or HEADLINE:
         with tempfile.TemporaryDirectory() as folder:
-            speedups.append(measure(name, arguments.rounds, Path(folder)))
-    for threads in THREADS:
+            speedups.append(measure(name, arguments, Path(folder)))
+    for threads in arguments.threads:
         mean = statistics.geometric_mean(speedup[threads] for speedup in speedups)
         print(f"Geometric mean over stock at {threads} threads: {mean:.2f}×")
 

@@ -215,10 +215,20 @@ def test_unread_pooling_indices_take_little_room():
     ]
 
 
-ALONE = "cond_results_overlap cond_returns_operand_clone scan_emits_old_carry nonzero_initial_state streaming_conv dynamic_clone_chain ring_buffer cl_clone_changes input_cache_put"
+ALONE = [
+    "cond_results_overlap",
+    "cond_returns_operand_clone",
+    "scan_emits_old_carry",
+    "nonzero_initial_state",
+    "streaming_conv",
+    "dynamic_clone_chain",
+    "ring_buffer",
+    "cl_clone_changes",
+    "input_cache_put",
+]
 
 
-@parameterized.expand(ALONE.split())
+@parameterized.expand(ALONE)
 def test_alone_it_is_right_and_no_larger_than_stock(name):
     make_module, make_inputs, dynamic = CASES[name]
     all_calls = [make_inputs(step) for step in range(4)]

@@ -18,9 +18,17 @@ RULES = [
     ("slice", lambda x: torch.slice_copy(x, 1, -4, 9), lambda x: torch.slice_copy(x, 1, 0, 4, 2)),
     ("narrow", lambda x: x.narrow_copy(0, 0, 3), lambda x: x.narrow_copy(0, 1, 2)),
     ("squeeze", lambda x: x.squeeze(0), lambda x: x[:1].squeeze(0)),
-    ("_to_copy", lambda x: torch.ops.aten._to_copy(x), lambda x: torch.ops.aten._to_copy(x, dtype=torch.float64)),
+    (
+        "_to_copy",
+        lambda x: torch.ops.aten._to_copy(x),
+        lambda x: torch.ops.aten._to_copy(x, dtype=torch.float64),
+    ),
     ("dropout", lambda x: F.dropout(x, 0.5, False), lambda x: F.dropout(x, 1.0, True)),
-    ("slice_scatter", lambda x: x.abs().slice_scatter(x, 0), lambda x: x.slice_scatter(x[:1], 0, 2)),
+    (
+        "slice_scatter",
+        lambda x: x.abs().slice_scatter(x, 0),
+        lambda x: x.slice_scatter(x[:1], 0, 2),
+    ),
     ("copy", lambda x: torch.ops.aten.copy(x.abs(), x), lambda x: torch.ops.aten.copy(x, x[0])),
     ("permute", lambda x: x.permute(-2, 1), lambda x: x[:, :3].permute(1, 0)),
     ("transpose", lambda x: x.transpose(1, -1), lambda x: x[:, :3].transpose(0, 1)),
@@ -29,9 +37,21 @@ RULES = [
     ("roll", lambda x: x.roll(0, 1), lambda x: x.roll(1, 1)),
     ("cat", lambda x: torch.cat([x]), lambda x: torch.cat([x, x])),
     ("pad", lambda x: F.pad(x, (0, 0)), lambda x: F.pad(x, (1, -1))),
-    ("constant_pad_nd", lambda x: torch.constant_pad_nd(x, (0, 0)), lambda x: torch.constant_pad_nd(x, (-1, 1))),
-    ("index_select", lambda x: x.index_select(0, torch.arange(3)), lambda x: x.index_select(0, 2 - torch.arange(3))),
-    ("where", lambda x: torch.where(TRUE, x, x.abs()), lambda x: torch.where(torch.arange(4) > 0, x, x.abs())),
+    (
+        "constant_pad_nd",
+        lambda x: torch.constant_pad_nd(x, (0, 0)),
+        lambda x: torch.constant_pad_nd(x, (-1, 1)),
+    ),
+    (
+        "index_select",
+        lambda x: x.index_select(0, torch.arange(3)),
+        lambda x: x.index_select(0, 2 - torch.arange(3)),
+    ),
+    (
+        "where",
+        lambda x: torch.where(TRUE, x, x.abs()),
+        lambda x: torch.where(torch.arange(4) > 0, x, x.abs()),
+    ),
     ("masked_fill", lambda x: x.masked_fill(~TRUE, 2), lambda x: x.masked_fill(TRUE, 2)),
     ("mul", lambda x: torch.ones(4) * x, lambda x: torch.ones(2, 3, 4) * x),
     ("div", lambda x: x / 1, lambda x: torch.div(x, 1, rounding_mode="trunc")),
@@ -39,8 +59,12 @@ RULES = [
     ("add", lambda x: x + -0.0, lambda x: x + 0.0),
     ("sub", lambda x: x - 0, lambda x: x - -0.0),
     ("bitwise_and", lambda x: ((x > 0) & TRUE).float(), lambda x: ((x > 0).int() * 2 & 1).float()),
-    ("logical_or", lambda x: (x > 0).logical_or(~TRUE).float(), lambda x: (x > 0).logical_or(TRUE).float()),
-]  # fmt: skip
+    (
+        "logical_or",
+        lambda x: (x > 0).logical_or(~TRUE).float(),
+        lambda x: (x > 0).logical_or(TRUE).float(),
+    ),
+]
 
 
 @parameterized.expand(
