@@ -18,6 +18,9 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_package(executorch 1.6 REQUIRED CONFIG HINTS "${wheel}/share/cmake")
 
+# The list has every backend in the wheel, and CUDA's needs NVIDIA's libraries.
+list(FILTER EXECUTORCH_LIBRARIES EXCLUDE REGEX "(backend|extension)_(cuda|openvino|qnn)")
+
 add_executable(donate main.cpp)
 
 # The wheel defines targets such as executorch::runtime only from CMake 3.28.
