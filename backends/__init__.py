@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from unclone.backends.lowering import Lowered, lower
     from unclone.backends.memory.planner import ArenaPlanner
     from unclone.backends.partitioner import CopyAwarePartitioner
-    from unclone.backends.recipe import export_recipe
+    from unclone.backends.recipe import check_export, export_recipe
     from unclone.backends.report import Report
     from unclone.backends.runner import Runner
     from unclone.backends.xnnpack_forms import JoinPartitions
@@ -29,6 +29,7 @@ __all__ = [
     "Report",
     "Runner",
     "UncloneError",
+    "check_export",
     "export_recipe",
     "lower",
 ]
@@ -43,6 +44,7 @@ _MODULES = {
     "Lowered": "lowering",
     "Report": "report",
     "Runner": "runner",
+    "check_export": "recipe",
     "export_recipe": "recipe",
     "lower": "lowering",
 }

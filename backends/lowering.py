@@ -18,20 +18,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import TreeSpec
 
-from unclone.backends import checker, donation, refusals
-from unclone.backends.method_planner import MethodPlanner, planners_for
-from unclone.backends.partitioner import CopyAwarePartitioner
-from unclone.backends.reference import operator_namespaces
+from unclone.backends import donation, refusals
+from unclone.backends.method_planner import MethodPlanner
+from unclone.backends.pipeline import Pipeline, check, default_partitioners, for_method
 from unclone.backends.report import Donation, Report
-from unclone.backends.runner import load_kernels
 from unclone.backends.stats import inspect_pte
-from unclone.backends.xnnpack_forms import JoinPartitions
-from unclone.fx_passes import compat, passes, values, versions
+from unclone.fx_passes import compat, passes, versions
 from unclone.fx_passes.errors import DonationWarning, UncloneError
-from unclone.fx_passes.preparation import functional_methods, rewrite_method
-from unclone.fx_passes.rewriter import Options
-
-BACKENDS = ("xnnpack", "portable")
+from unclone.fx_passes.preparation import functional_methods
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +67,7 @@ def lower(
     `partitioners` replace the backend's own. `transform_passes` run before ours.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
-    if backend not in BACKENDS:
-        raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
+    own_partitioners = default_partitioners(backend)
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     if not programs:
         raise UncloneError("There is nothing to lower: the dict of programs is empty.")
@@ -84,83 +77,42 @@ def lower(
     donated = donation.resolve(programs, donate)
     dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
     announce = progress or (lambda _: None)
-    namespaces = set().union(*(operator_namespaces(p.graph_module) for p in programs.values()))
-    load_kernels(namespaces)
-    config = backend_config or ExecutorchBackendConfig()
-    # Weights in a separate file can be swapped, so nothing may be computed from them here.
-    options = Options(exact, values.LITERALS) if config.external_constants else Options(exact)
 
     announce("Rewriting updates and attention")
     with refusals.explained("making the program functional"):
         methods = functional_methods(programs)
-    planners = planners_for(methods, config, donated)
-    for name, method in methods.items():
-        rewrite_method(method, planners[name].record, options)
+    pipeline = Pipeline(methods, backend_config or ExecutorchBackendConfig(), donated, exact)
 
     announce("Removing copies and partitioning")
+    given = own_partitioners if partitioners is None else partitioners
+    chosen = {name: for_method(given, name) for name in methods}
     edge_passes = {
-        name: [
-            *_for_method(transform_passes, name),
-            *_edge_passes(planner, options, backend == "xnnpack" and partitioners is None),
-        ]
-        for name, planner in planners.items()
+        name: for_method(transform_passes, name) + pipeline.edge_passes(name, chosen[name])
+        for name in methods
     }
-    if partitioners is None:
-        partitioners = [CopyAwarePartitioner()] if backend == "xnnpack" else []
     with refusals.explained("lowering to Edge"):
         edge = to_edge_transform_and_lower(
             methods,
             transform_passes=edge_passes,
-            partitioner={name: _for_method(partitioners, name) for name in methods},
+            partitioner=chosen,
             constant_methods=constant_methods,
             compile_config=copy.deepcopy(compile_config),
             generate_etrecord=generate_etrecord,
         )
 
     announce("Planning memory")
-    ours = all(planner.is_ours for planner in planners.values())
-    config = dataclasses.replace(
-        config,
-        memory_planning_pass=planners,
-        # Our planner does both, and asks first whether it is safe.
-        remove_view_copy=config.remove_view_copy and not ours,
-        run_reinplace_pass=config.run_reinplace_pass and not ours,
-        # torchao's operators have no kernels until they are fused.
-        do_quant_fusion_and_const_prop=config.do_quant_fusion_and_const_prop
-        or "torchao" in namespaces,
-    )
     with refusals.explained("emitting the program"):
-        manager = edge.to_executorch(config)
+        manager = edge.to_executorch(pipeline.config)
 
     announce("Checking")
     refusals.refuse_lost_dynamism(dynamic)
-    _check(manager.buffer, planners)
-    report = _report(backend, manager, planners, donated)
+    check(manager.buffer, pipeline.planners)
+    report = _report(backend, manager, pipeline.planners, donated)
     _tell_of_unusable(report.donations, strict_donation)
     signatures = {
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
     }
     return Lowered(manager.buffer, report, manager, signatures)
-
-
-def _for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) -> list[Any]:
-    return list(given.get(name, ()) if isinstance(given, Mapping) else given)
-
-
-def _edge_passes(planner: MethodPlanner, options: Options, xnnpack: bool) -> list[passes.CopyPass]:
-    kinds = [passes.RemoveCopies, JoinPartitions] if xnnpack else [passes.RemoveCopies]
-    chosen = [kind(record=planner.record) for kind in kinds]
-    for one in chosen:
-        one.options = dataclasses.replace(options, growth=one.growth)
-    return chosen
-
-
-def _check(buffer: bytes, planners: Mapping[str, MethodPlanner]) -> None:
-    refusals.refuse_missing_kernels(buffer)
-    intents = {name: planner.intent for name, planner in planners.items() if planner.intent}
-    if findings := checker.check(buffer, intents):
-        listed = "\n".join(f"  {finding}" for finding in findings[:5])
-        raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")
 
 
 def _report(

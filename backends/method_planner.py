@@ -21,6 +21,9 @@ from unclone.fx_passes.record import Record
 
 
 class MethodPlanner:
+    # `to_executorch` sets this from its config.
+    enable_non_cpu_memory_planning = False
+
     def __init__(
         self, planner: Any, program: ExportedProgram, donated: list[int], last: bool
     ) -> None:
@@ -44,10 +47,12 @@ class MethodPlanner:
         self.intent = checker.capture_intent(module, signature, donated)
 
     def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
+        self._planner.enable_non_cpu_memory_planning = self.enable_non_cpu_memory_planning
         if self.is_ours:
-            return self._planner.plan_method(module, signature, self._method)
-        self._observe(module, signature, [])
-        keep_initial_state(module, signature, store_zeros=False)
+            self._planner.expect(self._method)
+        else:
+            self._observe(module, signature, [])
+            keep_initial_state(module, signature, store_zeros=False)
         return self._planner.run(module, signature)
 
     def run_multimethod(self) -> None:

@@ -5,12 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from unclone.backends.runner import load_kernels
-
-# isort: split
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig
@@ -18,19 +15,15 @@ from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPa
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.export import ExportRecipe, LoweringRecipe, QuantizationRecipe, StageType
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from unclone.backends import refusals
 from unclone.backends.copy_config import CopyConfig
-from unclone.backends.lowering import BACKENDS, _check, _edge_passes, _for_method
-from unclone.backends.method_planner import MethodPlanner, planners_for
 from unclone.backends.partitioner import CopyAwarePartitioner
-from unclone.backends.reference import operator_namespaces
-from unclone.fx_passes import passes, state, values
+from unclone.backends.pipeline import Pipeline, check, default_partitioners, for_method
+from unclone.fx_passes import passes, preparation, state
 from unclone.fx_passes.errors import UncloneError
-from unclone.fx_passes.rewriter import Options
 
 _NEEDED_STAGES = (StageType.TORCH_EXPORT, StageType.TO_EDGE_TRANSFORM_AND_LOWER)
 
@@ -50,13 +43,11 @@ def export_recipe(
     A recipe has no hook that sees the finished file, so the checker does not run by itself.
     Call `check_export` afterwards.
     """
-    if backend not in BACKENDS:
-        raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
+    own = default_partitioners(backend)
     if base is None:
         base = ExportRecipe()
     _require_usable(base)
     lowering = base.lowering_recipe or LoweringRecipe()
-    own = [CopyAwarePartitioner()] if backend == "xnnpack" else []
     partitioners = _made_copy_aware(lowering.partitioners) if lowering.partitioners else own
     hooks = _Hooks(
         base.executorch_backend_config or ExecutorchBackendConfig(),
@@ -87,7 +78,7 @@ def check_export(recipe: ExportRecipe, buffer: bytes) -> None:
     planners = config.memory_planning_pass
     if not planners or not all(planner.intent for planner in planners.values()):
         raise UncloneError("This recipe has no finished export to check.")
-    _check(buffer, planners)
+    check(buffer, planners)
 
 
 def _require_usable(base: object) -> None:
@@ -187,11 +178,8 @@ class _Hooks:
         self._their_passes = their_passes
         self._partitioners = partitioners
         self.folds = _FoldWatch()
-        self._planners: dict[str, MethodPlanner] = {}
-        self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": self._planners})
-        # Weights in a separate file can be swapped, so nothing may be computed from them here.
-        external = config.external_constants
-        self._options = Options(exact, values.LITERALS) if external else Options(exact)
+        self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": {}})
+        self._exact = exact
         self._collected: dict[str, ExportedProgram] = {}
         self._prepared: dict[str, ExportedProgram] = {}
 
@@ -220,9 +208,7 @@ class _Hooks:
                 "Give `export` a module, such as `program.module()`, or call `lower`. "
                 "Put your own passes in the recipe that you give to `export_recipe`."
             )
-        partitioners = _for_method(self._partitioners, name)
-        joins = {isinstance(one, CopyAwarePartitioner) for one in partitioners} == {True}
-        ours = _edge_passes(self._planners[name], self._options, joins)
+        ours = self._pipeline.edge_passes(name, for_method(self._partitioners, name))
         return [*self._their_edge_passes(name, program), *ours]
 
     def _their_edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
@@ -230,51 +216,11 @@ class _Hooks:
         return [one for given in made for one in _as_list(given)]
 
     def _prepare(self, methods: dict[str, ExportedProgram]) -> None:
-        signatures = [method.graph_signature for method in methods.values()]
-        updated = {name for one in signatures for name in one.buffers_to_mutate.values()}
-        self.folds.refuse_folded(updated)
-        _require_one_name_per_state(methods, updated)
-        for method in methods.values():
-            state.declare_state(method, updated)
-        namespaces = set().union(*(operator_namespaces(m.graph_module) for m in methods.values()))
-        load_kernels(namespaces)
-
-        theirs = self._their_config
-        self._planners.clear()
-        self._planners.update(planners_for(methods, theirs, {name: [] for name in methods}))
-        for name, method in methods.items():
-            record = self._planners[name].record
-            passes.run_rewrites(method, passes.BEFORE_DECOMPOSITION, record, self._options)
-
-        # Our planner does both, and asks first whether it is safe.
-        ours = all(planner.is_ours for planner in self._planners.values())
-        self.config.remove_view_copy = theirs.remove_view_copy and not ours
-        self.config.run_reinplace_pass = theirs.run_reinplace_pass and not ours
-        # torchao's operators have no kernels until they are fused.
-        fuses = theirs.do_quant_fusion_and_const_prop or "torchao" in namespaces
-        self.config.do_quant_fusion_and_const_prop = fuses
-
-
-def _require_one_name_per_state(methods: Mapping[str, ExportedProgram], updated: set[str]) -> None:
-    """Modules share a buffer by holding the same tensor, but methods by using the same name."""
-    buffers = [
-        (method, str(spec.target), values.stored_tensor(program, spec))
-        for method, program in methods.items()
-        for spec in program.graph_signature.input_specs
-        if spec.kind == InputKind.BUFFER
-    ]
-    states = [buffer for buffer in buffers if buffer[1] in updated and buffer[2].numel()]
-    for (method, name, tensor), (other_method, other_name, other) in itertools.product(
-        states, buffers
-    ):
-        same_tensor = tensor.data_ptr() == other.data_ptr()
-        if method != other_method and same_tensor != (name == other_name):
-            relation = "one tensor" if same_tensor else "different tensors"
-            raise UncloneError(
-                f"The buffers {name!r} of {method} and {other_name!r} of {other_method} are "
-                f"{relation}, but methods share state by name. Give shared state the same "
-                "attribute path in each module, and other state different ones."
-            )
+        self.folds.refuse_folded(preparation.updated_buffers(methods))
+        preparation.share_state(methods)
+        undonated: dict[str, list[int]] = {name: [] for name in methods}
+        self._pipeline = Pipeline(methods, self._their_config, undonated, self._exact)
+        vars(self.config).update(vars(self._pipeline.config))
 
 
 class _RunManager(ExportedProgramPassBase):

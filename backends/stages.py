@@ -37,8 +37,10 @@ def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
         for operand in node.all_input_nodes:
             if operand.op != "placeholder":
                 link(operand, node)
-    for reader, update in _reads_of_old_values(graph):
-        if not _reaches(feeds, leader.get(update, update), leader.get(reader, reader)):
+    # A read that comes first cannot depend on the update, so only the others need a search.
+    for reader, update in sorted(_reads_of_old_values(graph), key=lambda pair: pair[0] > pair[1]):
+        units = leader.get(update, update), leader.get(reader, reader)
+        if reader < update or not _reaches(feeds, *units):
             link(reader, update)
 
     def gap(earlier: Node, later: Node) -> int:

@@ -45,7 +45,7 @@ class _Storage:
 def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Node]:
     """Each mutated placeholder, with the value that it takes at the end of the call."""
     placeholders = {
-        spec.target if spec.kind != InputKind.USER_INPUT else spec.arg.name: node
+        (spec.target, False) if spec.target else (spec.arg.name, True): node
         for spec, node in zip(
             signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
         )
@@ -53,9 +53,9 @@ def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Nod
     results = graph.output_node().args[0]
     assert isinstance(results, (list, tuple))
     return {
-        placeholders[spec.target]: result
+        placeholders[spec.target, spec.kind == OutputKind.USER_INPUT_MUTATION]: result
         for spec, result in zip(signature.output_specs, results, strict=True)
-        if spec.kind in _MUTATIONS and spec.target in placeholders and isinstance(result, Node)
+        if spec.kind in _MUTATIONS and isinstance(result, Node)
     }
 
 

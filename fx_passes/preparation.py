@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import overload
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
 
 from unclone.fx_passes import passes, state
 from unclone.fx_passes.errors import UncloneError
@@ -55,16 +56,24 @@ def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, Exp
                 "This program has already been through `to_edge`. "
                 "Pass the result of torch.export.export."
             )
-    methods = {name: state.functionalize(program) for name, program in programs.items()}
-    updated = {
-        buffer
-        for method in methods.values()
-        for buffer in method.graph_signature.buffers_to_mutate.values()
+    inputs = {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
+    methods = {name: state.functionalize(program, inputs) for name, program in programs.items()}
+    share_state(methods)
+    return methods
+
+
+def updated_buffers(methods: Mapping[str, ExportedProgram]) -> set[str]:
+    return {
+        name for one in methods.values() for name in one.graph_signature.buffers_to_mutate.values()
     }
-    _require_one_name_per_state(programs, updated)
+
+
+def share_state(methods: Mapping[str, ExportedProgram]) -> None:
+    """Make a buffer that one of these functional methods updates state in all of them."""
+    updated = updated_buffers(methods)
+    _require_one_name_per_state(methods, updated)
     for method in methods.values():
         state.declare_state(method, updated)
-    return methods
 
 
 def rewrite_method(method: ExportedProgram, record: Record, options: Options) -> None:
@@ -75,28 +84,39 @@ def rewrite_method(method: ExportedProgram, record: Record, options: Options) ->
 def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:
     """Modules share a buffer by holding the same tensor, but methods by using the same name."""
     stored = [
-        (method, str(spec.target), tensor)
+        (method, spec, tensor)
         for method, program in programs.items()
         for spec in program.graph_signature.input_specs
         if spec.kind != InputKind.USER_INPUT
         and type(tensor := stored_tensor(program, spec)) in (torch.Tensor, torch.nn.Parameter)
     ]
-    states = [entry for entry in stored if entry[1] in updated and entry[2].numel()]
-    for (method, name, tensor), (other_method, other_name, other) in itertools.product(
+    states = [
+        (method, spec, tensor)
+        for method, spec, tensor in stored
+        if spec.kind == InputKind.BUFFER and spec.target in updated and tensor.numel()
+    ]
+    for (method, spec, tensor), (other_method, other_spec, other) in itertools.product(
         states, stored
     ):
-        if method == other_method:
+        same_tensor = tensor.data_ptr() == other.data_ptr()
+        if method == other_method or same_tensor == (spec.target == other_spec.target):
             continue
-        problem = None
-        if name != other_name and tensor.data_ptr() == other.data_ptr():
-            problem = "are one tensor"
-        elif name == other_name and (tensor.shape, tensor.dtype) != (other.shape, other.dtype):
-            problem = "differ in shape or dtype"
-        elif name == other_name and not torch.allclose(tensor, other, 0, 0, equal_nan=True):
-            problem = "start from different values"
+        problem = "are one tensor" if same_tensor else _difference(tensor, other_spec, other)
+        both = f"{spec.target!r} of {method} and {other_spec.target!r} of {other_method}"
         if problem:
             raise UncloneError(
-                f"{name!r} of {method} and {other_name!r} of {other_method} {problem}, but methods "
-                "share state by name. Give shared state the same attribute path in each module, "
-                "and other state different ones."
+                f"{both} {problem}, but methods share state by name. Give shared state the same "
+                "attribute path in each module, and other state different ones."
             )
+        if method < other_method:
+            # Copies of one module, or programs loaded from files, are meant to share.
+            warnings.warn(f"{both} are different tensors, and become one state.", stacklevel=2)
+
+
+def _difference(state: torch.Tensor, spec: InputSpec, other: torch.Tensor) -> str | None:
+    if spec.kind != InputKind.BUFFER:
+        return "are not both buffers"
+    if (state.shape, state.dtype) != (other.shape, other.dtype):
+        return "differ in shape or dtype"
+    same_start = torch.allclose(state, other, rtol=0, atol=0, equal_nan=True)
+    return None if same_start else "start from different values"

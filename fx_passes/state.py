@@ -8,6 +8,7 @@ aliases mutated storage and each such `copy` has a second one inside it.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 import torch
 from torch.export import ExportedProgram
@@ -41,10 +42,14 @@ def is_functional(program: ExportedProgram) -> bool:
     )
 
 
-def functionalize(program: ExportedProgram) -> ExportedProgram:
-    """A functional copy of an ATen-dialect program, with no operator decomposed."""
+def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) -> ExportedProgram:
+    """A functional copy of an ATen-dialect program, with no operator decomposed.
+
+    `other_inputs` are the names of the inputs of the methods that may share its state.
+    """
     program = compat.copy_program(program)
     origin.stamp(program.graph_module)
+    _rename_namesakes_of_inputs(program, other_inputs)
     _make_updated_tensors_buffers(program)
     _double_copies(program)
     _separate_results(program)
@@ -59,6 +64,30 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     _shield_readers_from_custom_writes(program)
     _separate_results(program)
     return program
+
+
+def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collection[str]) -> None:
+    """Write-backs find their target by name, and confuse `self.x` with an input `x`."""
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    signature = program.graph_signature
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    inputs = {spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT}
+    taken = {spec.target for spec in signature.input_specs} | inputs | set(other_inputs)
+    for spec in signature.input_specs:
+        old = new = str(spec.target)
+        involved = [placeholders[name] for name in (old, spec.arg.name) if old in inputs]
+        is_buffer = spec.kind == InputKind.BUFFER and (old in inputs or old in other_inputs)
+        if spec.target is None or not (is_buffer or any(map(aliases.is_mutated, involved))):
+            continue
+        while new in taken:
+            new += "_"
+        spec.target = new
+        for table in (program.state_dict, program.constants):
+            if old in table:
+                table[new] = table.pop(old)
+        for result in signature.output_specs:
+            if result.target == old and result.kind != OutputKind.USER_INPUT_MUTATION:
+                result.target = new
 
 
 def _make_updated_tensors_buffers(program: ExportedProgram) -> None:

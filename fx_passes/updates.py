@@ -47,7 +47,7 @@ def rewrite_updates(rewriter: Rewriter) -> None:
             rewriter.replace(node, new, "rewritten", _REASON)
     updated.update(rewriter.calls("index_put"))
     for node in reversed(list(rewriter.calls(*regions.VIEWS, "index"))):
-        if node.users:
+        if node.users and updated:
             _narrow_read(rewriter, node, updated)
 
 

@@ -22,6 +22,7 @@ from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.pooling import split_pools
 from unclone.backends.memory.reading import Boundary, read_body
 from unclone.fx_passes import compat, ops, origin, state
+from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.passes import require_size
 from unclone.fx_passes.record import Record
 
@@ -70,19 +71,27 @@ class ArenaPlanner(MemoryPlanningPass):
         self.store_zero_state = store_zero_state
         self.record = Record() if record is None else record
         self._shared = arenas.SharedState(alignment, memory_map)
+        self._next: Method | None = None
 
     def run(
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
-        return self.plan_method(graph_module, graph_signature, Method(self.record))
+        method, self._next = self._next or Method(self.record), None
+        return self._plan(graph_module, graph_signature, method)
 
-    def plan_method(
+    def expect(self, method: Method) -> None:
+        """Settings for the next `run`, which a subclass may have overridden."""
+        self._next = method
+
+    def _plan(
         self, module: GraphModule, signature: ExportGraphSignature | None, method: Method
     ) -> PassResult:
         require_size(module)
         if signature is not None and self.alloc_mutable_buffers:
             keep_initial_state(module, signature, self.store_zero_state)
         if signature is None or _uses_other_devices(module) or signature.backward_signature:
+            if method.donated:
+                raise UncloneError("Donation needs an inference program with tensors on the CPU.")
             return super().run(module, signature)
         compat.bind_allocations(self, module)
         origin.stamp(module)

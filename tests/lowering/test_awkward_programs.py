@@ -61,6 +61,19 @@ def test_stays_dynamic(_, function):
     checked(pure(function), all_calls, [{0: torch.export.Dim("rows", min=3, max=9)}])
 
 
+def update_the_buffer(self, x):
+    return self.x.add_(x) * 2
+
+
+def update_the_input(self, x):
+    return x.add_(self.x) * 2
+
+
+@parameterized.expand([(f.__name__, f) for f in (update_the_buffer, update_the_input)])
+def test_a_buffer_named_like_an_input(_, forward):
+    checked(module(forward, x=torch.ones(4)), calls((4,)))
+
+
 def test_a_linear_inside_cond():
     def forward(self, x):
         return torch.cond(x.sum() > 0, lambda t: self.linear(t), lambda t: t.clone(), (x,))

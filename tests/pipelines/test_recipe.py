@@ -67,9 +67,9 @@ class Cloning(nn.Module):
 
 
 class Total(nn.Module):
-    def __init__(self):
+    def __init__(self, start=0.0):
         super().__init__()
-        self.register_buffer("total", torch.arange(8.0))
+        self.register_buffer("total", start + torch.arange(8.0))
 
 
 class Writer(nn.Module):
@@ -185,14 +185,14 @@ def test_methods_share_state(backend, order):
 
 @parameterized.expand(
     [
-        ("one tensor", lambda store: ReaderByAnotherName(store)),
-        ("different tensors", lambda store: Reader(Total())),
+        ("are one tensor", lambda store: ReaderByAnotherName(store)),
+        ("start from different values", lambda store: Reader(Total(start=1.0))),
     ]
 )
 def test_state_that_names_would_misjudge_is_refused(relation, make_reader):
     store = Total()
     methods = {"write": Writer(store), "read": make_reader(store)}
-    with pytest.raises(UncloneError, match=f"are {relation}, but methods share state by name"):
+    with pytest.raises(UncloneError, match=f"{relation}, but methods share state by name"):
         export(methods, vectors(methods), export_recipe(backend="portable"))
 
 

@@ -1,0 +1,81 @@
+"""The stages around ExecuTorch's own, which `lower` and the recipe share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from executorch.exir import ExecutorchBackendConfig
+from torch.export import ExportedProgram
+
+from unclone.backends import checker, refusals
+from unclone.backends.method_planner import MethodPlanner, planners_for
+from unclone.backends.partitioner import CopyAwarePartitioner
+from unclone.backends.reference import operator_namespaces
+from unclone.backends.runner import load_kernels
+from unclone.backends.xnnpack_forms import JoinPartitions
+from unclone.fx_passes import values
+from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.passes import CopyPass, RemoveCopies
+from unclone.fx_passes.preparation import rewrite_method
+from unclone.fx_passes.rewriter import Options
+
+
+def default_partitioners(backend: str) -> list[Any]:
+    if backend not in ("xnnpack", "portable"):
+        raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
+    return [CopyAwarePartitioner()] if backend == "xnnpack" else []
+
+
+def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) -> list[Any]:
+    return list(given.get(name, ()) if isinstance(given, Mapping) else given)
+
+
+class Pipeline:
+    """Rewrites functional methods in place, and supplies what their later stages need."""
+
+    def __init__(
+        self,
+        methods: Mapping[str, ExportedProgram],
+        config: ExecutorchBackendConfig,
+        donated: Mapping[str, list[int]],
+        exact: bool,
+    ) -> None:
+        namespaces = set().union(*(operator_namespaces(m.graph_module) for m in methods.values()))
+        load_kernels(namespaces)
+        # Weights in a separate file can be swapped, so nothing may be computed from them here.
+        self._options = (
+            Options(exact, values.LITERALS) if config.external_constants else Options(exact)
+        )
+        self.planners = planners_for(methods, config, donated)
+        for name, method in methods.items():
+            rewrite_method(method, self.planners[name].record, self._options)
+        ours = all(planner.is_ours for planner in self.planners.values())
+        self.config = dataclasses.replace(
+            config,
+            memory_planning_pass=self.planners,
+            # Our planner does both, and asks first whether it is safe.
+            remove_view_copy=config.remove_view_copy and not ours,
+            run_reinplace_pass=config.run_reinplace_pass and not ours,
+            # torchao's operators have no kernels until they are fused.
+            do_quant_fusion_and_const_prop=config.do_quant_fusion_and_const_prop
+            or "torchao" in namespaces,
+        )
+
+    def edge_passes(self, name: str, partitioners: Sequence[Any]) -> list[CopyPass]:
+        kinds: list[type[CopyPass]] = [RemoveCopies]
+        if partitioners and all(isinstance(one, CopyAwarePartitioner) for one in partitioners):
+            kinds.append(JoinPartitions)
+        chosen = [kind(record=self.planners[name].record) for kind in kinds]
+        for one in chosen:
+            one.options = dataclasses.replace(self._options, growth=one.growth)
+        return chosen
+
+
+def check(buffer: bytes, planners: Mapping[str, MethodPlanner]) -> None:
+    refusals.refuse_missing_kernels(buffer)
+    intents = {name: planner.intent for name, planner in planners.items() if planner.intent}
+    if findings := checker.check(buffer, intents):
+        listed = "\n".join(f"  {finding}" for finding in findings[:5])
+        raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")
