@@ -61,7 +61,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         if may_add_more or not all(map(takes, present)):
             return preserved, takes
         # With nothing to ask node by node, ExecuTorch traces the program once less.
-        return list(dict.fromkeys(node.target for node in present)), None  # type: ignore[misc]
+        return list(dict.fromkeys(node.target for node in present)), None
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = _state(ep), set(_returned(ep))

@@ -220,7 +220,8 @@ class _Hooks:
         preparation.share_state(methods)
         undonated: dict[str, list[int]] = {name: [] for name in methods}
         self._pipeline = Pipeline(methods, self._their_config, undonated, self._exact)
-        vars(self.config).update(vars(self._pipeline.config))
+        for setting, value in vars(self._pipeline.config).items():
+            setattr(self.config, setting, value)
 
 
 class _RunManager(ExportedProgramPassBase):

@@ -24,7 +24,7 @@ _INEXACT = frozenset(
     """addmm baddbmm batch_norm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     convolution cos cumsum einsum exp gelu group_norm layer_norm linear log log_softmax matmul
     mean mm mv native_group_norm native_layer_norm pow rms_norm rsqrt scaled_dot_product_attention
-    sigmoid silu sin softmax _softmax sqrt sum tanh var""".split()  # noqa: SIM905
+    sigmoid silu sin softmax _softmax sqrt sum tanh var""".split()
 )
 # What a plain float32 loop loses over a few thousand terms, as if spread over the terms.
 _ACCUMULATION_NOISE = 2.0**-18

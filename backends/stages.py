@@ -11,6 +11,8 @@ from torch.fx import Graph, Node
 from unclone.fx_passes import ops, shapes
 
 _WHOLE_COPIES = ops.RESHAPES | {"clone"}
+# While a delegate loads, all its weights are in memory twice: as stored, and packed.
+_LARGE_WEIGHT = 32 << 20
 
 
 def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
@@ -43,9 +45,11 @@ def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
         if reader < update or not _reaches(feeds, *units):
             link(reader, update)
 
+    openers = {group[0] for group in groups if _needs_a_new_call(group)}
+
     def gap(earlier: Node, later: Node) -> int:
-        """1 if `later` must be in a later call. A clone's source must lie outside its call."""
-        return int(later in leader and (earlier not in leader or ops.kind(later) == "clone"))
+        """1 if `later` must be in a later call than `earlier`."""
+        return int(later in leader and (earlier not in leader or later in openers))
 
     # A portable operator's stage is that of the last call before it.
     order = list(graphlib.TopologicalSorter({unit: needs[unit] for unit in members}).static_order())
@@ -63,6 +67,12 @@ def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
         if node in leader:
             calls[stage[leader[node]]].append(node)
     return [calls[number] for number in sorted(calls)]
+
+
+def _needs_a_new_call(group: list[Node]) -> bool:
+    """A clone's source must lie outside its call, and a large weight is best loaded alone."""
+    weights = sum(shapes.nbytes(node) for node in group if node.op == "placeholder")
+    return ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
 
 
 def _shrinks_by_waiting(group: list[Node]) -> bool:

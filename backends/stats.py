@@ -15,7 +15,7 @@ _COPIES = frozenset(
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
     replication_pad2d replication_pad3d where masked_fill full full_like fill index index_select
     gather scatter scatter_add select_scatter slice_scatter masked_scatter index_put
-    index_put_""".split()  # noqa: SIM905
+    index_put_""".split()
 )
 
 

@@ -53,7 +53,7 @@ def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Nod
     results = graph.output_node().args[0]
     assert isinstance(results, (list, tuple))
     return {
-        placeholders[spec.target, spec.kind == OutputKind.USER_INPUT_MUTATION]: result
+        placeholders[str(spec.target), spec.kind == OutputKind.USER_INPUT_MUTATION]: result
         for spec, result in zip(signature.output_specs, results, strict=True)
         if spec.kind in _MUTATIONS and isinstance(result, Node)
     }

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 from torch.fx import Node
@@ -141,12 +140,10 @@ def _mask(rewriter: Rewriter, node: Node, prepared: dict[object, Mask]) -> Mask 
 
 
 def _product(build: Builder, factors: list[Extent]) -> Extent:
-    def times(a: Extent, b: Extent) -> Extent:
-        if isinstance(a, int) and isinstance(b, int):
-            return a * b
-        return a if b == 1 else b if a == 1 else build(operator.mul, a, b)
-
-    return reduce(times, factors, 1)
+    product: Extent = math.prod(factor for factor in factors if isinstance(factor, int))
+    for factor in ops.nodes_in(factors):
+        product = factor if product == 1 else build(operator.mul, product, factor)
+    return product
 
 
 def _swap_last(build: Builder, node: Node) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from executorch.exir.dialects._ops import ops as exir_ops
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -34,7 +35,7 @@ def _faking(node: Node) -> Iterator[None]:
     mode = detect_fake_mode([n.meta.get("val") for n in (node, *node.all_input_nodes)])
     assert mode is not None, f"{node} has no fake value"
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
-    with mode, quiet, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+    with mode, quiet, torch.no_grad(), enable_python_dispatcher():
         yield
 
 

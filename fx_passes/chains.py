@@ -78,7 +78,7 @@ def _merge_views(rewriter: Rewriter, node: Node, source: Node) -> None:
         return
     sizes = shapes.view_sizes(shape)
     if ops.kind(node) == "view":
-        given = list(node.args[1])  # type: ignore[arg-type]
+        given = list(list(ops.arguments(node).values())[1])
         if source is ops.first(node) and (sizes is None or not ops.nodes_in(given)):
             return
         sizes = given if sizes is None else sizes

@@ -90,16 +90,18 @@ def dim_order(tensor: Tensor) -> list[int]:
         return list(range(tensor.dim()))
     if tensor.dim() == 4 and is_dense(tensor, CHANNELS_LAST):
         return list(CHANNELS_LAST)
-    return sorted(range(tensor.dim()), key=lambda dim: -_example(tensor.stride(dim)))
+    strides = [_example(stride) for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
 def upper_bound(size: Size) -> int:
     if isinstance(size, int):
         return size
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    symbol: Any = size.node
+    upper = symbol.shape_env.bound_sympy(symbol.expr).upper
     if upper.is_Integer:
         return int(upper)
-    return size.node.hint or 0
+    return int(symbol.hint or 0)
 
 
 def nbytes(node: Node) -> int:

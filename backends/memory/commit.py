@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate
@@ -169,7 +169,7 @@ class _Writer:
         for position, node in enumerate(results):
             if isinstance(node, Node) and id(node.meta.get("spec")) in inputs:
                 add, fake = Inserter(self._output, node), shapes.value(node)
-                sizes = shapes.view_sizes(fake.shape) or [
+                sizes: Sequence[int | Node] = shapes.view_sizes(fake.shape) or [
                     add.raw(aten.sym_size.int, [node, dim], {}, size, None)
                     for dim, size in enumerate(fake.shape)
                 ]

@@ -37,7 +37,11 @@ def restore_output_order(module: GraphModule, signature: ExportGraphSignature) -
     others = (node for node in output.args[0] if node not in copies.values())  # type: ignore[union-attr]
     ordered = []
     for spec in signature.output_specs:
-        name = buffers.get(spec.target) if spec.kind == OutputKind.BUFFER_MUTATION else spec.target
+        name = (
+            buffers.get(str(spec.target))
+            if spec.kind == OutputKind.BUFFER_MUTATION
+            else spec.target
+        )
         ordered.append(copies[name] if name in copies else next(others))
     output.args = (tuple(ordered),)
 
@@ -74,7 +78,11 @@ def separate_results(module: GraphModule, needs_copy: set[Node], distinct: bool)
     results = list(output.args[0])  # type: ignore[arg-type]
     seen = set()
     for position, result in enumerate(results):
-        if shapes.is_tensor(result) and (result in needs_copy or (distinct and result in seen)):
+        if (
+            isinstance(result, Node)
+            and shapes.is_tensor(result)
+            and (result in needs_copy or (distinct and result in seen))
+        ):
             results[position] = Inserter(output, result).clone(result)
         seen.add(result)
     output.args = (tuple(results),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from executorch.exir.tensor import TensorSpec
@@ -149,7 +150,8 @@ class _Reader:
         for node, home in boundary.homes.items():
             if home in (Home.STATE, Home.UNPLANNED_STATE):
                 self._latest[id(node.meta["spec"])].outlives_call = True
-        for position, node in enumerate(self._module.graph.output_node().args[0]):  # type: ignore[arg-type]
+        results: Any = self._module.graph.output_node().args[0]
+        for position, node in enumerate(results):
             specs = outgraph.specs(node) if isinstance(node, Node) else []
             value = self._latest[id(specs[0])] if specs else None
             body.results.append(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,15 +39,15 @@ class Deep(torch.nn.Module):
         return torch.stack(kept).sum(0) + x
 
 
-def measure(nodes: int) -> Counter[str]:
-    seconds: Counter[Any] = Counter()
+def measure(nodes: int) -> dict[str, float]:
+    seconds: dict[str, float] = {}
     intents = {}
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        seconds[stage] += time.perf_counter() - start
+        seconds[stage] = time.perf_counter() - start
 
     def capture(*graph: Any) -> None:
         intents["forward"] = checker.capture_intent(*graph)
@@ -71,7 +70,7 @@ def measure(nodes: int) -> Counter[str]:
     with timed("checker"):
         findings = checker.check(buffer, intents)
     assert not findings, findings
-    seconds["all"] = seconds.total()
+    seconds["all"] = sum(seconds.values())
     return seconds
 
 

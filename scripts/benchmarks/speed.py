@@ -111,7 +111,10 @@ def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
 
 
 def _peak(path: Path, inputs: Path) -> str:
-    command = [sys.executable, str(Path(__file__).with_name("peak_memory.py")), path, inputs]
+    command = [
+        sys.executable,
+        *map(str, (Path(__file__).with_name("peak_memory.py"), path, inputs)),
+    ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return f"{int(output.split()[-1]) / _MB:.0f}"
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -14,7 +16,7 @@ from harness import (
 )
 from parameterized import parameterized
 
-from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner
+from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, stages
 
 DELEGATE = "XnnpackBackend"
 
@@ -104,6 +106,13 @@ def test_without_our_passes(_, partitioner, function, copies):
 )
 def test_instructions(_, function, expected):
     assert instructions(checked(pure(function), calls((4, 4), (4, 4)))) == expected
+
+
+@parameterized.expand([(16, 1), (64, 2)])
+def test_a_large_weight_starts_a_new_call(width, delegates):
+    model = module(lambda self, x: self.linear(x.sigmoid()), linear=torch.nn.Linear(4, width))
+    with mock.patch.object(stages, "_LARGE_WEIGHT", 1024):
+        assert instructions(checked(model, calls((3, 4)))) == [DELEGATE] * delegates
 
 
 def test_state_is_not_packed_as_a_weight():
