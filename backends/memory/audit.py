@@ -69,7 +69,10 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
 def _elided(step: Step, size: int) -> Decision:
     if step.is_write_back:
         return decision(step.node, "removed", "the new value is computed in place", bytes=size)
-    return decision(step.node, "placed", "its bytes are already where it needs them", bytes=size)
+    source = step.reads[-1].node if len(step.reads) == 1 else None
+    stands_for = origin.of(source or step.node).node
+    reason = "its bytes are already where it needs them"
+    return decision(step.node, "placed", reason, bytes=size, replaced_by=stands_for)
 
 
 def _updated_in_place(node: Node) -> tuple[int, Refusal]:
