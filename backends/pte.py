@@ -1,20 +1,16 @@
 """Read a finished .pte into plain dataclasses, without copying its weights.
 
-The flatbuffer is read with `struct`: ExecuTorch's generated classes are several times slower, and
-importing them imports torch. The field numbers below are positions in `program.fbs`, which only
-ever grows at the end of a table.
+The field numbers are positions in `program.fbs`, which only ever grows at the end of a table.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib.resources
 import math
-import re
 import struct
-from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from unclone.backends.flatbuffer import DAMAGE, Table, cut
 
 # The schema's scalar type number -> (torch's name, bytes per element).
 SCALAR_TYPES = {
@@ -123,67 +119,6 @@ class Program:
     size: int
 
 
-class _Table:
-    """One flatbuffer table. Fields are numbered from 0, and a union takes two numbers."""
-
-    __slots__ = ("data", "position", "slots")
-
-    def __init__(self, data: memoryview, pointer: int) -> None:
-        self.data = data
-        self.position = pointer + struct.unpack_from("<I", data, pointer)[0]
-        vtable = self.position - struct.unpack_from("<i", data, self.position)[0]
-        if vtable < 0:
-            raise IndexError(vtable)
-        count = struct.unpack_from("<H", data, vtable)[0] // 2 - 2
-        self.slots = struct.unpack_from(f"<{count}H", data, vtable + 4)
-
-    def _find(self, field: int) -> int:
-        offset = self.slots[field] if field < len(self.slots) else 0
-        return offset and self.position + offset
-
-    def _extent(self, field: int) -> tuple[int, int]:
-        pointer = self._find(field)
-        if not pointer:
-            return 0, 0
-        start = pointer + struct.unpack_from("<I", self.data, pointer)[0]
-        return start + 4, struct.unpack_from("<I", self.data, start)[0]
-
-    def has(self, field: int) -> bool:
-        return bool(self._find(field))
-
-    def scalar(self, field: int, code: str) -> Any:
-        position = self._find(field)
-        return struct.unpack_from("<" + code, self.data, position)[0] if position else 0
-
-    def table(self, field: int) -> _Table:
-        if not (pointer := self._find(field)):
-            raise IndexError(field)
-        return _Table(self.data, pointer)
-
-    def scalars(self, field: int, code: str) -> tuple[Any, ...]:
-        start, count = self._extent(field)
-        return struct.unpack_from(f"<{count}{code}", self.data, start)
-
-    def tables(self, field: int) -> list[_Table]:
-        start, count = self._extent(field)
-        return [_Table(self.data, start + 4 * i) for i in range(count)]
-
-    def blob(self, field: int) -> memoryview:
-        return _cut(self.data, *self._extent(field))
-
-    def string(self, field: int) -> str:
-        return str(self.blob(field), "utf-8")
-
-
-def _cut(data: memoryview, start: int, size: int) -> memoryview:
-    if size and start + size > len(data):
-        raise IndexError(start + size)
-    return data[start : start + size]
-
-
-_DAMAGE = (struct.error, IndexError, KeyError, UnicodeDecodeError)
-
-
 def read_program(buffer: bytes) -> Program:
     """Parse a .pte. Raises `InvalidProgram` for empty, truncated or foreign bytes."""
     data = memoryview(buffer)
@@ -193,7 +128,7 @@ def read_program(buffer: bytes) -> Program:
         raise InvalidProgram("not an ExecuTorch program: the ET12 identifier is missing")
     try:
         return _read_program(data)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InvalidProgram("the program is truncated or damaged") from error
 
 
@@ -201,10 +136,10 @@ def _read_program(data: memoryview) -> Program:
     segment_base = 0
     if data[8:12] == b"eh00":
         program_size, segment_base = struct.unpack_from("<QQ", data, 16)
-        _cut(data, 0, program_size)
-    root = _Table(data, 0)
+        cut(data, 0, program_size)
+    root = Table(data, 0)
     segments = [
-        _cut(data, segment_base + segment.scalar(0, "Q"), segment.scalar(1, "Q"))
+        cut(data, segment_base + segment.scalar(0, "Q"), segment.scalar(1, "Q"))
         for segment in root.tables(4)
     ]
     constants = [inline.blob(0) for inline in root.tables(2)]
@@ -216,7 +151,7 @@ def _read_program(data: memoryview) -> Program:
     return Program({method.name: method for method in methods}, tuple(constants), len(data))
 
 
-def _read_method(plan: _Table, blobs: tuple[list[memoryview], list[memoryview]]) -> Method:
+def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) -> Method:
     operators = [f"{op.string(0)}.{op.string(1)}".rstrip(".") for op in plan.tables(6)]
     delegates = tuple(
         Delegate(entry.string(0), blobs[where.scalar(0, "b")][where.scalar(1, "I")])
@@ -258,7 +193,7 @@ def _require_valid_indices(method: Method) -> None:
         raise IndexError("value")
 
 
-def _read_value(entry: _Table) -> Value:
+def _read_value(entry: Table) -> Value:
     kind = entry.scalar(0, "B")
     if kind <= 1:
         return None
@@ -281,11 +216,11 @@ def _read_value(entry: _Table) -> Value:
     raise KeyError(kind)
 
 
-def _read_place(allocation: _Table) -> tuple[int, int]:
+def _read_place(allocation: Table) -> tuple[int, int]:
     return allocation.scalar(0, "I"), allocation.scalar(1, "I") | allocation.scalar(2, "I") << 32
 
 
-def _read_tensor(tensor: _Table) -> Tensor:
+def _read_tensor(tensor: Table) -> Tensor:
     mem_id, offset = _read_place(tensor.table(6)) if tensor.has(6) else (None, 0)
     extra = tensor.table(9) if tensor.has(9) else None
     shape, dim_order = tensor.scalars(2, "i"), tensor.scalars(3, "B")
@@ -305,7 +240,7 @@ def _read_tensor(tensor: _Table) -> Tensor:
 
 
 def _read_instruction(
-    entry: _Table, operators: list[str], delegates: tuple[Delegate, ...], chain_start: int
+    entry: Table, operators: list[str], delegates: tuple[Delegate, ...], chain_start: int
 ) -> Instruction:
     call = entry.table(1)
     first = call.scalar(0, "I")
@@ -323,84 +258,3 @@ def _read_instruction(
         case 5:
             return Instruction("free", "free", (first,))
     raise KeyError("instruction")
-
-
-_SCALAR_CODES = {"short": "h", "ushort": "H", "int": "i", "uint": "I", "uint64": "Q", "float": "f"}
-
-
-@functools.cache
-def _xnnpack_schema() -> dict[str, tuple[str, list[list[str]]]]:
-    """The installed schema's declarations: name -> (keyword, members split into words)."""
-    # Not through the XNNPACK package itself, whose import takes seconds.
-    path = importlib.resources.files("executorch") / "backends/xnnpack/serialization/schema.fbs"
-    text = re.sub(r"//.*", "", path.read_text())
-    return {
-        name: (keyword, [re.findall(r"[\w\[]+", m) for m in re.split("[,;]", body) if m.strip()])
-        for keyword, name, body in re.findall(
-            r"(table|union|enum)\s+(\w+)[^{]*\{(.*?)\}", re.sub(r"\(\w+,.*?\)", "", text), re.S
-        )
-    }
-
-
-def _decode(table: _Table, type_name: str) -> dict[str, Any]:
-    schema, field = _xnnpack_schema(), 0
-    result: dict[str, Any] = {}
-    for name, kind, *_ in schema[type_name][1]:
-        keyword, members = schema.get(kind, ("", []))
-        if keyword == "union":
-            member = members[table.scalar(field, "B") - 1]
-            field += 1
-            result[f"{name}_type"] = member[0]
-            result[name] = _decode(table.table(field), member[-1])
-        elif keyword == "enum":
-            result[name] = members[table.scalar(field, "h")][0]
-        elif kind in _SCALAR_CODES:
-            result[name] = table.scalar(field, _SCALAR_CODES[kind])
-        elif table.has(field):
-            if kind == "string":
-                result[name] = table.string(field)
-            elif keyword == "table":
-                result[name] = _decode(table.table(field), kind)
-            elif kind[1:] in schema:
-                result[name] = [_decode(item, kind[1:]) for item in table.tables(field)]
-            else:
-                result[name] = list(table.scalars(field, _SCALAR_CODES.get(kind[1:], "B")))
-        field += 1
-    return result
-
-
-def _xnnpack_root(data: memoryview) -> _Table:
-    if data[4:8] == b"XH00":
-        data = _cut(data, *struct.unpack_from("<II", data, 10))
-    if data[4:7] != b"XN0":
-        raise InvalidProgram("not an XNNPACK delegate")
-    return _Table(data, 0)
-
-
-def xnnpack_graph(blob: bytes | memoryview) -> dict[str, Any]:
-    """The graph in an XNNPACK delegate's blob, in the form that `flatc --json` gives it."""
-    try:
-        return _decode(_xnnpack_root(memoryview(blob)), "XNNGraph")
-    except _DAMAGE as error:
-        raise InvalidProgram("the XNNPACK delegate is truncated or damaged") from error
-
-
-def count_delegate_inputs(method: Method, call: Instruction, seen: Container[int]) -> int:
-    """Where a delegate's outputs start among its arguments, which the instruction does not say.
-
-    XNNPACK's graph tells. For other backends, the outputs are taken to be the last arguments that
-    are neither constants nor in `seen`, the inputs and the arguments of earlier instructions.
-    """
-    if call.op == "XnnpackBackend":
-        try:
-            outputs = _xnnpack_root(method.delegates[call.target].blob).scalars(5, "I")
-        except _DAMAGE as error:
-            raise InvalidProgram("an XNNPACK delegate is truncated or damaged") from error
-        return max(0, len(call.args) - len(set(outputs)))
-    count = len(call.args) - 1
-    while count > 1 and call.args[count - 1] not in seen:
-        value = method.values[call.args[count - 1]]
-        if not isinstance(value, Tensor) or value.has_data or value.name:
-            break
-        count -= 1
-    return max(0, count)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unclone.backends.pte import Instruction, Method, Tensor, count_delegate_inputs, read_program
+from unclone.backends.delegate_blobs import count_delegate_inputs
+from unclone.backends.pte import Instruction, Method, Tensor, read_program
 
 # Besides every operator whose name ends in `_copy`.
 _COPIES = frozenset(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from unclone.backends.checker import operators
 from unclone.backends.checker.intent import delegate_name
-from unclone.backends.pte import Instruction, Method, ValueList, count_delegate_inputs
+from unclone.backends.delegate_blobs import count_delegate_inputs
+from unclone.backends.pte import Instruction, Method, ValueList
 
 
 class UnknownFlow(Exception):

@@ -9,7 +9,8 @@ from executorch.exir import schema
 from parameterized import parameterized
 
 from unclone.backends.checker import check
-from unclone.backends.pte import InvalidProgram, Tensor, read_program, xnnpack_graph
+from unclone.backends.delegate_blobs import xnnpack_graph
+from unclone.backends.pte import InvalidProgram, Tensor, read_program
 from unclone.backends.stats import arena_map, inspect_pte, list_instructions
 
 

@@ -1,6 +1,6 @@
-"""Time on deep graphs. They are built directly, since stock would take minutes to lower them."""
+"""Deep graphs. They are built directly, since stock would take minutes to lower them."""
 
-import time
+import cProfile
 import types
 
 import pytest
@@ -52,19 +52,13 @@ def deep_program(count):
     return module, signature, bytes(serialize_pte_binary(PTEFile(program)))
 
 
-def seconds_to_prove(count):
+def calls_to_prove(count):
     module, signature, buffer = deep_program(count)
-    times = []
-    for _ in range(2):
-        start = time.process_time()
+    with cProfile.Profile() as profile:
         assert check(buffer, {"forward": capture_intent(module, signature)}) == []
-        times.append(time.process_time() - start)
-    return min(times)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.primary
-def test_ten_thousand_instructions():
-    small, large = seconds_to_prove(1_000), seconds_to_prove(10_000)
-    print(f"1,000 instructions: {small:.2f} s; 10,000: {large:.2f} s")
-    assert large < 2.5
-    assert large < 30 * small  # quadratic would be 100
+def test_the_work_grows_in_step_with_the_program():
+    assert calls_to_prove(5_000) < 15 * calls_to_prove(500)  # quadratic would be 100

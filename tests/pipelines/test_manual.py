@@ -11,7 +11,7 @@ from parameterized import parameterized
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory")),
+    *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory", "testing")),
 ]
 
 pytestmark = pytest.mark.primary
@@ -27,7 +27,9 @@ def test_the_python_blocks_of_a_page_run_in_order(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
     assert blocks
     Path("page.py").write_text("\n".join(blocks))
-    runpy.run_path("page.py")
+    for name, value in runpy.run_path("page.py").items():
+        if name.startswith("test_"):
+            value()
 
 
 def test_every_link_leads_to_a_file():

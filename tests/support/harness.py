@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from unclone.backends import Runner, lower, pte
+from unclone.backends.delegate_blobs import xnnpack_graph
 from unclone.backends.testing import assert_matches_eager
 from unclone.fx_passes import ops, origin
 
@@ -96,7 +97,7 @@ def instructions(lowered, method="forward"):
 def xnnpack_nodes(lowered):
     """The node types in each delegate's serialized graph."""
     method = pte.read_program(getattr(lowered, "buffer", lowered)).methods["forward"]
-    graphs = [pte.xnnpack_graph(delegate.blob) for delegate in method.delegates]
+    graphs = [xnnpack_graph(delegate.blob) for delegate in method.delegates]
     return [[node["xnode_union_type"] for node in graph["xnodes"]] for graph in graphs]
 
 
