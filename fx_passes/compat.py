@@ -36,6 +36,8 @@ _SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)
 INDEX_PUT_IS_COMPLETE = _SINCE_1_6
 # Before 1.6, the Python bindings give new storage even to an output that is an unplanned input.
 BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
+# Before 1.6, torch cannot functionalize a tensor literal inside a control-flow body.
+BODIES_MAY_HOLD_LITERALS = _SINCE_1_6
 
 
 def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:

@@ -54,6 +54,8 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     _double_copies(program)
     _separate_results(program)
     separate_lookalike_views(program)
+    if not compat.BODIES_MAY_HOLD_LITERALS:
+        _fill_literals_in_bodies(program)
     with torch.no_grad():
         program = compat.copy_program(program.run_decompositions({}))
     origin.stamp(program.graph_module)
@@ -64,6 +66,28 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     _shield_readers_from_custom_writes(program)
     _separate_results(program)
     return program
+
+
+def _fill_literals_in_bodies(program: ExportedProgram) -> None:
+    """`x[k] = 1.5` traces to a literal of one element, which `full` can make as well."""
+    for body in origin.graph_modules(program.graph_module):
+        for node in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+            holder = ops.first(node)
+            name = str(holder.target)
+            if holder.op != "get_attr" or (literal := getattr(body, name)).numel() != 1:
+                continue
+            with body.graph.inserting_before(node):
+                arguments = (list(literal.shape), literal.item())
+                full = body.graph.call_function(
+                    aten.full.default, arguments, {"dtype": literal.dtype}
+                )
+            node.replace_all_uses_with(full, propagate_meta=True)
+            body.graph.erase_node(node)
+            if not holder.users:
+                body.graph.erase_node(holder)
+            if not body.graph.find_nodes(op="get_attr", target=name):
+                delattr(body, name)
+        body.recompile()
 
 
 def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collection[str]) -> None:
