@@ -5,9 +5,19 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from unclone.backends.memory.model import Body, Step, Value
 from unclone.fx_passes import ops
+
+
+@dataclass
+class _Update:
+    """What a step needs in order to write in place."""
+
+    readers: set[Step] = field(default_factory=set)
+    # What is copied if it runs before one of them.
+    nbytes: int = 0
 
 
 def as_given(body: Body) -> list[Step]:
@@ -18,11 +28,11 @@ def candidates(body: Body) -> Iterator[list[Step]]:
     """The given order first, so that it wins a tie."""
     given = as_given(body)
     yield given
-    first = _reads_before_writes(body)
+    updates = _reads_before_writes(body)
     seen = [given]
     for order, frugal in ((given, False), (given, True), (_depth_first(given), True)):
         priority = {step: position for position, step in enumerate(order)}
-        schedule = _list_schedule(body.steps, priority, first, frugal)
+        schedule = _list_schedule(body.steps, priority, updates, frugal)
         if schedule not in seen:
             seen.append(schedule)
             yield schedule
@@ -66,7 +76,7 @@ def _copies_of(value: Value) -> Iterator[Value]:
                 pending += linked
 
 
-def _reads_before_writes(body: Body) -> dict[Step, set[Step]]:
+def _reads_before_writes(body: Body) -> dict[Step, _Update]:
     """For each step that could update in place, the other readers of what it would overwrite."""
     updates: list[tuple[Step, Value]] = []
     for step in body.steps:
@@ -82,15 +92,17 @@ def _reads_before_writes(body: Body) -> dict[Step, set[Step]]:
             updates += [(step, value.previous) for value in step.results if value.previous]
     for value in body.donated:
         updates += [(step, value) for step in _overwriting_readers(value)[-1:]]
-    first: dict[Step, set[Step]] = defaultdict(set)
+    needs: dict[Step, _Update] = defaultdict(_Update)
     readers: dict[Value, set[Step]] = {}
     for writer, old in updates:
         if old not in readers:
             copies = list(_copies_of(old))
             found = {reader for copy in copies for reader in copy.readers}
             readers.update(dict.fromkeys(copies, found))
-        first[writer] |= readers[old] - {writer}
-    return first
+        if others := readers[old] - {writer}:
+            needs[writer].readers |= others
+            needs[writer].nbytes = max(needs[writer].nbytes, old.nbytes)
+    return needs
 
 
 def _overwriting_readers(value: Value) -> list[Step]:
@@ -102,24 +114,26 @@ def _overwriting_readers(value: Value) -> list[Step]:
 def _list_schedule(
     steps: Sequence[Step],
     priority: Mapping[Step, int],
-    first: Mapping[Step, set[Step]] | None = None,
+    updates: Mapping[Step, _Update] | None = None,
     frugal: bool = False,
 ) -> list[Step]:
     """Run ready steps by priority.
 
-    A step waits for its `first` steps for as long as anything else can run. If `frugal`, a step
-    that frees as much as it takes, or may become mere placement, goes at once.
+    An update waits for its readers for as long as anything else can run; then the smallest gives
+    way. If `frugal`, a step that frees as much as it takes, or may become mere placement, goes at
+    once.
     """
-    first = first or {}
+    updates = updates or {}
     followers: dict[Step, list[Step]] = defaultdict(list)
     waiters: dict[Step, list[Step]] = defaultdict(list)
     for step in steps:
         for earlier in step.after:
             followers[earlier].append(step)
-        for earlier in first.get(step, ()):
-            waiters[earlier].append(step)
+    for step, update in updates.items():
+        for reader in update.readers:
+            waiters[reader].append(step)
     blocked = {step: len(step.after) for step in steps}
-    waiting = {step: len(first.get(step, ())) for step in steps}
+    waiting = Counter({step: len(update.readers) for step, update in updates.items()})
     unread = Counter(value for step in steps for value in step.reads)
     by_priority = {priority[step]: step for step in steps}
     ready: list[tuple[int, int]] = []
@@ -130,7 +144,7 @@ def _list_schedule(
             return
         freed = sum(v.nbytes for v in step.reads if unread[v] == 1 and _can_die(v))
         is_free = freed >= _size(step) or (bool(step.moves) and len(step.reads) == 1)
-        urgency = 2 if waiting[step] else 0 if frugal and is_free else 1
+        urgency = 2 + updates[step].nbytes if waiting[step] else 0 if frugal and is_free else 1
         heapq.heappush(ready, (urgency, priority[step]))
 
     for step in steps:
