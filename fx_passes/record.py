@@ -36,8 +36,14 @@ class Record:
         self._settled: list[Decision] = []
         # By graph node, since a later rewrite may still remove a copy that was kept.
         self._kept: dict[str, Decision] = {}
+        self._assignments: set[Decision] = set()
 
     def add(self, decision: Decision) -> None:
+        if (decision.op, decision.action) == ("aten.copy", "removed"):
+            # Each tracing spells an assignment as one more `copy`. The user wrote it once.
+            if decision in self._assignments:
+                return
+            self._assignments.add(decision)
         self._settled.append(decision)
 
     def settle(self, key: str, decision: Decision) -> None:

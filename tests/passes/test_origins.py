@@ -103,3 +103,15 @@ def test_the_inspector_finds_the_source(tmp_path):
     }
     assert "scaled_dot_product_attention(x, x, x)" in traces["native_call__softmax.out"]
     assert "cumsum(0)" in traces["native_call_cumsum.out"]
+
+
+def test_an_assignment_is_reported_once():
+    def forward(self, x):
+        self.first.copy_(x.sin())
+        self.second.copy_(x.cos())
+        return x.mul_(2) + 1
+
+    model = module(forward, first=torch.zeros(4), second=torch.zeros(4))
+    report = lower(export(model, calls((4,))[0]), backend="portable").report
+    assignments = [d.node for d in report.decisions if d.op == "aten.copy"]
+    assert len(assignments) == len(set(assignments)) >= 2
