@@ -33,7 +33,7 @@ class Deep(torch.nn.Module):
         kept = []
         for block in range(self.blocks):
             h = x.clone().view(4, 16).sin().view(8, 8)
-            x = torch.cat([h[4:].cos(), h[:4]]).t() + x
+            x = torch.cat([h[4:].cos(), h[:4]]) + x.t()
             if block % 10 == 0:
                 kept.append(x)
         return torch.stack(kept).sum(0) + x

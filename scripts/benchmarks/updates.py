@@ -49,15 +49,21 @@ class Factorization(nn.Module):
         y -= x[:, i] ** 2
 
 
-class CheckedFactorization(Factorization):
-    """Stock cannot lower an index that may be negative."""
+class CheckedFactorization(nn.Module):
+    """Stock cannot lower an index that may be negative, nor assign through a checked one."""
 
     def forward(self, x: Tensor, y: Tensor, k: Any, i: Any) -> None:
         k, i = k.item(), i.item()
         for index in (k, i):
             torch._check(index >= 0)
             torch._check(index < len(x))
-        super().forward(x, y, k, i)
+        row, column = x.select(0, k), x.select(1, i)
+        pivot = row.select(0, i)
+        v = pivot.clone()
+        pivot.zero_()
+        column -= x @ row
+        column /= torch.sqrt(v + pivot)
+        y -= column**2
 
 
 def _jax_update(x: Any) -> Any:
