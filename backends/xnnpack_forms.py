@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes import ops, shapes
+from unclone.fx_passes import linears, ops, shapes
 from unclone.fx_passes.builder import Builder, aten
 from unclone.fx_passes.chains import merge_chains
 from unclone.fx_passes.constants import fold_constants
@@ -88,6 +88,30 @@ def row_means_to_pooling(rewriter: Rewriter) -> None:
         rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", _REASON)
 
 
+def products_to_batches(rewriter: Rewriter) -> None:
+    """XNNPACK multiplies two run-time matrices only as a batch, and repacks the right one."""
+    applies = rewriter.edge and not rewriter.is_body and not rewriter.options.exact
+    for node in rewriter.calls("mm") if applies else ():
+        operands = ops.nodes_in(node.args)
+        left, right = tensors = [shapes.value(operand) for operand in operands]
+        # Weights and quantized operands belong to patterns that XNNPACK takes as they are.
+        if linears.is_part_of_linear(node) or any(_is_weight_like(rewriter, n) for n in operands):
+            continue
+        if not _is_float32(node) or not all(map(shapes.is_static, tensors)):
+            continue
+        if all(map(shapes.is_contiguous, tensors)) and 0 < right.numel() <= left.numel():
+            build = rewriter.before(node)
+            product = build(aten.bmm.default, *(build.with_rank(n, 3) for n in operands))
+            matrix = build.view(product, shapes.value(node).shape)
+            rewriter.replace(node, matrix, "rewritten", _REASON)
+
+
+def _is_weight_like(rewriter: Rewriter, node: Node) -> bool:
+    while ops.kind(node) in ("view", "permute"):
+        node = ops.first(node)
+    return node in rewriter.known or "dequantize" in ops.kind(node)
+
+
 def pack_convolution_weights(rewriter: Rewriter) -> None:
     """XNNPACK refuses channels-last weights, though it reorders them itself."""
     for node in rewriter.calls("convolution") if rewriter.edge else ():
@@ -109,6 +133,7 @@ class JoinPartitions(CopyPass):
         scalars_to_tensors,
         parts_to_slices,
         row_means_to_pooling,
+        products_to_batches,
         pack_convolution_weights,
         merge_chains,
         fold_constants,

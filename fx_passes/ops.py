@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 _SYNONYMS = {
     "_clone_dim_order": "clone",
@@ -141,7 +140,11 @@ def arguments(node: Node) -> dict[str, Any]:
 def nodes_in(value: Any) -> list[Node]:
     if isinstance(value, Node):
         return [value]
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Node)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [node for item in value for node in nodes_in(item)]
+    return []
 
 
 def first(node: Node) -> Node:

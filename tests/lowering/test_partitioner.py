@@ -108,6 +108,35 @@ def test_instructions(_, function, expected):
     assert instructions(checked(pure(function), calls((4, 4), (4, 4)))) == expected
 
 
+@parameterized.expand(
+    [
+        ("square", (4, 4), (4, 4), {}, DELEGATE),
+        ("vector", (8, 4), (4,), {}, DELEGATE),
+        ("larger_right", (1, 4), (4, 8), {}, "mm"),
+        ("exact", (4, 4), (4, 4), {"exact": True}, "mm"),
+    ]
+)
+def test_a_product_of_run_time_matrices(_, left, right, options, expected):
+    assert instructions(checked(pure(torch.matmul), calls(left, right), **options)) == [expected]
+
+
+def state_on_the_left(self, x):
+    y = self.state @ x
+    self.state.add_(1)
+    return y
+
+
+def state_on_the_right(self, x):
+    y = x @ self.state
+    self.state.add_(1)
+    return y
+
+
+@parameterized.expand([(f.__name__, f) for f in (state_on_the_left, state_on_the_right)])
+def test_a_delegated_product_sees_each_update(_, forward):
+    assert "mm" not in instructions(checked(module(forward, state=torch.eye(4)), calls((4, 4))))
+
+
 @parameterized.expand([(16, 1), (64, 2)])
 def test_a_large_weight_starts_a_new_call(width, delegates):
     model = module(lambda self, x: self.linear(x.sigmoid()), linear=torch.nn.Linear(4, width))
