@@ -9,7 +9,7 @@ from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPa
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from unclone.fx_passes import compat, origin, state, values
+from unclone.fx_passes import collector, compat, origin, state, values
 from unclone.fx_passes.attention import rewrite_attention
 from unclone.fx_passes.broadcasts import multiply_vectors_as_matrices, remove_broadcasts
 from unclone.fx_passes.chains import merge_chains
@@ -27,6 +27,7 @@ Rewrite = Callable[[Rewriter], None]
 MOST_NODES = 200_000
 
 
+@collector.paused()
 def run_rewrites(
     program: ExportedProgram, rewrites: Sequence[Rewrite], record: Record, options: Options
 ) -> None:
@@ -83,6 +84,7 @@ class CopyPass(ExportedProgramPassBase):
     def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
         return self.call(exported_program)
 
+    @collector.paused()
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
         require_program(exported_program)
         is_aten = exported_program.dialect != "EDGE"

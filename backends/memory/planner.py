@@ -21,7 +21,7 @@ from unclone.backends.memory.model import Home
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.pooling import split_pools
 from unclone.backends.memory.reading import Boundary, read_body
-from unclone.fx_passes import compat, ops, origin, state
+from unclone.fx_passes import collector, compat, ops, origin, state
 from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.passes import require_size
 from unclone.fx_passes.record import Record
@@ -83,6 +83,7 @@ class ArenaPlanner(MemoryPlanningPass):
         """Settings for the next `run`, which a subclass may have overridden."""
         self._next = method
 
+    @collector.paused()
     def _plan(
         self, module: GraphModule, signature: ExportGraphSignature | None, method: Method
     ) -> PassResult:

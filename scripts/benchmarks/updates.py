@@ -161,7 +161,7 @@ def factorization(size: int, backend: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=("xnnpack", "portable"), default="xnnpack")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     quiet()
     set_threads(2)

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -158,3 +159,14 @@ def test_a_graph_past_the_limit_is_refused(monkeypatch):
 def test_a_mismatched_pair_names_the_right_one(executorch, torch_version, message):
     with pytest.raises(UncloneError, match=message):
         versions.require_matching(executorch, torch_version)
+
+
+@parameterized.expand([(True,), (False,)])
+def test_the_cycle_collector_is_left_as_it_was(enabled):
+    program = export(pure(torch.sin), calls((4,))[0])
+    (gc.enable if enabled else gc.disable)()
+    try:
+        lower(program, backend="portable")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -1,0 +1,22 @@
+"""Pauses Python's cycle collector during work on a whole graph.
+
+Each full collection walks all that torch holds, and frees nothing that we made. On a large graph
+they would take a third of the time.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
