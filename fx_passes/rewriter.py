@@ -144,6 +144,8 @@ class Rewriter:
         heapq.heapify(pending)
         while pending:
             user = heapq.heappop(pending)
+            if user.op == "output" and self.is_body:
+                return None  # torch compares the strides of a `cond`'s branches, size 1 or not.
             if user in changed or user.op == "output" or user.meta.get("val") is None:
                 continue
             if ops.schema(user) is None and ops.kind(user) != "getitem":

@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from unclone.fx_passes import compat, ops, origin, shapes
 from unclone.fx_passes.alias import AliasAnalysis, write_backs
@@ -54,6 +55,7 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     _double_copies(program)
     _separate_results(program)
     separate_lookalike_views(program)
+    _separate_views_at_run_time_offsets(program)
     if not compat.BODIES_MAY_HOLD_LITERALS:
         _fill_literals_in_bodies(program)
     with torch.no_grad():
@@ -200,6 +202,17 @@ def separate_lookalike_views(program: ExportedProgram) -> None:
             base = ops.aliased(base)[0]
         if base is not result and shapes.is_tensor(base) and shapes.is_tensor(result):
             if shapes.agree_by_chance(shapes.value(base).shape, shapes.value(result).shape):
+                output.replace_input_with(result, _clone_before_output(program, result))
+    sync_outputs(program)
+
+
+def _separate_views_at_run_time_offsets(program: ExportedProgram) -> None:
+    """Clone each returned `x[k]` of a mutated `x`, which torch cannot functionalize."""
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    output = program.graph.output_node()
+    for result in filter(shapes.is_tensor, output.all_input_nodes):
+        if free_unbacked_symbols(shapes.value(result).storage_offset()):
+            if aliases.is_mutated(result):
                 output.replace_input_with(result, _clone_before_output(program, result))
     sync_outputs(program)
 

@@ -33,6 +33,20 @@ def put_in_cond(x, k):
     return torch.cond(k > 0, lambda t: put(t, k), lambda t: t * 2, (x,))
 
 
+def row_of_mutated(x, k):
+    return x.neg_()[k]
+
+
+def transposed_in_cond(x):
+    """The transpose is contiguous already, but its stride for the dimension of size 1 is not."""
+
+    def packed(t):
+        return t.clone(memory_format=torch.contiguous_format)
+
+    branches = (lambda t: packed(t.sin().transpose(1, 3)), lambda t: packed(t.cos()))
+    return torch.cond(x.sum() > 0, *branches, (x,))
+
+
 def scan_rows(x):
     return scan(lambda c, r: (c + r, r.sum()), torch.ones(2, 4, 2), x)
 
@@ -42,6 +56,8 @@ def scan_rows(x):
         ("diagonal_of_channels_last", diagonal, nhwc(2, 4, 4, 8)),
         ("run_time_index_of_channels_last", put, with_position(nhwc(2, 2, 4, 4))),
         ("run_time_index_in_cond", put_in_cond, with_position(calls((4, 4)))),
+        ("run_time_row_of_a_mutated_input", row_of_mutated, with_position(calls((4, 4)))),
+        ("strides_of_size_one_in_cond", transposed_in_cond, nhwc(1, 4, 1, 4)),
         ("channels_last_of_height_one", mixed_layouts, nhwc(3, 3, 1, 4)),
         ("scan_over_channels_last", scan_rows, nhwc(4, 2, 4, 2)),
     ]
@@ -72,6 +88,11 @@ def update_the_input(self, x):
 @parameterized.expand([(f.__name__, f) for f in (update_the_buffer, update_the_input)])
 def test_a_buffer_named_like_an_input(_, forward):
     checked(module(forward, x=torch.ones(4)), calls((4,)))
+
+
+def test_a_run_time_row_of_state():
+    model = module(lambda self, x, k: self.rows.add_(x)[k], rows=torch.eye(4))
+    checked(model, with_position(calls((4, 4))))
 
 
 def test_a_linear_inside_cond():
