@@ -14,6 +14,7 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from unclone.backends.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.stages import assign_stages
+from unclone.backends.xnnpack_faults import without_faults
 from unclone.fx_passes import ops, origin, shapes
 from unclone.fx_passes.alias import write_backs
 from unclone.fx_passes.regions import Region
@@ -37,7 +38,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     A returned clone becomes a copy node. Views at a delegate's edge stay outside, where they cost
     nothing. A read of state is not fused with what follows the state's update. State is never
-    packed as a weight.
+    packed as a weight. What XNNPACK would get wrong stays outside.
     """
 
     def __init__(self, configs: list[Any] | None = None, **kwargs: Any) -> None:
@@ -65,13 +66,12 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = _state(ep), set(_returned(ep))
-        return [
+        wanted = [
             group
             for group in super().get_matched_nodes_from_configs(ep)
-            if state.isdisjoint(group)
-            and (ops.kind(group[0]) != "clone" or group[0] in returned)
-            and not _misreads_layout(group)
+            if state.isdisjoint(group) and (ops.kind(group[0]) != "clone" or group[0] in returned)
         ]
+        return without_faults(ep.graph, wanted)
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         if self.per_op_mode:
@@ -99,13 +99,6 @@ def _returned(ep: ExportedProgram) -> Iterator[Node]:
             while ops.kind(node) == "view":
                 node = ops.first(node)
             yield node
-
-
-def _misreads_layout(group: list[Node]) -> bool:
-    """XNNPACK knows two layouts, and takes any other for contiguous."""
-    tensors = [n for node in group for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)]
-    orders = (shapes.dim_order(shapes.value(node)) for node in tensors if node.op != "get_attr")
-    return any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders)
 
 
 def _is_free_outside(node: Node) -> bool:

@@ -137,6 +137,37 @@ def test_a_delegated_product_sees_each_update(_, forward):
     assert "mm" not in instructions(checked(module(forward, state=torch.eye(4)), calls((4, 4))))
 
 
+def images(layout=torch.contiguous_format):
+    return [(x.contiguous(memory_format=layout),) for (x,) in calls((2, 4, 4, 4))]
+
+
+def attend(x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x, x)
+
+
+@parameterized.expand(
+    [
+        ("plain", lambda m, x: x.relu().softmax(-1), images(), True),
+        ("after_a_view", lambda m, x: m.conv(x).view(1, 8, 4, 4).softmax(-1), images(), True),
+        ("after_portable", lambda m, x: m.conv(x).erf().softmax(-1), images(), True),
+        ("channels_last", lambda m, x: x.softmax(-1), images(CL), False),
+        ("after_convolution", lambda m, x: (m.conv(x) + x).softmax(-1), images(), False),
+        ("after_batch_norm", lambda m, x: m.norm(x).softmax(-1), images(), False),
+        ("after_permute", lambda m, x: m.conv(x).permute(0, 2, 3, 1).softmax(-1), images(), False),
+        ("channels_last_mask", lambda m, x: attend(x), images(CL), False),
+    ]
+)
+def test_softmax_is_delegated_only_over_nchw(_, forward, all_calls, delegated):
+    model = module(forward, conv=torch.nn.Conv2d(4, 4, 1), norm=torch.nn.BatchNorm2d(4))
+    assert ("_softmax" not in instructions(checked(model, all_calls))) == delegated
+
+
+@parameterized.expand([(1, True, False), (-1, True, False), (2, False, False), (2, True, True)])
+def test_a_maximum_is_delegated_only_as_a_pooling(dim, keepdim, delegated):
+    lowered = checked(pure(lambda x: x.max(dim, keepdim)[0] + 1), images())
+    assert ("max" not in instructions(lowered)) == delegated
+
+
 @parameterized.expand([(16, 1), (64, 2)])
 def test_a_large_weight_starts_a_new_call(width, delegates):
     model = module(lambda self, x: self.linear(x.sigmoid()), linear=torch.nn.Linear(4, width))
