@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -26,18 +29,37 @@ def make_traceable(rewriter: Rewriter) -> None:
         _loop_over_contiguous(rewriter, node)
     for node in rewriter.calls(*_SCALAR_READS):
         _drop_idle_checks(rewriter, node)
+    for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
+        _add_one_by_one(rewriter, node)
 
 
 def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
-    """`to_edge` cannot trace a `select` whose run-time index may be negative."""
+    """`to_edge` cannot trace a `select` whose run-time index may be negative or too large."""
     base, dim, index = ops.arguments(node).values()
-    if not isinstance(index, Node) or statically_known_true(shapes.scalar(index) >= 0):
+    if not isinstance(index, Node):
+        return
+    given, size = shapes.scalar(index), shapes.value(base).shape[dim]
+    fits = isinstance(size, int) or statically_known_true(given < size)
+    if fits and statically_known_true(given >= 0):
         return
     build = rewriter.before(node)
     position = indexing.as_index(build, regions.index_source(index))
     position = indexing.from_start(build, position, build.size(base, dim))
     part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
     rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")
+
+
+def _add_one_by_one(rewriter: Rewriter, node: Node) -> None:
+    """torch writes `sym_sum` into its checks of an index, and ExecuTorch does not know it."""
+    terms: Any = node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args
+    total = terms[0]
+    for term in terms[1:]:
+        value = shapes.scalar(total) + shapes.scalar(term)
+        with rewriter.graph.inserting_before(node):
+            total = rewriter.graph.call_function(operator.add, (total, term))
+        total.meta.update(node.meta, val=value)
+    node.replace_all_uses_with(total)
+    rewriter.graph.erase_node(node)
 
 
 def split_into_slices(rewriter: Rewriter, node: Node, reason: str) -> None:

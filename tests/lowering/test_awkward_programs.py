@@ -77,6 +77,22 @@ def test_stays_dynamic(_, function):
     checked(pure(function), all_calls, [{0: torch.export.Dim("rows", min=3, max=9)}])
 
 
+@parameterized.expand([(3,), (9,)])
+def test_a_checked_index_of_a_dynamic_dimension_in_cond(bound):
+    def forward(x, k):
+        def bump(t):
+            t, row = t * 2, k.item()
+            torch._check(row >= 0)
+            torch._check(row < bound)
+            t[row] += 1
+            return t
+
+        return torch.cond(k > 0, bump, torch.sin, (x,))
+
+    all_calls = [(*calls((rows, 4))[0], torch.tensor(k)) for rows, k in ((5, 2), (3, 0), (9, 1))]
+    checked(pure(forward), all_calls, [{0: torch.export.Dim("rows", min=3, max=9)}])
+
+
 def update_the_buffer(self, x):
     return self.x.add_(x) * 2
 
