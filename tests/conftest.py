@@ -8,3 +8,8 @@ os.environ["UNCLONE_VERIFY_ORIGINS"] = "1"
 gc.set_threshold(100_000)
 
 import executorch.runtime  # noqa: E402, F401  (must load before any kernel library)
+
+
+def pytest_collection_finish():
+    # Otherwise each collection walks all that the tests have imported.
+    gc.freeze()

@@ -3,10 +3,13 @@
 import random
 
 import checker_cases as cases
+import pytest
 from executorch.exir import schema
 from parameterized import parameterized
 
 from unclone.backends.checker import check
+
+pytestmark = pytest.mark.primary
 
 CORRUPTED = {}
 

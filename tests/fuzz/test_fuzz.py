@@ -1,7 +1,5 @@
 """A few generated programs, the same in every run. `long_run.py` runs thousands."""
 
-import gc
-import logging
 import random
 
 import fuzz_oracle
@@ -9,20 +7,6 @@ import pytest
 from fuzz_generator import generate, programs
 from fuzz_program import Input, Output, Program
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
-
-
-@pytest.fixture(autouse=True)
-def verify_origins(monkeypatch):
-    monkeypatch.setenv("UNCLONE_VERIFY_ORIGINS", "1")
-
-
-@pytest.fixture(autouse=True)
-def low_overhead(monkeypatch):
-    # Otherwise each collection walks all that torch imported, and pytest records torch's trace log.
-    gc.freeze()
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
-    yield
-    gc.unfreeze()
 
 
 @settings(

@@ -13,6 +13,8 @@ from unclone.backends.memory.packing_search import Search
 from unclone.backends.memory.packing_shapes import Box, height, in_sections, roofline
 from unclone.backends.memory.packing_skyline import stack
 
+pytestmark = pytest.mark.primary
+
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
