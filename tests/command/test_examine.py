@@ -1,9 +1,12 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 from unclone.backends.stock import lower_stock
+
+pytestmark = pytest.mark.primary
 
 
 def write_stock(name, forward):

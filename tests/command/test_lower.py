@@ -11,6 +11,8 @@ from parameterized import parameterized
 
 from unclone.backends.runner import Runner
 
+pytestmark = pytest.mark.primary
+
 
 def test_writes_a_verified_program_and_its_report(unclone):
     out = unclone.succeeds("lower", "models.py:small", "-o", "out.pte", "--report", "out.json")
@@ -22,7 +24,6 @@ def test_writes_a_verified_program_and_its_report(unclone):
     assert {"removed", "kept"} <= {decision["action"] for decision in report["decisions"]}
 
 
-@pytest.mark.primary
 def test_compare_shows_both_sides(unclone):
     out = unclone.succeeds(
         "lower", "unclone.scripts.examples:streaming", "-o", "out.pte", "--compare"
@@ -49,7 +50,6 @@ def test_ours_is_written_when_stock_fails(unclone):
     assert [y.tolist() for y in Runner("out.pte")(torch.ones(4))] == [[2] * 4] * 2
 
 
-@pytest.mark.primary
 class TestForms:
     @parameterized.expand(
         [("models.py:dynamic",), ("models.py:keywords",), ("models.py:programs",)]
@@ -73,7 +73,6 @@ class TestForms:
         assert "Matches" in self.unclone.succeeds("lower", "model.pt2", "-o", "out.pte")
 
 
-@pytest.mark.primary
 class TestOptions:
     @parameterized.expand([("x",), ("1",)])
     def test_donation(self, name):
@@ -119,7 +118,6 @@ class TestOptions:
         assert "x.clone()  # <b>kept</b> & [bold]shown" in out
 
 
-@pytest.mark.primary
 class TestWriting:
     def test_follows_links_and_keeps_permissions(self):
         Path("real.pte").touch(0o640)
@@ -143,12 +141,10 @@ class TestWriting:
         assert "Cannot write out.json: No space" in message
 
 
-@pytest.mark.primary
 def test_hides_what_the_model_prints(unclone):
     assert "noise" not in unclone.succeeds("lower", "models.py:noisy", "-o", "out.pte")
 
 
-@pytest.mark.primary
 @parameterized.expand(
     [
         (["lower", "--help"],),

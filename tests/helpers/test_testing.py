@@ -8,6 +8,8 @@ from torch import nn
 from unclone.backends import lower
 from unclone.backends.testing import Call, assert_matches_eager, assert_within_budget
 
+pytestmark = pytest.mark.primary
+
 
 class Accumulator(nn.Module):
     def __init__(self, decay=1.0, step=1):

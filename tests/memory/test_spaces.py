@@ -10,6 +10,8 @@ from unclone.backends.memory.packing import Extent, Item, most_live
 from unclone.backends.memory.spaces import Placement, place
 from unclone.fx_passes.errors import UncloneError
 
+pytestmark = pytest.mark.primary
+
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 FAST, SLOW = 3, 1  # Preference comes from the map's order, not from the numbers.
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge
@@ -7,6 +8,8 @@ from torch import nn
 
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes import FoldConstants, RemoveCopies
+
+pytestmark = pytest.mark.primary
 
 WEIGHT = nn.Parameter(ramp(64, 64).sin())
 

@@ -11,6 +11,8 @@ from torch import nn
 from unclone.backends import lower
 from unclone.fx_passes import RemoveClones, RemoveCopies, origin, prepare
 
+pytestmark = pytest.mark.primary
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -78,7 +80,6 @@ def test_the_verifier_catches_a_lost_and_a_misfit_origin():
         origin.verify(graph_module)
 
 
-@pytest.mark.primary
 def test_the_inspector_finds_the_source(tmp_path):
     def forward(self, x):
         attended = nn.functional.scaled_dot_product_attention(x, x, x)

@@ -20,7 +20,10 @@ from executorch.exir.pass_base import ExportPass
 from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
 from executorch.export import ExportRecipe, LoweringRecipe, StageType, export
 
-pytestmark = pytest.mark.filterwarnings("ignore:This API:", "ignore:Mutation on a buffer")
+pytestmark = [
+    pytest.mark.primary,
+    pytest.mark.filterwarnings("ignore:This API:", "ignore:Mutation on a buffer"),
+]
 
 
 @pytest.fixture(autouse=True)
