@@ -1,0 +1,233 @@
+// Runs .pte files through ExecuTorch's C++ Module, as an app does. arm_host.py drives it.
+//
+// A request is a line of words, and a tensor's bytes follow its line:
+//   load ID ARENA PTE PTD     ARENA is default, garbage or shared; PTD may be -
+//   call ID METHOD COUNT      then COUNT values
+//   drop ID
+// A value is one of:
+//   none | int N | bool N | double X | returned POSITION
+//   tensor DTYPE RANK SIZES... DIM_ORDER... NBYTES
+// The answer is `ok` or `error CODE`. After a call come the outputs, each with the input
+// that holds it, and then what the input tensors hold afterwards.
+
+#include <cstdint>
+#include <iomanip>
+#include <iostream>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <executorch/extension/module/module.h>
+#include <executorch/extension/tensor/tensor.h>
+
+using executorch::aten::ScalarType;
+using executorch::extension::make_tensor_ptr;
+using executorch::extension::Module;
+using executorch::extension::TensorPtr;
+using executorch::runtime::Error;
+using executorch::runtime::EValue;
+using executorch::runtime::HierarchicalAllocator;
+using executorch::runtime::Span;
+
+namespace {
+
+// Huge as a float or an integer. A NaN could vanish in a maximum.
+constexpr uint8_t kGarbage = 0x7b;
+// What XNNPACK may read past a tensor that the caller owns.
+constexpr size_t kPadding = 16;
+
+using Bytes = std::vector<uint8_t>;
+
+struct Input {
+  Bytes bytes;
+  size_t size = 0;
+  TensorPtr tensor;
+};
+
+struct Loaded {
+  std::list<Bytes> memory;
+  std::list<std::vector<Span<uint8_t>>> spans;
+  std::list<HierarchicalAllocator> arenas;
+  std::list<TensorPtr> unplanned_outputs;
+  // A returned tensor may point into the inputs of its call.
+  std::vector<Input> inputs;
+  std::vector<EValue> returned;
+  std::unique_ptr<Module> module;
+
+  uint8_t* garbage(size_t size) {
+    return memory.emplace_back(size, kGarbage).data();
+  }
+};
+
+std::string word() {
+  std::string value;
+  std::cin >> std::quoted(value);
+  return value;
+}
+
+int64_t number() {
+  return std::stoll(word());
+}
+
+Error load_method(Loaded& loaded, const std::string& name, bool dirty) {
+  auto meta = loaded.module->method_meta(name);
+  ET_CHECK_OK_OR_RETURN_ERROR(meta.error());
+  HierarchicalAllocator* arena = nullptr;
+  if (dirty) {
+    auto& spans = loaded.spans.emplace_back();
+    for (size_t i = 0; i < meta->num_memory_planned_buffers(); ++i) {
+      const size_t size = meta->memory_planned_buffer_size(i).get();
+      spans.emplace_back(loaded.garbage(size), size);
+    }
+    arena = &loaded.arenas.emplace_back(Span<Span<uint8_t>>(spans.data(), spans.size()));
+  }
+  ET_CHECK_OK_OR_RETURN_ERROR(loaded.module->load_method(name, arena));
+  for (size_t i = 0; i < meta->num_outputs(); ++i) {
+    if (meta->output_tag(i).get() != executorch::runtime::Tag::Tensor) {
+      continue;
+    }
+    const auto output = meta->output_tensor_meta(i);
+    if (!output->is_memory_planned() && output->nbytes()) {
+      const auto size = static_cast<int>(output->nbytes());
+      const auto& buffer = loaded.unplanned_outputs.emplace_back(
+          make_tensor_ptr({size}, loaded.garbage(size + kPadding), ScalarType::Byte));
+      ET_CHECK_OK_OR_RETURN_ERROR(loaded.module->set_output(name, buffer, i));
+    }
+  }
+  return Error::Ok;
+}
+
+Error load(Loaded& loaded) {
+  const auto arena = word(), program = word();
+  std::vector<std::string> data{word()};
+  if (data[0] == "-") {
+    data.clear();
+  }
+  loaded.module = std::make_unique<Module>(
+      program, data, Module::LoadMode::File, nullptr, nullptr, nullptr, arena == "shared");
+  const auto names = loaded.module->method_names();
+  ET_CHECK_OK_OR_RETURN_ERROR(names.error());
+  for (const auto& name : *names) {
+    ET_CHECK_OK_OR_RETURN_ERROR(load_method(loaded, name, arena == "garbage"));
+  }
+  return Error::Ok;
+}
+
+EValue read_tensor(Input& input) {
+  const auto dtype = static_cast<ScalarType>(number());
+  const size_t rank = number();
+  std::vector<executorch::aten::SizesType> sizes(rank);
+  std::vector<executorch::aten::DimOrderType> order(rank);
+  for (auto& size : sizes) {
+    size = number();
+  }
+  for (auto& dim : order) {
+    dim = number();
+  }
+  input.size = number();
+  input.bytes.assign(input.size + kPadding, kGarbage);
+  std::cin.ignore().read(reinterpret_cast<char*>(input.bytes.data()), input.size);
+  input.tensor = make_tensor_ptr(sizes, input.bytes.data(), order, {}, dtype);
+  return EValue(*input.tensor);
+}
+
+EValue read_value(const Loaded& loaded, Input& input) {
+  const auto kind = word();
+  if (kind == "tensor") {
+    return read_tensor(input);
+  } else if (kind == "returned") {
+    return loaded.returned.at(number());
+  } else if (kind == "int") {
+    return EValue(number());
+  } else if (kind == "bool") {
+    return EValue(number() != 0);
+  } else if (kind == "double") {
+    return EValue(std::stod(word()));
+  }
+  return EValue();
+}
+
+void write_tensor(const executorch::aten::Tensor& tensor, const std::vector<Input>& inputs) {
+  std::cout << "tensor " << static_cast<int>(tensor.scalar_type()) << ' ' << tensor.dim();
+  for (const auto size : tensor.sizes()) {
+    std::cout << ' ' << size;
+  }
+  for (const int dim : tensor.dim_order()) {
+    std::cout << ' ' << dim;
+  }
+  const auto* data = static_cast<const uint8_t*>(tensor.const_data_ptr());
+  int holder = -1;
+  size_t offset = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto* start = inputs[i].bytes.data();
+    if (start <= data && data < start + inputs[i].size) {
+      holder = i;
+      offset = data - start;
+    }
+  }
+  std::cout << ' ' << tensor.nbytes() << ' ' << holder << ' ' << offset << '\n';
+  std::cout.write(reinterpret_cast<const char*>(data), tensor.nbytes());
+}
+
+void write_value(const EValue& value, const std::vector<Input>& inputs) {
+  if (value.isTensor()) {
+    write_tensor(value.toTensor(), inputs);
+  } else if (value.isInt()) {
+    std::cout << "int " << value.toInt() << '\n';
+  } else if (value.isBool()) {
+    std::cout << "bool " << value.toBool() << '\n';
+  } else if (value.isDouble()) {
+    std::cout << "double " << std::setprecision(17) << value.toDouble() << '\n';
+  } else {
+    std::cout << "none\n";
+  }
+}
+
+bool answer(Error error) {
+  if (error == Error::Ok) {
+    std::cout << "ok\n";
+  } else {
+    std::cout << "error " << static_cast<int>(error) << '\n';
+  }
+  return error == Error::Ok;
+}
+
+void call(Loaded& loaded) {
+  const auto method = word();
+  std::vector<Input> inputs(number());
+  std::vector<EValue> values;
+  for (auto& input : inputs) {
+    values.push_back(read_value(loaded, input));
+  }
+  const auto outputs = loaded.module->execute(method, values);
+  if (!answer(outputs.error())) {
+    return;
+  }
+  std::cout << outputs->size() << '\n';
+  for (const auto& output : *outputs) {
+    write_value(output, inputs);
+  }
+  for (const auto& input : inputs) {
+    std::cout.write(reinterpret_cast<const char*>(input.bytes.data()), input.size);
+  }
+  loaded.returned = *outputs;
+  loaded.inputs = std::move(inputs);
+}
+
+} // namespace
+
+int main() {
+  std::map<int64_t, Loaded> programs;
+  for (std::string request; std::cin >> std::quoted(request); std::cout.flush()) {
+    const auto id = number();
+    if (request == "load") {
+      answer(load(programs[id]));
+    } else if (request == "call") {
+      call(programs.at(id));
+    } else {
+      programs.erase(id);
+    }
+  }
+}

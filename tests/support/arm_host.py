@@ -1,0 +1,195 @@
+"""Calls programs through a C++ `Module` on an emulated Arm processor. `.ci/arm` builds the host."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from unclone.backends import Runner, pte
+
+HOST = Path(__file__).resolve().parents[2] / ".venv" / "arm" / "host"
+# The first has no half-precision arithmetic and no dot product, so XNNPACK rewrites more for it.
+PROCESSORS = ("cortex-a53", "cortex-a76")
+_DTYPES = {number: getattr(torch, name) for number, (name, _) in pte.SCALAR_TYPES.items()}
+_NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
+
+
+def why_unavailable():
+    if not HOST.exists() or not shutil.which("qemu-aarch64"):
+        return "the Arm host is not built: run .ci/arm, which needs qemu-user and a cross compiler"
+    return None
+
+
+@dataclass(frozen=True)
+class Returned:
+    """As an input: this output of the previous call, handed straight back without a copy."""
+
+    position: int
+
+
+class _Process:
+    """One host serves many programs, since qemu translates the libraries anew at each start."""
+
+    def __init__(self, processor):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
+            ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", processor, HOST],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        self.numbers = itertools.count()
+        self.unused = []
+
+    @property
+    def is_alive(self):
+        return self._child.poll() is None
+
+    def send(self, *words, data=b""):
+        quoted = (json.dumps(str(word), ensure_ascii=False) for word in words)
+        self._child.stdin.write(" ".join(quoted).encode() + b"\n" + data)
+
+    def words(self):
+        return self._child.stdout.readline().decode().split()
+
+    def read(self, count):
+        return self._child.stdout.read(count)
+
+    def require_ok(self):
+        start = os.fstat(self._log.fileno()).st_size
+        with contextlib.suppress(BrokenPipeError):
+            self._child.stdin.flush()
+        if (answer := self.words()) != ["ok"]:
+            logged = os.pread(self._log.fileno(), 600, start).decode(errors="replace")
+            what = " ".join(answer) or f"the host ended with status {self._child.wait()}"
+            raise RuntimeError(f"{what}: {logged}")
+
+
+_processes = {}
+
+
+def _process(processor):
+    # A forked worker must not talk to its parent's host.
+    key = os.getpid(), processor
+    if key not in _processes or not _processes[key].is_alive:
+        _processes[key] = _Process(processor)
+    return _processes[key]
+
+
+def _in_memory_order(tensor):
+    channels_last = tensor.dim() == 4 and tensor.permute(0, 2, 3, 1).is_contiguous()
+    if tensor.is_contiguous() or channels_last:
+        return list(range(tensor.dim())) if tensor.is_contiguous() else [0, 2, 3, 1]
+    return list(tensor.dim_order())
+
+
+def _bytes_of(tensor):
+    flat = tensor.detach().permute(_in_memory_order(tensor)).reshape(-1)
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
+
+
+class ArmModule:
+    """A loaded program, called with flat inputs.
+
+    `arena` is "default", "garbage" for memory that nobody cleared, or "shared" for a `Module`
+    with `share_memory_arenas`.
+    """
+
+    def __init__(self, buffer, processor=PROCESSORS[0], arena="default", data_path=None):
+        self._host = host = _process(processor)
+        self._number = next(host.numbers)
+        self._methods = pte.read_program(buffer).methods
+        while host.unused:
+            host.send("drop", host.unused.pop())
+        weakref.finalize(self, host.unused.append, self._number)
+        with tempfile.NamedTemporaryFile(suffix=".pte") as file:
+            Path(file.name).write_bytes(buffer)
+            host.send("load", self._number, arena, file.name, data_path or "-")
+            host.require_ok()
+
+    def call(self, method, inputs):
+        """All outputs. What the runtime writes into a caller's tensor lands in `inputs`."""
+        host, described = self._host, self._methods[method]
+        host.send("call", self._number, method, len(inputs))
+        for value, index in zip(inputs, described.inputs, strict=True):
+            self._send(value, described.values[index])
+        host.require_ok()
+        outputs = [self._receive(inputs) for _ in range(int(host.words()[0]))]
+        for tensor in filter(torch.is_tensor, inputs):
+            _bytes_of(tensor).numpy()[:] = memoryview(host.read(tensor.nbytes))
+        return outputs
+
+    def _send(self, value, described):
+        if isinstance(value, Returned):
+            self._host.send("returned", value.position)
+        elif isinstance(value, torch.Tensor):
+            # Dimensions of size 1 fit several orders, and the runtime wants the file's.
+            fits = value.permute(described.dim_order).is_contiguous()
+            order = described.dim_order if fits else _in_memory_order(value)
+            header = (_NUMBERS[value.dtype], value.dim(), *value.shape, *order, value.nbytes)
+            self._host.send("tensor", *header, data=_bytes_of(value).numpy().tobytes())
+        elif isinstance(value, float):
+            self._host.send("double", value)
+        elif isinstance(value, int):
+            self._host.send(type(value).__name__, int(value))
+        else:
+            self._host.send("none")
+
+    def _receive(self, inputs):
+        kind, *words = self._host.words()
+        if kind != "tensor":
+            scalars = {"int": int, "bool": lambda text: text == "1", "double": float}
+            return scalars[kind](*words) if words else None
+        dtype, rank, *layout, nbytes, holder, offset = map(int, words)
+        tensor = torch.empty_permuted(layout[:rank], layout[rank:], dtype=_DTYPES[dtype])
+        _bytes_of(tensor).numpy()[:] = memoryview(self._host.read(nbytes))
+        if holder < 0:
+            return tensor
+        donor = inputs[holder]
+        start = (donor.storage_offset() * donor.itemsize + offset) // tensor.itemsize
+        return tensor.set_(donor.untyped_storage(), start, tensor.shape, tensor.stride())
+
+
+@dataclass(frozen=True)
+class _Method:
+    module: ArmModule
+    name: str
+
+    def execute(self, inputs, clone_outputs):
+        return self.module.call(self.name, inputs)
+
+    # The name under which ExecuTorch 1.5 takes `clone_outputs`.
+    _method = execute
+
+
+class ArmRunner(Runner):
+    """`Runner`'s way of calling, on one `ArmModule` for all methods."""
+
+    def __init__(self, program, processor=PROCESSORS[0], arena="default", *, data_path=None):
+        buffer = bytes(getattr(program, "buffer", program))
+        self._module = ArmModule(buffer, processor, arena, data_path)
+        super().__init__(program, data_path=data_path)
+
+    def _load(self):
+        return self._module
+
+    def _load_method(self, method):
+        return _Method(self._module, method.name)
+
+
+def arm_runners(lowered, **options):
+    """A runner for each processor and each kind of arena that the report allows."""
+    if why_unavailable():
+        return
+    needs = {requirement.kind for requirement in lowered.report.requirements}
+    arenas = ["shared"] if "shared_arenas" in needs else ["default", *["garbage"] * (not needs)]
+    for processor, arena in itertools.product(PROCESSORS, arenas):
+        yield f"{processor}, {arena} arena", ArmRunner(lowered, processor, arena, **options)
