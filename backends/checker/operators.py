@@ -34,8 +34,9 @@ _ELEMENTWISE = names("""
 """)
 
 # These finish reducing a row or group of their first argument before they store into it.
+# _log_softmax does too, but its optimized kernel declares both pointers `restrict`.
 _ROWWISE = names("""
-    _softmax _log_softmax cumsum native_layer_norm native_group_norm _native_batch_norm_legit
+    _softmax cumsum native_layer_norm native_group_norm _native_batch_norm_legit
     _native_batch_norm_legit_no_training
 """)
 

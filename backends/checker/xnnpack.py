@@ -1,13 +1,22 @@
 """Whether an XNNPACK delegate is still right with an output on top of an input.
 
-XNNPACK runs its nodes in order and checks no overlap. Before that it fuses and removes nodes,
-which can make a read later or a write earlier than the serialized graph shows.
+XNNPACK checks no overlap, and it fuses, converts and reorders nodes differently on each processor.
+So only data dependence is trusted, and an output may lie on an input in two cases:
+
+- It is a copy of the input. Then no byte changes, whenever it is written.
+- No other output depends on the input, and every node that does is elementwise and has the
+  input's element count. However these nodes are fused or ordered, element i of the input is then
+  needed only for element i of the output, which cannot be stored before it has been computed.
+
+This assumes that a kernel, fused or not, keeps no partial result in an element of its output
+while it has yet to load that element of an elementwise operand.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from unclone.backends.checker.operators import names
@@ -21,13 +30,11 @@ _ELEMENTWISE = names("""
     Maximum Minimum Multiply Negate PReLU ReciprocalSquareRoot Sigmoid Sin Square SquareRoot
     Subtract Tanh
 """)
-_PRODUCTS = names("FullyConnected BatchMatrixMultiply")
-_WINDOWS = names("Conv2d DepthwiseConv2d AvgPooling2d MaxPooling2d")
-_DYNAMICALLY_QUANTIZED = names("xnn_datatype_qdint8 xnn_datatype_qpint8")
 _NO_VALUE = 2**32 - 1
 
 
 class _Node(NamedTuple):
+    number: int
     kind: str
     inputs: list[int]
     outputs: list[int]
@@ -39,54 +46,53 @@ class Graph:
         graph = xnnpack_graph(blob)
         values = [entry["xvalue_union"] for entry in graph.get("xvalues", [])]
         self._values = {v["id_out"]: v for v in (v.get("tensor_value", v) for v in values)}
-        self._nodes: list[_Node] = []
-        self._producer: dict[int, int] = {}
-        self._consumers: defaultdict[int, list[int]] = defaultdict(list)
-        for position, entry in enumerate(graph.get("xnodes", [])):
-            node = _Node(
-                entry["xnode_union_type"].removeprefix("XNN"), [], [], entry["xnode_union"]
-            )
+        self._written: set[int] = set()
+        self._consumers: defaultdict[int, list[_Node]] = defaultdict(list)
+        for number, entry in enumerate(graph.get("xnodes", [])):
+            kind = entry["xnode_union_type"].removeprefix("XNN")
+            node = _Node(number, kind, [], [], entry["xnode_union"])
             for field, value in node.fields.items():
                 if field.endswith("_id") and value != _NO_VALUE:
                     (node.outputs if field.startswith("output") else node.inputs).append(value)
-            if node.kind.startswith("Concatenate"):  # the unused inputs may be left at 0
-                count = int(node.kind[-1])
-                node.inputs[:] = [node.fields[f"input{i + 1}_id"] for i in range(count)]
-            self._nodes.append(node)
-            self._producer.update(dict.fromkeys(node.outputs, position))
+            if kind.startswith("Concatenate"):  # the unused inputs may be left at 0
+                node.inputs[:] = [node.fields[f"input{i + 1}_id"] for i in range(int(kind[-1]))]
+            self._written.update(node.outputs)
             for value in node.inputs:
-                self._consumers[value].append(position)
+                self._consumers[value].append(node)
 
     def conflict(self, input_position: int, output_position: int) -> str | None:
         """Why these two arguments of the call cannot share their bytes, or None if they can."""
-        olds = self._external(input_position)
-        for new in self._external(output_position):
-            if new not in self._producer:
-                return "no node writes that output"
-            writer = self._earliest_writer(new)
-            node = self._nodes[writer]
-            for reader, value in self._readers(olds):
-                if reader > writer and not self._only_copies(new, olds):
-                    return f"{self._name(reader)} reads it after {self._name(writer)} writes"
-                elementwise = node.kind in _ELEMENTWISE or self._is_copy(node)
-                if reader == writer and not (
-                    elementwise and self._count(value) == self._count(new)
-                ):
-                    return f"{self._name(writer)} reads it while writing, and is not elementwise"
+        olds, news = self._external(input_position), self._external(output_position)
+        if not news or not news <= self._written:
+            return "no node writes that output"
+        if news <= {value for _, value in self._dependents(olds, self._is_copy)}:
+            return None
+        counts = {self._count(value) for value in olds | news}
+        for node, value in self._dependents(olds, lambda _: True):
+            name = f"node {node.number} ({node.kind})"
+            if node.kind not in _ELEMENTWISE and not self._is_copy(node):
+                return f"{name} depends on it and is not elementwise"
+            if counts != {self._count(value)}:
+                return f"{name} depends on it and has another number of elements"
+            if value not in news and self._values[value]["external_id"] != _NO_VALUE:
+                return f"{name} computes another output from it, and may run after the write"
         return None
 
-    def _only_copies(self, value: int, olds: list[int]) -> bool:
-        """Whether the value is the input itself, so that writing it changes no byte."""
-        for node in reversed(self._nodes):
-            if value in node.outputs and self._is_copy(node):
-                value = node.inputs[0]
-        return value in olds
+    def _dependents(
+        self, sources: set[int], through: Callable[[_Node], bool]
+    ) -> Iterator[tuple[_Node, int]]:
+        """Each value computed from the sources by way of such nodes, with its producer."""
+        pending, seen = sorted(sources), set(sources)
+        while pending:
+            for node in filter(through, self._consumers[pending.pop()]):
+                for value in node.outputs:
+                    if value not in seen:
+                        seen.add(value)
+                        pending.append(value)
+                        yield node, value
 
-    def _name(self, position: int) -> str:
-        return f"node {position} ({self._nodes[position].kind})"
-
-    def _external(self, position: int) -> list[int]:
-        return [key for key, value in self._values.items() if value["external_id"] == position]
+    def _external(self, position: int) -> set[int]:
+        return {key for key, value in self._values.items() if value["external_id"] == position}
 
     def _count(self, value: int) -> int:
         return math.prod(self._values[value].get("dims", ()))
@@ -97,59 +103,3 @@ class Graph:
             order = [dim for dim in node.fields["perm"] if dims[dim] != 1]
             return order == sorted(order)
         return node.kind in ("Copy", "StaticReshape")
-
-    def _passed_through(self, node: _Node) -> int | None:
-        """The input whose producer may be made to write this node's output instead."""
-        if node.kind == "Clamp" or self._is_copy(node):
-            return node.inputs[0]
-        if node.kind in ("Minimum", "Maximum"):
-            for value, other in (node.inputs, node.inputs[::-1]):
-                if self._values[other]["constant_buffer_idx"] and self._count(other) == 1:
-                    return value
-        return None
-
-    def _earliest_writer(self, value: int) -> int:
-        writer = self._producer[value]
-        while (source := self._passed_through(self._nodes[writer])) in self._producer:
-            if self._values[source]["external_id"] != _NO_VALUE or self._producer[source] >= writer:
-                break
-            writer = self._producer[source]
-        return writer
-
-    def _absorbs(self, consumer: _Node, producer: _Node, value: int) -> bool:
-        """Whether the consumer may take over the producer's work, and read its input itself."""
-        if producer.kind == "StaticConstantPad":
-            return consumer.kind in _WINDOWS
-        if producer.kind == "StaticTranspose":
-            return consumer.kind in _PRODUCTS and value == consumer.inputs[1]
-        quantizes_at_run_time = self._values[value]["datatype"] in _DYNAMICALLY_QUANTIZED
-        return quantizes_at_run_time and consumer.kind in _PRODUCTS
-
-    def _absorbers(self, producer: _Node) -> list[int]:
-        found, values = [], [producer.outputs[0]]
-        for value in values:  # grows, as copies between the two may vanish first
-            for position in self._consumers[value]:
-                node = self._nodes[position]
-                if self._is_copy(node) and node.outputs[0] not in values:
-                    values.append(node.outputs[0])
-                elif self._absorbs(node, producer, value):
-                    found.append(position)
-        return found
-
-    def _readers(self, olds: list[int]) -> list[tuple[int, int]]:
-        """Each node that may read the input's bytes, and the value through which it does."""
-        readers = []
-        pending = list(olds)
-        seen = set(olds)
-        while pending:
-            value = pending.pop()
-            for position in self._consumers[value]:
-                readers.append((position, value))
-                node = self._nodes[position]
-                result = node.outputs[0]
-                if not self._is_copy(node):
-                    readers += [(user, result) for user in self._absorbers(node)]
-                elif result not in seen:
-                    seen.add(result)
-                    pending.append(result)
-        return readers

@@ -60,6 +60,11 @@ def result_on_a_broadcast_operand(plan):
     plan.spread().place(plan.result("cos"), on=plan.result("add"))
 
 
+@corrupted(cases.log_probabilities, "overlap", at="_log_softmax", in_file=True)
+def kernel_with_restrict_pointers_in_place(plan):
+    plan.spread().place(plan.result("_log_softmax"), on=plan.inputs[0])
+
+
 @corrupted(cases.chain, "ownership", at="flip", in_file=True)
 def constant_written(plan):
     plan.redirect(plan.result("flip"), plan.arg("mm", 1))
@@ -270,6 +275,16 @@ def delegate_output_on_an_input_read_later(plan):
 
 
 @corrupted(cases.delegated, "overlap", at="delegate", in_file=True)
+def delegate_output_on_an_input_read_earlier(plan):
+    plan.place(plan.outputs[0], on=plan.inputs[1])
+
+
+@corrupted(cases.delegated, "overlap", at="delegate", in_file=True)
+def delegate_output_on_the_input_of_its_elementwise_writer(plan):
+    plan.place(plan.outputs[2], on=plan.inputs[0])  # which the product depends on too
+
+
+@corrupted(cases.delegated, "overlap", at="delegate", in_file=True)
 def delegate_product_on_its_input_behind_a_clamp(plan):
     plan.place(plan.outputs[1], on=plan.inputs[2])
 
@@ -281,7 +296,7 @@ def delegate_outputs_on_each_other(plan):
 
 @corrupted(cases.delegated, "overlap", at="delegate", in_file=True)
 def other_backends_output_on_an_input(plan):
-    plan.place(plan.outputs[0], on=plan.inputs[1])
+    plan.place(plan.outputs[2], on=plan.inputs[3])
     plan.method.delegates[0].id = "OtherBackend"
 
 

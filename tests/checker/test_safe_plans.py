@@ -128,13 +128,8 @@ def in_place_within_a_loop(plan):
 
 
 @safe(cases.delegated)
-def delegate_output_on_an_input_read_earlier(plan):
-    plan.place(plan.outputs[0], on=plan.inputs[1])
-
-
-@safe(cases.delegated)
-def delegate_output_on_the_input_of_its_elementwise_writer(plan):
-    plan.place(plan.outputs[2], on=plan.inputs[0])
+def delegate_output_on_an_input_that_only_it_depends_on(plan):
+    plan.place(plan.outputs[2], on=plan.inputs[3])
 
 
 @parameterized.expand(list(SAFE))
@@ -157,7 +152,7 @@ def _many_kernels(self, x, y):
         *(getattr(torch, name)(x / 2) for name in unary.split()),
         *(getattr(torch, name)(x, y) for name in binary.split()),
         *(f(x) for f in (functional.gelu, functional.elu, functional.hardtanh)),
-        *(f(x, dim) for f in (torch.softmax, torch.log_softmax, torch.cumsum) for dim in (0, 1)),
+        *(f(x, dim) for f in (torch.softmax, torch.cumsum) for dim in (0, 1)),
         functional.layer_norm(x, (300,), y[0], y[1]),
         functional.group_norm(x, 3),
         functional.batch_norm(x, y[0], y[1].abs()),

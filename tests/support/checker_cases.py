@@ -38,6 +38,11 @@ def layouts(self, x):
     return x.sin().clone(memory_format=torch.channels_last).cos()
 
 
+@case(floats((3, 4)))
+def log_probabilities(self, x):
+    return x.log_softmax(1)
+
+
 @case(varying_rows, dynamic=ROWS)
 def dynamic(self, x):
     h = x.sin().unsqueeze(0).cos()
