@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unclone.fx_passes.errors import DonationWarning, UncloneError
+from unclone.fx_passes.errors import DonationWarning, SharedStateWarning, UncloneError
 
 if TYPE_CHECKING:
     from unclone.backends.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
@@ -28,6 +28,7 @@ __all__ = [
     "Lowered",
     "Report",
     "Runner",
+    "SharedStateWarning",
     "UncloneError",
     "check_export",
     "export_recipe",

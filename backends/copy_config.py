@@ -13,9 +13,9 @@ from executorch.exir.backend.canonical_partitioners.config_partitioner import fo
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from unclone.backends.xnnpack_faults import MOST_DIMS
 from unclone.fx_passes import ops, shapes
 
-_MOST_DIMS = 6
 _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}
 
 
@@ -42,7 +42,7 @@ class CopyConfig(XNNPartitionerConfig):
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
         source = ops.first(node)
         old, new = shapes.value(source), shapes.value(node)
-        if old.dim() > _MOST_DIMS or not self.check_common_constraints(node, ep):
+        if old.dim() > MOST_DIMS or not self.check_common_constraints(node, ep):
             return False
         if not shapes.same_sizes(old.stride(), new.stride()):
             return False

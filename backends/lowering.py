@@ -10,17 +10,19 @@ from typing import Any
 
 from executorch.exir import (
     EdgeCompileConfig,
+    EdgeProgramManager,
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
     to_edge_transform_and_lower,
 )
+from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import TreeSpec
 
-from unclone.backends import donation, refusals
-from unclone.backends.method_planner import MethodPlanner
-from unclone.backends.pipeline import Pipeline, check, default_partitioners, for_method
+from unclone.backends import donation, refusals, requirements, trial
+from unclone.backends.keep_portable import nodes_by_method, sparing
+from unclone.backends.pipeline import Pipeline, check, default_partitioners, for_method, intents_of
 from unclone.backends.report import Donation, Report
 from unclone.backends.stats import inspect_pte
 from unclone.fx_passes import compat, passes, versions
@@ -61,6 +63,9 @@ def lower(
     backend_config: ExecutorchBackendConfig | None = None,
     generate_etrecord: bool = False,
     progress: Callable[[str], None] | None = None,
+    store_zero_state: bool = False,
+    in_place_kernels: bool = True,
+    keep_portable: Iterable[str] = (),
 ) -> Lowered:
     """Lower one program, or several methods by name. The programs are left unchanged.
 
@@ -75,30 +80,42 @@ def lower(
         passes.require_program(method)
         refusals.refuse_what_cannot_run(method)
     donated = donation.resolve(programs, donate)
+    spared = nodes_by_method(programs, keep_portable)
     dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
     announce = progress or (lambda _: None)
 
     announce("Rewriting updates and attention")
     with refusals.explained("making the program functional"):
         methods = functional_methods(programs)
-    pipeline = Pipeline(methods, backend_config or ExecutorchBackendConfig(), donated, exact)
+    config = backend_config or ExecutorchBackendConfig()
+    pipeline = Pipeline(methods, config, donated, exact, store_zero_state, in_place_kernels)
 
     announce("Removing copies and partitioning")
     given = own_partitioners if partitioners is None else partitioners
-    chosen = {name: for_method(given, name) for name in methods}
+    chosen = {name: sparing(for_method(given, name), spared[name]) for name in methods}
     edge_passes = {
         name: for_method(transform_passes, name) + pipeline.edge_passes(name, chosen[name])
         for name in methods
     }
-    with refusals.explained("lowering to Edge"):
-        edge = to_edge_transform_and_lower(
+
+    def to_edge(config: EdgeCompileConfig | None) -> EdgeProgramManager:
+        return to_edge_transform_and_lower(
             methods,
             transform_passes=edge_passes,
             partitioner=chosen,
             constant_methods=constant_methods,
-            compile_config=copy.deepcopy(compile_config),
+            compile_config=copy.deepcopy(config),
             generate_etrecord=generate_etrecord,
         )
+
+    objection = None
+    with refusals.explained("lowering to Edge"):
+        try:
+            edge = to_edge(compile_config)
+        except SpecViolationError as error:
+            # The verifier's tables lag behind the kernels, so the runtime gets the last word.
+            objection = error
+            edge = to_edge(compat.without_verifier(compile_config))
 
     announce("Planning memory")
     with refusals.explained("emitting the program"):
@@ -106,8 +123,12 @@ def lower(
 
     announce("Checking")
     refusals.refuse_lost_dynamism(dynamic)
+    refusals.refuse_clashing_names({name: manager.exported_program(name) for name in methods})
     check(manager.buffer, pipeline.planners)
-    report = _report(backend, manager, pipeline.planners, donated)
+    if objection:
+        announce("Trying it on the runtime")
+        trial.require_runs(manager, programs, objection)
+    report = _report(backend, manager, pipeline, donated)
     _tell_of_unusable(report.donations, strict_donation)
     signatures = {
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
@@ -118,9 +139,10 @@ def lower(
 def _report(
     backend: str,
     manager: ExecutorchProgramManager,
-    planners: Mapping[str, MethodPlanner],
+    pipeline: Pipeline,
     donated: Mapping[str, list[int]],
 ) -> Report:
+    planners = pipeline.planners
     return Report(
         backend,
         {
@@ -142,6 +164,7 @@ def _report(
                 name, manager.exported_program(name), planner.plan, donated[name]
             )
         ],
+        [*pipeline.requirements, *requirements.cleared_arena(manager.buffer, intents_of(planners))],
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
@@ -14,8 +15,9 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from unclone.backends import checker, donation
+from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.plan import Plan
-from unclone.backends.memory.planner import ArenaPlanner, Method, keep_initial_state
+from unclone.backends.memory.planner import ArenaPlanner, Method
 from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.record import Record
 
@@ -24,18 +26,20 @@ class MethodPlanner:
     # `to_executorch` sets this from its config.
     enable_non_cpu_memory_planning = False
 
-    def __init__(
-        self, planner: Any, program: ExportedProgram, donated: list[int], last: bool
-    ) -> None:
+    def __init__(self, planner: Any, method: Method, last: bool) -> None:
         self._planner = planner
         self._finishes = last
-        self.record = Record()
+        self.record = method.record
         self.intent: checker.Intent | None = None
-        self._method = Method(self.record, donated, donation.copied_outputs(program), self._observe)
+        self._method = replace(method, observe=self._observe)
 
     @property
     def is_ours(self) -> bool:
         return isinstance(self._planner, ArenaPlanner)
+
+    @property
+    def places_state(self) -> bool:
+        return bool(getattr(self._planner, "alloc_mutable_buffers", True))
 
     @property
     def plan(self) -> Plan | None:
@@ -52,7 +56,9 @@ class MethodPlanner:
             self._planner.expect(self._method)
         else:
             self._observe(module, signature, [])
-            keep_initial_state(module, signature, store_zeros=False)
+            keep_initial_state(
+                module, signature, self._method.store_zero_state, self._method.shared
+            )
         return self._planner.run(module, signature)
 
     def run_multimethod(self) -> None:
@@ -80,7 +86,9 @@ def planners_for(
     methods: Mapping[str, ExportedProgram],
     config: ExecutorchBackendConfig,
     donated: Mapping[str, list[int]],
+    common: Method,
 ) -> dict[str, MethodPlanner]:
+    """`common` holds the settings that are the same for every method."""
     given = config.memory_planning_pass
     default = MemoryPlanningPass()
     theirs = {
@@ -96,7 +104,9 @@ def planners_for(
     planners = {}
     for name, method in methods.items():
         key = id(theirs[name])
-        planners[name] = MethodPlanner(distinct[key], method, donated[name], last[key] == name)
+        copied = donation.copied_outputs(method)
+        own = replace(common, record=Record(), donated=donated[name], copied_outputs=copied)
+        planners[name] = MethodPlanner(distinct[key], own, last[key] == name)
         if donated[name] and not planners[name].is_ours:
             raise UncloneError(
                 "Donation needs unclone's planner. Leave out your own `memory_planning_pass`, "

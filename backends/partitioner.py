@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import graphlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from unclone.backends import xnnpack_fusions as fusions
 from unclone.backends.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.stages import assign_stages
-from unclone.backends.xnnpack_faults import without_faults
+from unclone.backends.xnnpack_faults import why_wrong
 from unclone.fx_passes import ops, origin, shapes
 from unclone.fx_passes.alias import write_backs
 from unclone.fx_passes.regions import Region
@@ -38,12 +40,16 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     A returned clone becomes a copy node. Views at a delegate's edge stay outside, where they cost
     nothing. A read of state is not fused with what follows the state's update. State is never
-    packed as a weight. What XNNPACK would get wrong stays outside.
+    packed as a weight. What XNNPACK would get wrong stays outside, or goes into another call.
+    So do the nodes of the exported program that `keep_portable` names.
     """
 
-    def __init__(self, configs: list[Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, configs: list[Any] | None = None, *, keep_portable: Iterable[str] = (), **kwargs: Any
+    ) -> None:
         isolates = not kwargs.get("per_op_mode", False)
         super().__init__(configs or PARTITIONER_CONFIGS, isolates_clones=isolates, **kwargs)
+        self.keep_portable = frozenset(keep_portable)
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -53,8 +59,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
         def takes(node: Node) -> bool:
             # Control-flow bodies are not partitioned.
-            fixed_weights = state.isdisjoint(ops.nodes_in(node.args[1:]))
-            return node.graph is ep.graph and fixed_weights and stock_takes(node)
+            return node.graph is ep.graph and stock_takes(node) and self._allows(node, state)
 
         nodes = [n for module in origin.graph_modules(ep.graph_module) for n in module.graph.nodes]
         present = [node for node in nodes if node.target in preserved]
@@ -66,24 +71,69 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = _state(ep), set(_returned(ep))
-        wanted = [
-            group
-            for group in super().get_matched_nodes_from_configs(ep)
-            if state.isdisjoint(group) and (ops.kind(group[0]) != "clone" or group[0] in returned)
-        ]
-        return without_faults(ep.graph, wanted)
+
+        def allows(node: Node) -> bool:
+            if ops.kind(node) == "clone" and node not in returned:
+                return False
+            return node not in state and self._allows(node, state)
+
+        guarded = copy.copy(self)
+        guarded.target_partitioner_configs = {
+            target: _GuardedConfig(config, allows)
+            for target, config in self.target_partitioner_configs.items()
+        }
+        groups = XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
+        wrong = fusions.softmaxes_over_nhwc(ep.graph, {node for group in groups for node in group})
+        for node in wrong:
+            origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
+        return [group for group in groups if wrong.isdisjoint(group)]
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         if self.per_op_mode:
             return super().generate_partitions(ep)
         groups = self.get_matched_nodes_from_configs(ep)
+        apart = []
+        for one, other, reason in fusions.bad_pairs(ep, {n for group in groups for n in group}):
+            origin.note_guard(other, f"{reason}, so it goes into another delegate call")
+            apart.append((one, other))
         try:
-            stages = assign_stages(ep.graph, groups)
+            stages = assign_stages(ep, groups, apart)
         except graphlib.CycleError:
-            return super().generate_partitions(ep)
+            return self.generate_per_op_partitions(ep) if apart else super().generate_partitions(ep)
         loose = {group[0] for group in groups if len(group) == 1}
         trimmed = [_trim(stage, loose) for stage in stages]
         return [Partition(id=i, nodes=nodes) for i, nodes in enumerate(filter(None, trimmed))]
+
+    def _allows(self, node: Node, state: set[Node]) -> bool:
+        if node.op != "call_function":
+            return True
+        asked = origin.of(node).node in self.keep_portable
+        if reason := "it is named in `keep_portable`" if asked else why_wrong(node, state):
+            origin.note_guard(node, f"{reason}, so it stays outside the delegate as it is written")
+        return not reason
+
+
+class _GuardedConfig:
+    """Turns a node down before its config has tagged the quantization around it as fused."""
+
+    def __init__(self, config: Any, allows: Callable[[Node], bool]) -> None:
+        self._config, self._allows = config, allows
+
+    def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
+        if not self._config.check_constraints(node, ep) or not self._allows(node):
+            return False
+        members = self._config.get_node_and_deps(node, ep)
+        refused = [member for member in members if not self._allows(member)]
+        # An operator can do without its activation, unless a quantize follows that.
+        is_quantized = any("quantize" in ops.kind(member) for member in members)
+        return not refused or not (is_quantized or any(map(_is_essential, refused)))
+
+    def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
+        return list(filter(self._allows, self._config.get_partition(node, ep)))
+
+
+def _is_essential(member: Node) -> bool:
+    return ops.kind(member) not in fusions.FUSED_ACTIVATIONS
 
 
 def _state(ep: ExportedProgram) -> set[Node]:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
 from torch.export import ExportedProgram
 
-from unclone.backends import checker, refusals
+from unclone.backends import checker, refusals, requirements
+from unclone.backends.memory.planner import Method
 from unclone.backends.method_planner import MethodPlanner, planners_for
 from unclone.backends.partitioner import CopyAwarePartitioner
 from unclone.backends.reference import operator_namespaces
 from unclone.backends.runner import load_kernels
 from unclone.backends.xnnpack_forms import JoinPartitions
 from unclone.fx_passes import values
-from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.errors import SharedStateWarning, UncloneError
 from unclone.fx_passes.passes import CopyPass, RemoveCopies
-from unclone.fx_passes.preparation import rewrite_method
+from unclone.fx_passes.preparation import rewrite_method, shared_buffers
+from unclone.fx_passes.record import Record
 from unclone.fx_passes.rewriter import Options
 
 
@@ -41,6 +44,8 @@ class Pipeline:
         config: ExecutorchBackendConfig,
         donated: Mapping[str, list[int]],
         exact: bool,
+        store_zero_state: bool = False,
+        in_place_kernels: bool = True,
     ) -> None:
         namespaces = set().union(*(operator_namespaces(m.graph_module) for m in methods.values()))
         load_kernels(namespaces)
@@ -48,7 +53,18 @@ class Pipeline:
         self._options = (
             Options(exact, values.LITERALS) if config.external_constants else Options(exact)
         )
-        self.planners = planners_for(methods, config, donated)
+        shared = shared_buffers(methods)
+        common = Method(
+            Record(),
+            shared=shared,
+            store_zero_state=store_zero_state,
+            in_place_kernels=in_place_kernels,
+        )
+        self.planners = planners_for(methods, config, donated, common)
+        self.requirements = []
+        if shared and any(planner.places_state for planner in self.planners.values()):
+            self.requirements.append(requirements.shared_arenas(shared))
+            warnings.warn(self.requirements[0].message, SharedStateWarning, stacklevel=3)
         for name, method in methods.items():
             rewrite_method(method, self.planners[name].record, self._options)
         ours = all(planner.is_ours for planner in self.planners.values())
@@ -73,9 +89,12 @@ class Pipeline:
         return chosen
 
 
+def intents_of(planners: Mapping[str, MethodPlanner]) -> dict[str, checker.Intent]:
+    return {name: planner.intent for name, planner in planners.items() if planner.intent}
+
+
 def check(buffer: bytes, planners: Mapping[str, MethodPlanner]) -> None:
     refusals.refuse_missing_kernels(buffer)
-    intents = {name: planner.intent for name, planner in planners.items() if planner.intent}
-    if findings := checker.check(buffer, intents):
+    if findings := checker.check(buffer, intents_of(planners)):
         listed = "\n".join(f"  {finding}" for finding in findings[:5])
         raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")

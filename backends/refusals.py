@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
 from unclone.backends import pte
-from unclone.fx_passes import ops, origin, shapes
+from unclone.fx_passes import ops, origin, shapes, values
 from unclone.fx_passes.errors import UncloneError
 
 _NO_MEANS = {
@@ -46,6 +46,24 @@ def refuse_lost_dynamism(sizes: list[tuple[str, torch.SymInt]]) -> None:
                 f"Tracing fixed the dynamic {name} at {size.node.expr}. Export again with an "
                 "example in which that size equals no other size of the model."
             )
+
+
+def refuse_clashing_names(emitted: Mapping[str, ExportedProgram]) -> None:
+    """A `.ptd` file has one entry for a name, whichever method it comes from."""
+    entries: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
+    for method, program in emitted.items():
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            if (file := node.meta.get("constant_tag")) is None:
+                continue
+            tensor = values.stored_tensor(program, spec)
+            first, held = entries.setdefault((file, str(spec.target)), (method, tensor))
+            if held is not tensor and values.digest(held) != values.digest(tensor):
+                raise UncloneError(
+                    f"{spec.target!r} has different values in {first} and {method}, but "
+                    f"{file}.ptd can hold only one of that name. Give them different attribute "
+                    "paths, or lower the methods into separate files."
+                )
 
 
 def refuse_missing_kernels(buffer: bytes) -> None:

@@ -28,12 +28,23 @@ class Donation:
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """Something that the app must do for the program to be right."""
+
+    # shared_arenas or cleared_arena
+    kind: str
+    states: list[str]
+    message: str
+
+
+@dataclass(frozen=True)
 class Report:
     backend: str
     versions: dict[str, str]
     stats: Stats
     decisions: list[Decision] = field(default_factory=list)
     donations: list[Donation] = field(default_factory=list)
+    requirements: list[Requirement] = field(default_factory=list)
 
     def remaining_copies(self) -> list[Decision]:
         """The copies that the program still makes, largest first."""

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from unclone.fx_passes import ops, shapes
+from unclone.fx_passes.alias import write_backs
 
 _WHOLE_COPIES = ops.RESHAPES | {"clone"}
 # While a delegate loads, all its weights are in memory twice: as stored, and packed.
 _LARGE_WEIGHT = 32 << 20
+# Below this, copying the new state costs less than another delegate call.
+_LARGE_STATE = 8 << 10
 
 
-def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
-    """The nodes of each delegate call, in order. A group's nodes stay together.
+def assign_stages(
+    program: ExportedProgram, groups: list[list[Node]], apart: Iterable[tuple[Node, Node]]
+) -> list[list[Node]]:
+    """The nodes of each delegate call, in order.
 
-    A group joins the earliest call that it can, and moves to a later one if fewer bytes then
-    have to wait in between.
+    A group's nodes stay together, and the pairs in `apart` do not. A group joins the earliest call
+    that it can, and moves to a later one if fewer bytes then have to wait in between.
     """
+    graph = program.graph
     leader = {node: group[0] for group in groups for node in group}
     for node in graph.nodes:
         if ops.kind(node) == "getitem" and ops.first(node) in leader:
@@ -45,11 +52,20 @@ def assign_stages(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
         if reader < update or not _reaches(feeds, *units):
             link(reader, update)
 
+    barriers = set()
+    for pair in [*apart, *_around_large_updates(program, leader)]:
+        earlier, later = (leader.get(node, node) for node in sorted(pair))
+        if earlier is not later:
+            if _reaches(feeds, later, earlier):
+                earlier, later = later, earlier
+            link(earlier, later)
+            barriers.add((earlier, later))
     openers = {group[0] for group in groups if _needs_a_new_call(group)}
 
     def gap(earlier: Node, later: Node) -> int:
         """1 if `later` must be in a later call than `earlier`."""
-        return int(later in leader and (earlier not in leader or later in openers))
+        is_cut = earlier not in leader or later in openers or (earlier, later) in barriers
+        return int(later in leader and is_cut)
 
     # A portable operator's stage is that of the last call before it.
     order = list(graphlib.TopologicalSorter({unit: needs[unit] for unit in members}).static_order())
@@ -73,6 +89,28 @@ def _needs_a_new_call(group: list[Node]) -> bool:
     """A clone's source must lie outside its call, and a large weight is best loaded alone."""
     weights = sum(shapes.nbytes(node) for node in group if node.op == "placeholder")
     return ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
+
+
+def _around_large_updates(
+    program: ExportedProgram, delegated: Collection[Node]
+) -> Iterator[tuple[Node, Node]]:
+    """What to keep from an elementwise update's call, so that it can overwrite the old state."""
+    for old, new in write_backs(program.graph, program.graph_signature).items():
+        while ops.kind(new) in _WHOLE_COPIES:
+            new = ops.first(new)
+        if new not in delegated or ops.kind(new) not in ops.ELEMENTWISE:
+            continue
+        readers = [user for user in old.users if user in delegated]
+        if readers and shapes.nbytes(old) >= _LARGE_STATE:
+            others = [reader for reader in readers if not _only_leads_to(reader, new)]
+            others += [user for user in new.users if user in delegated]
+            yield from ((other, new) for other in others)
+
+
+def _only_leads_to(node: Node, end: Node) -> bool:
+    while node is not end and ops.kind(node) in ops.ELEMENTWISE and len(node.users) == 1:
+        node = next(iter(node.users))
+    return node is end
 
 
 def _shrinks_by_waiting(group: list[Node]) -> bool:

@@ -1,56 +1,140 @@
-"""What XNNPACK's partitioner takes, but its backend then computes wrongly or fails on."""
+"""Operators that XNNPACK's partitioner takes, but its backend computes wrongly or fails on.
+
+Each guard returns a sentence, or None. It serves ATen and Edge nodes alike, since an operator that
+XNNPACK wants whole has to be turned down before decomposition.
+"""
 
 from __future__ import annotations
 
-from torch.fx import Graph, Node
+from collections.abc import Callable, Collection
+from typing import Any
 
-from unclone.fx_passes import ops, shapes
+from torch.fx import Node
 
-# Inside a delegate, these get their operands as NCHW.
-_RESTORE_NCHW = ("view", "unsqueeze", "squeeze", "linear")
-# These leave their operands' order as it is. Any other operator may turn it into NHWC.
-_KEEP_ORDER = ops.ELEMENTWISE | {"cat", "slice", "permute", "constant_pad_nd", "_softmax", "clone"}
+from unclone.fx_passes import compat, ops, shapes
 
+MOST_DIMS = 6
 
-def without_faults(graph: Graph, groups: list[list[Node]]) -> list[list[Node]]:
-    """The groups that can be delegated."""
-    groups = [g for g in groups if not _misreads_layout(g) and not any(map(_is_refused_late, g))]
-    wrong = _softmaxes_over_nhwc(graph, {node for group in groups for node in group})
-    return [group for group in groups if wrong.isdisjoint(group)]
+Guard = Callable[[Node, dict[str, Any]], str | None]
 
 
-def _misreads_layout(group: list[Node]) -> bool:
-    """XNNPACK knows two layouts, and takes any other for contiguous."""
-    tensors = [n for node in group for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)]
-    orders = (shapes.dim_order(shapes.value(node)) for node in tensors if node.op != "get_attr")
-    return any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders)
+def _shape(node: Node) -> tuple[shapes.Size, ...]:
+    return tuple(shapes.value(node).shape)
 
 
-def _is_refused_late(node: Node) -> bool:
-    """A maximum becomes a pooling, which exists only over an image's height or width."""
-    if ops.kind(node) != "max":
-        return False
-    args = ops.arguments(node)
-    return not (_is_image(ops.first(node)) and args.get("dim") in (2, 3) and args["keepdim"])
+def _needs_batch(node: Node, _: dict[str, Any]) -> str | None:
+    return None if len(_shape(ops.first(node))) == 4 else "XNNPACK takes it for 4-D tensors only"
 
 
-def _is_image(node: Node) -> bool:
-    return shapes.is_tensor(node) and node.op != "get_attr" and shapes.value(node).dim() == 4
+def _average(node: Node, args: dict[str, Any]) -> str | None:
+    if args["divisor_override"] is not None and any(args["padding"]):
+        return "XNNPACK ignores `divisor_override` where the window covers padding"
+    return _needs_batch(node, args)
 
 
-def _softmaxes_over_nhwc(graph: Graph, delegated: set[Node]) -> set[Node]:
-    """The backend keeps images as NHWC for as long as it can. Softmax then runs over channels."""
-    may_be_nhwc: set[Node] = set()
-    wrong: set[Node] = set()
-    for node in filter(_is_image, graph.nodes):
-        kind = ops.kind(node)
-        follows = not may_be_nhwc.isdisjoint(node.all_input_nodes)
-        inside = node in delegated or (kind == "getitem" and ops.first(node) in delegated)
-        if kind == "_softmax" and follows:
-            wrong.add(node)
-            inside = False
-        turns = inside and node.op == "call_function" and kind not in _RESTORE_NCHW
-        turns = turns and (follows or kind not in _KEEP_ORDER)
-        if turns or not shapes.is_contiguous(shapes.value(node)):
-            may_be_nhwc.add(node)
-    return wrong
+def _resize(node: Node, args: dict[str, Any]) -> str | None:
+    if args.get("scale_factors") and not args["align_corners"]:
+        sizes = zip(
+            _shape(ops.first(node))[2:], _shape(node)[2:], args["scale_factors"], strict=True
+        )
+        if any(isinstance(old, int) and old * scale != new for old, new, scale in sizes):
+            return "XNNPACK scales by the ratio of the sizes, which is not `scale_factor` here"
+    return _needs_batch(node, args)
+
+
+def _linear(node: Node, args: dict[str, Any]) -> str | None:
+    if args.get("alpha", 1) != 1 or args.get("beta", 1) != 1:
+        return "XNNPACK ignores `alpha` and `beta`"
+    if "weight" in args and len(_shape(args["weight"])) != 2:
+        return "XNNPACK takes only a matrix as the weight"
+    bias = args.get("bias", args.get("self"))
+    if bias is not None and not shapes.same_sizes(_shape(bias), _shape(node)[-1:]):
+        return "XNNPACK reads any bias as one value for each column"
+    return None
+
+
+def _maximum(node: Node, args: dict[str, Any]) -> str | None:
+    shape, dim = _shape(ops.first(node)), args.get("dim")
+    if len(shape) == 4 and dim in (2, 3) and args["keepdim"] and isinstance(shape[dim], int):
+        return None
+    return "XNNPACK makes it a pooling, which runs over a fixed height or width only"
+
+
+def _slice(node: Node, args: dict[str, Any]) -> str | None:
+    start, size = args["start"], _shape(ops.first(node))[args["dim"]]
+    if isinstance(start, int) and isinstance(size, int) and start < -size:
+        return "XNNPACK does not clamp a start that lies before the first element"
+    return None
+
+
+def _clamp(node: Node, args: dict[str, Any]) -> str | None:
+    low, high = list(args.values())[1:3]
+    if isinstance(low, (int, float)) and isinstance(high, (int, float)) and not low < high:
+        return "XNNPACK needs the lower bound below the upper one"
+    if ops.kind(node) == "hardtanh" and len(node.args) == 2:
+        return "XNNPACK fails on a `hardtanh` with only its lower bound given"
+    return None
+
+
+def _elu(node: Node, args: dict[str, Any]) -> str | None:
+    if args["scale"] != 1 or args["input_scale"] != 1 or not args["alpha"] > 0:
+        return "XNNPACK's ELU has only a positive `alpha`"
+    if not compat.XNNPACK_KNOWS_DEFAULT_ELU and args["alpha"] == 1:
+        return "this XNNPACK backend fails on an ELU with the default `alpha`"
+    return None
+
+
+def _gelu(node: Node, args: dict[str, Any]) -> str | None:
+    if args["approximate"] != "none" and not compat.XNNPACK_KNOWS_TANH_GELU:
+        return "this XNNPACK backend ignores `approximate`"
+    return None
+
+
+def _reshapes(node: Node, _: dict[str, Any]) -> str | None:
+    is_image = ops.kind(node) == "convolution" and len(_shape(node)) == 4
+    if not is_image and sum(not isinstance(size, int) for size in _shape(node)) > 1:
+        return "it needs a reshape, and XNNPACK's can have only one dynamic size"
+    return None
+
+
+GUARDS: dict[str, Guard] = {
+    "avg_pool2d": _average,
+    "max_pool2d": _needs_batch,
+    "prelu": _needs_batch,
+    "upsample_bilinear2d": _resize,
+    "addmm": _linear,
+    "linear": _linear,
+    "max": _maximum,
+    "slice": _slice,
+    "clamp": _clamp,
+    "hardtanh": _clamp,
+    "elu": _elu,
+    "gelu": _gelu,
+    "convolution": _reshapes,
+    "unsqueeze": _reshapes,
+}
+
+
+def why_wrong(node: Node, state: Collection[Node]) -> str | None:
+    """Why XNNPACK must not get `node`, which one of its configs would take."""
+    operands = [n for n in node.all_input_nodes if n.op != "get_attr"]
+    tensors = [shapes.value(n) for n in (node, *operands) if shapes.is_tensor(n)]
+    if any(tensor.dim() > MOST_DIMS for tensor in tensors):
+        return f"XNNPACK has at most {MOST_DIMS} dimensions"
+    # Before Edge, a permute is a view. There it becomes a copy in a layout that XNNPACK knows.
+    orders = map(shapes.dim_order, tensors if ops.is_edge(node) else ())
+    if any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders):
+        return "XNNPACK takes any layout but channels-last for contiguous"
+    if any(weight in state for weight in _packed_operands(node)):
+        return "XNNPACK would pack the state's first value as a weight"
+    guard = GUARDS.get(ops.kind(node))
+    return guard(node, ops.arguments(node)) if guard else None
+
+
+def _packed_operands(node: Node) -> list[Node]:
+    """The operands that XNNPACK reads once, when it loads."""
+    kind = ops.kind(node)
+    if kind == "addmm":
+        return ops.nodes_in(node.args[::2])
+    packs = kind in ("linear", "convolution", "mm", "prelu") or "batch_norm" in kind
+    return ops.nodes_in(node.args[1:]) if packs else []

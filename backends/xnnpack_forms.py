@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes import linears, ops, shapes
+from unclone.backends import xnnpack_fusions as fusions
+from unclone.fx_passes import compat, linears, ops, shapes
 from unclone.fx_passes.builder import Builder, aten
 from unclone.fx_passes.chains import merge_chains
 from unclone.fx_passes.constants import fold_constants
 from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rewriter import Rewriter
 from unclone.fx_passes.traceable import split_into_slices
+from unclone.fx_passes.values import is_plain
 
 _REASON = "this form can stay inside a delegate"
 _WITH_TENSOR = {
@@ -126,6 +130,40 @@ def pack_convolution_weights(rewriter: Rewriter) -> None:
         rewriter.replace(node, result, "rewritten", _REASON)
 
 
+def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
+    """The backend would reorder NHWC data for a linear after its dynamic quantization, and fail.
+
+    A view has it do so before.
+    """
+    quantized = {n: fusions.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
+    if not rewriter.edge or not any(quantized.values()):
+        return
+    nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
+    for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
+        assert source is not None
+        readers = sorted(
+            n for n in source.users if "quantize" in ops.kind(n) or "qparams" in ops.kind(n)
+        )
+        tensor, build = shapes.value(source), rewriter.before(readers[0])
+        if sizes := shapes.view_sizes(tensor.shape):
+            restored = build(aten.reshape.default, source, sizes)
+        else:
+            restored = rewriter.clone(source, readers[0], list(range(tensor.dim())))
+        for reader in readers:
+            reader.replace_input_with(source, restored)
+
+
+def pack_stored_views(rewriter: Rewriter) -> None:
+    """Give a weight that is part of a larger tensor storage of its own."""
+    if compat.XNNPACK_STORES_VIEWS or rewriter.is_body:
+        return
+    for table in (rewriter.program.state_dict, rewriter.program.constants):
+        for name, tensor in table.items():
+            if is_plain(tensor) and tensor.nbytes != tensor.untyped_storage().nbytes():
+                table[name] = copy.copy(tensor)
+                table[name].data = tensor.detach().clone()
+
+
 class JoinPartitions(CopyPass):
     """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
 
@@ -137,6 +175,8 @@ class JoinPartitions(CopyPass):
         pack_convolution_weights,
         merge_chains,
         fold_constants,
+        restore_nchw_before_quantizing,
+        pack_stored_views,
     )
     # The other folds have used up the budget; scalars need none.
     growth = 0.0

@@ -66,6 +66,8 @@ def _operands(rewriter: Rewriter, node: Node) -> _Operands | str:
         return "its keys and values broadcast"
     if not shapes.same_sizes(q.shape[:-3], k.shape[:-3]):
         return "its batch dimensions broadcast"
+    if not shapes.same_sizes(q.shape[:-1], shapes.value(node).shape[:-1]):
+        return "its queries broadcast over the heads"
     if q.dim() == 2:
         return _Operands(query, key, value, 1)
     shared_key, shared_value = _ungrouped(rewriter, key), _ungrouped(rewriter, value)

@@ -93,8 +93,7 @@ def _scale_apart(rewriter: Rewriter, node: Node) -> None:
     if small.dtype == large.dtype and not shapes.same_sizes(small.shape, large.shape):
         build = rewriter.before(node)
         total = build(aten.add.Tensor, first, build(aten.mul.Scalar, second, alpha))
-        if rewriter.keeps_layouts(node, total):
-            rewriter.replace(node, total, "rewritten", "the runtime misapplies its `alpha`")
+        rewriter.replace(node, total, "rewritten", "the runtime misapplies its `alpha`")
 
 
 def _shrink_operand(rewriter: Rewriter, node: Node, operand: Node) -> None:

@@ -46,6 +46,13 @@ def evaluate(node: Node, lookup: Callable[[Node], Any]) -> Any:
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+def fake_of(tensor: torch.Tensor, neighbour: Node) -> torch.Tensor:
+    """A fake of a real tensor, in the mode of the graph that `neighbour` is in."""
+    mode = detect_fake_mode([neighbour.meta["val"]])
+    assert mode is not None, f"{neighbour} has no fake value"
+    return mode.from_tensor(tensor, static_shapes=True)
+
+
 class Builder:
     """Inserts before `anchor`, on whose behalf the new nodes compute."""
 
@@ -112,7 +119,9 @@ class Builder:
 
     def laid_out_like(self, node: Node, model: Node) -> Node:
         """`node` with `model`'s dim order, on which later ATen views may rely."""
-        order = shapes.dim_order(shapes.value(model))
+        return self.in_order(node, shapes.dim_order(shapes.value(model)))
+
+    def in_order(self, node: Node, order: list[int]) -> Node:
         if shapes.is_dense(shapes.value(node), order):
             return node
         packed = self(

@@ -61,8 +61,8 @@ def _leave_one_copy(rewriter: Rewriter, node: Node, source: Node) -> None:
     refusal = rewriter.why_not_alias(node, source)
     if refusal and shapes.same_layout(shapes.value(node), shapes.value(source)):
         clone = rewriter.clone(source, node)
-        rewriter.replace(node, clone, "rewritten", "the permutes cancel, leaving a clone")
-        rewriter.keep(clone, refusal)
+        if rewriter.replace(node, clone, "rewritten", "the permutes cancel, leaving a clone"):
+            rewriter.keep(clone, refusal)
 
 
 def _merge_views(rewriter: Rewriter, node: Node, source: Node) -> None:
@@ -91,7 +91,7 @@ def _merge_views(rewriter: Rewriter, node: Node, source: Node) -> None:
 
 
 def _swap_in(rewriter: Rewriter, node: Node, new: Node, reason: str) -> None:
-    if not rewriter.why_not_alias(node, new) and rewriter.keeps_layouts(node, new):
-        rewriter.replace(node, new, "rewritten", reason)
-    else:
+    if rewriter.why_not_alias(node, new):
         rewriter.erase_unused(new)
+    else:
+        rewriter.replace(node, new, "rewritten", reason)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import json
+import dataclasses
 import operator
-import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from unclone.fx_passes import versions
@@ -22,8 +19,7 @@ versions.require_matching(EXECUTORCH_VERSION, TORCH_VERSION)
 import executorch.runtime  # noqa: E402, F401
 
 # isort: on
-from executorch.exir import memory  # noqa: E402
-from executorch.exir._serialize._flatbuffer import _flatc_decompile  # noqa: E402
+from executorch.exir import EdgeCompileConfig, memory  # noqa: E402
 from executorch.exir.passes.memory_planning_pass import MemoryPlanningPass  # noqa: E402
 from executorch.exir.tensor import TensorSpec  # noqa: E402
 from torch.export import ExportedProgram  # noqa: E402
@@ -38,6 +34,16 @@ INDEX_PUT_IS_COMPLETE = _SINCE_1_6
 BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
 # Before 1.6, torch cannot functionalize a tensor literal inside a control-flow body.
 BODIES_MAY_HOLD_LITERALS = _SINCE_1_6
+# Before 1.6, XNNPACK's backend computes every GELU with `erf`.
+XNNPACK_KNOWS_TANH_GELU = _SINCE_1_6
+# Before 1.6, it reads ELU's `alpha` from an argument that export leaves out when it is 1.
+XNNPACK_KNOWS_DEFAULT_ELU = _SINCE_1_6
+# Before 1.6, it names the weights of a folded norm after those that it came from.
+XNNPACK_FOLDS_SHARED_NORMS = _SINCE_1_6
+# Before 1.6, for a dynamically quantized convolution it turns the delegate's input into NHWC.
+XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY = _SINCE_1_6
+# Before 1.6, for a weight that is a view it stores the start of the viewed tensor.
+XNNPACK_STORES_VIEWS = _SINCE_1_6
 
 
 def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:
@@ -77,6 +83,10 @@ def _copy_module(module: GraphModule) -> GraphModule:
     return duplicate
 
 
+def without_verifier(config: EdgeCompileConfig | None) -> EdgeCompileConfig:
+    return dataclasses.replace(config or EdgeCompileConfig(), _check_ir_validity=False)
+
+
 def uses_dim_order(program: ExportedProgram) -> bool:
     """False for an Edge program made with `_skip_dim_order`."""
     return bool(getattr(program.verifier(), "use_dim_order", True))
@@ -94,16 +104,3 @@ def delegate_scratch(node: Node) -> list[TensorSpec]:
 def bind_allocations(planner: MemoryPlanningPass, module: GraphModule) -> None:
     """Give each `alloc` node the spec of the result that it holds."""
     planner._set_alloc_node_spec(module)
-
-
-def read_flatbuffer(schema: bytes, data: bytes) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        schema_path, data_path = Path(folder, "schema.fbs"), Path(folder, "data.bin")
-        schema_path.write_bytes(schema)
-        data_path.write_bytes(data)
-        _flatc_decompile(
-            folder, str(schema_path), str(data_path), ["--raw-binary", "--defaults-json"]
-        )
-        text = Path(folder, "data.json").read_text()
-    # flatc spells infinities and NaN in a way that JSON readers do not take.
-    return json.loads(re.sub(r"(?<=: )-?(inf|nan)\b", "null", text))

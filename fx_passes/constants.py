@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 
 import torch
-from torch._guards import detect_fake_mode
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Node
 
 from unclone.fx_passes import linears, shapes
 from unclone.fx_passes.alias import Refusal
 from unclone.fx_passes.rewriter import Rewriter
-from unclone.fx_passes.values import stored_tensor
+from unclone.fx_passes.values import digest, stored_tensor
 
 # An instruction with its arguments takes at least this much of the file.
 _INSTRUCTION_BYTES = 64
@@ -50,9 +48,6 @@ class _Folder:
         self._holders = Counter(self._storages.values())
         stored = {key: shapes.nbytes(node) for node, key in self._storages.items()}
         self._budget = rewriter.options.growth * sum(stored.values())
-        self._names = (f"c_folded_{number}" for number in itertools.count())
-        self._taken = {node.name for node in rewriter.graph.nodes}
-        self._taken |= self._program.constants.keys()
 
     def run(self) -> None:
         chosen: list[Node] = []
@@ -141,28 +136,12 @@ class _Folder:
         rewriter, fake = self._rewriter, shapes.value(node)
         order = shapes.dim_order(fake)
         stored = torch.empty_permuted(fake.shape, order, dtype=fake.dtype).copy_(tensor)
-        name = next(name for name in self._names if name not in self._taken)
-        specs = self._program.graph_signature.input_specs
-        position = next(
-            (i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs)
-        )
-        following = next(itertools.islice(rewriter.graph.nodes, position, None))
-        with rewriter.graph.inserting_before(following):
-            constant = rewriter.graph.placeholder(name)
-        mode = detect_fake_mode([fake])
-        assert mode is not None
-        constant.meta["val"] = mode.from_tensor(stored, static_shapes=True)
-        specs.insert(position, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name))
-        self._program.constants[name] = stored
-        rewriter.aliases.add(constant, node)
-        rewriter.replace(node, constant, "folded", "it depends on constants alone")
+        # Named by content, since all methods' constants meet by name in a `.ptd` file.
+        constant = rewriter.add_constant(f"c_folded_{digest(stored)}", stored, node)
+        if not rewriter.replace(node, constant, "folded", "it depends on constants alone"):
+            rewriter.drop_constant(constant)
 
     def _drop_unused_inputs(self) -> None:
-        specs = self._program.graph_signature.input_specs
         for node in self._storages:
-            spec = self._specs[node]
             if not node.users and not self._rewriter.aliases.is_mutated(node):
-                specs.remove(spec)
-                self._program.state_dict.pop(str(spec.target), None)
-                self._program.constants.pop(str(spec.target), None)
-                self._rewriter.graph.erase_node(node)
+                self._rewriter.drop_constant(node)

@@ -7,3 +7,7 @@ class UncloneError(Exception):
 
 class DonationWarning(UserWarning):
     """A donated input's memory could not be used."""
+
+
+class SharedStateWarning(UserWarning):
+    """Methods share state, which only some ways of running a program honour."""

@@ -176,5 +176,5 @@ def _keep_as_clone(rewriter: Rewriter, node: Node, source: Node) -> None:
     same_layout = shapes.same_layout(shapes.value(node), shapes.value(source))
     if refusal and same_layout and not ops.aliased(node):
         clone = rewriter.clone(source, node)
-        rewriter.replace(node, clone, "rewritten", "a plain clone does the same")
-        rewriter.keep(clone, refusal)
+        if rewriter.replace(node, clone, "rewritten", "a plain clone does the same"):
+            rewriter.keep(clone, refusal)

@@ -27,10 +27,13 @@ def _bias(build: Builder, allowed: Node) -> Node:
     return build(aten.div.Tensor, build(aten.sub.Scalar, allowed, 1), allowed)
 
 
-def causal(build: Builder, queries: Extent, keys: Extent, dtype: torch.dtype) -> Mask:
+def lower_triangle(build: Builder, queries: Extent, keys: Extent) -> Node:
     rows = build(aten.unsqueeze.default, indexing.arange(build, queries), 1)
-    allowed = build(aten.le.Tensor, indexing.arange(build, keys), rows)
-    return Mask(_bias(build, build.cast(allowed, dtype)), None)
+    return build(aten.le.Tensor, indexing.arange(build, keys), rows)
+
+
+def causal(build: Builder, queries: Extent, keys: Extent, dtype: torch.dtype) -> Mask:
+    return Mask(_bias(build, build.cast(lower_triangle(build, queries, keys), dtype)), None)
 
 
 def from_tensor(build: Builder, mask: Node, dtype: torch.dtype) -> Mask:

@@ -80,9 +80,10 @@ ELEMENTWISE = BROADCASTING | _kinds(
     "sqrt tan tanh trunc"
 )
 # Kernels whose first result may lie on their first argument, and on no other.
+# Not `_log_softmax`: the optimized kernel declares its pointers `restrict`.
 _OVERWRITES_FIRST = (
     _kinds(
-        "_softmax _log_softmax cumsum native_layer_norm native_group_norm "
+        "_softmax cumsum native_layer_norm native_group_norm "
         "_native_batch_norm_legit_no_training copy fill full_like"
     )
     | SCATTERS

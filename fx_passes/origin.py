@@ -16,6 +16,8 @@ from unclone.fx_passes import ops, shapes
 _KEY = "unclone_origin"
 # The shape of the value that a node stands for. Nodes that only help to compute one have none.
 _SHAPE = "unclone_shape"
+# Why a partitioner treated the node specially.
+_GUARD = "unclone_guard"
 _INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "from_node", "debug_handle")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -69,6 +71,15 @@ def describe(node: Node) -> str:
 
 def _store(node: Node, origin: Origin) -> None:
     node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: list(origin)}
+
+
+def note_guard(node: Node, reason: str) -> None:
+    """Leave a reason for the planner to record. A partitioner has no record of its own."""
+    node.meta["custom"] = {_GUARD: reason, **node.meta.get("custom", {})}
+
+
+def guard_of(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get(_GUARD)
 
 
 def stamp(root: GraphModule) -> None:

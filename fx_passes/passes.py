@@ -17,8 +17,10 @@ from unclone.fx_passes.clones import remove_clones
 from unclone.fx_passes.constants import fold_constants
 from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.identities import remove_identities
+from unclone.fx_passes.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.record import Record
 from unclone.fx_passes.rewriter import Options, Rewriter
+from unclone.fx_passes.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.traceable import make_traceable
 from unclone.fx_passes.updates import rewrite_updates
 
@@ -129,7 +131,7 @@ class FoldConstants(CopyPass):
 class RewriteAttention(CopyPass):
     """Writes attention without copies. It must run before `to_edge`."""
 
-    rewrites = (rewrite_attention,)
+    rewrites = (pad_keys_that_may_be_none, rewrite_attention)
 
 
 class RewriteUpdates(CopyPass):
@@ -156,10 +158,13 @@ class RemoveCopies(CopyPass):
 
 
 BEFORE_DECOMPOSITION: tuple[Rewrite, ...] = (
+    pin_strided_views,
+    standardize_input_layouts,
     rewrite_updates,
     make_traceable,
     remove_clones,
     remove_identities,
+    pad_keys_that_may_be_none,
     rewrite_attention,
     multiply_vectors_as_matrices,
     remove_broadcasts,

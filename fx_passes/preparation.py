@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import overload
 
@@ -66,6 +67,14 @@ def updated_buffers(methods: Mapping[str, ExportedProgram]) -> set[str]:
     return {
         name for one in methods.values() for name in one.graph_signature.buffers_to_mutate.values()
     }
+
+
+def shared_buffers(methods: Mapping[str, ExportedProgram]) -> list[str]:
+    """The state that more than one method uses, once `share_state` has run."""
+    users = Counter(
+        name for one in methods.values() for name in one.graph_signature.buffers_to_mutate.values()
+    )
+    return sorted(name for name, count in users.items() if count > 1)
 
 
 def share_state(methods: Mapping[str, ExportedProgram]) -> None:

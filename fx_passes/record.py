@@ -11,7 +11,7 @@ class Decision:
     """What happened to one copy or buffer, and why."""
 
     op: str
-    # removed, kept, reused, placed, folded or rewritten
+    # removed, kept, reused, placed, folded, rewritten or guarded
     action: str
     reason: str
     bytes: int

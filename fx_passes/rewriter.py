@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
@@ -21,6 +22,7 @@ from unclone.fx_passes.record import Decision, Record
 from unclone.fx_passes.values import WEIGHTS_AND_BUFFERS, KnownValues
 
 LAYOUT_CHANGE = Refusal("it changes the memory layout", "use one memory format throughout")
+SEEN_BY_AS_STRIDED = Refusal("`as_strided` may see where its elements lie")
 
 
 def decision(node: Node, action: str, reason: str, **details: Any) -> Decision:
@@ -62,6 +64,35 @@ class Rewriter:
     def before(self, anchor: Node) -> Builder:
         return Builder(anchor, self.edge, self.aliases.add)
 
+    def add_constant(self, stem: str, tensor: torch.Tensor, model: Node) -> Node:
+        """A new input of the program that holds `tensor`, on behalf of `model`."""
+        names = (f"{stem}_{number}" for number in itertools.count())
+        name = next(name for name in names if name not in self._names)
+        self._names.add(name)
+        specs = self.program.graph_signature.input_specs
+        position = next(
+            (i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs)
+        )
+        with self.graph.inserting_before(next(itertools.islice(self.graph.nodes, position, None))):
+            constant = self.graph.placeholder(name)
+        constant.meta["val"] = builder.fake_of(tensor, model)
+        specs.insert(position, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name))
+        self.program.constants[name] = tensor
+        origin.inherit(constant, model)
+        self.aliases.add(constant, model)
+        return constant
+
+    def drop_constant(self, node: Node) -> None:
+        specs = self.program.graph_signature.input_specs
+        spec = specs.pop(self.graph.find_nodes(op="placeholder").index(node))
+        self.program.state_dict.pop(str(spec.target), None)
+        self.program.constants.pop(str(spec.target), None)
+        self.graph.erase_node(node)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {node.name for node in self.graph.nodes} | self.program.constants.keys()
+
     @cached_property
     def observes_strides(self) -> bool:
         """Whether results depend on where elements lie, not just on their values."""
@@ -81,11 +112,34 @@ class Rewriter:
         stands_for = origin.of(successor).node if successor else None
         self.record.settle(node.name, decision(node, action, reason, replaced_by=stands_for))
 
-    def replace(self, node: Node, new: Node, action: str, reason: str) -> None:
-        """Put a newly built value in `node`'s place."""
+    def replace(self, node: Node, new: Node, action: str, reason: str) -> bool:
+        """Put a newly built value in `node`'s place, if it has its shape, dtype and layout."""
+        if refusal := self._why_unfit(node, new):
+            self.erase_unused(new)
+            self.keep(node, refusal)
+            return False
         origin.succeed(new, node)
         self.note(node, action, reason, new)
         self._redirect(node, new)
+        return True
+
+    def _why_unfit(self, node: Node, new: Node) -> Refusal | None:
+        old, fake = shapes.value(node), shapes.value(new)
+        if old.dtype != fake.dtype or not shapes.same_sizes(old.shape, fake.shape):
+            return Refusal("its rewrite might have another shape or dtype")
+        if self._is_seen_by_as_strided(node) and not self.aliases.shares_storage(node, new):
+            return SEEN_BY_AS_STRIDED
+        # A view with gaps may become a packed tensor in the same order: every later view still fits.
+        order = shapes.dim_order(old)
+        packs = not shapes.is_dense(old, order) and shapes.is_dense(fake, order)
+        return None if packs or self.keeps_layouts(node, new) else LAYOUT_CHANGE
+
+    def _is_seen_by_as_strided(self, node: Node) -> bool:
+        """Whether `node` is a view through which `as_strided` reaches the rest of its base."""
+        if self.edge or not self.observes_strides or not ops.aliased(node):
+            return False
+        users = (user for alias in self.aliases.aliases(node) for user in alias.users)
+        return any(ops.kind(user).startswith("as_strided") for user in users)
 
     def forward(self, node: Node, source: Node, reason: str) -> bool:
         """Let `node`'s users read `source`, which holds the same elements, if that is safe."""
@@ -99,7 +153,7 @@ class Rewriter:
 
     def why_not_alias(self, node: Node, source: Node) -> Refusal | None:
         if self.observes_strides and not self.aliases.shares_storage(node, source):
-            return Refusal("`as_strided` may see where its elements lie")
+            return SEEN_BY_AS_STRIDED
         return self.aliases.why_not_share(node, source)
 
     def clone(self, source: Node, model: Node, order: list[int] | None = None) -> Node:

@@ -6,10 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    has_free_unbacked_symbols,
+    optimization_hint,
+    statically_known_true,
+)
 
 Size = int | torch.SymInt
 CHANNELS_LAST = [0, 2, 3, 1]
@@ -50,10 +55,28 @@ def is_data_dependent(tensor: Tensor) -> bool:
     return has_free_unbacked_symbols(tensor)
 
 
+def same_stride(a: Size, b: Size) -> bool:
+    """Torch writes max(1, size) into strides, which matters only when there is no element."""
+    if equal(a, b):
+        return True
+    if isinstance(a, int) and isinstance(b, int):
+        return False
+    one, other = (_without_floors(stride) for stride in (a, b))
+    return bool(sympy.expand(one - other) == 0)
+
+
+def _without_floors(stride: Size) -> sympy.Expr:
+    expression = sympy.Integer(stride) if isinstance(stride, int) else stride.node.expr
+    return expression.replace(
+        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
+        lambda part: part.args[1] if part.args[0] == 1 else part.args[0],
+    )
+
+
 def same_layout(a: Tensor, b: Tensor) -> bool:
     """Whether tensors of one shape hold each element at the same place."""
     return (is_contiguous(a) and is_contiguous(b)) or all(
-        equal(size, 1) or equal(x, y)
+        equal(size, 1) or same_stride(x, y)
         for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True)
     )
 
@@ -65,9 +88,7 @@ def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
         size = tensor.shape[dim]
         if equal(size, 1):
             continue
-        # Strides of data-dependent shapes are written with max(1, size).
-        stride = tensor.stride(dim)
-        if not equal(stride, expected) and _example(stride) != _example(expected):
+        if not same_stride(tensor.stride(dim), expected):
             return False
         expected = expected * size
     return True
@@ -77,12 +98,16 @@ def is_contiguous(tensor: Tensor) -> bool:
     return is_dense(tensor, range(tensor.dim()))
 
 
-def _example(size: Size) -> int:
-    """The size with every symbol at one large odd number, which orders strides."""
-    if isinstance(size, int):
-        return size
-    expression = size.node.expr
-    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 8191)))
+def is_standard(tensor: Tensor) -> bool:
+    """Whether the runtime has this layout."""
+    return is_contiguous(tensor) or (tensor.dim() == 4 and is_dense(tensor, CHANNELS_LAST))
+
+
+def _at_example(stride: Size) -> int:
+    """Good for sorting strides, and for nothing else: different sizes may agree at one point."""
+    if isinstance(stride, int):
+        return stride
+    return optimization_hint(stride, fallback=8191)
 
 
 def dim_order(tensor: Tensor) -> list[int]:
@@ -90,7 +115,7 @@ def dim_order(tensor: Tensor) -> list[int]:
         return list(range(tensor.dim()))
     if tensor.dim() == 4 and is_dense(tensor, CHANNELS_LAST):
         return list(CHANNELS_LAST)
-    strides = [_example(stride) for stride in tensor.stride()]
+    strides = [_at_example(stride) for stride in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 

@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from unclone.fx_passes import compat, ops, origin, shapes
+from unclone.fx_passes import compat, decompositions, ops, origin, shapes
 from unclone.fx_passes.alias import AliasAnalysis, write_backs
 from unclone.fx_passes.builder import Builder, aten
 from unclone.fx_passes.errors import UncloneError
@@ -44,7 +44,7 @@ def is_functional(program: ExportedProgram) -> bool:
 
 
 def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) -> ExportedProgram:
-    """A functional copy of an ATen-dialect program, with no operator decomposed.
+    """A functional copy of an ATen-dialect program, with next to no operator decomposed.
 
     `other_inputs` are the names of the inputs of the methods that may share its state.
     """
@@ -59,7 +59,9 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     if not compat.BODIES_MAY_HOLD_LITERALS:
         _fill_literals_in_bodies(program)
     with torch.no_grad():
-        program = compat.copy_program(program.run_decompositions({}))
+        program = compat.copy_program(
+            program.run_decompositions(decompositions.table_for(program.graph_module))
+        )
     origin.stamp(program.graph_module)
     # Again, for updates that a `no_grad` block was hiding.
     _make_updated_tensors_buffers(program)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import torch
@@ -29,7 +30,16 @@ def stored_tensor(program: ExportedProgram, spec: InputSpec) -> Any:
     return program.state_dict.get(spec.target, program.constants.get(spec.target))
 
 
-def _is_plain(tensor: Any) -> bool:
+def digest(tensor: Tensor) -> str:
+    """The same for tensors of equal type, layout and bytes."""
+    with unset_fake_temporarily():
+        data = tensor.detach().contiguous().view(-1).as_strided([tensor.numel()], [1])
+        hashed = hashlib.sha256(data.view(torch.uint8).numpy())
+    hashed.update(repr((tensor.dtype, tensor.shape, shapes.dim_order(tensor))).encode())
+    return hashed.hexdigest()[:16]
+
+
+def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device.type == "cpu"
 
 
@@ -50,7 +60,7 @@ class KnownValues:
             tensor = stored_tensor(program, spec)
             # A tagged weight goes to a separate file, where it can be swapped.
             tagged = "delegate_constant_tag" in node.meta.get("custom", {})
-            if _is_plain(tensor) and not tagged:
+            if is_plain(tensor) and not tagged:
                 self._values[node] = tensor.detach()
                 self._is_known[node] = True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import normalize
 from unclone.backends.memory.model import Step
@@ -41,6 +41,18 @@ def audit(plan: Plan, refusals: Iterable[Decision]) -> Iterator[Decision]:
     """`refusals` are the graph passes' reasons, which say more than the planner's own."""
     earlier = {refusal.node: refusal for refusal in refusals}
     yield from _audit(plan, earlier)
+    yield from _guarded(plan.sharing.body.module)
+
+
+def _guarded(module: GraphModule) -> Iterator[Decision]:
+    """One entry for each of the user's operators, however many nodes it became."""
+    delegates = [child for child in module.children() if hasattr(child, "original_module")]
+    graphs = [module.graph, *(delegate.original_module.graph for delegate in delegates)]
+    calls = [node for graph in graphs for node in graph.nodes if ops.schema(node)]
+    noted = {(origin.of(node).node, origin.guard_of(node)): node for node in calls}
+    for (_, reason), node in noted.items():
+        if reason:
+            yield decision(node, "guarded", reason)
 
 
 def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision]:

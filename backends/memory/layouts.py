@@ -75,10 +75,23 @@ def _legalize_kernel(node: Node) -> None:
                 _convert_operand(node, operand, shapes.CHANNELS_LAST)
             _forget_memory_format(node)
             return
+    if kind == "as_strided":
+        _show_memory_order(node)
+        operands = _tensor_operands(node)
     for operand in operands:
         _convert_operand(node, operand, _default(operand))
     _forget_memory_format(node)
     _convert_results(node, only_ambiguous=False)
+
+
+def _show_memory_order(node: Node) -> None:
+    """Strides count elements as they lie in the operand, so it must keep them in that order."""
+    source, add = ops.first(node), Inserter(node)
+    tensor = shapes.value(source)
+    if (order := shapes.dim_order(tensor)) != sorted(order):
+        fake = outgraph.fake_like(tensor, [tensor.shape[dim] for dim in order], sorted(order))
+        plain = add.reorder(source, sorted(order))
+        node.update_arg(0, add.call(outgraph.aten.permute_copy.out, [plain, order], fake))
 
 
 def _forget_memory_format(node: Node) -> None:

@@ -100,3 +100,8 @@ class Body:
     steps: list[Step] = field(default_factory=list)
     results: list[Value | None] = field(default_factory=list)
     donated: list[Value] = field(default_factory=list)
+    # A C++ caller may pass a result straight into the next call, whose inputs are then copied into
+    # the arena one by one. These are the planned inputs with their turns, and for each such result
+    # the last input that could take it.
+    turns: dict[Value, int] = field(default_factory=dict)
+    last_taker: dict[Value, Value] = field(default_factory=dict)

@@ -40,13 +40,28 @@ class Plan:
                 continue
             lowest = min(sharing.offset[value] for value in storage.values)
             extents = [
-                Extent(begins[start], ends[end], sharing.offset[value] - lowest, value.nbytes)
+                Extent(start, end, sharing.offset[value] - lowest, value.nbytes)
                 for value in storage.values
-                for start, end in [(0, sharing.end) if home is Home.STATE else sharing.life[value]]
+                for start, end in self._times(value, home is Home.STATE, begins, ends)
             ]
             accesses = sum(v.nbytes * (1 + len(v.readers)) for v in storage.values)
             name = _name(max(storage.values, key=lambda value: value.nbytes))
             yield storage, lowest, Item(name, tuple(extents), accesses, storage.mem_id)
+
+    def _times(
+        self, value: Value, is_state: bool, begins: list[int], ends: list[int]
+    ) -> Iterator[tuple[int, int]]:
+        """When `value`'s bytes are in use. After the call, the next one's inputs take turns."""
+        body, (start, end) = self.sharing.body, self.sharing.life[value]
+        turns, next_call = body.turns if body.last_taker else {}, ends[-1] + 1
+        if is_state:
+            yield begins[0], ends[-1] + len(turns)
+        elif value in body.last_taker:
+            yield begins[start], next_call + turns[body.last_taker[value]]
+        else:
+            yield begins[start], ends[end]
+        if value in turns:
+            yield next_call + turns[value], next_call + turns[value]
 
     def peak(self) -> int:
         return most_live([item for _, _, item in self.items()])

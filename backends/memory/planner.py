@@ -16,12 +16,14 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends.memory import arenas, normalize, outgraph
 from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
+from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.layouts import legalize_layouts
 from unclone.backends.memory.model import Home
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.pooling import split_pools
 from unclone.backends.memory.reading import Boundary, read_body
-from unclone.fx_passes import collector, compat, ops, origin, state
+from unclone.backends.memory.shared_state import SharedState
+from unclone.fx_passes import collector, compat, ops, origin
 from unclone.fx_passes.errors import UncloneError
 from unclone.fx_passes.passes import require_size
 from unclone.fx_passes.record import Record
@@ -37,6 +39,10 @@ class Method:
     copied_outputs: Collection[int] = ()
     # Sees the graph and the donated names once it is final in meaning, before it is planned.
     observe: Callable[[GraphModule, ExportGraphSignature, list[str]], None] | None = None
+    # The state that other methods use too.
+    shared: Collection[str] = ()
+    store_zero_state: bool = False
+    in_place_kernels: bool = True
     plan: Plan | None = field(default=None, init=False)
 
 
@@ -44,8 +50,9 @@ class ArenaPlanner(MemoryPlanningPass):
     """For `ExecutorchBackendConfig(memory_planning_pass=...)`.
 
     The arguments shared with `MemoryPlanningPass` mean the same. `memory_map` lists memories,
-    fastest first. State starts at its buffer's value; `store_zero_state` also stores state that
-    is known to start at zero, for callers that do not clear the arena.
+    fastest first. State starts at its buffer's value; `store_zero_state` also stores large or
+    shared state that starts at zero, for callers that do not clear the arena.
+    `in_place_kernels=False` is for kernel libraries other than ExecuTorch's own.
     """
 
     def __init__(
@@ -58,6 +65,7 @@ class ArenaPlanner(MemoryPlanningPass):
         alignment: int = ALIGNMENT,
         memory_map: TargetMemoryMap | None = None,
         store_zero_state: bool = False,
+        in_place_kernels: bool = True,
         record: Record | None = None,
     ) -> None:
         super().__init__(
@@ -69,14 +77,19 @@ class ArenaPlanner(MemoryPlanningPass):
         )
         self.memory_map = memory_map
         self.store_zero_state = store_zero_state
+        self.in_place_kernels = in_place_kernels
         self.record = Record() if record is None else record
-        self._shared = arenas.SharedState(alignment, memory_map)
+        self._shared = SharedState(alignment, memory_map)
         self._next: Method | None = None
 
     def run(
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
-        method, self._next = self._next or Method(self.record), None
+        method, self._next = self._next, None
+        if method is None:
+            # Alone, the planner cannot know which state later methods will use.
+            may_share = graph_signature and self.share_mutable_buffers
+            method = Method(self.record, shared=graph_signature.buffers if may_share else ())
         return self._plan(graph_module, graph_signature, method)
 
     def expect(self, method: Method) -> None:
@@ -89,7 +102,8 @@ class ArenaPlanner(MemoryPlanningPass):
     ) -> PassResult:
         require_size(module)
         if signature is not None and self.alloc_mutable_buffers:
-            keep_initial_state(module, signature, self.store_zero_state)
+            store_zeros = self.store_zero_state or method.store_zero_state
+            keep_initial_state(module, signature, store_zeros, method.shared)
         if signature is None or _uses_other_devices(module) or signature.backward_signature:
             if method.donated:
                 raise UncloneError("Donation needs an inference program with tensors on the CPU.")
@@ -103,9 +117,9 @@ class ArenaPlanner(MemoryPlanningPass):
         if method.observe:
             method.observe(module, signature, [node.name for node in boundary.donated])
 
-        body = read_body(module, boundary)
+        body = read_body(module, boundary, self.in_place_kernels and method.in_place_kernels)
         shared = self._shared.admit(module, signature, body) if self.share_mutable_buffers else {}
-        packed = arenas.pack_body(body, self.alignment, self.memory_map, shared)
+        packed = arenas.pack_body(body, self.alignment, self._shared.remaining_map(), shared)
         for decision in audit(packed.plan, method.record.take_refusals()):
             method.record.add(decision)
         commit(packed.plan, packed.addresses)
@@ -118,7 +132,7 @@ class ArenaPlanner(MemoryPlanningPass):
     def run_multimethod(self) -> None:
         super().run_multimethod()
         self._shared.finish()
-        self._shared = arenas.SharedState(self.alignment, self.memory_map)
+        self._shared = SharedState(self.alignment, self.memory_map)
 
     def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
         for node in module.graph.nodes:
@@ -131,6 +145,7 @@ class ArenaPlanner(MemoryPlanningPass):
             normalize.separate_results(module, placeholders, distinct=is_branch)
         elif not self.alloc_graph_output:
             normalize.separate_results(module, set(normalize.control_flow_results(module)), False)
+        normalize.zero_empty_products(module)
         legalize_layouts(module)
         normalize.wrap_negative_indices(module)
         split_pools(module, self.alignment)
@@ -168,18 +183,10 @@ class ArenaPlanner(MemoryPlanningPass):
             None if self.alloc_graph_output else Home.CALLER,
             donated,
             {first_output + position for position in method.copied_outputs},
+            [node for node in inputs if self.alloc_graph_input and node not in donated],
         )
 
 
 def _uses_other_devices(module: GraphModule) -> bool:
     specs = (spec for node in module.graph.nodes for spec in outgraph.specs(node))
     return any(spec.device != DeviceType.CPU for spec in specs)
-
-
-def keep_initial_state(
-    module: GraphModule, signature: ExportGraphSignature, store_zeros: bool
-) -> None:
-    buffers, updated = signature.inputs_to_buffers, set(signature.buffers_to_mutate.values())
-    for node in module.graph.find_nodes(op="placeholder"):
-        if buffers.get(node.target) in updated and (store_zeros or not state.starts_at_zero(node)):
-            node.meta["et_init_buffer"] = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +26,12 @@ class Boundary:
     donated: Collection[Node] = ()
     # Positions of results that the user wrote as copies.
     copied_results: Collection[int] = field(default=())
+    # The inputs that the runtime copies into the arena before a call, in order.
+    planned_inputs: Sequence[Node] = ()
 
 
-def read_body(module: GraphModule, boundary: Boundary) -> Body:
-    return _Reader(module, boundary).read()
+def read_body(module: GraphModule, boundary: Boundary, in_place_kernels: bool) -> Body:
+    return _Reader(module, boundary, in_place_kernels).read()
 
 
 def _body_boundary(call: Node, module: GraphModule) -> Boundary:
@@ -44,8 +46,9 @@ def _body_boundary(call: Node, module: GraphModule) -> Boundary:
 
 
 class _Reader:
-    def __init__(self, module: GraphModule, boundary: Boundary) -> None:
+    def __init__(self, module: GraphModule, boundary: Boundary, in_place_kernels: bool) -> None:
         self._module = module
+        self._in_place_kernels = in_place_kernels
         self._boundary = boundary
         self._body = Body(module)
         self._latest: dict[int, Value] = {}
@@ -82,6 +85,8 @@ class _Reader:
             value.home = self._boundary.homes.get(node)
             if node in self._boundary.donated:
                 self._body.donated.append(value)
+            if node in self._boundary.planned_inputs:
+                self._body.turns[value] = len(self._body.turns)
 
     def _item(self, node: Node) -> None:
         step = self._step_of[node] = self._step_of[ops.first(node)]
@@ -122,15 +127,21 @@ class _Reader:
 
         if not changed or step.is_write_back:
             step.moves = find_moves(step, operands)
-            allowed = ops.overwritable(node) if outgraph.out_names(node) else []
+            allowed = ops.overwritable(node) if self._may_run_in_place(node) else []
             step.overwritable = [self._latest[id(s)] for n in allowed for s in outgraph.specs(n)]
         self._order_effects(step)
         self._nested(step)
         self._body.steps.append(step)
 
+    def _may_run_in_place(self, node: Node) -> bool:
+        # `index_put_` is in place by its schema, in any kernel library.
+        by_schema = ops.kind(node) == "index_put" and not normalize.why_not_index_put_(node)
+        return bool(outgraph.out_names(node)) and (self._in_place_kernels or by_schema)
+
     def _nested(self, step: Step) -> None:
         for module in normalize.bodies(self._module, step.node):
-            step.bodies.append(read_body(module, _body_boundary(step.node, module)))
+            boundary = _body_boundary(step.node, module)
+            step.bodies.append(read_body(module, boundary, self._in_place_kernels))
         if ops.kind(step.node) == "executorch_call_delegate":
             lowered = getattr(self._module, str(ops.first(step.node).target))
             if lowered.backend_id == "XnnpackBackend":
@@ -163,10 +174,21 @@ class _Reader:
                 value.stands_apart |= position in boundary.copied_results
                 if value.original().producer:
                     value.original().home = boundary.result_home
+                    takers = [given for given in body.turns if _could_take(given, value)]
+                    if takers and boundary.result_home is None:
+                        body.last_taker[value] = takers[-1]
         _require_separating_copies(body)
 
 
 _PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::")
+
+
+def _could_take(given: Value, result: Value) -> bool:
+    old, new = given.fake, result.fake
+    return (old.dtype, old.dim()) == (new.dtype, new.dim()) and not any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(old.shape, new.shape, strict=True)
+    )
 
 
 def _require_separating_copies(body: Body) -> None:

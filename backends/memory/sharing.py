@@ -3,6 +3,8 @@
 There is one definition of a conflict: a write lands on bytes that another value still needs.
 It has two exemptions. A move whose ends coincide writes nothing. And a kernel may overwrite,
 exactly, an operand that it reads for the last time and element by element.
+
+The next call's inputs count as writes too, for a result that the caller may hand straight back.
 """
 
 from __future__ import annotations
@@ -108,6 +110,11 @@ class Sharing:
         self._elide(moves if pieces else whole)
         for donor in self.body.donated:
             self._give_away(donor)
+        # Lying exactly on its taker, a result needs no place apart from it.
+        for result, taker in self.body.last_taker.items():
+            ours, theirs = self.storage[result], self.storage[taker]
+            if ours.anchor is None and ours.mem_id == theirs.mem_id:
+                self._merge(taker, result, 0)
 
     def _elide(self, moves: Sequence[Move]) -> None:
         for move in moves:
@@ -222,6 +229,22 @@ class Sharing:
                 for written, needed in ((value, other), (other, value)):
                     if self._clobbers(written, needed, kept):
                         yield self._describe(written, needed)
+        body = self.body
+        for value in moved.values:
+            pairs = [(value, result) for result in body.last_taker] if value in body.turns else []
+            pairs += [(given, value) for given in body.turns] if value in body.last_taker else []
+            if any(self._spoils_handed_back(*pair) for pair in pairs):
+                yield Refusal("an output would lie on an input that the next call sets before it")
+
+    def _spoils_handed_back(self, given: Value, result: Value) -> bool:
+        taker = self.body.last_taker[result]
+        if self.storage[given] is not self.storage[result]:
+            return False
+        shift = self.offset[result] - self.offset[given]
+        if given is taker and not shift:
+            return False
+        comes_first = self.body.turns[given] <= self.body.turns[taker]
+        return comes_first and -result.nbytes < shift < given.nbytes
 
     def _clobbers(self, written: Value, needed: Value, storage: Storage) -> bool:
         time, (start, end) = self.life[written][0], self.life[needed]

@@ -1,16 +1,23 @@
 import pytest
 import torch
 from aliasing_cases import CASES
-from harness import BACKENDS
+from backend_cases import QUANTIZED
+from harness import BACKENDS, assert_matches_everywhere
 from parameterized import parameterized
 
 from unclone.backends import UncloneError, lower
-from unclone.backends.testing import assert_matches_eager
 
 REFUSED = {"while_swaps_carries": "while_loop", "bitcast_then_mutate": "view_copy.dtype"}
 
 
-@parameterized.expand([(name, backend) for name in CASES for backend in BACKENDS])
+@parameterized.expand(
+    [
+        (name, backend)
+        for name in CASES
+        for backend in BACKENDS
+        if backend == "xnnpack" or name not in QUANTIZED
+    ]
+)
 def test_case(name, backend):
     make_module, make_inputs, dynamic = CASES[name]
     program = torch.export.export(make_module(), make_inputs(0), dynamic_shapes=dynamic)
@@ -19,4 +26,4 @@ def test_case(name, backend):
             lower(program, backend=backend)
         return
     lowered = lower(program, backend=backend)
-    assert_matches_eager(lowered, make_module(), [make_inputs(step) for step in range(4)])
+    assert_matches_everywhere(lowered, make_module(), [make_inputs(step) for step in range(4)])

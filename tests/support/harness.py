@@ -1,9 +1,11 @@
 """Builds small modules, lowers them, and runs the result on the real runtime against eager."""
 
 import copy
+import itertools
 from collections import Counter
 
 import torch
+from arm_host import arm_runners
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -57,8 +59,18 @@ def export(model, inputs, dynamic=None):
 def checked(model, all_calls, dynamic=None, **options):
     """Lower with unclone, and assert that every call matches eager."""
     lowered = lower(export(model, all_calls[0], dynamic), **options)
-    assert_matches_eager(lowered, copy.deepcopy(model), all_calls)
+    assert_matches_everywhere(lowered, model, all_calls)
     return lowered
+
+
+def assert_matches_everywhere(lowered, model, all_calls, data_path=None, **tolerance):
+    """From Python on this machine, and from C++ on each Arm processor and kind of arena."""
+    runners = [("Python", Runner(lowered, data_path=data_path))]
+    for where, runner in itertools.chain(runners, arm_runners(lowered, data_path=data_path)):
+        try:
+            assert_matches_eager(runner, copy.deepcopy(model), all_calls, **tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{where}: {error}") from None
 
 
 def assert_file_matches(buffer, model, all_calls, **tolerance):

@@ -1,0 +1,40 @@
+"""Which state gets its first value from the file, and which relies on a cleared arena."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import accumulate
+
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import GraphModule
+
+from unclone.fx_passes import shapes, state
+
+# By less than this, stored zeros may grow a method.
+_ZERO_BYTES = 16 * 1024
+
+
+def keep_initial_state(
+    module: GraphModule,
+    signature: ExportGraphSignature,
+    store_zeros: bool,
+    shared: Collection[str] = (),
+) -> None:
+    """Zeros are stored while they are few, smallest first, unless methods share them.
+
+    `Module` loads a method at its first call, and would then reset what the others had written.
+    """
+    buffers, updated = signature.inputs_to_buffers, set(signature.buffers_to_mutate.values())
+    states = [
+        n for n in module.graph.find_nodes(op="placeholder") if buffers.get(n.target) in updated
+    ]
+    zeros = [] if store_zeros else list(filter(state.starts_at_zero, states))
+    own = [node for node in zeros if buffers[node.target] not in shared]
+    # The file holds equal bytes once.
+    sizes = sorted(set(map(shapes.nbytes, own)))
+    cheap = {
+        size for size, total in zip(sizes, accumulate(sizes), strict=True) if total < _ZERO_BYTES
+    }
+    for node in states:
+        if node not in zeros or (node in own and shapes.nbytes(node) in cheap):
+            node.meta["et_init_buffer"] = True

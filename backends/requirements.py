@@ -1,0 +1,46 @@
+"""What a program needs of the app that runs it, beyond what every runtime gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from unclone.backends import checker, pte
+from unclone.backends.report import Requirement
+
+_MOST_NAMED = 3
+
+
+def _named(states: Sequence[str]) -> str:
+    more = f" and {len(states) - _MOST_NAMED} more" if len(states) > _MOST_NAMED else ""
+    return ", ".join(map(repr, states[:_MOST_NAMED])) + more
+
+
+def shared_arenas(states: Sequence[str]) -> Requirement:
+    return Requirement(
+        "shared_arenas",
+        list(states),
+        f"Methods share the state {_named(states)}. That needs a C++ Module made with "
+        "share_memory_arenas=true, with all methods loaded before the first call. In a default "
+        "Module, on Android and iOS and in the LLM runner, each method has a copy of its own, and "
+        "results are wrong. There, use one method, or pass the state in and donate it.",
+    )
+
+
+def cleared_arena(buffer: bytes, intents: Mapping[str, checker.Intent]) -> Iterator[Requirement]:
+    """For the state whose first value, all zeros, is not in the file."""
+    methods = pte.read_program(buffer).methods
+    sizes = {
+        placeholder.name: tensor.nbytes
+        for name, intent in intents.items()
+        for placeholder, tensor in zip(intent.placeholders, methods[name].values, strict=False)
+        if placeholder.kind == "buffer" and isinstance(tensor, pte.Tensor)
+        if tensor.mem_id is not None and tensor.nbytes and not tensor.has_data
+    }
+    if sizes:
+        yield Requirement(
+            "cleared_arena",
+            list(sizes),
+            f"The state {_named(list(sizes))} ({sum(sizes.values()):,} bytes) starts at zero, and "
+            "relies on a cleared arena. Module and Python clear it; a bare Method and the Arm "
+            "runner do not. To store the zeros, pass --store-zero-state or store_zero_state=True.",
+        )
