@@ -1,12 +1,13 @@
 """Runs many generated programs against eager, and writes a script for each one that fails.
 
-python tests/fuzz/long_run.py --count 2000 --seed 1 --out failures
+python tests/fuzz/long_run.py --count 2000 --seed 1 --host cortex-a53 --out failures
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -14,13 +15,18 @@ import random
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
+import arm_host
+from fuzz_features import FEATURES, features, is_basic
 from fuzz_generator import generate
-from fuzz_outcome import Outcome, judge, reduce
+from fuzz_hosts import NATIVE
+from fuzz_oracle import lower_with
+from fuzz_outcome import FAILURES, Outcome, judge, reduce
 from fuzz_program import Program
 
 # isort: split
@@ -29,6 +35,7 @@ import torch
 _TIMEOUT_SECONDS = 180
 # torch and ExecuTorch keep something of every program that they trace.
 _PROGRAMS_PER_WORKER = 250
+_BASIC = "only copies, views, updates, plain layers and control flow"
 
 
 def _serve(connection: Connection, log: str) -> None:
@@ -57,12 +64,12 @@ class Worker:
             if self._connection.poll(_TIMEOUT_SECONDS):
                 outcome = self._connection.recv()
             else:
-                outcome = Outcome("failed", f"Hang: no result in {_TIMEOUT_SECONDS} s")
+                outcome = Outcome("crashed", f"Hang: no result in {_TIMEOUT_SECONDS} s")
         except (EOFError, ConnectionError):
             self._process.join()
-            outcome = Outcome("failed", f"Crash: exit code {self._process.exitcode}")
+            outcome = Outcome("crashed", f"Crash: exit code {self._process.exitcode}")
         # A failure may have damaged the heap, and must not be blamed on a later program.
-        if outcome.status == "failed" or not self._left:
+        if outcome.status in ("wrong", "crashed") or not self._left:
             self.stop()
         return self._with_runtime_message(outcome)
 
@@ -87,9 +94,9 @@ class Worker:
         lines = self._log.read_text(errors="replace").splitlines()
         reasons = [line for line in lines if ".cpp:" in line or ".h:" in line]
         reasons = [line for line in reasons if "cpuinfo" not in line]
-        if outcome.status != "failed" or not reasons:
+        if outcome.status != "crashed" or not reasons:
             return outcome
-        return Outcome("failed", f"{reasons[0].strip()[:200]} ({outcome.symptom})")
+        return Outcome("crashed", f"{reasons[0].strip()[:200]} ({outcome.symptom})")
 
 
 def _reduced(program: Program, outcome: Outcome, worker: Worker) -> tuple[Program, Outcome]:
@@ -97,12 +104,13 @@ def _reduced(program: Program, outcome: Outcome, worker: Worker) -> tuple[Progra
     return program, worker.judge(program)
 
 
-def _run(options: argparse.Namespace, worker: Worker) -> list[Outcome]:
-    outcomes, seen, counted = [], set(), 0
+def _run(options: argparse.Namespace, worker: Worker) -> tuple[list[Outcome], Counter[str]]:
+    """The outcomes, and how many of the counted programs have each feature."""
+    outcomes, covered, seen, counted = [], Counter(), set(), 0
     for number in itertools.count(options.start):
         if counted == options.count:
             break
-        program = generate(random.Random(f"{options.seed}:{number}"))
+        program = replace(generate(random.Random(f"{options.seed}:{number}")), host=options.host)
         if program.source() in seen:
             continue
         seen.add(program.source())
@@ -111,26 +119,30 @@ def _run(options: argparse.Namespace, worker: Worker) -> list[Outcome]:
         if outcome.status == "discarded":
             continue
         counted += 1
-        if outcome.status == "failed":
+        found = features(program)
+        covered.update([*found, *[_BASIC] * is_basic(found)])
+        if outcome.status in FAILURES:
             if options.reduce:
                 program, outcome = _reduced(program, outcome, worker)
             options.out.mkdir(parents=True, exist_ok=True)
             path = options.out / f"fuzz_{options.seed}_{number}.py"
             path.write_text(program.script(outcome.symptom))
-            print(f"{path}: {outcome.symptom}", flush=True)
+            print(f"{path}: {outcome.status}: {outcome.symptom}", flush=True)
         if counted % 100 == 0:
             print(f"{counted} of {options.count}", flush=True)
-    return outcomes
+    return outcomes, covered
 
 
-def _summarize(outcomes: list[Outcome]) -> None:
+def _summarize(outcomes: list[Outcome], covered: Counter[str]) -> None:
     counted = [outcome for outcome in outcomes if outcome.status != "discarded"]
-    for status, label in (("discarded", "Discarded and not counted"), ("failed", "Failures")):
+    for status, label in {"discarded": "Discarded and not counted", **FAILURES}.items():
         kinds = Counter(outcome.kind for outcome in outcomes if outcome.status == status)
         print(f"{label}: {kinds.total()}")
         for kind, count in kinds.most_common():
             print(f"  {count:4} {kind}")
     print(f"Programs: {len(counted)}")
+    for feature in (_BASIC, *FEATURES):
+        print(f"  {covered[feature]:4} {feature}")
     for label, count in (
         ("A copy removed", sum(o.removed_copy for o in counted)),
         ("A buffer reused", sum(o.reused_buffer for o in counted)),
@@ -139,28 +151,44 @@ def _summarize(outcomes: list[Outcome]) -> None:
         print(f"{label}: {count} ({count / max(len(counted), 1):.0%})")
 
 
+def _warm_up() -> None:
+    """Much is imported only on first use, which every new worker would otherwise repeat."""
+    # Nothing is run, so the runtime starts no threads that a fork would lose.
+    exported = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+    lower_with(exported, backend="xnnpack")
+    importlib.import_module("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, required=True, help="how many distinct programs")
     parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument(
+        "--host", choices=[NATIVE, *arm_host.PROCESSORS], default=NATIVE, help="Arm is emulated"
+    )
     parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="for the scripts")
     parser.add_argument("--start", type=int, default=0, help="the first program's number")
     parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
     options = parser.parse_args()
     if options.count < 1:
         parser.error("--count must be at least 1")
+    if options.host != NATIVE and (reason := arm_host.why_unavailable()):
+        parser.error(reason)
     os.environ.setdefault("UNCLONE_VERIFY_ORIGINS", "1")
     torch.set_num_threads(1)
+    _warm_up()
     # Otherwise every collection in a worker walks all that torch has imported.
     gc.freeze()
     with tempfile.TemporaryDirectory() as directory:
         worker = Worker(Path(directory, "worker.log"))
         try:
-            outcomes = _run(options, worker)
+            outcomes, covered = _run(options, worker)
         finally:
             worker.stop()
-    _summarize(outcomes)
-    return int(any(outcome.status == "failed" for outcome in outcomes))
+    # Extensions report what is still frozen at exit as leaked.
+    gc.unfreeze()
+    _summarize(outcomes, covered)
+    return int(any(outcome.status in FAILURES for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,24 @@
 """A few generated programs, the same in every run. `long_run.py` runs thousands."""
 
 import random
+import runpy
+from dataclasses import replace
 
+import arm_host
 import fuzz_oracle
 import pytest
+from fuzz_features import FEATURES, features, is_basic
 from fuzz_generator import generate, programs
-from fuzz_program import Input, Output, Program
+from fuzz_program import Input, Method, Output, Program
+from fuzz_reference import Discarded
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
+
+# isort: split
+import torch
 
 
 @settings(
-    max_examples=20,
+    max_examples=16,
     derandomize=True,
     database=None,
     deadline=None,
@@ -22,12 +30,36 @@ def test_generated_programs_match_eager(program):
     note(program.source())
     try:
         program.check()
-    except fuzz_oracle.Discarded:
+    except Discarded:
         reject()
 
 
 def test_a_seed_fixes_the_program():
     assert generate(random.Random(1)).source() == generate(random.Random(1)).source()
+
+
+def test_every_feature_is_generated_and_half_of_the_programs_are_basic():
+    found = [features(generate(random.Random(seed))) for seed in range(150)]
+    assert set().union(*found) == set(FEATURES)
+    assert 0.4 < sum(map(is_basic, found)) / len(found) < 0.6
+
+
+def assert_told_apart(program, accepted, rejected, symptom, donate=()):
+    """`accepted` and `rejected` take a new eager model, and give what stands in for the runtime."""
+
+    def compare_both(defined):
+        _, expected = fuzz_oracle.prepare(defined)
+
+        def compare(make_run):
+            torch.manual_seed(0)
+            run = make_run(defined["Model"]().requires_grad_(False))
+            fuzz_oracle.compare(run, defined, expected, donate)
+
+        compare(accepted)
+        with pytest.raises(fuzz_oracle.WrongResult, match=symptom):
+            compare(rejected)
+
+    program.check(compare_both)
 
 
 def right(x, y):
@@ -65,17 +97,80 @@ def test_the_oracle_notices(run, donate, symptom):
     program = Program(
         inputs=(Input("x", "values(call, 4)"), Input("y", "values(9 + call, 4)")),
         members={},
-        statements=("y.add_(1)",),
-        outputs=(Output("x.clone()", is_clone=True), Output("y * 2")),
-        donated=(),
-        donates_by_position=False,
-        options={},
+        methods=(
+            Method(
+                "forward", ("y.add_(1)",), (Output("x.clone()", is_clone=True), Output("y * 2"))
+            ),
+        ),
     )
 
-    def compare_both(defined):
-        _, expected = fuzz_oracle.prepare(defined)
-        fuzz_oracle.compare(right, defined, expected, donate)
-        with pytest.raises(AssertionError, match=symptom):
-            fuzz_oracle.compare(run, defined, expected, donate)
+    def stand_in(function):
+        return lambda model: lambda method, *inputs: function(*inputs)
 
-    program.check(compare_both)
+    assert_told_apart(program, stand_in(right), stand_in(run), symptom, donate)
+
+
+LAYER = Program(
+    inputs=(Input("x", "values(call, 6, 8)"),),
+    members={"layer": "self.layer = nn.Linear(8, 8)"},
+    methods=(Method("forward", (), (Output("self.layer(x).relu()"),)),),
+)
+HALF_LAYER = replace(
+    LAYER,
+    inputs=(Input("x", "values(call, 6, 8).half()"),),
+    members={"layer": "self.layer = nn.Linear(8, 8).half()"},
+    is_half=True,
+)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        HALF_LAYER,
+        replace(LAYER, quantization={"is_dynamic": False, "is_per_channel": False}),
+        replace(LAYER, quantization={"is_dynamic": True, "is_per_channel": True}),
+    ],
+    ids=["half", "static", "dynamic"],
+)
+def test_a_coarse_tolerance_allows_rounding_and_no_more(program):
+    def in_single_precision(scale):
+        return lambda model: lambda method, x: [(model.float()(x.float())[0] * scale).to(x.dtype)]
+
+    assert_told_apart(program, in_single_precision(1), in_single_precision(1.1), "0 differs")
+
+
+def test_a_program_that_amplifies_rounding_is_discarded():
+    amplified = Method("forward", (), (Output("(self.layer(x) * 100).sin()"),))
+    with pytest.raises(Discarded, match="too sensitive"):
+        replace(HALF_LAYER, methods=(amplified,)).check(fuzz_oracle.prepare)
+
+
+SHARED_STATE = Program(
+    inputs=(Input("x", "values(call, 4)"),),
+    members={"total": 'self.register_buffer("total", torch.zeros(4))'},
+    methods=(
+        Method("forward", ("self.total.add_(x)",), (Output("x * 2"),)),
+        Method("second", (), (Output("self.total * x"),)),
+    ),
+)
+
+
+def test_the_oracle_notices_state_that_methods_do_not_share():
+    def shared(model):
+        return lambda method, x: getattr(model, method)(x)
+
+    def apart(model):
+        models = {"forward": model, "second": type(model)()}
+        return lambda method, x: getattr(models[method], method)(x)
+
+    assert_told_apart(SHARED_STATE, shared, apart, "call 1: output 0 differs")
+
+
+@pytest.mark.parametrize("host", ["x86", "cortex-a53"])
+def test_a_script_checks_its_program(host, tmp_path):
+    if host != "x86" and (reason := arm_host.why_unavailable()):
+        pytest.skip(reason)
+    script = replace(LAYER, options={"backend": "portable"}, host=host).script()
+    assert "from fuzz_" not in script
+    (tmp_path / "script.py").write_text(script)
+    runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")

@@ -54,6 +54,7 @@ def _bind(scope: Scope, definitions: list[str], count: int, call: str) -> None:
     scope.emit("\n".join([*definitions, f"{', '.join(names)} = {call}"]))
     for name in names:
         scope.adopt(name)
+    scope.features.add("control flow")
 
 
 def cond(scope: Scope, fill: Fill) -> None:

@@ -1,4 +1,4 @@
-"""Generates small programs that mix copies, views, updates, state and control flow."""
+"""Generates small programs that mix copies, views, updates, state, layers and control flow."""
 
 from __future__ import annotations
 
@@ -7,36 +7,15 @@ import random
 import re
 
 import fuzz_control_flow
-import fuzz_updates
-import fuzz_values
-from fuzz_program import SIZES, Output, Program
+from fuzz_program import SIZES, Method, Output, Program
+from fuzz_recipes import Recipe, draw_recipe, weighted
 from fuzz_scope import Scope, Size, Unfit, Value
 from hypothesis import strategies as st
 
 # isort: split
 import torch
 
-_WEIGHTS = {
-    fuzz_values.clone: 10,
-    fuzz_values.disguised_clone: 8,
-    fuzz_values.view: 13,
-    fuzz_values.split: 3,
-    fuzz_values.join: 7,
-    fuzz_values.rearrange: 2,
-    fuzz_values.unary: 10,
-    fuzz_values.binary: 10,
-    fuzz_values.layer: 5,
-    fuzz_values.integer_or_bool: 3,
-    fuzz_updates.update_whole: 9,
-    fuzz_updates.update_with_cast_or_mask: 1.5,
-    fuzz_updates.assign_region: 9,
-    fuzz_updates.update_at_indices: 5,
-    fuzz_updates.update_functionally: 5,
-    fuzz_updates.read_at_indices: 3,
-    fuzz_updates.move_state: 4,
-    fuzz_updates.write_ring: 1,
-}
-_MOST_STATEMENTS = 14
+_METHOD_NAMES = ("forward", "second", "third")
 _ATTEMPTS = 200
 
 
@@ -46,20 +25,53 @@ def programs() -> st.SearchStrategy[Program]:
 
 
 def generate(rng: random.Random) -> Program:
-    scope = Scope(rng, channels_last=rng.random() < 0.15)
-    shape = _main_shape(scope)
-    scope.new_input(shape, torch.float32)
-    for _ in range(scope.one_of(0, 1, 1, 2)):
-        dtype = scope.one_of(*[torch.float32] * 8, torch.int64, torch.int32, torch.bool)
-        scope.new_buffer([4 if size == SIZES else size for size in shape], dtype)
+    recipe = draw_recipe(rng)
+    scope = Scope(
+        rng,
+        channels_last=rng.random() < (0.4 if recipe.theme in ("convolution", "state") else 0.15),
+        float_dtype=torch.float16 if recipe.variant == "half" else torch.float32,
+        odd_strides=recipe.variant == "strides",
+        zero_state=not recipe.is_basic and rng.random() < 0.35,
+    )
+    shape = _image_shape(scope) if recipe.theme == "convolution" else _main_shape(scope)
+    count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
+    methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
+    donates = scope.chance(0.45 if recipe.is_basic else 0.3)
+    return Program(
+        inputs=tuple(scope.inputs),
+        members=scope.members,
+        methods=tuple(methods),
+        donated=tuple(
+            given.name
+            for given in scope.inputs
+            # A donated tensor must be dense, since it cannot be copied.
+            if donates and not given.has_odd_strides
+            if scope.chance(0.7 if given.name.startswith("x") else 0.1)
+        ),
+        donates_by_position=scope.chance(0.3),
+        options=_options(scope, recipe),
+        quantization=_quantization(scope) if recipe.variant == "quantized" else None,
+        is_half=recipe.variant == "half",
+        arena=scope.one_of("garbage", "garbage", "default"),
+        statement_features=frozenset(scope.features),
+    )
 
-    # Leaving out some kinds in each program makes the rest meet more often.
-    weights = {kind: weight for kind, weight in _WEIGHTS.items() if scope.chance(0.75)}
-    weights[fuzz_values.clone] = _WEIGHTS[fuzz_values.clone]
-    control = scope.one_of(*[None] * 24, *[fuzz_control_flow.cond] * 5, fuzz_control_flow.loop)
+
+def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Method:
+    scope.start_method(keeps_state=scope.chance(0.7))
+    has_state = bool(scope.variables)
+    scope.new_input(shape, scope.float_dtype)
+    static = [4 if size == SIZES else size for size in shape]
+    if recipe.theme == "state" or recipe.variant == "methods":
+        if not has_state:
+            scope.new_buffer(static, scope.float_dtype)
+    elif not has_state and (recipe.theme is None or scope.chance(0.4)):
+        for _ in range(scope.one_of(0, 1, 1, 2)):
+            dtypes = [*[scope.float_dtype] * 8, torch.int64, torch.int32, torch.bool]
+            scope.new_buffer(static, scope.one_of(*dtypes))
 
     # Each is compiled on its own, at the cost of several plain programs.
-    controls_left = scope.one_of(1, 2, 2) if control else 0
+    controls_left = scope.one_of(1, 2, 2) if recipe.control else 0
 
     def fill(target: Scope, count: int) -> None:
         nonlocal controls_left
@@ -70,26 +82,28 @@ def generate(rng: random.Random) -> Program:
             with contextlib.suppress(Unfit):
                 if controls_left and target.chance(0.2 if target.depth else 0.35):
                     controls_left -= 1
-                    (fuzz_control_flow.cond if target.depth else control)(target, fill)
+                    (fuzz_control_flow.cond if target.depth else recipe.control)(target, fill)
                 else:
-                    rng.choices(list(weights), list(weights.values()))[0](target)
+                    weighted(scope.rng, recipe.steps)(target)
 
-    # One step adds up to three statements.
-    fill(scope, rng.randint(3, 7 if control else _MOST_STATEMENTS - 2))
-    donates = scope.chance(0.45)
-    return Program(
-        inputs=tuple(scope.inputs),
-        members=scope.members,
-        statements=tuple(scope.statements),
-        outputs=tuple(_outputs(scope)),
-        donated=tuple(
-            given.name
-            for given in scope.inputs
-            if donates and scope.chance(0.7 if given.name.startswith("x") else 0.1)
-        ),
-        donates_by_position=scope.chance(0.3),
-        options=_options(scope),
-    )
+    fill(scope, scope.rng.randint(*_length(recipe)))
+    return Method(name, tuple(scope.statements), tuple(_outputs(scope, recipe)))
+
+
+def _length(recipe: Recipe) -> tuple[int, int]:
+    """The bounds of a method's number of statements. Its last step may add a few more."""
+    if recipe.variant == "methods" or recipe.theme == "attention":
+        return 2, 4
+    return (3, 7) if recipe.control or recipe.theme else (3, 12)
+
+
+def _image_shape(scope: Scope) -> list[Size]:
+    spatial = 2 if scope.channels_last else scope.one_of(1, 2, 2)
+    shape: list[Size] = [scope.one_of(1, 1, 2), scope.one_of(1, 2, 3, 4, 4, 6)]
+    shape += [scope.one_of(1, 3, 4, 5, 6, 7, 8) for _ in range(spatial)]
+    if scope.chance(0.15):
+        shape[scope.one_of(0, 0, -1)] = SIZES
+    return shape
 
 
 def _main_shape(scope: Scope) -> list[Size]:
@@ -102,7 +116,7 @@ def _main_shape(scope: Scope) -> list[Size]:
     return shape
 
 
-def _outputs(scope: Scope) -> list[Output]:
+def _outputs(scope: Scope, recipe: Recipe) -> list[Output]:
     """The variables that nothing else reads, most of the state, and a few others."""
     body = "\n".join(scope.statements)
 
@@ -118,7 +132,9 @@ def _outputs(scope: Scope) -> list[Output]:
     chosen = [v for v in made if mentions(v) == 1 and scope.chance(0.9)]
     written = [v for v in scope.variables if v.tensors[0]._version and v not in chosen]
     chosen += [v for v in written if scope.chance(0.2 if v.text.startswith("x") else 0.6)]
-    chosen += [scope.pick() for _ in range(scope.one_of(0, 0, 1, 2) or not chosen)]
+    # Returning a value from the middle of a chain keeps a backend from fusing the chain.
+    others = scope.one_of(0, 0, 0, 0, 1) if recipe.theme else scope.one_of(0, 0, 1, 2)
+    chosen += [scope.pick() for _ in range(others or not chosen)]
     if scope.chance(0.15):
         chosen.append(scope.one_of(*chosen))
     scope.rng.shuffle(chosen)
@@ -135,13 +151,20 @@ def _outputs(scope: Scope) -> list[Output]:
     return outputs
 
 
-def _options(scope: Scope) -> dict[str, object]:
-    options: dict[str, object] = {"backend": "xnnpack" if scope.chance(0.6) else "portable"}
+def _quantization(scope: Scope) -> dict[str, bool]:
+    return {"is_dynamic": scope.chance(0.4), "is_per_channel": scope.chance(0.6)}
+
+
+def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
+    delegates = recipe.variant == "quantized" or scope.chance(0.8 if recipe.theme else 0.6)
+    options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
+    if recipe.variant == "methods" and scope.chance(0.4):
+        options["external_constants"] = True
     if scope.chance(0.15):
         options["exact"] = True
     if scope.chance(0.15):
         options["alloc_graph_input"] = False
-    # Without dim orders, ExecuTorch has no way to describe a channels-last tensor.
-    if not scope.channels_last and scope.chance(0.15):
+    # Without dim orders, ExecuTorch has no way to describe a tensor in another order.
+    if not scope.channels_last and not scope.odd_strides and scope.chance(0.15):
         options["skip_dim_order"] = True
     return options

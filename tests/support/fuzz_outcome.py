@@ -6,16 +6,20 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from fuzz_oracle import Discarded
-from fuzz_program import Output, Program
+from fuzz_oracle import Refused, WrongResult
+from fuzz_program import Method, Output, Program
+from fuzz_reference import Discarded
 
 from unclone.backends import Lowered
 from unclone.backends.stats import list_instructions
 
+# The statuses of a program that shows a fault, the worst first.
+FAILURES = {"wrong": "Wrong results", "crashed": "Crashes and failing calls", "refused": "Refusals"}
+
 
 @dataclass(frozen=True)
 class Outcome:
-    status: str  # "passed", "discarded" or "failed"
+    status: str  # "passed", "discarded" or one of FAILURES
     symptom: str = ""
     removed_copy: bool = False
     reused_buffer: bool = False
@@ -23,7 +27,11 @@ class Outcome:
     @property
     def kind(self) -> str:
         """The symptom without the names and numbers that differ from program to program."""
-        symptom = re.sub(r"\S*generated\.py\S*", "", self.symptom)
+        symptom = re.sub(
+            r"\S*generated\.py\S*|UncloneError: The runtime failed in .*?executorch:",
+            "",
+            self.symptom,
+        )
         return re.sub(r"-?\d[\d.e+-]*", "N", symptom.split(" differs in")[0])[:110]
 
 
@@ -32,8 +40,12 @@ def judge(program: Program) -> Outcome:
         lowered = program.check()
     except Discarded as error:
         return Outcome("discarded", _one_line(str(error)))
+    except WrongResult as error:
+        return Outcome("wrong", _one_line(str(error)))
+    except Refused as error:
+        return Outcome("refused", _one_line(str(error)))
     except Exception as error:
-        return Outcome("failed", _one_line(f"{type(error).__name__}: {error}"))
+        return Outcome("crashed", _one_line(f"{type(error).__name__}: {error}"))
     return Outcome("passed", "", _removed_copy(lowered), _reused_buffer(lowered))
 
 
@@ -71,7 +83,7 @@ def _reused_buffer(lowered: Lowered) -> bool:
 
 
 def reduce(program: Program, still_fails: Callable[[Program], bool]) -> Program:
-    """Drop outputs, statements and options, one at a time, for as long as the failure stays."""
+    """Drop methods, outputs, statements and options, one at a time, while the failure stays."""
     tried = {program.source()}
     while True:
         for smaller in _smaller(program):
@@ -84,18 +96,34 @@ def reduce(program: Program, still_fails: Callable[[Program], bool]) -> Program:
             return program
 
 
-def _smaller(program: Program) -> Iterator[Program]:
+def _smaller_methods(method: Method, fallback: Output) -> Iterator[Method]:
     """Those that use a name they no longer define cost little, since eager rejects them."""
-    statements, outputs = program.statements, program.outputs
+    statements, outputs = method.statements, method.outputs
     for position in reversed(range(len(statements))):
         rest = statements[:position] + statements[position + 1 :]
         defined = re.findall(r"v\d+", statements[position].splitlines()[-1].partition(" = ")[0])
         lost = set(defined) - set(re.findall(r"v\d+", "\n".join(statements[:position])))
         kept = tuple(o for o in outputs if not lost & set(re.findall(r"v\d+", o.expression)))
-        yield replace(program, statements=rest, outputs=kept or (Output(program.inputs[0].name),))
+        yield replace(method, statements=rest, outputs=kept or (fallback,))
+        if len(kept) < len(outputs):
+            # The end of a chain gives way to its operand.
+            for operand in sorted(set(re.findall(r"v\d+", statements[position])) - lost):
+                yield replace(method, statements=rest, outputs=(*kept, Output(operand)))
     for position in range(len(outputs) if len(outputs) > 1 else 0):
-        yield replace(program, outputs=outputs[:position] + outputs[position + 1 :])
+        yield replace(method, outputs=outputs[:position] + outputs[position + 1 :])
+
+
+def _smaller(program: Program) -> Iterator[Program]:
+    for position, method in enumerate(program.methods):
+        before, after = program.methods[:position], program.methods[position + 1 :]
+        if before or after:
+            yield replace(program, methods=before + after)
+        for smaller in _smaller_methods(method, Output(program.inputs_of(method)[0].name)):
+            yield replace(program, methods=(*before, smaller, *after))
+    yield replace(program, quantization=None)
+    yield replace(program, arena="default")
     yield replace(program, donated=())
     for name in sorted(program.options.keys() - {"backend"}):
         yield replace(program, options={k: v for k, v in program.options.items() if k != name})
-    yield replace(program, options={**program.options, "backend": "portable"})
+    if program.quantization is None:
+        yield replace(program, options={**program.options, "backend": "portable"})

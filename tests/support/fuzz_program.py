@@ -7,14 +7,20 @@ import re
 import runpy
 import tempfile
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import fuzz_hosts
 import fuzz_oracle
+import fuzz_reference
+import fuzz_tolerance
 
 # The dynamic size in each call: the example, the least, the most and one between.
 SIZES = (5, 3, 9, 6)
+# What a program's source uses and does not define.
+HELPERS = {"values": fuzz_reference.values, "as_if_trained": fuzz_reference.as_if_trained}
+_ORACLE_FILES = (fuzz_reference, fuzz_tolerance, fuzz_hosts, fuzz_oracle)
 
 _TEMPLATE = """\
 from unclone.backends import Runner
@@ -28,24 +34,23 @@ from torch._higher_order_ops import map as map_rows, scan
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-{members}
-    def forward(self, {parameters}):
-{body}
-        return ({outputs},)
-
+{members}{methods}
 
 def make_calls():
-    return [
-        (
-{inputs}        )
-        for call, n in enumerate({sizes})
-    ]
+    calls = []
+    for call, n in enumerate({sizes}):
+{calls}    return calls
 
 
 INPUT_NAMES = {names}
-DYNAMIC_SHAPES = {dynamic}
+DYNAMIC_SHAPES = {{{dynamic}}}
 RETURNED_CLONES = {clones}
 OPTIONS = {options}
+QUANTIZATION = {quantization}
+IS_HALF = {is_half}
+IS_STATELESS = {is_stateless}
+HOST = {host!r}
+ARENA = {arena!r}
 """
 
 
@@ -55,6 +60,7 @@ class Input:
     # In terms of `call` and the dynamic size `n`.
     expression: str
     dynamic_dims: tuple[int, ...] = ()
+    has_odd_strides: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,57 +70,112 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Method:
+    name: str
+    statements: tuple[str, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def body(self) -> str:
+        outputs = ", ".join(output.expression for output in self.outputs)
+        return "\n".join([*self.statements, f"return ({outputs},)"])
+
+    @property
+    def mentioned(self) -> set[str]:
+        return set(re.findall(r"\w+", self.body))
+
+    @property
+    def clones(self) -> list[int]:
+        return [position for position, output in enumerate(self.outputs) if output.is_clone]
+
+
+@dataclass(frozen=True)
 class Program:
     """Inputs and members that nothing mentions are left out of the source."""
 
     inputs: tuple[Input, ...]
     # Name -> the line of `__init__` that makes it.
     members: dict[str, str]
-    statements: tuple[str, ...]
-    outputs: tuple[Output, ...]
-    donated: tuple[str, ...]
-    donates_by_position: bool
-    options: dict[str, Any]
+    # They are called in turn, once for each of `SIZES`.
+    methods: tuple[Method, ...]
+    donated: tuple[str, ...] = ()
+    donates_by_position: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    # The arguments of `get_symmetric_quantization_config`.
+    quantization: dict[str, bool] | None = None
+    is_half: bool = False
+    host: str = fuzz_hosts.NATIVE
+    # Used on Arm, unless the report rules it out.
+    arena: str = "default"
+    # The features of its statements. `fuzz_features` adds those of the whole.
+    statement_features: frozenset[str] = frozenset()
+
+    def inputs_of(self, method: Method) -> list[Input]:
+        mentioned = method.mentioned
+        return [given for given in self.inputs if given.name in mentioned] or [self.inputs[0]]
+
+    def members_of(self, *methods: Method) -> list[str]:
+        mentioned = set().union(*(method.mentioned for method in methods))
+        return [line for name, line in self.members.items() if name in mentioned]
 
     def source(self) -> str:
-        body = "\n".join(self.statements)
-        outputs = ", ".join(output.expression for output in self.outputs)
-        mentioned = set(re.findall(r"\w+", f"{body} {outputs}"))
-        inputs = [given for given in self.inputs if given.name in mentioned] or self.inputs[:1]
-        names = [given.name for given in inputs]
-        members = [line for name, line in self.members.items() if name in mentioned]
+        inputs = {method.name: self.inputs_of(method) for method in self.methods}
+        names = {method: [given.name for given in taken] for method, taken in inputs.items()}
+        members = self.members_of(*self.methods)
+        # A position would count for every method.
+        by_position = self.donates_by_position and len(self.methods) == 1
         donate = [
-            position if self.donates_by_position else name
-            for position, name in enumerate(names)
+            position if by_position else name
+            for taken in names.values()
+            for position, name in enumerate(taken)
             if name in self.donated
         ]
         return _TEMPLATE.format(
             members="".join(f"        {line}\n" for line in members),
-            parameters=", ".join(names),
-            body=textwrap.indent(body, " " * 8),
-            outputs=outputs,
-            inputs="".join(f"            {given.expression},\n" for given in inputs),
+            methods="".join(_definition(method, names[method.name]) for method in self.methods),
+            calls="".join(_call(method, taken) for method, taken in inputs.items()),
             sizes=SIZES,
             names=names,
-            dynamic=_dynamic_shapes(inputs),
-            clones=[position for position, output in enumerate(self.outputs) if output.is_clone],
+            dynamic=", ".join(f"{m!r}: {_dynamic_shapes(taken)}" for m, taken in inputs.items()),
+            clones={method.name: method.clones for method in self.methods},
             options={**self.options, "donate": donate} if donate else self.options,
+            quantization=self.quantization,
+            is_half=self.is_half,
+            is_stateless=not any("register_buffer" in line for line in members),
+            host=self.host,
+            arena=self.arena,
         )
 
     def script(self, symptom: str = "") -> str:
-        """Needs only the package to run, and exits with an error as long as the fault is there."""
+        """Exits with an error as long as the fault is there.
+
+        It needs only the package, and on Arm also the `arm_host.py` beside this file.
+        """
         heading = f"# {symptom}\n" if symptom else ""
-        oracle = inspect.getsource(fuzz_oracle)
-        main = 'if __name__ == "__main__":\n    check(globals())\n'
-        return f"{heading}{self.source()}\n\n{oracle}\n\n{main}"
+        oracle = "\n\n".join(map(inspect.getsource, _ORACLE_FILES))
+        oracle = re.sub(r"^from fuzz_\w+ import (\([^)]*\)|.*)\n", "", oracle, flags=re.MULTILINE)
+        main = ["check(globals())"]
+        if self.host != fuzz_hosts.NATIVE:
+            main[:0] = ["import sys", f"sys.path.append({str(Path(__file__).resolve().parent)!r})"]
+        indented = "".join(f"    {line}\n" for line in main)
+        return f'{heading}{self.source()}\n\n{oracle}\n\nif __name__ == "__main__":\n{indented}'
 
     def check(self, oracle: Any = fuzz_oracle.check) -> Any:
         # From a file, since the package traces each operator to its source line.
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "generated.py")
             path.write_text(self.source())
-            defined = runpy.run_path(str(path), {"values": fuzz_oracle.values})
-            return oracle(defined)
+            return oracle(runpy.run_path(str(path), HELPERS))
+
+
+def _definition(method: Method, parameters: list[str]) -> str:
+    body = textwrap.indent(method.body, " " * 8)
+    return f"\n    def {method.name}(self, {', '.join(parameters)}):\n{body}\n"
+
+
+def _call(method: str, inputs: list[Input]) -> str:
+    lines = "".join(f"            {given.expression},\n" for given in inputs)
+    return f"        inputs = (\n{lines}        )\n        calls.append(({method!r}, inputs))\n"
 
 
 def _dynamic_shapes(inputs: list[Input]) -> str:

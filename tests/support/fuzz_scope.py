@@ -12,8 +12,8 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuzz_oracle import PLAIN_CONTROL_FLOW, values
-from fuzz_program import SIZES, Input
+from fuzz_program import HELPERS, SIZES, Input
+from fuzz_reference import PLAIN_CONTROL_FLOW
 
 # isort: split
 import torch
@@ -33,6 +33,10 @@ class Unfit(Exception):
 
 def least(size: Size) -> int:
     return size if isinstance(size, int) else min(size)
+
+
+def _input_size(size: Size) -> str:
+    return str(size) if isinstance(size, int) else "n"
 
 
 @dataclass(eq=False)
@@ -80,17 +84,31 @@ class Value:
 
 
 class Scope:
-    def __init__(self, rng: random.Random, *, channels_last: bool) -> None:
+    def __init__(
+        self,
+        rng: random.Random,
+        *,
+        channels_last: bool,
+        float_dtype: torch.dtype,
+        odd_strides: bool,
+        zero_state: bool,
+    ) -> None:
         self.rng = rng
         self.channels_last = channels_last
+        self.float_dtype = float_dtype
+        self.odd_strides = odd_strides
+        self.zero_state = zero_state
+        self.features: set[str] = set()
         self.depth = 0
         self.variables: list[Value] = []
         self.statements: list[str] = []
+        # Those of the methods before this one.
+        self.earlier_statements: list[str] = []
         self.inputs: list[Input] = []
         self.members: dict[str, str] = {}
         self.clones: list[Value] = []
         self._numbers = itertools.count()
-        names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "values": values}
+        names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **HELPERS}
         self._calls = [
             {**names, **PLAIN_CONTROL_FLOW, "self": torch.nn.Module(), "call": call, "n": size}
             for call, size in enumerate(SIZES)
@@ -101,6 +119,11 @@ class Scope:
         inner = copy.copy(self)
         inner.depth, inner.variables, inner.statements = self.depth + 1, [], []
         return inner
+
+    def start_method(self, *, keeps_state: bool) -> None:
+        self.earlier_statements += self.statements
+        self.statements = []
+        self.variables = [v for v in self.variables if keeps_state and v.text.startswith("self.")]
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
@@ -170,10 +193,14 @@ class Scope:
         if any(size != SIZES for size in shape if not isinstance(size, int)):
             raise Unfit
         name = self.name("x")
-        expression = self._filled(f"{10 * int(name[1:])} + call", shape, dtype)
+        salt = f"{10 * int(name[1:])} + call"
+        has_odd_strides = self.odd_strides and bool(shape) and self.chance(0.7)
+        expression = (self._oddly_strided if has_odd_strides else self._filled)(salt, shape, dtype)
         dynamic = tuple(dim for dim, size in enumerate(shape) if size == SIZES)
-        self._declare(Input(name, expression, dynamic))
-        return self.evaluate(name) if hidden or self.depth else self.adopt(name)
+        self._declare(Input(name, expression, dynamic, has_odd_strides))
+        if hidden or self.depth:
+            return self.evaluate(name)
+        return self.adopt(name, writable=".expand(" not in expression)
 
     def new_listed_input(self, prefix: str, by_call: list) -> str:
         name = self.name(prefix)
@@ -186,15 +213,18 @@ class Scope:
         name = self.name("b")
         persistent = ", persistent=False" if self.chance(0.15) else ""
         initial = self._filled(f"{10 * int(name[1:])}", shape, dtype)
+        if self.zero_state and self.chance(0.7):
+            initial = f"torch.zeros_like({initial})"
         self.add_member(name, f'self.register_buffer("{name}", {initial}{persistent})')
         return self.evaluate(f"self.{name}") if self.depth else self.adopt(f"self.{name}")
 
-    def new_layer(self, constructor: str) -> str:
+    def new_layer(self, constructor: str, dtype: torch.dtype) -> str:
+        cast = "" if dtype == torch.float32 else f".to({dtype})"
         name = self.name("layer")
         # Weights affect which values stay small, and so which statements are accepted.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            self.add_member(name, f"self.{name} = {constructor}")
+            self.add_member(name, f"self.{name} = {constructor}{cast}.eval()")
         return f"self.{name}"
 
     def like(self, shape: Sequence[Size], dtype: torch.dtype) -> Value:
@@ -236,15 +266,32 @@ class Scope:
         return views
 
     def _filled(self, salt: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
-        sizes = [str(size) if isinstance(size, int) else "n" for size in shape]
-        text = f"values({', '.join([salt, *sizes])})"
+        text = f"values({', '.join([salt, *map(_input_size, shape)])})"
         if dtype == torch.bool:
             text += ".gt(0)"
+        elif dtype == torch.float16:
+            text += ".half()"
         elif dtype != torch.float32:
             text += f".mul(3).to({dtype})"
         if len(shape) == 4 and self.channels_last and self.chance(0.7):
             text += f".contiguous({CHANNELS_LAST})"
         return text
+
+    def _oddly_strided(self, salt: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
+        """A view of another tensor: transposed, permuted, sliced or expanded."""
+        rank, dim = len(shape), self.rng.randrange(len(shape))
+        size, before, after = shape[dim], shape[:dim], shape[dim + 1 :]
+        if rank > 1 and self.chance(0.5):
+            order = self.rng.sample(range(rank), rank)
+            if order == sorted(order):
+                order[-2:] = order[-1], order[-2]
+            stored = self._filled(salt, [shape[d] for d in order], dtype)
+            return f"{stored}.permute({[order.index(d) for d in range(rank)]})"
+        if isinstance(size, int) and self.chance(0.65):
+            part = self.one_of("::2", f"{size}:", f"1:{size + 1}")
+            return f"{self._filled(salt, [*before, 2 * size, *after], dtype)}[{':, ' * dim}{part}]"
+        sizes = ", ".join(map(_input_size, shape))
+        return f"{self._filled(salt, [*before, 1, *after], dtype)}.expand({sizes})"
 
     def _declare(self, given: Input) -> None:
         self.execute(f"{given.name} = {given.expression}")

@@ -177,7 +177,7 @@ def layer(scope: Scope) -> None:
         return
     else:
         made = f"nn.Linear({width}, {scope.one_of(width, width, 4)})"
-    scope.assign(f"{scope.new_layer(made)}({x})")
+    scope.assign(f"{scope.new_layer(made, x.dtype)}({x})")
 
 
 def integer_or_bool(scope: Scope) -> None:

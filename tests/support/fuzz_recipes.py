@@ -1,0 +1,101 @@
+"""Which kinds of program are generated, and how often."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import fuzz_activations
+import fuzz_attention
+import fuzz_control_flow
+import fuzz_convolutions
+import fuzz_old_state
+import fuzz_updates
+import fuzz_values
+import fuzz_weights
+
+_BASIC_STEPS = {
+    fuzz_values.clone: 10,
+    fuzz_values.disguised_clone: 8,
+    fuzz_values.view: 13,
+    fuzz_values.split: 3,
+    fuzz_values.join: 7,
+    fuzz_values.rearrange: 2,
+    fuzz_values.unary: 10,
+    fuzz_values.binary: 10,
+    fuzz_values.layer: 5,
+    fuzz_values.integer_or_bool: 3,
+    fuzz_updates.update_whole: 9,
+    fuzz_updates.update_with_cast_or_mask: 1.5,
+    fuzz_updates.assign_region: 9,
+    fuzz_updates.update_at_indices: 5,
+    fuzz_updates.update_functionally: 5,
+    fuzz_updates.read_at_indices: 3,
+    fuzz_updates.move_state: 4,
+    fuzz_updates.write_ring: 1,
+}
+# A theme's steps come on top of a thinned-out set of the basic ones.
+_THEME_STEPS = {
+    "attention": {fuzz_attention.attention: 40, fuzz_activations.activated_linear: 3},
+    "convolution": {
+        fuzz_convolutions.convolution: 35,
+        fuzz_convolutions.image_operator: 14,
+        fuzz_activations.activated_linear: 4,
+        fuzz_weights.reuse_layer: 16,
+    },
+    "activation": {
+        fuzz_activations.activated_arithmetic: 22,
+        fuzz_activations.activated_linear: 22,
+        fuzz_weights.reuse_layer: 10,
+        fuzz_weights.fold_constant: 5,
+    },
+    "state": {fuzz_old_state.read_around_update: 40, fuzz_activations.activated_arithmetic: 3},
+}
+_BASIC_SHARE_IN_A_THEME = 0.25
+
+_THEMES = {"attention": 23, "convolution": 27, "activation": 18, "state": 18, None: 14}
+# A quantized program costs several plain ones, and so does one with several methods.
+_VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12, "quantized": 28}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    theme: str | None
+    variant: str | None
+    # The function that adds a step -> its weight.
+    steps: dict[Callable, float]
+    control: Callable | None
+
+    @property
+    def is_basic(self) -> bool:
+        return self.theme is None and self.variant is None
+
+
+def draw_recipe(rng: random.Random) -> Recipe:
+    theme = variant = None
+    if rng.random() < 0.5:
+        theme = weighted(rng, _THEMES)
+        variants = dict(_VARIANTS)
+        if theme not in ("convolution", "activation"):
+            variants["quantized"] = 3 if theme else 0
+        if theme is None:
+            del variants[None]
+        variant = weighted(rng, variants)
+
+    # Leaving out some kinds in each program makes the rest meet more often.
+    steps = {step: weight for step, weight in _BASIC_STEPS.items() if rng.random() < 0.75}
+    steps[fuzz_values.clone] = _BASIC_STEPS[fuzz_values.clone]
+    if theme:
+        steps = {step: weight * _BASIC_SHARE_IN_A_THEME for step, weight in steps.items()}
+        steps |= _THEME_STEPS[theme]
+    if variant == "methods":
+        steps[fuzz_weights.fold_constant] = sum(steps.values()) / 2
+        steps[fuzz_old_state.read_around_update] = sum(steps.values()) / 3
+
+    controls = {None: 110 if theme else 24, fuzz_control_flow.cond: 5, fuzz_control_flow.loop: 1}
+    return Recipe(theme, variant, steps, None if variant else weighted(rng, controls))
+
+
+def weighted(rng: random.Random, weights: dict):
+    return rng.choices(list(weights), list(weights.values()))[0]

@@ -1,0 +1,39 @@
+"""Statements about weights: a layer that is used again, and constants that export can fold."""
+
+from __future__ import annotations
+
+import re
+
+from fuzz_scope import Scope, Unfit
+
+
+def reuse_layer(scope: Scope) -> None:
+    used = re.findall(r"self\.layer\d+", "\n".join([*scope.earlier_statements, *scope.statements]))
+    x = scope.pick(lambda v: v.is_float and v.rank)
+    scope.assign(f"{scope.one_of(*used)}({x})")
+    scope.features.add("layer used twice")
+
+
+def fold_constant(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank)
+    width = x.shape[-1]
+    if scope.depth or width not in range(1, 17):
+        raise Unfit
+    # Methods then fold different constants from one weight.
+    name = f"weight{width}{'h' * (x.dtype.itemsize == 2)}"
+    if name not in scope.members:
+        initial = f"values({width}, {width}, {width}).div(2).to({x.dtype})"
+        scope.add_member(name, f"self.{name} = nn.Parameter({initial})")
+    weight, factor = f"self.{name}", scope.one_of(0.25, 0.5, -0.75, 1.5)
+    matrix = scope.one_of(f"{weight}.t()", f"({weight} * {factor})", f"{weight}.flip(0)")
+    row = scope.one_of(
+        f"{matrix}[{scope.rng.randrange(width)}]",
+        f"{matrix}.sum(0)",
+        f"(torch.arange({width}) * {factor}).cos().to({x.dtype})",
+        f"torch.full([{width}], {factor}, dtype={x.dtype})",
+    )
+    forms = [f"{x} + {row}", f"{x} * {row}", f"{x} @ {matrix}", f"F.linear({x}, {matrix}, {row})"]
+    if x.rank == 2:
+        forms += [f"torch.addmm({row}, {x}, {matrix}, alpha={scope.one_of(1, 1, 2)})"]
+    scope.assign(scope.one_of(*forms))
+    scope.features.add("folded constant")
