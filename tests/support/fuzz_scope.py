@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 import random
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -149,7 +150,8 @@ class Scope:
     def execute(self, source: str) -> None:
         try:
             code = compile(source, "<statement>", "exec")
-            with torch.no_grad():
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 for namespace in self._calls:
                     exec(code, namespace)
         except (RuntimeError, IndexError, ValueError) as error:
