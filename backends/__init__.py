@@ -5,10 +5,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unclone.fx_passes.errors import DonationWarning, SharedStateWarning, UncloneError
+from unclone.fx_passes.errors import (
+    DelegateFaultWarning,
+    DonationWarning,
+    SharedStateWarning,
+    UncloneError,
+)
 
 if TYPE_CHECKING:
     from unclone.backends.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
+    from unclone.backends.diagnosis import lower_verified
     from unclone.backends.lowering import Lowered, lower
     from unclone.backends.memory.planner import ArenaPlanner
     from unclone.backends.partitioner import CopyAwarePartitioner
@@ -23,6 +29,7 @@ __all__ = [
     "AtenCopyConfig",
     "CopyAwarePartitioner",
     "CopyConfig",
+    "DelegateFaultWarning",
     "DonationWarning",
     "JoinPartitions",
     "Lowered",
@@ -33,6 +40,7 @@ __all__ = [
     "check_export",
     "export_recipe",
     "lower",
+    "lower_verified",
 ]
 
 _MODULES = {
@@ -48,6 +56,7 @@ _MODULES = {
     "check_export": "recipe",
     "export_recipe": "recipe",
     "lower": "lowering",
+    "lower_verified": "diagnosis",
 }
 
 

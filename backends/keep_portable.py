@@ -28,7 +28,7 @@ def nodes_by_method(
     if unknown:
         raise UncloneError(
             f"Cannot keep {min(map(str, unknown))!r} portable: the exported program has no such "
-            "operator. Give the name of a node, as the report's `node` or `print(program)` shows it."
+            "operator. Give a node's name, as the report or `print(program)` shows it."
         )
     return found
 

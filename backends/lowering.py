@@ -25,6 +25,7 @@ from unclone.backends.keep_portable import nodes_by_method, sparing
 from unclone.backends.pipeline import Pipeline, check, default_partitioners, for_method, intents_of
 from unclone.backends.report import Donation, Report
 from unclone.backends.stats import inspect_pte
+from unclone.backends.verify import Verification
 from unclone.fx_passes import compat, passes, versions
 from unclone.fx_passes.errors import DonationWarning, UncloneError
 from unclone.fx_passes.preparation import functional_methods
@@ -47,6 +48,8 @@ class Lowered:
     report: Report = dataclasses.field(repr=False)
     manager: ExecutorchProgramManager
     signatures: dict[str, Signature] = dataclasses.field(repr=False)
+    # Set by `lower_verified`.
+    verification: Verification | None = None
 
 
 def lower(
@@ -123,7 +126,10 @@ def lower(
 
     announce("Checking")
     refusals.refuse_lost_dynamism(dynamic)
-    refusals.refuse_clashing_names({name: manager.exported_program(name) for name in methods})
+    emitted = {name: manager.exported_program(name) for name in methods}
+    refusals.refuse_clashing_names(emitted)
+    if config.emit_mutable_buffer_names:
+        refusals.refuse_misplaced_first_values(emitted)
     check(manager.buffer, pipeline.planners)
     if objection:
         announce("Trying it on the runtime")

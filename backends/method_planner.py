@@ -57,7 +57,7 @@ class MethodPlanner:
         else:
             self._observe(module, signature, [])
             keep_initial_state(
-                module, signature, self._method.store_zero_state, self._method.shared
+                module, signature, self._method.store_zero_state, self._method.left_to_clearing
             )
         return self._planner.run(module, signature)
 

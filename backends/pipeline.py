@@ -20,7 +20,7 @@ from unclone.backends.xnnpack_forms import JoinPartitions
 from unclone.fx_passes import values
 from unclone.fx_passes.errors import SharedStateWarning, UncloneError
 from unclone.fx_passes.passes import CopyPass, RemoveCopies
-from unclone.fx_passes.preparation import rewrite_method, shared_buffers
+from unclone.fx_passes.preparation import rewrite_method, shared_buffers, updated_buffers
 from unclone.fx_passes.record import Record
 from unclone.fx_passes.rewriter import Options
 
@@ -56,7 +56,10 @@ class Pipeline:
         shared = shared_buffers(methods)
         common = Method(
             Record(),
-            shared=shared,
+            # Stored zeros are likely to equal a constant, which the emitter gets wrong with names.
+            left_to_clearing=updated_buffers(methods)
+            if config.emit_mutable_buffer_names
+            else shared,
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
         )

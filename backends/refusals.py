@@ -58,11 +58,35 @@ def refuse_clashing_names(emitted: Mapping[str, ExportedProgram]) -> None:
                 continue
             tensor = values.stored_tensor(program, spec)
             first, held = entries.setdefault((file, str(spec.target)), (method, tensor))
-            if held is not tensor and values.digest(held) != values.digest(tensor):
+            if held is not tensor and not values.same_bytes(held, tensor):
                 raise UncloneError(
                     f"{spec.target!r} has different values in {first} and {method}, but "
                     f"{file}.ptd can hold only one of that name. Give them different attribute "
                     "paths, or lower the methods into separate files."
+                )
+
+
+def refuse_misplaced_first_values(emitted: Mapping[str, ExportedProgram]) -> None:
+    """With `emit_mutable_buffer_names`, state gets the index of an earlier constant of equal bytes.
+
+    The runtime looks that index up among the first values of state.
+    """
+    constants: list[torch.Tensor] = []
+    for program in emitted.values():
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            if spec.target is None or not shapes.is_tensor(node) or "constant_tag" in node.meta:
+                continue
+            tensor = values.stored_tensor(program, spec)
+            if node.meta["spec"].mem_id is None:
+                constants.append(tensor)
+            elif node.meta.get("et_init_buffer") and any(
+                values.same_bytes(tensor, c) for c in constants
+            ):
+                raise UncloneError(
+                    f"The state {spec.target!r} starts with the same bytes as a constant, and with "
+                    "emit_mutable_buffer_names ExecuTorch would then give it another first value. "
+                    "Turn that setting off."
                 )
 
 

@@ -40,6 +40,10 @@ _KERNEL_LIBRARIES = {
 }
 
 
+class CallFailed(UncloneError):
+    """The runtime took the arguments, and a kernel or a delegate then failed."""
+
+
 def load_kernels(namespaces: Iterable[str]) -> None:
     """Register the kernels of these operator namespaces, where the wheel has them."""
     for namespace in _KERNEL_LIBRARIES.keys() & set(namespaces):
@@ -238,7 +242,7 @@ class _Method:
         try:
             results = compat.execute(self._loaded, inputs, clone_outputs=False)
         except RuntimeError as error:
-            raise UncloneError(f"The runtime failed in method {self._name!r}: {error}") from error
+            raise CallFailed(f"The runtime failed in method {self._name!r}: {error}") from error
 
         skipped = len(self._mutated) if write_back else 0
         outputs = [self._keep(result, inputs) for result in results[skipped:]]

@@ -18,7 +18,7 @@ from unclone.backends.reference import (
     ProgramReference,
     operator_namespaces,
 )
-from unclone.backends.runner import Runner
+from unclone.backends.runner import CallFailed, Runner
 from unclone.backends.samples import VARIETIES, clone_input, has_dynamic_inputs, sample_inputs
 from unclone.fx_passes.errors import UncloneError
 
@@ -37,7 +37,11 @@ _Results = dict[str, Any]
 
 
 class Mismatch(UncloneError):
-    """The lowered program's results are not the original's."""
+    """The lowered program's results are not the original's, or a call fails."""
+
+    def __init__(self, message: str = "", method: str | None = None) -> None:
+        super().__init__(message)
+        self.method = method
 
 
 @dataclass(frozen=True)
@@ -89,9 +93,12 @@ def verify(
     largest = 0.0
     for number, call in enumerate(trial):
         where = f"In call {number + 1} of {len(trial)} ({call[0]})"
-        actual = _observe(run_lowered, call)
+        try:
+            actual = _observe(run_lowered, call)
+        except CallFailed as error:
+            raise Mismatch(f"{where}, it gives no result. {error}.", call[0]) from error
         if actual.keys() != expected[number].keys():
-            raise Mismatch(f"{where}, the number of outputs is not the original's.")
+            raise Mismatch(f"{where}, the number of outputs is not the original's.", call[0])
         args, kwargs = arguments(*call)
         consumed = {id(x) for x in runner.consumed_inputs(call[0], *args, **kwargs)}
         given_up = {_input_name(i): x for i, x in enumerate(call[1]) if id(x) in consumed}
@@ -102,7 +109,7 @@ def verify(
             got = actual[name]
             problem = kind_mismatch(got, wanted) if random else mismatch(got, wanted)
             if problem and not rounding.explains(number, name, got):
-                raise Mismatch(f"{where}, {name} {problem}.")
+                raise Mismatch(f"{where}, {name} {problem}.", call[0])
             if problem and rounding.note not in notes:
                 notes.append(rounding.note)
             if not random and isinstance(got, Tensor) and not torch.equal(got, wanted):

@@ -67,13 +67,9 @@ def _slice(node: Node, args: dict[str, Any]) -> str | None:
     return None
 
 
-def _clamp(node: Node, args: dict[str, Any]) -> str | None:
-    low, high = list(args.values())[1:3]
-    if isinstance(low, (int, float)) and isinstance(high, (int, float)) and not low < high:
-        return "XNNPACK needs the lower bound below the upper one"
-    if ops.kind(node) == "hardtanh" and len(node.args) == 2:
-        return "XNNPACK fails on a `hardtanh` with only its lower bound given"
-    return None
+def _hardtanh(node: Node, _: dict[str, Any]) -> str | None:
+    # Export leaves out an upper bound that equals the default.
+    return "XNNPACK's backend fails on it without an upper bound" if len(node.args) == 2 else None
 
 
 def _elu(node: Node, args: dict[str, Any]) -> str | None:
@@ -91,10 +87,17 @@ def _gelu(node: Node, args: dict[str, Any]) -> str | None:
 
 
 def _reshapes(node: Node, _: dict[str, Any]) -> str | None:
-    is_image = ops.kind(node) == "convolution" and len(_shape(node)) == 4
-    if not is_image and sum(not isinstance(size, int) for size in _shape(node)) > 1:
+    if sum(not isinstance(size, int) for size in _shape(node)) > 1:
         return "it needs a reshape, and XNNPACK's can have only one dynamic size"
     return None
+
+
+def _convolution(node: Node, args: dict[str, Any]) -> str | None:
+    # A list of one stands for both dimensions.
+    pairs = zip((args["output_padding"] * 2)[:2], (args["stride"] * 2)[:2], strict=True)
+    if any(padding >= stride for padding, stride in pairs):
+        return "XNNPACK needs `output_padding` to be less than the stride"
+    return _reshapes(node, args) if len(_shape(node)) == 3 else None
 
 
 GUARDS: dict[str, Guard] = {
@@ -106,11 +109,10 @@ GUARDS: dict[str, Guard] = {
     "linear": _linear,
     "max": _maximum,
     "slice": _slice,
-    "clamp": _clamp,
-    "hardtanh": _clamp,
+    "hardtanh": _hardtanh,
     "elu": _elu,
     "gelu": _gelu,
-    "convolution": _reshapes,
+    "convolution": _convolution,
     "unsqueeze": _reshapes,
 }
 

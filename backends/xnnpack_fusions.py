@@ -71,7 +71,7 @@ def _belongs_to(reader: Node, convolution: Node) -> bool:
 
 
 def _role(constant: Node, user: Node) -> Hashable:
-    """The form in which the backend stores `constant` for this use. The user, if none other fits."""
+    """The form in which the backend stores `constant` for `user`; `user` if it is its own."""
     operand = constant
     if "dequantize" in ops.kind(user) and ops.first(user) is constant:
         operand, user = user, next(iter(user.users))

@@ -29,6 +29,17 @@ class Origin(NamedTuple):
     node: str
 
 
+class _Stored(list[str | None]):
+    """An origin in a node's metadata.
+
+    Retracing gives a buffer called `mean` the metadata of a node called `mean`, and fails if that
+    differs from its own.
+    """
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
 class LostOrigin(AssertionError):
     """A pass dropped an origin, or left one on a value that it does not fit."""
 
@@ -70,7 +81,7 @@ def describe(node: Node) -> str:
 
 
 def _store(node: Node, origin: Origin) -> None:
-    node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: list(origin)}
+    node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: _Stored(origin)}
 
 
 def note_guard(node: Node, reason: str) -> None:
@@ -84,6 +95,7 @@ def guard_of(node: Node) -> str | None:
 
 def stamp(root: GraphModule) -> None:
     """Give every value an origin. What retracing made without one takes its operand's."""
+    is_retraced = any(map(_recorded, root.graph.nodes))
     for module in graph_modules(root):
         for node in module.graph.nodes:
             if node.op in ("output", "get_attr"):
@@ -93,6 +105,7 @@ def stamp(root: GraphModule) -> None:
                 operands = [n for n in node.all_input_nodes if n.op == "call_function"]
                 if origin.source is None and operands:
                     origin = of(operands[0])
+                    origin = origin if is_retraced else origin._replace(node=node.name)
                 _store(node, origin)
             if shapes.is_tensor(node):
                 node.meta[_SHAPE] = tuple(shapes.value(node).shape)

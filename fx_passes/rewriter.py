@@ -129,7 +129,7 @@ class Rewriter:
             return Refusal("its rewrite might have another shape or dtype")
         if self._is_seen_by_as_strided(node) and not self.aliases.shares_storage(node, new):
             return SEEN_BY_AS_STRIDED
-        # A view with gaps may become a packed tensor in the same order: every later view still fits.
+        # A view with gaps may become a packed tensor in the same order: later views still fit.
         order = shapes.dim_order(old)
         packs = not shapes.is_dense(old, order) and shapes.is_dense(fake, order)
         return None if packs or self.keeps_layouts(node, new) else LAYOUT_CHANGE

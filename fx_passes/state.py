@@ -20,7 +20,7 @@ from unclone.fx_passes import compat, decompositions, ops, origin, shapes
 from unclone.fx_passes.alias import AliasAnalysis, write_backs
 from unclone.fx_passes.builder import Builder, aten
 from unclone.fx_passes.errors import UncloneError
-from unclone.fx_passes.values import stored_tensor
+from unclone.fx_passes.values import bytes_of, stored_tensor
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 
@@ -274,7 +274,7 @@ def mark_zero_state(program: ExportedProgram) -> None:
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
         if spec.kind == InputKind.BUFFER and node in states:
-            data = stored_tensor(program, spec).detach().contiguous().view(-1).view(torch.uint8)
+            data = bytes_of(stored_tensor(program, spec))
             node.meta["custom"] = {**node.meta.get("custom", {}), _STARTS_AT_ZERO: not data.any()}
 
 

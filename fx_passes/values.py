@@ -30,12 +30,22 @@ def stored_tensor(program: ExportedProgram, spec: InputSpec) -> Any:
     return program.state_dict.get(spec.target, program.constants.get(spec.target))
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """The tensor's elements in memory order, as bytes."""
+    with unset_fake_temporarily():
+        packed = tensor.detach().permute(shapes.dim_order(tensor)).contiguous()
+        return packed.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    return one.nbytes == other.nbytes and torch.equal(bytes_of(one), bytes_of(other))
+
+
 def digest(tensor: Tensor) -> str:
     """The same for tensors of equal type, layout and bytes."""
+    hashed = hashlib.sha256(repr((tensor.dtype, tensor.shape, shapes.dim_order(tensor))).encode())
     with unset_fake_temporarily():
-        data = tensor.detach().contiguous().view(-1).as_strided([tensor.numel()], [1])
-        hashed = hashlib.sha256(data.view(torch.uint8).numpy())
-    hashed.update(repr((tensor.dtype, tensor.shape, shapes.dim_order(tensor))).encode())
+        hashed.update(bytes_of(tensor).numpy().data)
     return hashed.hexdigest()[:16]
 
 

@@ -179,6 +179,23 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--strict-donation", action="store_true", help="fail if a donation cannot be used")
     add("--exact", action="store_true", help="make only bit-exact rewrites")
+    add(
+        "--store-zero-state",
+        action="store_true",
+        help="store large state that starts at zero too, for an arena that nobody clears",
+    )
+    add(
+        "--no-in-place-kernels",
+        action="store_true",
+        help="run no kernel on top of its operand, for a kernel library other than ExecuTorch's",
+    )
+    add(
+        "--keep-portable",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="keep this node of the exported program out of the delegate; repeatable",
+    )
     add("--report", metavar="FILE.json", help="write every decision as JSON")
     add("--html", metavar="FILE.html", help="write a page that compares the result with stock's")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unclone.fx_passes.errors import UncloneError
 from unclone.scripts import tables
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 
 def lower(options: Namespace, terminal: Terminal) -> int:
-    model, lowered = _load_and_lower(options, terminal, options.output)
+    model = _load(options, terminal, options.output)
     with terminal.working():
+        lowered = _lower(options, terminal, model, verified=not options.no_verify)
         _require_budget(options, lowered)
-        verdict = _verify(options, terminal, model, lowered)
         stock = _lower_stock(options, terminal, model) if options.compare or options.html else None
         outputs = {options.output: lowered.buffer, **_reports(options, lowered, stock)}
     # Before stock's program runs, since it has not been checked and may crash the process.
@@ -46,14 +46,18 @@ def lower(options: Namespace, terminal: Terminal) -> int:
     stats = lowered.report.stats
     rows = tables.before_and_after(stats, stock) if stock else tables.figures(stats, "unclone")
     terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
-    terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report), *verdict)
+    terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
+    # Shared state has had its warning.
+    terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
+    terminal.show(*_verdict(lowered))
     terminal.show(f"Wrote {', '.join(outputs)}")
     return 0
 
 
 def explain(options: Namespace, terminal: Terminal) -> int:
-    model, lowered = _load_and_lower(options, terminal, None)
+    model = _load(options, terminal, None)
     with terminal.working():
+        lowered = _lower(options, terminal, model, verified=False)
         stock = _lower_stock(options, terminal, model) if options.html else None
         outputs = _reports(options, lowered, stock)
     write_all(outputs)
@@ -61,9 +65,7 @@ def explain(options: Namespace, terminal: Terminal) -> int:
     return 0
 
 
-def _load_and_lower(
-    options: Namespace, terminal: Terminal, output: str | None
-) -> tuple[Model, Lowered]:
+def _load(options: Namespace, terminal: Terminal, output: str | None) -> Model:
     source = parse_source(options.model)
     require_writable((output, options.report, options.html), source.path)
     flags = {field.name: getattr(options, field.name) for field in fields(HuggingFaceOptions)}
@@ -74,7 +76,7 @@ def _load_and_lower(
     with terminal.working():
         terminal.step("importing torch and ExecuTorch")
         # First, because it refuses a torch that does not fit ExecuTorch.
-        from unclone.backends import lower as lower_program
+        from unclone.fx_passes import compat  # noqa: F401
 
         # isort: split
         from unclone.scripts.loading import load_model
@@ -82,17 +84,39 @@ def _load_and_lower(
         model = load_model(source, HuggingFaceOptions(**flags), terminal.step)
     for warning in model.warnings:
         terminal.warn(warning)
-    with terminal.working():
-        terminal.step("lowering")
-        return model, lower_program(
-            model.programs,
-            backend=options.backend,
-            donate=options.donate,
-            strict_donation=options.strict_donation,
-            exact=options.exact,
-            constant_methods=model.constant_methods,
-            progress=terminal.step,
-        )
+    return model
+
+
+def _lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) -> Lowered:
+    from unclone.backends import lower as lower_program
+    from unclone.backends.diagnosis import CannotVerify, lower_verified
+    from unclone.backends.verify import Mismatch
+
+    terminal.step("lowering")
+    settings: dict[str, Any] = {
+        "backend": options.backend,
+        "donate": options.donate,
+        "strict_donation": options.strict_donation,
+        "exact": options.exact,
+        "store_zero_state": options.store_zero_state,
+        "in_place_kernels": not options.no_in_place_kernels,
+        "keep_portable": options.keep_portable,
+        "constant_methods": model.constant_methods,
+        "progress": terminal.step,
+    }
+    if not verified:
+        return lower_program(model.programs, **settings)
+    try:
+        return lower_verified(model.programs, module=model.module, **settings)
+    except Mismatch as error:
+        raise UncloneError(
+            f"The lowered program does not match the original, so nothing was written. {error}"
+        ) from error
+    except CannotVerify as error:
+        raise UncloneError(
+            f"Cannot verify the lowered program, so nothing was written. {error} "
+            "To write it unverified, pass --no-verify."
+        ) from error
 
 
 def _require_budget(options: Namespace, lowered: Lowered) -> None:
@@ -103,24 +127,9 @@ def _require_budget(options: Namespace, lowered: Lowered) -> None:
         raise UncloneError(f"Over budget, so nothing was written.\n{overrun}")
 
 
-def _verify(options: Namespace, terminal: Terminal, model: Model, lowered: Lowered) -> list[str]:
-    from unclone.backends.verify import Mismatch, verify
-
-    if options.no_verify:
+def _verdict(lowered: Lowered) -> list[str]:
+    if (result := lowered.verification) is None:
         return ["Not run against the original (--no-verify)."]
-    terminal.step("verifying on the runtime")
-    try:
-        result = verify(lowered, model.programs, module=model.module)
-    except Mismatch as error:
-        raise UncloneError(
-            f"The lowered program does not match the original, so nothing was written. {error} "
-            f"{_mismatch_remedy(options, model, lowered)}"
-        ) from error
-    except UncloneError as error:
-        raise UncloneError(
-            f"Cannot verify the lowered program, so nothing was written. {error} "
-            "To write it unverified, pass --no-verify."
-        ) from error
     if not result.compared:
         return [f"Ran {plural(result.calls, 'call')} on the runtime.", *result.notes]
     error_size = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
@@ -128,24 +137,6 @@ def _verify(options: Namespace, terminal: Terminal, model: Model, lowered: Lower
         f"Matches the original over {plural(result.calls, 'call')} ({error_size}).",
         *result.notes,
     ]
-
-
-def _mismatch_remedy(options: Namespace, model: Model, lowered: Lowered) -> str:
-    from unclone.backends.verify import verify
-
-    if model.module is not None:
-        try:
-            verify(lowered, model.programs)
-        except UncloneError:
-            pass
-        else:
-            return (
-                "It does match the exported program, so torch.export did not capture all that the "
-                "module does. Keep state in registered buffers, not in Python attributes."
-            )
-    suspects = [] if options.exact else ["--exact"]
-    suspects += ["--backend portable"] if options.backend != "portable" else []
-    return f"Try {' or '.join(suspects)}." if suspects else "Please report this as a bug."
 
 
 def _lower_stock(options: Namespace, terminal: Terminal, model: Model) -> Comparison:

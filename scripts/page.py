@@ -63,6 +63,7 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
         _tag("p", " · ".join([f"{report.backend} backend", *versions]), class_="muted"),
         _table(tables.before_and_after(report.stats, stock), id="summary"),
         _tag("p", " ".join(summary)),
+        *(_tag("p", _tag("strong", needed.message)) for needed in report.requirements),
         *_arenas(report.stats, buffer, stock),
         *_decisions(report),
         _tag("script", _Markup(script)),

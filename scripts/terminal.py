@@ -17,7 +17,7 @@ from typing import IO, Any
 from rich.console import Console
 from rich.table import Table
 
-from unclone.fx_passes.errors import DonationWarning, UncloneError
+from unclone.fx_passes.errors import UncloneError, UncloneWarning
 from unclone.scripts.wording import cause, printable
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -73,18 +73,18 @@ class Terminal:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Hide what libraries and the model print, in Python or C++; keep donation warnings."""
+        """Hide what libraries and the model print, in Python or C++; keep our own warnings."""
         caught: list[warnings.WarningMessage] = []
         try:
             with ExitStack() as stack:
                 if not self._verbose:
                     caught = stack.enter_context(warnings.catch_warnings(record=True))
-                    warnings.simplefilter("always", DonationWarning)
+                    warnings.simplefilter("always", UncloneWarning)
                     self._divert_output(stack)
                 yield
         finally:
             for warning in caught:
-                if issubclass(warning.category, DonationWarning):
+                if issubclass(warning.category, UncloneWarning):
                     self.warn(str(warning.message))
 
     def _divert_output(self, stack: ExitStack) -> None:

@@ -18,18 +18,19 @@ def keep_initial_state(
     module: GraphModule,
     signature: ExportGraphSignature,
     store_zeros: bool,
-    shared: Collection[str] = (),
+    left_to_clearing: Collection[str],
 ) -> None:
-    """Zeros are stored while they are few, smallest first, unless methods share them.
+    """Zeros are stored while they are few, smallest first.
 
-    `Module` loads a method at its first call, and would then reset what the others had written.
+    Shared ones are left to clearing: `Module` loads a method at its first call, and stored zeros
+    would then wipe what the other methods had written.
     """
     buffers, updated = signature.inputs_to_buffers, set(signature.buffers_to_mutate.values())
     states = [
         n for n in module.graph.find_nodes(op="placeholder") if buffers.get(n.target) in updated
     ]
     zeros = [] if store_zeros else list(filter(state.starts_at_zero, states))
-    own = [node for node in zeros if buffers[node.target] not in shared]
+    own = [node for node in zeros if buffers[node.target] not in left_to_clearing]
     # The file holds equal bytes once.
     sizes = sorted(set(map(shapes.nbytes, own)))
     cheap = {

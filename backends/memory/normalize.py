@@ -94,26 +94,15 @@ def control_flow_results(module: GraphModule) -> Iterator[Node]:
             yield from node.users
 
 
-def zero_empty_products(module: GraphModule) -> None:
-    """With nothing to sum over, the `bmm` kernel leaves its result as it finds it."""
-    for node in module.graph.find_nodes(op="call_function", target=aten.bmm.out):
-        left, fake = ops.first(node), shapes.value(node)
-        depth = shapes.value(left).shape[2]
-        if isinstance(depth, int) and depth:
-            continue
-        add, users = Inserter(node.next, node), list(node.users)
-        count = (
-            depth
-            if isinstance(depth, int)
-            else add.raw(aten.sym_size.int, [left, 2], {}, depth, None)
-        )
-        any_terms = add.call(
-            aten.full.out, [[], count], outgraph.fake_like(fake, [], [], dtype=torch.bool)
-        )
-        zero = add.call(aten.full.out, [[], 0], outgraph.fake_like(fake, [], []))
-        mended = add.call(aten.where.self_out, [any_terms, node, zero], fake)
-        for user in users:
-            user.replace_input_with(node, mended)
+def make_copies_blocking(module: GraphModule) -> None:
+    """On the CPU `non_blocking` means nothing, but the kernels refuse it."""
+    for node in module.graph.nodes:
+        if ops.kind(node) in ops.COPIES and ops.schema(node):
+            given = ops.arguments(node)
+            if "non_blocking" in node.kwargs:
+                node.update_kwarg("non_blocking", False)
+            elif given.get("non_blocking"):
+                node.update_arg(list(given).index("non_blocking"), False)
 
 
 def why_not_index_put_(node: Node) -> str | None:

@@ -16,6 +16,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends.memory import arenas, normalize, outgraph
 from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
+from unclone.backends.memory.empty_products import zero_empty_products
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.layouts import legalize_layouts
 from unclone.backends.memory.model import Home
@@ -39,8 +40,8 @@ class Method:
     copied_outputs: Collection[int] = ()
     # Sees the graph and the donated names once it is final in meaning, before it is planned.
     observe: Callable[[GraphModule, ExportGraphSignature, list[str]], None] | None = None
-    # The state that other methods use too.
-    shared: Collection[str] = ()
+    # The state whose zeros are not stored unasked, however few: what other methods use too.
+    left_to_clearing: Collection[str] = ()
     store_zero_state: bool = False
     in_place_kernels: bool = True
     plan: Plan | None = field(default=None, init=False)
@@ -89,7 +90,9 @@ class ArenaPlanner(MemoryPlanningPass):
         if method is None:
             # Alone, the planner cannot know which state later methods will use.
             may_share = graph_signature and self.share_mutable_buffers
-            method = Method(self.record, shared=graph_signature.buffers if may_share else ())
+            method = Method(
+                self.record, left_to_clearing=graph_signature.buffers if may_share else ()
+            )
         return self._plan(graph_module, graph_signature, method)
 
     def expect(self, method: Method) -> None:
@@ -103,7 +106,7 @@ class ArenaPlanner(MemoryPlanningPass):
         require_size(module)
         if signature is not None and self.alloc_mutable_buffers:
             store_zeros = self.store_zero_state or method.store_zero_state
-            keep_initial_state(module, signature, store_zeros, method.shared)
+            keep_initial_state(module, signature, store_zeros, method.left_to_clearing)
         if signature is None or _uses_other_devices(module) or signature.backward_signature:
             if method.donated:
                 raise UncloneError("Donation needs an inference program with tensors on the CPU.")
@@ -145,7 +148,8 @@ class ArenaPlanner(MemoryPlanningPass):
             normalize.separate_results(module, placeholders, distinct=is_branch)
         elif not self.alloc_graph_output:
             normalize.separate_results(module, set(normalize.control_flow_results(module)), False)
-        normalize.zero_empty_products(module)
+        normalize.make_copies_blocking(module)
+        zero_empty_products(module)
         legalize_layouts(module)
         normalize.wrap_negative_indices(module)
         split_pools(module, self.alignment)

@@ -104,8 +104,8 @@ class SharedState:
         needed = taken + self._size + XNNPACK_PADDING
         if self._bank and needed > self._bank.size:
             raise UncloneError(
-                f"Bank {self._bank.name!r} (mem_id {_MEM_ID}) is {needed - self._bank.size:,} bytes "
-                f"short. It has to hold the {self._size:,} bytes of state that methods share, since "
-                f"Module shares no arena after that one. Give it more room, or give mem_id {_MEM_ID} "
-                "to a larger bank."
+                f"Bank {self._bank.name!r} (mem_id {_MEM_ID}) is {needed - self._bank.size:,} "
+                f"bytes short. It has to hold the {self._size:,} bytes of state that methods "
+                "share, since Module shares no later arena. Give it more room, or give "
+                f"mem_id {_MEM_ID} to a larger bank."
             )

@@ -58,6 +58,24 @@ def hidden_state():
     return wrap(forward)
 
 
+def shared():
+    module = wrap(lambda self, x: self.total.add_(x) * 2)[0]
+    return {name: torch.export.export(module, (torch.ones(4),)) for name in ("first", "second")}
+
+
+def cache():
+    module, inputs = wrap(lambda self, x: self.cache.add_(x).sum())
+    module.register_buffer("cache", torch.zeros(2048, 4))
+    return module, inputs
+
+
+def resized():
+    def forward(self, x):
+        return nn.functional.interpolate(x.sin(), scale_factor=0.5, mode="bilinear")
+
+    return wrap(forward, torch.rand(1, 2, 5, 5))
+
+
 def no_kernel():
     return wrap(lambda self, x: x.view(torch.int32) + 1)
 

@@ -1,14 +1,17 @@
 import errno
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from parameterized import parameterized
 
+from unclone.backends import xnnpack_faults
 from unclone.backends.runner import Runner
 
 pytestmark = pytest.mark.primary
@@ -111,6 +114,34 @@ class TestOptions:
         message = self.unclone.fails(*arguments)
         assert "does not match" in message and "buffers" in message
         assert "Not run" in self.unclone.succeeds(*arguments, "--no-verify")
+
+    def test_shared_state_warns(self):
+        result = self.unclone("lower", "models.py:shared", "-o", "out.pte")
+        assert (
+            result.status == 0 and "warning" in result.err and "share_memory_arenas" in result.err
+        )
+
+    def test_says_when_state_relies_on_a_cleared_arena(self):
+        arguments = ("lower", "models.py:cache", "-o", "out.pte")
+        assert "--store-zero-state" in self.unclone.succeeds(*arguments)
+        assert "cleared" not in self.unclone.succeeds(*arguments, "--store-zero-state")
+
+    def test_no_in_place_kernels(self):
+        arguments = ("lower", "models.py:keywords", "-o", "out.pte")
+        assert "reused" in self.unclone.succeeds(*arguments)
+        assert "reused" not in self.unclone.succeeds(*arguments, "--no-in-place-kernels")
+
+    def test_a_fault_of_the_delegate_is_worked_around(self):
+        arguments = ("lower", "models.py:resized", "-o", "out.pte", "--backend", "xnnpack")
+        with mock.patch.dict(xnnpack_faults.GUARDS, clear=True):
+            result = self.unclone(*arguments)
+            assert result.status == 0 and "Matches the original" in result.out
+            assert re.search(
+                r"warning: XNNPACK gets aten.upsample\S* at \S*models.py:\d+", result.err
+            )
+            self.unclone.succeeds(
+                *arguments, *re.search(r"(--keep-portable) (\w+)", result.err).groups()
+            )
 
     def test_explain(self):
         out = self.unclone.succeeds("explain", "models.py:small")

@@ -1,9 +1,13 @@
 """Programs that stock ExecuTorch refuses, fails to run, or fixes to the example's size."""
 
+import pytest
 import torch
-from harness import CL, calls, checked, module, pure
+import torch.nn.functional as F
+from harness import CL, calls, checked, export, module, pure
 from parameterized import parameterized
 from torch._higher_order_ops.scan import scan
+
+from unclone.backends import UncloneError, lower
 
 
 def nhwc(*shape):
@@ -116,3 +120,41 @@ def test_a_linear_inside_cond():
         return torch.cond(x.sum() > 0, lambda t: self.linear(t), lambda t: t.clone(), (x,))
 
     checked(module(forward, linear=torch.nn.Linear(4, 4)), calls((4, 4), count=6))
+
+
+def running_instance_norm(self, x):
+    return F.instance_norm(x, self.mean, self.variance) + self.mean[:, None] * self.variance.sum()
+
+
+@parameterized.expand(
+    [
+        ("var_mean", lambda m, x: torch.var_mean(x, 1, keepdim=True)),
+        ("var_mean_of_all", lambda m, x: torch.var_mean(x, unbiased=False)),
+        ("buffer_named_like_an_operator", lambda m, x: x.mean(0).t() - m.mean),
+        ("non_blocking", lambda m, x: m.mean.copy_(x[0, :, 0], True).to(torch.int32, True)),
+        ("running_instance_norm", running_instance_norm),
+        ("running_batch_norm", lambda m, x: F.batch_norm(x, m.mean, m.variance, training=True)),
+    ]
+)
+def test_what_executorch_refuses_as_it_is_written(_, forward):
+    checked(module(forward, mean=torch.zeros(3), variance=torch.ones(3)), calls((2, 3, 8)))
+
+
+@pytest.mark.primary
+def test_what_edge_objects_to_and_the_runtime_cannot_run_is_refused():
+    program = export(pure(lambda x: torch.fft.rfft(x).sin().abs()), calls((3, 8))[0])
+    with pytest.raises(UncloneError, match="runtime cannot run.*sin"):
+        lower(program)
+
+
+def test_a_product_with_nothing_to_sum_is_zero():
+    depth = torch.export.Dim("depth", max=5)
+    all_calls = [calls((2, 3, count), (2, count, 4))[0] for count in (3, 0, 5)]
+    checked(pure(torch.bmm), all_calls, [{2: depth}, {1: depth}], backend="portable")
+
+
+def test_static_products_with_nothing_to_sum():
+    def products(bias, left, right):
+        return left @ right, torch.addmm(bias, left, right, beta=2), F.linear(left, right.t(), bias)
+
+    checked(pure(products), calls((4,), (3, 0), (0, 4)))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from arm_host import arm_runners
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.runtime import Runtime
@@ -18,11 +19,12 @@ def test_an_output_lives_in_the_donated_input(_, backend, name):
     lowered = lowered_pure(
         lambda s, x, y: (x * y).sin(), (8, 8), (8, 8), backend=backend, donate=[name]
     )
-    for x, y in calls((8, 8), (8, 8)):
-        expected = (x * y).sin()
-        result = Runner(lowered)(x, y)
-        assert result.data_ptr() == x.data_ptr()
-        torch.testing.assert_close(result, expected)
+    for runner in (Runner(lowered), *dict(arm_runners(lowered)).values()):
+        for x, y in calls((8, 8), (8, 8)):
+            expected = (x * y).sin()
+            result = runner(x, y)
+            assert result.data_ptr() == x.data_ptr()
+            torch.testing.assert_close(result, expected)
     (donation,) = lowered.report.donations
     assert (donation.name, donation.input, donation.outputs) == ("x", 0, [0])
 

@@ -148,7 +148,8 @@ def test_an_index_out_of_range_is_an_error_not_another_element(_, position):
             ("elementwise", "x.mul_(0.5).add_(v)", (0, 0)),
             ("from_other_values", "x.copy_(v.sigmoid() * torch.ones(64, 1).cumsum(0))", (0, 0)),
             ("read_before_the_writer", "x.copy_(self.linear(x).tanh())", (0, 0)),
-            ("writer_reads_all_of_it", "x.copy_(self.linear(x).relu())", (0, 1)),
+            ("writer_may_be_fused", "x.copy_(self.linear(x).relu())", (0, 0)),
+            ("writer_reads_all_of_it", "x.copy_(self.linear(x))", (0, 1)),
             ("moves_its_own_elements", "x.copy_(x.t().reshape(64, 48))", (1, 1)),
         ]
         for backend, left in zip(BACKENDS, lefts, strict=True)
@@ -159,6 +160,42 @@ def test_a_whole_new_state_is_written_straight_into_its_buffer(_, statement, bac
     model.linear = torch.nn.Linear(48, 48).requires_grad_(False)
     found = instructions(checked(model, inputs(), backend=backend))
     assert sum(map(found.count, WHOLE | {"view_copy"})) == left
+
+
+def squared_then_averaged(self, v):
+    self.s.copy_(self.s * self.s)
+    return self.s.mean([2, 3], keepdim=True) + v
+
+
+def read_beside_the_update(self, v):
+    old = self.s.sigmoid()
+    self.s.add_(v)
+    return old
+
+
+def only_updated(self, v):
+    self.s.copy_(self.s * 0.5 + self.s.sin() * v)
+    return v.tanh()
+
+
+@parameterized.expand(
+    [
+        (f"{forward.__name__}_{size}", forward, size, copies, delegates)
+        for forward, size, copies, delegates in [
+            (only_updated, 4, 0, 1),
+            (squared_then_averaged, 4, 1, 1),
+            (read_beside_the_update, 4, 1, 1),
+            (squared_then_averaged, 64, 0, 2),
+            (read_beside_the_update, 64, 0, 2),
+        ]
+    ]
+)
+def test_a_delegate_overwrites_state_only_if_no_order_or_fusion_could_matter(
+    _, forward, size, copies, delegates
+):
+    model = module(forward, s=ramp(1, 1, size, size).cos())
+    found = instructions(checked(model, calls((1,))))
+    assert (found.count("copy_"), found.count("XnnpackBackend")) == (copies, delegates)
 
 
 def test_a_needed_snapshot_names_the_write_and_the_read():

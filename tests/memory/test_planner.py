@@ -11,6 +11,7 @@ from harness import (
     assert_file_matches,
     calls,
     checked,
+    decisions,
     export,
     instructions,
     module,
@@ -104,7 +105,6 @@ KERNELS = {
     "leaky_relu": lambda x, y: F.leaky_relu(x - 0.5),
     "where": lambda x, y: torch.where(y > 0.5, x, y[0]),
     "_softmax": lambda x, y: x.softmax(1),
-    "_log_softmax": lambda x, y: x.log_softmax(1).log_softmax(-1),
     "cumsum": lambda x, y: x.cumsum(1),
     "native_layer_norm": lambda x, y: F.layer_norm(x, [300], y[0, 0], y[0, 1]),
     "native_group_norm": lambda x, y: F.group_norm(x, 2, y[0, :, 0], y[1, :, 0]),
@@ -118,6 +118,7 @@ KERNELS = {
     "index_put": lambda x, y: x.index_put((INDEX, INDEX), y[0, 0]),
 }
 NOT_IN_PLACE = {
+    "_log_softmax": lambda x, y: x.log_softmax(1).log_softmax(-1),
     "permute": lambda x, y: x.transpose(0, 1),
     "flip": lambda x, y: x.flip(1),
     "gather": lambda x, y: x.gather(1, (y * 4).long()),
@@ -145,6 +146,24 @@ def test_every_kernel_in_the_table_is_right_in_place():
     # The rest are decomposed before they reach the planner, or change the dtype.
     untested = ops.ELEMENTWISE - KERNELS.keys()
     assert untested == {"floor_divide", "isinf", "isnan", "logit", "masked_fill", "rsub"}
+
+
+def test_in_place_kernels_can_be_turned_off():
+    def forward(self, x, row):
+        self.cache[row] = (x.sin() + 1).softmax(-1)
+        self.total.add_(x)
+        return self.cache.sum(0) * self.total
+
+    model = module(forward, cache=ramp(8, 4), total=ramp(1, 4))
+    all_calls = [(x, torch.tensor([row])) for row, (x,) in enumerate(calls((1, 4)))]
+    on, off = (
+        {
+            d.op
+            for d in decisions(checked(model, all_calls, backend="portable", **options), "reused")
+        }
+        for options in ({}, {"in_place_kernels": False})
+    )
+    assert on > off == {"aten.index_put"}
 
 
 def test_other_kernels_are_not_run_in_place():

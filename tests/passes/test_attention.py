@@ -3,6 +3,7 @@ from harness import BACKENDS, calls, checked, export, instructions, kinds, pure
 from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from unclone.backends import Runner, lower
 from unclone.fx_passes import RewriteAttention
 
 HEADS, WIDTH = 4, 8
@@ -134,3 +135,42 @@ def test_is_left_alone_with_a_reason(_, function, dtype, options, reason):
     result = rewrite(export(pure(function), qkv)).exported_program
     assert kinds(result)["scaled_dot_product_attention"] == 1
     assert [reason in decision.reason for decision in rewrite.record] == [True]
+
+
+def padding(slots):
+    return (torch.arange(slots) % 3 != 1)[None]
+
+
+@parameterized.expand(
+    [
+        ("plain", "xnnpack", attend, None),
+        ("padding", "xnnpack", attend, padding),
+        ("causal", "portable", lambda *a: attend(*a, is_causal=True), None),
+        ("additive", "portable", attend, lambda slots: padding(slots).float().log()),
+    ]
+)
+def test_no_keys_give_zeros(_, backend, function, mask):
+    slots = torch.export.Dim("slots", min=0, max=9)
+    all_calls = [
+        (*inputs(1, 3, count, HEADS, None)[0], *([mask(count)] if mask else []))
+        for count in (5, 0, 2)
+    ]
+    assert not function(*all_calls[1]).any()
+    checked(pure(function), all_calls, [{}, {2: slots}, {2: slots}, {1: slots}], backend=backend)
+
+
+@parameterized.expand([("at_least_one", 1, False), ("as_many_as_queries", 0, True)])
+def test_keys_are_padded_only_if_there_may_be_none(_, least, shared):
+    slots = torch.export.Dim("slots", min=least, max=9)
+    dynamic = [{2: slots} if shared else {}, {2: slots}, {2: slots}]
+    program = export(pure(attend), inputs(1, 5, 5, HEADS, None)[0], dynamic)
+    assert "constant_pad_nd" not in kinds(RewriteAttention()(program).exported_program)
+
+
+def test_a_nan_in_a_masked_out_key_reaches_the_other_rows():
+    """As docs/passes.md says."""
+    (query, key, value), *_ = inputs(1, 4, 4, HEADS, None)
+    key[:, :, 3] = torch.nan
+    causal = pure(lambda *a: attend(*a, is_causal=True))
+    runner = Runner(lower(export(causal, (query, key, value)), backend="portable"))
+    assert runner(query, key, value).isnan().all()

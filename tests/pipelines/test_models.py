@@ -10,7 +10,18 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     get_symmetric_quantization_config,
 )
 from executorch.exir import ExecutorchBackendConfig
-from harness import BACKENDS, CL, calls, checked, export, instructions, module, ramp, xnnpack_nodes
+from harness import (
+    BACKENDS,
+    CL,
+    assert_matches_everywhere,
+    calls,
+    checked,
+    export,
+    instructions,
+    module,
+    ramp,
+    xnnpack_nodes,
+)
 from parameterized import parameterized
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -39,7 +50,7 @@ class Small(nn.Module):
 def assert_fused_like_stock(program, reference, all_calls):
     ours, stock = lower(program), lower_stock(program)
     # XNNPACK rounds scales in its own way, so stock's result is the closer reference.
-    assert_matches_eager(ours, reference, all_calls, rtol=0.02, atol=0.01)
+    assert_matches_everywhere(ours, reference, all_calls, rtol=0.02, atol=0.01)
     assert_matches_eager(ours, Runner(stock.buffer), all_calls, rtol=1e-5, atol=1e-5)
     assert set(instructions(ours)) <= set(instructions(stock))
     mine, theirs = sum(xnnpack_nodes(ours), []), sum(xnnpack_nodes(stock), [])
@@ -106,7 +117,7 @@ def test_weights_in_a_separate_file(backend):
     with tempfile.TemporaryDirectory() as folder:
         lowered.manager.write_tensor_data_to_file(folder)
         (weights,) = Path(folder).iterdir()
-        assert_matches_eager(Runner(lowered, data_path=weights), model, all_calls)
+        assert_matches_everywhere(lowered, model, all_calls, weights)
 
 
 class Cache(nn.Module):

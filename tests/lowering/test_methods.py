@@ -1,0 +1,123 @@
+"""Several methods in one file: their constants, and the state that they share."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from arm_host import ArmRunner, why_unavailable
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
+from harness import BACKENDS, calls, module, ramp
+from parameterized import parameterized
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from unclone.backends import ArenaPlanner, Runner, SharedStateWarning, UncloneError, lower, pte
+from unclone.backends.testing import assert_matches_eager
+
+needs_arm = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
+EXTERNAL = ExecutorchBackendConfig(external_constants=True)
+
+
+def stepped(step):
+    return module(lambda m, x: x * m.w + torch.arange(4.0) * step, w=torch.nn.Parameter(ramp(4)))
+
+
+def causal():
+    return module(lambda m, x: attend(x, x, x * m.w, is_causal=True), w=ramp(4))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_folded_constants_do_not_meet_in_a_data_file(backend, tmp_path):
+    methods = {
+        "twos": (stepped(2), calls((4,))),
+        "threes": (stepped(3), calls((4,))),
+        "short": (causal(), calls((1, 1, 3, 4))),
+        "long": (causal(), calls((1, 1, 5, 4))),
+    }
+    programs = {name: torch.export.export(m, given[0]) for name, (m, given) in methods.items()}
+    lowered = lower(programs, backend=backend, backend_config=EXTERNAL)
+    lowered.manager.write_tensor_data_to_file(str(tmp_path))
+    runner = Runner(lowered, data_path=next(tmp_path.glob("*.ptd"), None))
+    for name, (model, given) in methods.items():
+        assert_matches_eager(runner, model, given, method=name)
+
+
+def test_different_weights_of_one_name_are_refused_for_a_data_file():
+    models = [module(lambda m, x: x * m.w, w=torch.nn.Parameter(ramp(4) * k)) for k in (1, 2)]
+    programs = {f"m{i}": torch.export.export(m, calls((4,))[0]) for i, m in enumerate(models)}
+    with pytest.raises(UncloneError, match="'w' has different values in m0 and m1"):
+        lower(programs, backend="portable", backend_config=EXTERNAL)
+
+
+def total(self, x, write):
+    return self.total.add_(x).sum() if write else self.total.flip(0) * x
+
+
+def sharing(start, **options):
+    model, ones = module(total, total=start), torch.ones_like(start)
+    programs = {n: torch.export.export(model, (ones, n == "add")) for n in ("add", "scale")}
+    with pytest.warns(SharedStateWarning, match="'total'.*share_memory_arenas"):
+        return lower(programs, backend="portable", **options)
+
+
+def after_adding(runner, size):
+    runner.run("add", torch.ones(size), True)
+    return runner.run("scale", torch.ones(size), False).unique().tolist()
+
+
+def test_shared_state_is_in_the_report():
+    (needed,) = json.loads(sharing(torch.ones(3)).report.to_json())["requirements"]
+    assert (needed["kind"], needed["states"]) == ("shared_arenas", ["total"])
+    assert "share_memory_arenas" in needed["message"]
+
+
+def test_state_of_one_method_needs_nothing():
+    writer, other = module(total, total=torch.zeros(3)), stepped(1)
+    programs = {
+        "add": torch.export.export(writer, (torch.ones(3), True)),
+        "other": torch.export.export(other, (torch.ones(4),)),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SharedStateWarning)
+        assert lower(programs, backend="portable").report.requirements == []
+
+
+def test_shared_zeros_are_not_stored_since_loading_a_method_would_reset_them():
+    kinds = [needed.kind for needed in sharing(torch.zeros(3)).report.requirements]
+    assert kinds == ["shared_arenas", "cleared_arena"]
+
+
+@needs_arm
+def test_only_a_module_that_shares_its_arenas_shares_state():
+    lowered = sharing(torch.ones(3))
+    assert after_adding(ArmRunner(lowered, arena="shared"), 3) == [2]
+    assert after_adding(ArmRunner(lowered, arena="default"), 3) == [1]
+
+
+def mapped(*banks):
+    memories = TargetMemoryMap([Bank(f"bank{i}", size, mem_id=i) for i, size in banks])
+    planner = ArenaPlanner(memory_map=memories, share_mutable_buffers=True)
+    return {"backend_config": ExecutorchBackendConfig(memory_planning_pass=planner)}
+
+
+@parameterized.expand(
+    [
+        ("fast_and_slow", [(1, 256), (2, 4096)]),
+        ("second_is_fast", [(2, 700), (1, 4096)]),
+        ("no_second", [(1, 256), (3, 4096)]),
+    ]
+)
+def test_with_a_memory_map_state_stays_where_module_shares_it(_, banks):
+    lowered = sharing(torch.ones(64), **mapped(*banks))
+    for method in pte.read_program(lowered.buffer).methods.values():
+        assert method.tensor(0).mem_id == 2
+        assert all(method.arenas.get(mem_id, 0) <= size for mem_id, size in banks)
+    assert after_adding(Runner(lowered), 64) == [2]
+    if not why_unavailable():
+        assert after_adding(ArmRunner(lowered, arena="shared"), 64) == [2]
+
+
+def test_a_bank_too_small_for_shared_state_is_named():
+    with pytest.raises(UncloneError, match="'bank2'.*short.*share"):
+        sharing(torch.ones(64), **mapped((1, 4096), (2, 128)))
