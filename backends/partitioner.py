@@ -17,7 +17,7 @@ from unclone.backends import xnnpack_fusions as fusions
 from unclone.backends.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.stages import assign_stages
 from unclone.backends.xnnpack_faults import why_wrong
-from unclone.fx_passes import ops, origin, shapes
+from unclone.fx_passes import linears, ops, origin, shapes
 from unclone.fx_passes.alias import write_backs
 from unclone.fx_passes.regions import Region
 
@@ -71,6 +71,10 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = _state(ep), set(_returned(ep))
+        # From its label the backend would rebuild a linear that was turned down, or without its
+        # bias one that became a `bmm`.
+        spoilt = [n for n in ep.graph.nodes if ops.kind(n) == "bmm" or origin.guard_of(n)]
+        linears.unlabel(ep.graph, spoilt)
 
         def allows(node: Node) -> bool:
             if ops.kind(node) == "clone" and node not in returned:

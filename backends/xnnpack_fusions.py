@@ -35,6 +35,8 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
     kind = ops.kind(node)
     if kind in FUSED_ACTIVATIONS and ops.kind(ops.first(node)) in FUSED_ACTIVATIONS:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
+    elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend would quantize its input again"
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
@@ -43,6 +45,15 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
             others = [n for n in source.users if not _belongs_to(n, node)]
             for other in (source, *others):
                 yield other, "this XNNPACK backend would reorder the data of its neighbours too"
+
+
+def _is_float_conv1d(node: Node) -> bool:
+    """A batch norm of anything but images becomes one too."""
+    if ops.kind(node) == "convolution":
+        is_float = "dequantize" not in ops.kind(ops.arguments(node)["weight"])
+    else:
+        is_float = "batch_norm" in ops.kind(node)
+    return is_float and shapes.value(ops.first(node)).dim() < 4
 
 
 def _folds_a_norm(source: Node) -> bool:

@@ -1,4 +1,6 @@
-"""Greedy generation with a prefill and a decode method that share one cache.
+"""Greedy generation with one method for the prompt and for each token.
+
+The cache is that method's own state, so this works wherever the runtime does.
 
 python docs/generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
 """
@@ -19,23 +21,19 @@ from unclone.scripts.huggingface import Decoder
 CACHE_LENGTH = 128
 
 
-def generate(model: Any, prompt: list[int], count: int) -> list[int]:
+def generate(model: Any, prompt: list[int], count: int, load: Any = Runner) -> list[int]:
     decoder = Decoder(model.eval().requires_grad_(False), CACHE_LENGTH)
-    length = torch.export.Dim("length", min=2, max=CACHE_LENGTH - 1)
-    tokens, positions = torch.tensor([prompt]), torch.arange(len(prompt))
-    programs = {
-        "prefill": torch.export.export(
-            decoder, (tokens, positions), dynamic_shapes=({1: length}, {0: length})
-        ),
-        "decode": torch.export.export(decoder, (torch.tensor([[0]]), torch.tensor([0]))),
-    }
-    runner = Runner(lower(programs, constant_methods={"get_max_seq_len": CACHE_LENGTH}))
+    length = torch.export.Dim("length", min=1, max=CACHE_LENGTH - 1)
+    example = (torch.tensor([[0, 0, 0]]), torch.arange(3))
+    program = torch.export.export(decoder, example, dynamic_shapes=({1: length}, {0: length}))
+    runner = load(lower(program))
 
-    generated = [int(runner.run("prefill", tokens, positions)[0, -1].argmax())]
-    for position in range(len(prompt), len(prompt) + count - 1):
-        logits = runner.run("decode", torch.tensor([generated[-1:]]), torch.tensor([position]))
-        generated.append(int(logits[0, -1].argmax()))
-    return generated
+    tokens, seen = list(prompt), 0
+    while len(tokens) < len(prompt) + count:
+        logits = runner(torch.tensor([tokens[seen:]]), torch.arange(seen, len(tokens)))
+        seen = len(tokens)
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
 
 
 def generate_with_transformers(model: Any, prompt: list[int], count: int) -> list[int]:

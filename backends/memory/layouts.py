@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import operator
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_map_only
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
@@ -35,12 +37,26 @@ def legalize_layouts(module: GraphModule) -> None:
 
 
 def _use_standard_labels(node: Node) -> None:
-    """Dimensions of size 1 can make up an order that no kernel knows, for an ordinary layout."""
+    """No kernel knows a third order, so a tensor that tracing gave one becomes contiguous.
+
+    Dimensions of size 1 can also make up such an order for an ordinary layout.
+    """
+    if node.op != "get_attr" and not all(map(shapes.is_standard, outgraph.fakes(node))):
+        node.meta["val"] = tree_map_only(Tensor, _standardized, node.meta["val"])
     for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=False):
         if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
             outgraph.relabel(spec, shapes.dim_order(fake))
-            if "dim_order" in node.kwargs:
-                node.update_kwarg("dim_order", list(spec.dim_order))
+    order = node.kwargs.get("dim_order")
+    if isinstance(order, list) and order not in (sorted(order), shapes.CHANNELS_LAST):
+        node.update_kwarg("dim_order", outgraph.label(node))
+
+
+def _standardized(fake: Tensor) -> Tensor:
+    return (
+        fake
+        if shapes.is_standard(fake)
+        else outgraph.fake_like(fake, fake.shape, range(fake.dim()))
+    )
 
 
 def _default(node: Node) -> list[int]:

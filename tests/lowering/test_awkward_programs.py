@@ -63,6 +63,11 @@ def scan_rows(x):
         ("run_time_row_of_a_mutated_input", row_of_mutated, with_position(calls((4, 4)))),
         ("strides_of_size_one_in_cond", transposed_in_cond, nhwc(1, 4, 1, 4)),
         ("channels_last_of_height_one", mixed_layouts, nhwc(3, 3, 1, 4)),
+        (
+            "reflected_channels_last",
+            lambda x: F.pad(x, [1, 0, 1, 1], "reflect") * 2,
+            nhwc(2, 3, 3, 2),
+        ),
         ("scan_over_channels_last", scan_rows, nhwc(4, 2, 4, 2)),
     ]
 )

@@ -6,6 +6,7 @@ When a release mends a fault, the check of stock fails, and the guard can go.
 import pytest
 import torch
 import torch.nn.functional as F
+from aliasing_cases import int8_roundtrip
 from harness import CL, assert_file_matches, calls, checked, decisions, export, module, ramp
 from parameterized import parameterized
 from torch import nn
@@ -141,3 +142,13 @@ def test_weights_that_are_views_or_channels_last():
     model.register_buffer("image", ramp(*IMAGE).contiguous(memory_format=CL))
     program = torch.export.export(model, calls(IMAGE)[0])
     assert_file_matches(lower(program).buffer, model, calls(IMAGE), rtol=1e-4, atol=1e-4)
+
+
+def test_a_linear_that_became_a_batched_product_keeps_its_bias():
+    model = module(lambda m, x, w: F.linear(x.permute(0, 3, 1, 2), w, m.bias), **WEIGHTS)
+    checked(model, calls((2, 3, 4, 5), (4, 4)))
+
+
+def test_a_float_norm_after_a_dequantize():
+    model = module(lambda m, x: norm(m, int8_roundtrip(x, 0.05)), **WEIGHTS)
+    assert decisions(checked(model, calls((2, 4, 5))), "guarded")

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from arm_host import ArmRunner, why_unavailable
 from parameterized import parameterized
+
+from unclone.backends import Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
@@ -22,14 +25,27 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def python_blocks(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+
+
 @parameterized.expand(PAGES)
 def test_the_python_blocks_of_a_page_run_in_order(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+    blocks = python_blocks((ROOT / page).read_text())
     assert blocks
     Path("page.py").write_text("\n".join(blocks))
     for name, value in runpy.run_path("page.py").items():
         if name.startswith("test_"):
             value()
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
+def test_the_first_example_of_several_methods_is_right_in_a_default_module(monkeypatch):
+    page = (ROOT / "docs/models.md").read_text()
+    parts = page.split("## Several methods")
+    Path("page.py").write_text("\n".join(python_blocks(part)[0] for part in parts))
+    monkeypatch.setattr("unclone.backends.Runner", ArmRunner, raising=False)
+    assert isinstance(runpy.run_path("page.py")["runner"], ArmRunner)
 
 
 def test_every_link_leads_to_a_file():
@@ -46,7 +62,7 @@ def test_the_public_names_are_the_listed_ones():
         assert {name for name in package.__all__ if getattr(package, name)} <= listed
 
 
-def test_prefill_and_decode_give_the_tokens_of_transformers():
+def test_generation_gives_the_tokens_of_transformers():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     example = runpy.run_path(str(ROOT / "docs/generate.py"))
@@ -56,4 +72,5 @@ def test_prefill_and_decode_give_the_tokens_of_transformers():
     model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.5)).eval()
     expected = example["generate_with_transformers"](model, [5, 9, 33, 7, 21], 20)
     assert len(set(expected)) > 5
-    assert example["generate"](model, [5, 9, 33, 7, 21], 20) == expected
+    load = Runner if why_unavailable() else ArmRunner
+    assert example["generate"](model, [5, 9, 33, 7, 21], 20, load) == expected
