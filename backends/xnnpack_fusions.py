@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Hashable, Iterator
 
+from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_q_dq
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -37,6 +38,10 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
     elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would quantize its input again"
+    elif "batch_norm" in kind and _is_normed(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
+    elif "::dequantize_per_tensor" in kind and _loses_channels_last(node):
+        yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
@@ -45,6 +50,19 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
             others = [n for n in source.users if not _belongs_to(n, node)]
             for other in (source, *others):
                 yield other, "this XNNPACK backend would reorder the data of its neighbours too"
+
+
+def _is_normed(node: Node) -> bool:
+    return ops.kind(node) == "getitem" and "batch_norm" in ops.kind(ops.first(node))
+
+
+def _loses_channels_last(dequantize: Node) -> bool:
+    """After a quantize that may read the delegate's input. Only a convolution recovers from it."""
+    quantize = ops.first(dequantize)
+    if "::quantize" not in ops.kind(quantize) or is_tagged_as_implicit_q_dq(quantize):
+        return False
+    only_convolved = all(ops.kind(user) == "convolution" for user in dequantize.users)
+    return not only_convolved and not shapes.is_contiguous(shapes.value(ops.first(quantize)))
 
 
 def _is_float_conv1d(node: Node) -> bool:

@@ -23,7 +23,7 @@ def weight(*shape):
 
 
 def norm(self, x):
-    return F.batch_norm(x, self.bias, self.bias.abs() + 1, self.bias, self.bias)
+    return F.batch_norm(x, self.bias, self.variance, self.bias, self.bias)
 
 
 WEIGHTS = {
@@ -33,6 +33,7 @@ WEIGHTS = {
     "grouped": weight(4, 1, 2, 2),
     "line": weight(4, 4, 2),
     "column": weight(4, 1),
+    "variance": nn.Parameter(ramp(4)),
     "one": weight(1),
 }
 
@@ -70,6 +71,7 @@ FAULTS = [
         "output_padding",
     ),
     ("default_upper_bound", lambda m, x: F.hardtanh(x + x, 0, 1), ROWS, "upper bound"),
+    ("two_norms", lambda m, x: norm(m, norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
     (

@@ -87,19 +87,24 @@ def export_method(model, method, program):
 
 def quantized(model, program):
     """The converted module, calibrated on the calls that it will get."""
+    calls = [inputs for _, inputs in program["make_calls"]()]
+    return quantize(export_method(model, "forward", program), calls, **program["QUANTIZATION"])
+
+
+def quantize(exported, calls, **settings):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e import MinMaxObserver
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    config = xnnpack.get_symmetric_quantization_config(**program["QUANTIZATION"])
+    config = xnnpack.get_symmetric_quantization_config(**settings)
     if not config.input_activation.is_dynamic:
         # The default observer searches a histogram, which takes seconds for each tensor.
         observer = MinMaxObserver.with_args(eps=2**-12)
         spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)
         config = replace(config, input_activation=spec, output_activation=spec)
-    traced = export_method(model, "forward", program).module(check_guards=False)
+    traced = exported.module(check_guards=False)
     observed = prepare_pt2e(traced, xnnpack.XNNPACKQuantizer().set_global(config))
     with torch.no_grad():
-        for _, inputs in program["make_calls"]():
+        for inputs in calls:
             observed(*inputs)
     return convert_pt2e(observed)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from fuzz_reference import quantize
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -54,15 +55,15 @@ def _inputs(cases):
     return tuple(copy.deepcopy(tensor) for case in cases for tensor in case.inputs)
 
 
-def _problem(actual, expected):
+def _problem(actual, expected, is_quantized):
     for got, wanted in zip(actual, expected, strict=True):
-        tolerance = _TOLERANCES.get(getattr(wanted, "dtype", None))
-        if problem := mismatch(got, wanted, rtol=tolerance, atol=tolerance):
+        tolerance = None if is_quantized else _TOLERANCES.get(getattr(wanted, "dtype", None))
+        if problem := mismatch(got, wanted, rtol=tolerance, atol=tolerance, quantized=is_quantized):
             return problem
     return None
 
 
-def judge(cases, build, enter=lambda stage: None):
+def judge(cases, build, enter=lambda stage: None, quantization=None):
     """A (status, symptom) for each case. `build` gives the runners of an exported program.
 
     An exception is the whole program's. Before each stage, `enter` learns what one would mean.
@@ -70,9 +71,12 @@ def judge(cases, build, enter=lambda stage: None):
     enter(NOT_EXPORTED)
     with torch.no_grad():
         model = SideBySide(cases)
+        if quantization is not None:
+            exported = torch.export.export(model, _inputs(cases))
+            model = quantize(exported, [_inputs(cases)], **quantization)
+        program = torch.export.export(model if quantization else SideBySide(cases), _inputs(cases))
         expected = [pytree.tree_map_only(torch.Tensor, torch.clone, model(*_inputs(cases)))]
         expected.append(model(*_inputs(cases)))
-        program = torch.export.export(SideBySide(cases), _inputs(cases))
     enter(REFUSED)
     runners = build(program)
     enter(FAILS)
@@ -82,6 +86,6 @@ def judge(cases, build, enter=lambda stage: None):
             flat = runner.run_flat("forward", _inputs(cases))
             results = iter(flat[len(flat) - sum(map(len, wanted)) :])
             for number, own in enumerate(wanted):
-                if problem := _problem([next(results) for _ in own], own):
+                if problem := _problem([next(results) for _ in own], own, quantization is not None):
                     outcomes[number] = (WRONG, f"{where}: {problem}")
     return outcomes

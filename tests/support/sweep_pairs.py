@@ -58,7 +58,13 @@ STEPS = {
     "cat": lambda x, w: torch.cat([x, w(*x.shape), x], 1),
     "clone": lambda x, w: x.clone(),
 }
-_SHAPES = [(2, 4, 4, 6), (2, 4, 6), (4, 4)]
+# Those that XNNPACKQuantizer annotates or lets its scales pass through, and one that it does not.
+QUANTIZABLE = """
+    conv depthwise deconv conv1d linear add mul norm relu hardtanh pad max_pool mean permute reshape
+    slice cat softmax
+""".split()
+# With equal sizes, a confusion of dimensions gives wrong values instead of an error.
+_SHAPES = [(2, 4, 4, 4), (2, 4, 4), (4, 4)]
 
 
 def _case(names, x, returns_both):
@@ -86,14 +92,13 @@ def _case(names, x, returns_both):
     return Case(names[0], name, function, tensors, frozenset(range(1, len(tensors))))
 
 
-def cases(dtype, variants):
-    """Each pair at the highest rank that suits it. `variants` adds other layouts and readers."""
+def cases(dtype, *, channels_last=False, returns_both=False, quantized=False):
+    """Each pair at the highest rank that suits it."""
     generator = torch.Generator().manual_seed(1)
     inputs = [(torch.randn(shape, generator=generator) * 2).to(dtype) for shape in _SHAPES]
-    channels_last = inputs[0].contiguous(memory_format=torch.channels_last)
-    for names in itertools.product(STEPS, repeat=2):
-        plain = list(filter(None, (_case(names, x, False) for x in inputs)))
-        yield from plain if variants else plain[:1]
-        if variants and plain:
-            others = (_case(names, plain[0].tensors[0], True), _case(names, channels_last, False))
-            yield from filter(None, others)
+    if channels_last:
+        inputs = [inputs[0].contiguous(memory_format=torch.channels_last)]
+    for names in itertools.product(QUANTIZABLE if quantized else STEPS, repeat=2):
+        yield from itertools.islice(
+            filter(None, (_case(names, x, returns_both) for x in inputs)), 1
+        )

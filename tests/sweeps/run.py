@@ -7,7 +7,9 @@ python tests/sweeps/run.py pairs --stock
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -50,21 +52,21 @@ def _builder(options):
     return build
 
 
-def _serve(connection, cases, build, log):
+def _serve(connection, cases, judge, log):
     os.dup2(log.fileno(), sys.stderr.fileno())
     os.dup2(log.fileno(), sys.stdout.fileno())
     try:
-        connection.send(sweep_cases.judge(cases, build, connection.send))
+        connection.send(judge(cases, enter=connection.send))
     except Exception as error:
         connection.send(RuntimeError(" ".join(f"{type(error).__name__}: {error}".split())[:300]))
 
 
-def _in_a_process(cases, build):
+def _in_a_process(cases, judge):
     """The outcomes, or one outcome for the whole program. The runtime may abort."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     with tempfile.TemporaryFile() as log:
-        process = context.Process(target=_serve, args=(theirs, cases, build, log))
+        process = context.Process(target=_serve, args=(theirs, cases, judge, log))
         process.start()
         theirs.close()
         stage = message = NOT_EXPORTED
@@ -80,15 +82,15 @@ def _in_a_process(cases, build):
     return message if isinstance(message, list) else (stage, str(message))
 
 
-def _outcomes(cases, build):
+def _outcomes(cases, judge):
     """A program that fails as a whole is halved until the cases at fault stand alone."""
-    found = _in_a_process(cases, build)
+    found = _in_a_process(cases, judge)
     if isinstance(found, list):
         return found
     if len(cases) == 1:
         return [found]
     half = len(cases) // 2
-    return _outcomes(cases[:half], build) + _outcomes(cases[half:], build)
+    return _outcomes(cases[:half], judge) + _outcomes(cases[half:], judge)
 
 
 def _batches(cases, size):
@@ -109,7 +111,9 @@ def _parse():
     add("--dtype", choices=("float32", "float16"), default="float32")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
     add("--most", type=int, default=30, help="samples of each operator")
-    add("--variants", action="store_true", help="pairs at every rank, and in other surroundings")
+    add("--channels-last", action="store_true", help="pairs on a channels-last input")
+    add("--returns-both", action="store_true", help="pairs that return the value between them too")
+    add("--int8", choices=("static", "dynamic"), help="quantized pairs")
     add("--only", nargs="+", help="these operators, or the pairs that start with them")
     add("--share", default="1/1", help="K/N: every Nth program, to run N processes side by side")
     add("--batch", type=int, default=16, help="cases to a program")
@@ -124,21 +128,31 @@ def main() -> int:
     if options.sweep == "operators":
         cases = sweep_operators.cases(dtype, options.most)
     else:
-        cases = sweep_pairs.cases(dtype, options.variants)
+        cases = sweep_pairs.cases(
+            dtype,
+            channels_last=options.channels_last,
+            returns_both=options.returns_both,
+            quantized=bool(options.int8),
+        )
     cases = [case for case in cases if not options.only or case.family in options.only]
     # Once here, so that no forked process pays for ExecuTorch's lazy imports and tables.
     first = sweep_cases.SideBySide([Case("", "", torch.relu, [torch.ones(2)])])
     build(torch.export.export(first, (torch.ones(2),)))
+    importlib.import_module("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
     gc.freeze()
     gc.set_threshold(100_000)
 
+    settings = options.int8 and {"is_dynamic": options.int8 == "dynamic", "is_per_channel": True}
+    judge = functools.partial(sweep_cases.judge, build=build, quantization=settings)
     share, shares = map(int, options.share.split("/"))
     counts: Counter[str] = Counter()
     for batch in itertools.islice(_batches(cases, options.batch), share - 1, None, shares):
-        for case, (status, symptom) in zip(batch, _outcomes(batch, build), strict=True):
+        for case, (status, symptom) in zip(batch, _outcomes(batch, judge), strict=True):
             counts[status] += 1
             if status != RIGHT:
                 print(f"{status}: {case.family} {case.name}\n    {symptom}", flush=True)
+    # Extensions report what is still frozen at exit as leaked.
+    gc.unfreeze()
     order = (RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED)
     print(f"{counts.total()} cases:", ", ".join(f"{counts[status]} {status}" for status in order))
     return int(bool(counts[WRONG] or counts[FAILS]))
