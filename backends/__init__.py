@@ -5,23 +5,25 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unclone.fx_passes.errors import (
+from unclone.fx_passes.core.errors import (
     DelegateFaultWarning,
     DonationWarning,
+    PlannerWarning,
     SharedStateWarning,
     UncloneError,
 )
 
 if TYPE_CHECKING:
-    from unclone.backends.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
-    from unclone.backends.diagnosis import lower_verified
-    from unclone.backends.lowering import Lowered, lower
+    from unclone.backends.lowered import Lowered
+    from unclone.backends.lowering.entry import lower
+    from unclone.backends.lowering.recipe import check_export, export_recipe
     from unclone.backends.memory.planner import ArenaPlanner
-    from unclone.backends.partitioner import CopyAwarePartitioner
-    from unclone.backends.recipe import check_export, export_recipe
     from unclone.backends.report import Report
-    from unclone.backends.runner import Runner
-    from unclone.backends.xnnpack_forms import JoinPartitions
+    from unclone.backends.runtime.runner import Runner
+    from unclone.backends.verify.diagnosis import lower_verified
+    from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
+    from unclone.backends.xnnpack.forms import JoinPartitions
+    from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 
 __all__ = [
     "PARTITIONER_CONFIGS",
@@ -33,6 +35,7 @@ __all__ = [
     "DonationWarning",
     "JoinPartitions",
     "Lowered",
+    "PlannerWarning",
     "Report",
     "Runner",
     "SharedStateWarning",
@@ -44,25 +47,25 @@ __all__ = [
 ]
 
 _MODULES = {
-    "PARTITIONER_CONFIGS": "copy_config",
+    "PARTITIONER_CONFIGS": "xnnpack.copy_config",
     "ArenaPlanner": "memory.planner",
-    "AtenCopyConfig": "copy_config",
-    "CopyAwarePartitioner": "partitioner",
-    "CopyConfig": "copy_config",
-    "JoinPartitions": "xnnpack_forms",
-    "Lowered": "lowering",
+    "AtenCopyConfig": "xnnpack.copy_config",
+    "CopyAwarePartitioner": "xnnpack.partitioner",
+    "CopyConfig": "xnnpack.copy_config",
+    "JoinPartitions": "xnnpack.forms",
+    "Lowered": "lowered",
     "Report": "report",
-    "Runner": "runner",
-    "check_export": "recipe",
-    "export_recipe": "recipe",
-    "lower": "lowering",
-    "lower_verified": "diagnosis",
+    "Runner": "runtime.runner",
+    "check_export": "lowering.recipe",
+    "export_recipe": "lowering.recipe",
+    "lower": "lowering.entry",
+    "lower_verified": "verify.diagnosis",
 }
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command and the checker start without torch.
+    # On first use, so that the command and the `.pte` reader start without torch.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("unclone.fx_passes.compat")
+    importlib.import_module("unclone.fx_passes.core.compat")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from unclone.backends.stats import Stats
-from unclone.fx_passes.record import Decision
+from unclone.backends.pte.stats import Stats
+from unclone.fx_passes.core.record import Decision
 
 FORMAT_VERSION = 1
 
@@ -35,6 +35,16 @@ class Requirement:
     kind: str
     states: list[str]
     message: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    calls: int
+    # False when the program draws random numbers, so that only shapes and dtypes were compared.
+    compared: bool
+    largest_error: float
+    # What limits the comparison, as sentences.
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from unclone.backends.runner import load_kernels
-from unclone.fx_passes.errors import UncloneError
+from unclone.backends.runtime.runner import load_kernels
+from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -17,7 +17,7 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
-from unclone.backends.reference import operator_namespaces
+from unclone.fx_passes.core.programs import operator_namespaces
 
 
 def lower_stock(

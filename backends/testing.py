@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from unclone.backends.budget import Budget
-from unclone.backends.closeness import mismatch
-from unclone.backends.reference import QUANTIZED_NAMESPACES, operator_namespaces
-from unclone.backends.runner import Runner
-from unclone.backends.samples import clone_input
-
-if TYPE_CHECKING:
-    from unclone.backends import Lowered
+from unclone.backends.lowered import Lowered
+from unclone.backends.runtime.runner import Runner
+from unclone.backends.runtime.samples import clone_input
+from unclone.backends.verify.closeness import mismatch
+from unclone.backends.verify.reference import QUANTIZED_NAMESPACES
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.programs import operator_namespaces
 
 __all__ = ["Call", "assert_matches_eager", "assert_within_budget"]
 

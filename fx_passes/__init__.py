@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unclone.fx_passes.errors import DonationWarning, UncloneError
-from unclone.fx_passes.record import Decision, Record
+from unclone.fx_passes.core.errors import DonationWarning, UncloneError
+from unclone.fx_passes.core.record import Decision, Record
 
 if TYPE_CHECKING:
     from unclone.fx_passes.passes import (
@@ -39,9 +39,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command and the checker start without torch.
+    # On first use, so that the command and the `.pte` reader start without torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(f"{__name__}.compat")
+    importlib.import_module(f"{__name__}.core.compat")
     module = "preparation" if name == "prepare" else "passes"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -2,48 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from unclone.fx_passes import collector, compat, origin, state, values
-from unclone.fx_passes.attention import rewrite_attention
-from unclone.fx_passes.broadcasts import multiply_vectors_as_matrices, remove_broadcasts
-from unclone.fx_passes.chains import merge_chains
-from unclone.fx_passes.clones import remove_clones
-from unclone.fx_passes.constants import fold_constants
-from unclone.fx_passes.errors import UncloneError
-from unclone.fx_passes.identities import remove_identities
-from unclone.fx_passes.no_keys import pad_keys_that_may_be_none
-from unclone.fx_passes.record import Record
-from unclone.fx_passes.rewriter import Options, Rewriter
-from unclone.fx_passes.strides import pin_strided_views, standardize_input_layouts
-from unclone.fx_passes.traceable import make_traceable
-from unclone.fx_passes.updates import rewrite_updates
-
-Rewrite = Callable[[Rewriter], None]
+from unclone.fx_passes import state
+from unclone.fx_passes.core import collector, compat, origin, programs, values
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options, Rewriter
+from unclone.fx_passes.core.rule import Rule, until_stable
+from unclone.fx_passes.rules.alpha import scale_apart
+from unclone.fx_passes.rules.attention import rewrite_attention
+from unclone.fx_passes.rules.broadcasts import remove_broadcasts, spell_out_copies
+from unclone.fx_passes.rules.chains import merge_chains
+from unclone.fx_passes.rules.clones import remove_clones
+from unclone.fx_passes.rules.constants import fold_constants
+from unclone.fx_passes.rules.identities import remove_identities
+from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
+from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
+from unclone.fx_passes.rules.traceable import make_traceable
+from unclone.fx_passes.rules.updates import rewrite_updates
+from unclone.fx_passes.rules.vector_products import multiply_vectors_as_matrices
 
 MOST_NODES = 200_000
+_REMOVALS = (remove_clones, remove_identities)
+_BROADCASTS = (scale_apart, remove_broadcasts)
 
 
 @collector.paused()
-def run_rewrites(
-    program: ExportedProgram, rewrites: Sequence[Rewrite], record: Record, options: Options
+def run_rules(
+    program: ExportedProgram, rules: Sequence[Rule], record: Record, options: Options
 ) -> None:
     """Edit `program`, which must be our own copy."""
-    modules = list(origin.graph_modules(program.graph_module))
+    modules = list(programs.graph_modules(program.graph_module))
     origin.stamp(program.graph_module)
     for module in modules:
         rewriter = Rewriter(program, module, record, options)
-        for rewrite in rewrites:
-            rewrite(rewriter)
-            origin.verify_if_asked(module)
+        for one in rules:
+            one(rewriter)
         for node in reversed(module.graph.nodes):
             rewriter.erase_unused(node)
-    state.sync_outputs(program)
+    programs.sync_outputs(program)
     state.mark_zero_state(program)
 
 
@@ -57,7 +60,7 @@ def require_program(program: object) -> None:
 
 
 def require_size(module: GraphModule) -> None:
-    nodes = sum(len(inner.graph.nodes) for inner in origin.graph_modules(module))
+    nodes = sum(len(inner.graph.nodes) for inner in programs.graph_modules(module))
     if nodes > MOST_NODES:
         raise UncloneError(
             f"The program has {nodes:,} nodes and the limit is {MOST_NODES:,}. Split it into "
@@ -72,15 +75,19 @@ class CopyPass(ExportedProgramPassBase):
     updates a buffer that this one only reads, so that such buffers can be folded.
     """
 
-    rewrites: ClassVar[tuple[Rewrite, ...]] = ()
+    rules: ClassVar[tuple[Rule, ...]] = ()
     needs_functional: ClassVar[bool] = False
-    growth: ClassVar[float] = Options.growth
 
     def __init__(
-        self, *, exact: bool = False, constant_buffers: bool = False, record: Record | None = None
+        self,
+        *,
+        exact: bool = False,
+        constant_buffers: bool = False,
+        record: Record | None = None,
+        _options: Options | None = None,
     ) -> None:
         inputs = values.WEIGHTS_AND_BUFFERS if constant_buffers else values.WEIGHTS
-        self.options = Options(exact, inputs, self.growth)
+        self.options = _options or Options(exact, inputs)
         self.record = Record() if record is None else record
 
     def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
@@ -94,50 +101,50 @@ class CopyPass(ExportedProgramPassBase):
             program = state.functionalize(exported_program)
         else:
             program = compat.copy_program(exported_program)
-        run_rewrites(program, self.rewrites, self.record, self.options)
+        run_rules(program, self.rules, self.record, self.options)
         return ExportedProgramPassResult(program, True)
 
 
 class RemoveClones(CopyPass):
     """Removes clones that change nothing."""
 
-    rewrites = (remove_clones,)
+    rules = (remove_clones,)
 
 
 class RemoveIdentities(CopyPass):
     """Removes the operators that are clones in disguise."""
 
-    rewrites = (remove_identities,)
+    rules = (remove_identities,)
 
 
 class MergeChains(CopyPass):
     """Merges chains of views and of permutes."""
 
-    rewrites = (merge_chains,)
+    rules = (merge_chains,)
 
 
 class RemoveBroadcasts(CopyPass):
     """Leaves broadcasting to the consumers."""
 
-    rewrites = (multiply_vectors_as_matrices, remove_broadcasts)
+    rules = (multiply_vectors_as_matrices, spell_out_copies, *_BROADCASTS)
 
 
 class FoldConstants(CopyPass):
     """Computes at export time what depends on constants alone."""
 
-    rewrites = (fold_constants,)
+    rules = (fold_constants,)
 
 
 class RewriteAttention(CopyPass):
     """Writes attention without copies. It must run before `to_edge`."""
 
-    rewrites = (pad_keys_that_may_be_none, rewrite_attention)
+    rules = (pad_keys_that_may_be_none, rewrite_attention)
 
 
 class RewriteUpdates(CopyPass):
     """Turns partial updates into ones that can run in place. It must run before `to_edge`."""
 
-    rewrites = (rewrite_updates, make_traceable)
+    rules = (rewrite_updates, make_traceable)
     needs_functional = True
 
 
@@ -145,29 +152,22 @@ class RemoveCopies(CopyPass):
     """Every rewrite that applies to an Edge program."""
 
     # Each removal can expose another: a clone between two permutes hides that they cancel.
-    rewrites = (
-        remove_clones,
-        remove_identities,
-        remove_broadcasts,
-        merge_chains,
-        remove_identities,
-        merge_chains,
-        remove_clones,
+    rules = (
+        until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         fold_constants,
     )
 
 
-BEFORE_DECOMPOSITION: tuple[Rewrite, ...] = (
+BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     pin_strided_views,
     standardize_input_layouts,
     rewrite_updates,
     make_traceable,
-    remove_clones,
-    remove_identities,
+    # Attention looks through what these leave, and they find more in what it builds.
+    until_stable(_REMOVALS),
     pad_keys_that_may_be_none,
     rewrite_attention,
     multiply_vectors_as_matrices,
-    remove_broadcasts,
-    remove_identities,
+    until_stable([*_BROADCASTS, *_REMOVALS]),
     fold_constants,
 )

@@ -13,10 +13,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from unclone.fx_passes import passes, state
-from unclone.fx_passes.errors import UncloneError
-from unclone.fx_passes.record import Record
-from unclone.fx_passes.rewriter import Options
-from unclone.fx_passes.values import stored_tensor
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import stored as stored_tensors
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options
+from unclone.fx_passes.core.values import is_dense_tensor
 
 
 @overload
@@ -86,7 +87,7 @@ def share_state(methods: Mapping[str, ExportedProgram]) -> None:
 
 
 def rewrite_method(method: ExportedProgram, record: Record, options: Options) -> None:
-    passes.run_rewrites(method, passes.BEFORE_DECOMPOSITION, record, options)
+    passes.run_rules(method, passes.BEFORE_DECOMPOSITION, record, options)
     state.separate_lookalike_views(method)
 
 
@@ -95,9 +96,8 @@ def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated
     stored = [
         (method, spec, tensor)
         for method, program in programs.items()
-        for spec in program.graph_signature.input_specs
-        if spec.kind != InputKind.USER_INPUT
-        and type(tensor := stored_tensor(program, spec)) in (torch.Tensor, torch.nn.Parameter)
+        for _, spec, tensor in stored_tensors(program)
+        if is_dense_tensor(tensor)
     ]
     states = [
         (method, spec, tensor)

@@ -8,7 +8,7 @@ aliases mutated storage and each such `copy` has a second one inside it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.export import ExportedProgram
@@ -16,29 +16,19 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from unclone.fx_passes import compat, decompositions, ops, origin, shapes
-from unclone.fx_passes.alias import AliasAnalysis, write_backs
-from unclone.fx_passes.builder import Builder, aten
-from unclone.fx_passes.errors import UncloneError
-from unclone.fx_passes.values import bytes_of, stored_tensor
+from unclone.fx_passes.core import alias, compat, decompositions, ops, origin, programs, shapes
+from unclone.fx_passes.core.alias import AliasAnalysis
+from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.values import bytes_of, is_dense_tensor
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
-
-
-def sync_outputs(program: ExportedProgram) -> None:
-    """Bring the signature and the code up to date with an edited graph."""
-    results = program.graph.output_node().args[0]
-    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
-        if isinstance(result, Node):
-            spec.arg = type(spec.arg)(name=result.name)
-    for module in origin.graph_modules(program.graph_module):
-        module.recompile()
 
 
 def is_functional(program: ExportedProgram) -> bool:
     return not any(
         ops.written(node) and "auto_functionalized" not in ops.kind(node)
-        for module in origin.graph_modules(program.graph_module)
+        for module in programs.graph_modules(program.graph_module)
         for node in module.graph.nodes
     )
 
@@ -65,7 +55,7 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     origin.stamp(program.graph_module)
     # Again, for updates that a `no_grad` block was hiding.
     _make_updated_tensors_buffers(program)
-    for module in origin.graph_modules(program.graph_module):
+    for module in programs.graph_modules(program.graph_module):
         _drop_checks_of_metadata(module.graph)
     _shield_readers_from_custom_writes(program)
     _separate_results(program)
@@ -74,7 +64,7 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
 
 def _fill_literals_in_bodies(program: ExportedProgram) -> None:
     """`x[k] = 1.5` traces to a literal of one element, which `full` can make as well."""
-    for body in origin.graph_modules(program.graph_module):
+    for body in programs.graph_modules(program.graph_module):
         for node in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
             holder = ops.first(node)
             name = str(holder.target)
@@ -121,13 +111,8 @@ def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collecti
 def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
     """ExecuTorch keeps state in buffers only, and loses an update of a parameter or a constant."""
     aliases = AliasAnalysis(program.graph, program.graph_signature)
-    signature, placeholders = program.graph_signature, program.graph.find_nodes(op="placeholder")
-    stored = {
-        node: (spec, tensor)
-        for spec, node in zip(signature.input_specs, placeholders, strict=True)
-        if spec.kind != InputKind.USER_INPUT
-        and type(tensor := stored_tensor(program, spec)) in (torch.Tensor, torch.nn.Parameter)
-    }
+    signature = program.graph_signature
+    stored = {n: (spec, t) for n, spec, t in programs.stored(program) if is_dense_tensor(t)}
     holders = Counter(t.untyped_storage().data_ptr() for n, (_, t) in stored.items() if n.users)
     for node, (spec, tensor) in stored.items():
         if not aliases.is_updated(node):
@@ -148,10 +133,11 @@ def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
 
 
 def _double_copies(program: ExportedProgram) -> None:
-    for module in origin.graph_modules(program.graph_module):
+    for module in programs.graph_modules(program.graph_module):
         for node in module.graph.nodes:
             if ops.kind(node) == "copy_":
                 inner = Builder(node, False, lambda *_: None)(aten.copy.default, *node.args[:2])
+                origin.mark_as_added(node)
                 node.update_arg(1, inner)
 
 
@@ -163,18 +149,23 @@ def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
     aliases = AliasAnalysis(program.graph, program.graph_signature)
     for node in list(program.graph.nodes):
         for operand in ops.written(node) if "auto_functionalized" in ops.kind(node) else ():
-            chain = [operand]
-            while ops.kind(chain[-1]) != "getitem" and ops.aliased(chain[-1]):
-                chain.append(ops.aliased(chain[-1])[0])
-            if any(len(link.users) > 1 for link in chain):
+            if any(len(link.users) > 1 for link in _links_to(operand)):
                 clone = Builder(node, False, aliases.add)(aten.clone.default, operand)
                 node.replace_input_with(operand, clone)
+
+
+def _links_to(operand: Node) -> Iterator[Node]:
+    """Back to the value's storage, or to the result of an earlier mutating call."""
+    for link in alias.chain(operand):
+        yield link
+        if ops.kind(link) == "getitem":
+            return
 
 
 def _separate_results(program: ExportedProgram) -> None:
     """Clone each result that the write-backs, replayed in turn, would change or confuse."""
     aliases = AliasAnalysis(program.graph, program.graph_signature)
-    states = list(write_backs(program.graph, program.graph_signature))
+    states = list(programs.write_backs(program.graph, program.graph_signature))
     output = program.graph.output_node()
     results = list(output.args[0])
     written_back: set[Node] = set()
@@ -189,7 +180,7 @@ def _separate_results(program: ExportedProgram) -> None:
         if is_state:
             written_back.add(results[position])
     output.args = (tuple(results),)
-    sync_outputs(program)
+    programs.sync_outputs(program)
 
 
 def separate_lookalike_views(program: ExportedProgram) -> None:
@@ -199,13 +190,11 @@ def separate_lookalike_views(program: ExportedProgram) -> None:
     """
     output = program.graph.output_node()
     for result in output.all_input_nodes:
-        base = result
-        while ops.aliased(base):
-            base = ops.aliased(base)[0]
+        base = alias.root(result)
         if base is not result and shapes.is_tensor(base) and shapes.is_tensor(result):
             if shapes.agree_by_chance(shapes.value(base).shape, shapes.value(result).shape):
                 output.replace_input_with(result, _clone_before_output(program, result))
-    sync_outputs(program)
+    programs.sync_outputs(program)
 
 
 def _separate_views_at_run_time_offsets(program: ExportedProgram) -> None:
@@ -216,7 +205,7 @@ def _separate_views_at_run_time_offsets(program: ExportedProgram) -> None:
         if free_unbacked_symbols(shapes.value(result).storage_offset()):
             if aliases.is_mutated(result):
                 output.replace_input_with(result, _clone_before_output(program, result))
-    sync_outputs(program)
+    programs.sync_outputs(program)
 
 
 def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
@@ -243,15 +232,6 @@ def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def buffers(program: ExportedProgram) -> dict[str, Node]:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return {
-        str(spec.target): node
-        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True)
-        if spec.kind == InputKind.BUFFER
-    }
-
-
 def declare_state(program: ExportedProgram, names: set[str]) -> None:
     """Have a method write back, unchanged, the buffers that only other methods update.
 
@@ -259,24 +239,26 @@ def declare_state(program: ExportedProgram, names: set[str]) -> None:
     """
     output = program.graph.output_node()
     own = set(program.graph_signature.buffers_to_mutate.values())
-    for name, node in buffers(program).items():
-        if name in names - own and node.users:
+    for node, given in programs.inputs(program).items():
+        if given.kind == InputKind.BUFFER and (name := given.target) in names - own and node.users:
             clone = _clone_before_output(program, node)
             output.args = ((clone, *output.args[0]),)
             spec = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(clone.name), name)
             program.graph_signature.output_specs.insert(0, spec)
-    sync_outputs(program)
+    programs.sync_outputs(program)
 
 
 def mark_zero_state(program: ExportedProgram) -> None:
     """Tell the planner, which sees no tensor data, which state needs no stored initial value."""
-    states = write_backs(program.graph, program.graph_signature)
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
-        if spec.kind == InputKind.BUFFER and node in states:
-            data = bytes_of(stored_tensor(program, spec))
-            node.meta["custom"] = {**node.meta.get("custom", {}), _STARTS_AT_ZERO: not data.any()}
+    states = programs.updated_buffers(program)
+    for node, _, tensor in programs.stored(program):
+        if node in states:
+            data = bytes_of(tensor)
+            node.meta[compat.CUSTOM] = {
+                **node.meta.get(compat.CUSTOM, {}),
+                _STARTS_AT_ZERO: not data.any(),
+            }
 
 
 def starts_at_zero(node: Node) -> bool:
-    return bool(node.meta.get("custom", {}).get(_STARTS_AT_ZERO))
+    return bool(node.meta.get(compat.CUSTOM, {}).get(_STARTS_AT_ZERO))

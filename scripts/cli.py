@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import importlib
 import os
 import re
 import sys
@@ -12,10 +13,10 @@ from decimal import Decimal
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from unclone.scripts.hf_options import DTYPES, QEMBEDDINGS, QLINEARS, TASKS
+from unclone.scripts.models.huggingface.options import DTYPES, QEMBEDDINGS, QLINEARS, TASKS
 
 if TYPE_CHECKING:
-    from unclone.scripts.terminal import Terminal
+    pass
 
 _MODEL_HELP = """\
 MODEL is one of:
@@ -44,7 +45,7 @@ _UNITS = {
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        from unclone.scripts.terminal import Terminal
+        from unclone.scripts.display.terminal import Terminal
     except Exception as error:
         # A broken installation, such as a torch that does not fit ExecuTorch.
         print(f"unclone: error: {error}", file=sys.stderr)
@@ -55,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)
     try:
-        status = _run(options, terminal)
+        verb = importlib.import_module(f"unclone.scripts.commands.{options.command}")
+        status = verb.run(options, terminal)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -70,16 +72,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         gc.set_threshold(*thresholds)
-
-
-def _run(options: argparse.Namespace, terminal: Terminal) -> int:
-    if options.command in ("inspect", "check"):
-        from unclone.scripts import examine
-
-        return getattr(examine, options.command)(options, terminal)
-    from unclone.scripts import export_and_lower
-
-    return getattr(export_and_lower, options.command)(options, terminal)
 
 
 def _count(text: str) -> int:

@@ -7,12 +7,12 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from unclone.backends.runner import Runner
-from unclone.backends.samples import Variety, clone_input, sample_inputs
-from unclone.backends.stats import Stats, inspect_pte
+from unclone.backends.pte.stats import Stats, inspect_pte
+from unclone.backends.runtime.runner import Runner
+from unclone.backends.runtime.samples import Variety, clone_input, sample_inputs
 from unclone.backends.stock import lower_stock
-from unclone.fx_passes.errors import UncloneError
-from unclone.scripts.loading import Model
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.loading import Model
 from unclone.scripts.wording import cause
 
 if TYPE_CHECKING:

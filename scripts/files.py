@@ -8,7 +8,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from unclone.fx_passes.errors import UncloneError
+from unclone.backends import pte
+from unclone.fx_passes.core.errors import UncloneError
 
 
 def read_start(path: Path, wanted: str) -> bytes:
@@ -27,6 +28,19 @@ def read_start(path: Path, wanted: str) -> bytes:
     if start.startswith(b"version https://git-lfs"):
         raise UncloneError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     return start
+
+
+def read_pte(path: Path) -> bytes:
+    if read_start(path, "a .pte file").startswith(b"PK"):
+        raise UncloneError(
+            f"{path} is not a .pte but an archive, such as a .pt2. Lower it with `unclone lower`."
+        )
+    buffer = path.read_bytes()
+    try:
+        pte.read_program(buffer)
+    except pte.InvalidProgram as error:
+        raise UncloneError(f"Cannot read {path}: {error}. Give a complete .pte file.") from error
+    return buffer
 
 
 def require_writable(outputs: Iterable[str | None], source: Path | None) -> None:

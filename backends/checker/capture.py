@@ -22,11 +22,11 @@ from unclone.backends.checker.intent import (
     COND,
     LITERAL,
     LOOP,
-    Body,
     Intent,
     Placeholder,
+    Routine,
     Slot,
-    Step,
+    Statement,
     delegate_name,
 )
 from unclone.backends.checker.terms import Operand, make_form
@@ -44,7 +44,7 @@ def capture_intent(
 ) -> Intent:
     """Record what an out-variant graph means. It reads the graph and keeps no reference to it.
 
-    Call it at the top of `MemoryPlanningPass.run`. `donated` names the placeholders whose memory
+    Decoded it at the top of `MemoryPlanningPass.run`. `donated` names the placeholders whose memory
     the program may overwrite although the caller owns it.
     """
     nodes = graph_module.graph.find_nodes(op="placeholder")
@@ -78,7 +78,7 @@ def capture_intent(
         if spec.kind != OutputKind.BUFFER_MUTATION
     ]
     return Intent(
-        body=Body(body.inputs, body.declared, body.steps, tuple(output for _, output in kept)),
+        body=Routine(body.inputs, body.declared, body.steps, tuple(output for _, output in kept)),
         placeholders=placeholders,
         write_backs=tuple(reader.argument(node.args[:2]) for node in write_backs),
         returned_inputs={
@@ -178,7 +178,7 @@ class _GraphReader:
         self._values: dict[Node, Any] = {}  # a slot, a tuple of slots, or a submodule
         self._slots = map(Slot, itertools.count())
 
-    def read(self, module: GraphModule) -> Body:
+    def read(self, module: GraphModule) -> Routine:
         inputs, declared, steps = [], [], []
         for node in module.graph.nodes:
             if node.op == "placeholder":
@@ -195,7 +195,7 @@ class _GraphReader:
             elif node.op == "call_function" and node.target not in (memory.alloc, memory.free):
                 steps.append(self._call(node))
         outputs = tuple(_flatten(self.argument(module.graph.output_node().args[0])))
-        return Body(tuple(inputs), tuple(declared), tuple(steps), outputs)
+        return Routine(tuple(inputs), tuple(declared), tuple(steps), outputs)
 
     def argument(self, value: Any) -> Any:
         """In the form in which the emitter writes it."""
@@ -211,23 +211,25 @@ class _GraphReader:
             return memory_format_enum(value)
         return value
 
-    def _attribute(self, node: Node, value: Any) -> list[Step]:
+    def _attribute(self, node: Node, value: Any) -> list[Statement]:
         if not isinstance(value, torch.Tensor):
             self._values[node] = value
             return []
         self._values[node] = slot = next(self._slots)
         in_memory_order = value.detach().permute(value.dim_order()).reshape(-1)
         data = in_memory_order.view(torch.uint8).numpy().tobytes()
-        return [Step(LITERAL, (data,), (slot,), (_declare(TensorSpec.from_tensor(value), value),))]
+        return [
+            Statement(LITERAL, (data,), (slot,), (_declare(TensorSpec.from_tensor(value), value),))
+        ]
 
-    def _step(self, node: Node, op: str, args: tuple[Any, ...], **details: Any) -> Step:
+    def _step(self, node: Node, op: str, args: tuple[Any, ...], **details: Any) -> Statement:
         declared = _declare_results(node)
         results = tuple(next(self._slots) for _ in declared)
         is_list = isinstance(node.meta.get("spec"), list | tuple)
         self._values[node] = results if is_list else results[0]
-        return Step(op, args, results, declared, **details)
+        return Statement(op, args, results, declared, **details)
 
-    def _call(self, node: Node) -> Step:
+    def _call(self, node: Node) -> Statement:
         target, higher_order = node.target, torch.ops.higher_order
         if hasattr(target, "_schema"):
             return self._kernel(node, _schema_of(target))
@@ -247,7 +249,7 @@ class _GraphReader:
             return self._step(node, LOOP, args[1:], bodies=(self.read(args[0]),))
         raise ValueError(f"the checker cannot give a meaning to {node.name}, a call of {target}")
 
-    def _kernel(self, node: Node, schema: _Schema) -> Step:
+    def _kernel(self, node: Node, schema: _Schema) -> Statement:
         args: list[Any] = []
         given, named = node.args, node.kwargs
         for position, (name, default, kind) in enumerate(schema.inputs):
@@ -264,7 +266,7 @@ class _GraphReader:
             self.random_ops.add(schema.op)
         if schema.in_place:
             self._values[node] = args[0]
-            return Step(schema.op, tuple(args), (args[0],), (), schema.mutates)
+            return Statement(schema.op, tuple(args), (args[0],), (), schema.mutates)
         step = self._step(node, schema.op, tuple(args), mutates=schema.mutates)
         # An operator that returns nothing is read through its out argument.
         if len(schema.outs) == 1 and isinstance(out := named[schema.outs[0]], Node):

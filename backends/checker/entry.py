@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unclone.backends.checker import sizes
-from unclone.backends.checker.flow import Call
 from unclone.backends.checker.intent import Intent
 from unclone.backends.checker.machine import NOWHERE, Machine, Place, Span
 from unclone.backends.checker.terms import Form, Operand, Terms, make_form
 from unclone.backends.pte import InvalidProgram, Method, Program, Tensor
+from unclone.backends.pte.calls import Decoded
 
 
 @dataclass
@@ -49,7 +49,7 @@ def signature_faults(method: Method, intent: Intent) -> Iterator[str]:
 
 
 def enter(
-    program: Program, method: Method, calls: list[Call], intent: Intent | None, terms: Terms
+    program: Program, method: Method, calls: list[Decoded], intent: Intent | None, terms: Terms
 ) -> Entry:
     state = _named_state(method, intent) if intent else _apparent_state(method, calls)
     entry = Entry(Machine(terms, list(method.values)), state)
@@ -92,7 +92,7 @@ def enter(
     return entry
 
 
-def repointed_values(method: Method, calls: list[Call]) -> set[int]:
+def repointed_values(method: Method, calls: list[Decoded]) -> set[int]:
     """Values that some instruction makes stand for other memory than the file gives them."""
     repointed: set[int] = set()
     for call in calls:
@@ -140,7 +140,7 @@ def _named_state(method: Method, intent: Intent) -> dict[int, str | None]:
     }
 
 
-def _apparent_state(method: Method, calls: list[Call]) -> dict[int, str | None]:
+def _apparent_state(method: Method, calls: list[Decoded]) -> dict[int, str | None]:
     """Tensors with a name or a first value, and the placeholders that come before the inputs."""
     placeholders = min(method.inputs, default=None)
     if placeholders is None:

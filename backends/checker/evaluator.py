@@ -20,7 +20,7 @@ _ARITHMETIC = {
 }
 
 
-class Outcome(NamedTuple):
+class Evaluation(NamedTuple):
     results: list[Any]  # operands and scalars
     term: int
     only_moves: bool  # it computes nothing, so a plan is free to add it or leave it out
@@ -43,13 +43,13 @@ class Evaluator:
     def is_meant(self, term: int) -> bool:
         return term in self._meant
 
-    def call(self, op: str, args: Sequence[Any], declared: Sequence[Declared]) -> Outcome:
+    def call(self, op: str, args: Sequence[Any], declared: Sequence[Declared]) -> Evaluation:
         op = operators.SAME_FUNCTION.get(op, op)
         name = operators.short_name(op)
         if name == "sym_size":
-            return Outcome([args[0].form.shape[args[1]]], 0, True)
+            return Evaluation([args[0].form.shape[args[1]]], 0, True)
         if name == "sym_numel":
-            return Outcome([sizes.product(args[0].form.shape)], 0, True)
+            return Evaluation([sizes.product(args[0].form.shape)], 0, True)
         keys = list(map(self.terms.key, args))
         if name in operators.SHAPE_ONLY:
             keys[0] = args[0].form.shape
@@ -59,7 +59,7 @@ class Evaluator:
             term = self.terms.term("draw", term, self.draws[term])
         if op in _ARITHMETIC and all(type(arg) is int for arg in args):
             value = sizes.wrap(_ARITHMETIC[op](*args))
-            return Outcome(self._results(term, declared, value), term, True)
+            return Evaluation(self._results(term, declared, value), term, True)
         unmeant = not self.recording and term not in self._meant
         results = self._results(
             term, declared, moves.resized_shape(name, args) if unmeant else None
@@ -67,10 +67,10 @@ class Evaluator:
         forms = [result.form for result in results if type(result) is Operand]
         contents = moves.moved_contents(name, args, forms)
         if contents is None:
-            return Outcome(results, term, False)
-        return Outcome(list(map(Operand, contents, forms)), term, True)
+            return Evaluation(results, term, False)
+        return Evaluation(list(map(Operand, contents, forms)), term, True)
 
-    def mutated(self, outcome: Outcome, position: int, before: Operand) -> Operand:
+    def mutated(self, outcome: Evaluation, position: int, before: Operand) -> Operand:
         """An argument after a call that writes to it besides its results."""
         return self.terms.fresh(before.form, "mutated", outcome.term, position)
 
@@ -87,10 +87,10 @@ class Evaluator:
 
     def loop(
         self, turns: int, first: Sequence[Operand], then: Sequence[Operand], forms: Sequence[Form]
-    ) -> Outcome:
+    ) -> Evaluation:
         """A whole loop, from its variables' first values and their values after one more turn."""
         term = self.terms.term("loop", turns, self.terms.key((tuple(first), tuple(then))))
-        return Outcome(self._results(term, forms, None), term, False)
+        return Evaluation(self._results(term, forms, None), term, False)
 
     def _results(self, term: int, declared: Sequence[Declared], otherwise: Any) -> list[Any]:
         if self.recording and term not in self._meant:

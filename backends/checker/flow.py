@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unclone.backends.checker import operators
 from unclone.backends.checker.intent import delegate_name
-from unclone.backends.delegate_blobs import count_delegate_inputs
-from unclone.backends.pte import Instruction, Method, ValueList
+from unclone.backends.pte import Method
+from unclone.backends.pte.calls import Decoded, decode
 
 
 class UnknownFlow(Exception):
@@ -16,19 +16,6 @@ class UnknownFlow(Exception):
 
     def __init__(self, position: int) -> None:
         self.position = position
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """Any instruction but a jump. `inputs` and `results` index the method's values."""
-
-    position: int
-    instruction: Instruction
-    op: str
-    inputs: tuple[int, ...]
-    results: tuple[int, ...]
-    in_place: bool = False  # the result is its first input
-    repoints: int | None = None  # a value that afterwards stands for its first input's memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +36,7 @@ class Loop:
     body: Block
 
 
-Block = tuple[Call | Branch | Loop, ...]
+Block = tuple[Decoded | Branch | Loop, ...]
 
 _LOOP_END = (
     "executorch_prim::add.Scalar",
@@ -59,48 +46,19 @@ _LOOP_END = (
 )
 
 
-def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Call]:
-    """One entry for each instruction."""
+def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Decoded]:
+    """One entry for each instruction. A delegate goes by a name that stands for its blob."""
     names = [delegate_name(delegate.backend, delegate.blob) for delegate in method.delegates]
-    seen = set(method.inputs)
-    calls = []
-    for position, instruction in enumerate(method.instructions):
-        op, args = instruction.op, instruction.args
-        if instruction.kind == "delegate":
-            op = names[instruction.target]
-            count = delegate_inputs.get(op)
-            if count is None:
-                count = count_delegate_inputs(method, instruction, seen)
-            call = Call(position, instruction, op, args[:count], args[count:])
-        elif instruction.kind == "move" or op == operators.POINT_AT:
-            call = Call(position, instruction, op, args[:1], (), repoints=args[-1])
-        elif instruction.kind != "kernel":
-            call = Call(position, instruction, op, args, ())
-        elif op == operators.STACK_INTO:
-            call = Call(position, instruction, op, args, args[:1], in_place=True)
-        else:
-            call = _decode_kernel(method, position, instruction)
-        seen.update(args, call.results)
-        calls.append(call)
-    return calls
+    known = {i: delegate_inputs[name] for i, name in enumerate(names) if name in delegate_inputs}
+    return [
+        replace(call, op=names[call.instruction.target])
+        if call.instruction.kind == "delegate"
+        else call
+        for call in decode(method, known)
+    ]
 
 
-def _decode_kernel(method: Method, position: int, instruction: Instruction) -> Call:
-    op, args, last = instruction.op, instruction.args[:-1], instruction.args[-1]
-    returned = method.values[last]
-    results = returned.items if isinstance(returned, ValueList) else (last,)
-    if method.tensors_in(last):
-        if args and op.partition(".")[0].endswith("_"):
-            return Call(position, instruction, op, args, args[:1], True, last)
-        # An out variant returns its out arguments, which are tensors or one list of them.
-        if args[-len(results) :] == results:
-            args = args[: -len(results)]
-        elif args and isinstance(returned, ValueList) and method.values[args[-1]] == returned:
-            args = args[:-1]
-    return Call(position, instruction, op, args, results)
-
-
-def structure(method: Method, calls: list[Call]) -> Block:
+def structure(method: Method, calls: list[Decoded]) -> Block:
     """Nest the calls. Recursion goes only as deep as the source's own control flow."""
     variable = {*method.inputs}
     for call in calls:
@@ -147,8 +105,8 @@ def structure(method: Method, calls: list[Call]) -> Block:
         return Loop(jump, counter, turns, carries, stacks, block(head, jump - 2))
 
     def block(position: int, stop: int) -> Block:
-        items: list[Call | Branch | Loop] = []
-        item: Call | Branch | Loop
+        items: list[Decoded | Branch | Loop] = []
+        item: Decoded | Branch | Loop
         while position < stop:
             if (jump := jumps_back.pop(position, None)) is not None:
                 item, position = loop(position, jump, stop), jump + 2

@@ -20,7 +20,7 @@ class Slot:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Statement:
     """One call. `args` are slots, literals and tuples of them, in the schema's order.
 
     COND takes (predicate, operands) and has two bodies. LOOP, a scan or a map, takes
@@ -32,14 +32,14 @@ class Step:
     results: tuple[Slot, ...]
     declared: tuple[Declared, ...]
     mutates: tuple[int, ...] = ()  # positions of the arguments that it writes besides `results`
-    bodies: tuple[Body, ...] = ()
+    bodies: tuple[Routine, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Body:
+class Routine:
     inputs: tuple[Slot, ...]
     declared: tuple[Declared, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     outputs: tuple[Any, ...]
 
 
@@ -54,7 +54,7 @@ class Placeholder:
 class Intent:
     """Made by `capture_intent` and consumed by `check`."""
 
-    body: Body  # its outputs are the file's outputs
+    body: Routine  # its outputs are the file's outputs
     placeholders: tuple[Placeholder, ...]
     write_backs: tuple[tuple[Slot, Slot], ...]  # (placeholder, new value)
     returned_inputs: dict[int, Slot]  # output position -> the mutated input that it stands for

@@ -11,10 +11,10 @@ from unclone.backends.checker.intent import (
     COND,
     LITERAL,
     LOOP,
-    Body,
     Intent,
+    Routine,
     Slot,
-    Step,
+    Statement,
     require_form,
 )
 from unclone.backends.checker.terms import Form, Operand
@@ -60,13 +60,13 @@ class _Run:
         args = (Operand((), form), source, False)
         return self.evaluator.call(operators.COPY, args, (form,)).results[0]
 
-    def body(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
+    def body(self, body: Routine, inputs: Sequence[Any]) -> list[Any]:
         self.assign(body.inputs, inputs)
         for step in body.steps:
             self.assign(step.results, self._step(step, self.get(step.args)))
         return list(self.get(body.outputs))
 
-    def _step(self, step: Step, args: tuple[Any, ...]) -> list[Any]:
+    def _step(self, step: Statement, args: tuple[Any, ...]) -> list[Any]:
         evaluator = self.evaluator
         if step.op == COND:
             predicate = evaluator.predicate(args[0])
@@ -85,7 +85,7 @@ class _Run:
 
     def _loop(
         self,
-        step: Step,
+        step: Statement,
         first: Sequence[Operand],
         sequences: Sequence[Operand],
         rest: Sequence[Any],

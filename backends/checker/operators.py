@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 
+from unclone.backends.pte.calls import POINT_AT as POINT_AT
+from unclone.backends.pte.calls import STACK_INTO as STACK_INTO
+
 VIEW = "aten::view_copy.out"
 COPY = "aten::copy.out"
 SELECT = "aten::select_copy.int_out"
-POINT_AT = "executorch_prim::et_view.default"
 COPY_INTO = "aten::copy_"
-STACK_INTO = "executorch_prim::et_copy_index.tensor"
 
 # Kernels that compute the same function, apart from where the result goes.
 SAME_FUNCTION = {COPY_INTO: COPY, POINT_AT: VIEW, "aten::index_put_": "aten::index_put.out"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from unclone.backends.checker import operators, sizes, xnnpack
-from unclone.backends.checker.flow import Call
 from unclone.backends.checker.machine import Machine, Place
 from unclone.backends.checker.terms import ITEM_SIZES, Content, cut
 from unclone.backends.pte import Method
+from unclone.backends.pte.calls import Decoded
 
 Access = tuple[int, Place]  # the position of an argument or result, and where it is
 
@@ -21,7 +21,7 @@ class Overlaps:
 
     def faults(
         self,
-        call: Call,
+        call: Decoded,
         reads: Sequence[Access],
         writes: Sequence[Access],
         moved: Sequence[Content] | None,
@@ -53,7 +53,7 @@ class Overlaps:
         return self._machine.load(shared) == cut(content, start - target.span.start, stop - start)
 
     def _conflict(
-        self, call: Call, position: int, source: Place, result: int, target: Place
+        self, call: Decoded, position: int, source: Place, result: int, target: Place
     ) -> str | None:
         instruction = call.instruction
         if source.span != target.span:

@@ -9,9 +9,9 @@ from typing import Any
 
 from unclone.backends.checker import operators, xnnpack
 from unclone.backends.checker.entry import Entry
-from unclone.backends.checker.evaluator import Evaluator, Outcome
+from unclone.backends.checker.evaluator import Evaluation, Evaluator
 from unclone.backends.checker.findings import Finding
-from unclone.backends.checker.flow import Block, Branch, Call, Loop
+from unclone.backends.checker.flow import Block, Branch, Loop
 from unclone.backends.checker.intent import Intent
 from unclone.backends.checker.machine import (
     NOWHERE,
@@ -27,6 +27,7 @@ from unclone.backends.checker.machine import (
 from unclone.backends.checker.overlap import Access, Overlaps
 from unclone.backends.checker.terms import UNDEFINED, Operand, cut, make_form
 from unclone.backends.pte import Method, ValueList
+from unclone.backends.pte.calls import Decoded
 
 MAX_FINDINGS = 20  # for one method; the later ones mostly follow from the first
 
@@ -157,7 +158,7 @@ class Replay:
     def _point(self, index: int, change: Any) -> None:
         self._machine.bind(index, with_places(self._machine.values[index], change))
 
-    def _view(self, call: Call) -> None:
+    def _view(self, call: Decoded) -> None:
         machine, (source, size, target) = self._machine, call.instruction.args
         base = machine.values[source]
         args = (machine.read(base), self.read(size, call.op))
@@ -180,7 +181,7 @@ class Replay:
             return [place for item in value.items if item >= 0 for place in self._places_in(item)]
         return places(value) if isinstance(value, Place | Choice) else []
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: Decoded) -> None:
         machine, name = self._machine, call.instruction.op
         shape_only = operators.short_name(call.op) in operators.SHAPE_ONLY
         args = [
@@ -220,14 +221,18 @@ class Replay:
         if call.repoints is not None:
             machine.bind(call.repoints, machine.values[call.inputs[0]])
 
-    def _require_meant(self, outcome: Outcome, name: str, reads: Sequence[Access]) -> None:
+    def _require_meant(self, outcome: Evaluation, name: str, reads: Sequence[Access]) -> None:
         if outcome.only_moves or self._evaluator.is_meant(outcome.term) or self._is_silent():
             return
         sources = "".join(f"; it reads {self.describe(place.span)}" for _, place in reads[:4])
         self.diverge("wrong-value", f"{name} does not get the operands that were meant{sources}")
 
     def _check_accesses(
-        self, call: Call, outcome: Outcome, reads: Sequence[Access], targets: list[list[Place]]
+        self,
+        call: Decoded,
+        outcome: Evaluation,
+        reads: Sequence[Access],
+        targets: list[list[Place]],
     ) -> None:
         name = call.instruction.op
         writes = [

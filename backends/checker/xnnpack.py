@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from unclone.backends.checker.operators import names
-from unclone.backends.delegate_blobs import xnnpack_graph
+from unclone.backends.pte.delegate_blobs import xnnpack_graph
 
 BACKEND = "XnnpackBackend"
 OVER_READ = 16  # bytes that its kernels may load past the end of an input

@@ -13,13 +13,11 @@ from torch.fx import GraphModule
 
 from unclone.backends.memory.commit import Address
 from unclone.backends.memory.model import Body, Value
-from unclone.backends.memory.packing import Item, most_live
+from unclone.backends.memory.packing.packer import Item, most_live
+from unclone.backends.memory.packing.spaces import Placement, place
 from unclone.backends.memory.plan import Plan, best_plan, plain_plan
 from unclone.backends.memory.sharing import Storage
-from unclone.backends.memory.spaces import Placement, place
-
-# XNNPACK reads a little past the end of its inputs.
-XNNPACK_PADDING = 64
+from unclone.backends.xnnpack import overlap
 
 
 @dataclass(frozen=True)
@@ -29,11 +27,12 @@ class Packed:
     # By mem_id; 0 is not an arena.
     sizes: list[int]
     live: int
+    as_stock: bool
 
 
 def _padding(body: Body) -> int:
     nested = (_padding(inner) for step in body.steps for inner in step.bodies)
-    return XNNPACK_PADDING if any(step.blob for step in body.steps) or any(nested) else 0
+    return overlap.PADDING if any(step.blob for step in body.steps) or any(nested) else 0
 
 
 def pack_body(
@@ -52,7 +51,7 @@ def pack_body(
         for (storage, lowest, _), (mem_id, offset) in zip(listed, placement.locations, strict=True):
             addresses[storage] = (mem_id, offset - lowest)
         sizes = [placement.sizes.get(i, 0) for i in range(max([1, *placement.sizes]) + 1)]
-        return Packed(plan, addresses, sizes, most_live(items))
+        return Packed(plan, addresses, sizes, most_live(items), as_stock)
 
     packed = pack(best_plan(body, alignment))
     if memory_map is not None:

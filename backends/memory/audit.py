@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from unclone.backends.memory import normalize
+from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.fx_passes import ops, origin, shapes
-from unclone.fx_passes.alias import Refusal
-from unclone.fx_passes.record import Decision
-from unclone.fx_passes.rewriter import LAYOUT_CHANGE, decision
+from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core.alias import Refusal
+from unclone.fx_passes.core.facts import Copy
+from unclone.fx_passes.core.record import Decision
+from unclone.fx_passes.core.rewriter import decision
 
 _REARRANGES = Refusal("it rearranges elements", "produce the data in the order in which it is used")
 _STRIDED = Refusal(
@@ -21,19 +23,22 @@ _STRIDED = Refusal(
     "slice or join along the outermost dimension, with static sizes",
 )
 _BROADCAST = Refusal("a consumer needs the repeated data in full")
-_BY_KIND = {
-    **dict.fromkeys(("permute", "transpose", "t", "flip", "roll"), _REARRANGES),
-    **dict.fromkeys(
-        ["slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack"], _STRIDED
+_BY_WAY = {
+    Copy.PERMUTE: _REARRANGES,
+    Copy.REARRANGE: _REARRANGES,
+    Copy.PART: _STRIDED,
+    Copy.SPLIT: _STRIDED,
+    Copy.JOIN: _STRIDED,
+    Copy.REPEAT: _BROADCAST,
+    Copy.FILL: _BROADCAST,
+    Copy.PAD: Refusal("it pads", "let the convolution or pooling do the padding"),
+    Copy.RESHAPE: Refusal("its dynamic shape cannot be written as a view"),
+    Copy.SAME_SHAPE: Refusal(
+        "it converts the dtype or the layout, or broadcasts", "keep one dtype and memory format"
     ),
-    **dict.fromkeys(("expand", "repeat", "full", "full_like", "fill"), _BROADCAST),
-    "_to_copy": Refusal("it converts the dtype or the layout", "keep one dtype and memory format"),
-    "copy": Refusal("it converts or broadcasts its source"),
-    "copy_": Refusal("the new value is converted or broadcast into the state"),
-    "clone": LAYOUT_CHANGE,
-    "constant_pad_nd": Refusal("it pads", "let the convolution or pooling do the padding"),
-    "view": Refusal("its dynamic shape cannot be written as a view"),
+    None: Refusal("it is a custom operator"),
 }
+_TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
 
@@ -46,7 +51,9 @@ def audit(plan: Plan, refusals: Iterable[Decision]) -> Iterator[Decision]:
 
 def _guarded(module: GraphModule) -> Iterator[Decision]:
     """One entry for each of the user's operators, however many nodes it became."""
-    delegates = [child for child in module.children() if hasattr(child, "original_module")]
+    delegates: list[Any] = [
+        child for child in module.children() if hasattr(child, "original_module")
+    ]
     graphs = [module.graph, *(delegate.original_module.graph for delegate in delegates)]
     calls = [node for graph in graphs for node in graph.nodes if ops.schema(node)]
     noted = {(origin.of(node).node, origin.guard_of(node)): node for node in calls}
@@ -70,7 +77,9 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
             yield decision(node, "reused", reason, bytes=in_place.nbytes)
         if kind == "executorch_call_delegate":
             yield from _inside_delegate(plan, step, earlier)
-        elif kind in ops.COPIES and not (step.moves and all(map(sharing.is_elided, step.moves))):
+        elif kind in ("map_impl", "scan"):
+            yield _kept(node, shapes.nbytes(node), _TURNS, {})
+        elif ops.is_copy(node) and not (step.moves and all(map(sharing.is_elided, step.moves))):
             size = shapes.nbytes(node) - elided
             refusal = sharing.refusals.get(step)
             if kind in ops.SCATTERS and in_place:
@@ -103,7 +112,7 @@ def _kept(
     known = earlier.get(origin.of(node).node)
     if known and not (refusal and refusal.write) and ops.kind(node) not in ops.SCATTERS:
         return replace(known, op=ops.name(node), bytes=size)
-    why = refusal or _BY_KIND.get(ops.kind(node), _SELECTS)
+    why = refusal or _BY_WAY.get(ops.facts_of(node).copy, _SELECTS)
     return decision(
         node, "kept", why.reason, bytes=size, hint=why.hint, write=why.write, read=why.read
     )
@@ -114,6 +123,6 @@ def _inside_delegate(
 ) -> Iterator[Decision]:
     lowered = getattr(plan.sharing.body.module, str(ops.first(step.node).target))
     for node in lowered.original_module.graph.nodes:
-        if ops.kind(node) in ops.COPIES - ops.RESHAPES:
+        if ops.is_copy(node) and ops.kind(node) not in ops.RESHAPES:
             kept = _kept(node, shapes.nbytes(node), None, earlier)
             yield replace(kept, reason=f"{kept.reason} (inside {lowered.backend_id})")

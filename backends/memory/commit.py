@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from unclone.backends.memory import normalize, outgraph
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.sharing import Storage
-from unclone.fx_passes import ops, shapes
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.facts import Copy
 
 Address = tuple[int, int]
 
@@ -43,8 +45,8 @@ class _Writer:
                 self._output.prepend(node)
             self._write_step(step)
         self._point_outputs_at_inputs()
-        self._output.meta["spec"] = map_aggregate(
-            self._output.args[0], lambda n: n.meta.get("spec") if isinstance(n, Node) else None
+        self._output.meta[compat.SPEC] = map_aggregate(
+            self._output.args[0], lambda n: n.meta.get(compat.SPEC) if isinstance(n, Node) else None
         )
         self._module.recompile()
 
@@ -89,8 +91,8 @@ class _Writer:
             return
         # The emitter makes one runtime tensor for each spec.
         for node in (*step.before_nodes, step.node, *step.after_nodes):
-            node.meta["spec"] = map_aggregate(
-                node.meta["spec"], lambda spec: anchor.spec if spec is value.spec else spec
+            node.meta[compat.SPEC] = map_aggregate(
+                node.meta[compat.SPEC], lambda spec: anchor.spec if spec is value.spec else spec
             )
 
     def _put_in_place(self, step: Step, in_place: bool) -> None:
@@ -102,7 +104,7 @@ class _Writer:
             base = add.copy_into(base, out)
         node.target, node.kwargs = aten.index_put_.default, {}
         node.args = (base, indices, values, accumulate)
-        node.meta["spec"] = base.meta["spec"]
+        node.meta[compat.SPEC] = base.meta[compat.SPEC]
         if in_place:
             self._graph.erase_node(out)
 
@@ -111,7 +113,7 @@ class _Writer:
         kind = ops.kind(step.node)
         sources = outgraph.operands(step.node)
         sources = sources[-1:] if kind in ("copy", "copy_") else sources
-        if kind in ("cat", "stack"):
+        if ops.facts_of(step.node).copy is Copy.JOIN:
             for move, piece in zip(step.moves, sources, strict=False):
                 if move.size and not self._sharing.is_elided(move):
                     add.copy_into(piece, self._window(add, move.target, move.target_offset, move))
@@ -167,7 +169,7 @@ class _Writer:
         }
         results = list(self._output.args[0])  # type: ignore[arg-type]
         for position, node in enumerate(results):
-            if isinstance(node, Node) and id(node.meta.get("spec")) in inputs:
+            if isinstance(node, Node) and id(node.meta.get(compat.SPEC)) in inputs:
                 add, fake = Inserter(self._output, node), shapes.value(node)
                 sizes: Sequence[int | Node] = shapes.view_sizes(fake.shape) or [
                     add.raw(aten.sym_size.int, [node, dim], {}, size, None)

@@ -8,7 +8,8 @@ from itertools import accumulate
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import GraphModule
 
-from unclone.fx_passes import shapes, state
+from unclone.fx_passes import state
+from unclone.fx_passes.core import compat, shapes
 
 # By less than this, stored zeros may grow a method.
 _ZERO_BYTES = 16 * 1024
@@ -38,4 +39,4 @@ def keep_initial_state(
     }
     for node in states:
         if node not in zeros or (node in own and shapes.nbytes(node) in cheap):
-            node.meta["et_init_buffer"] = True
+            node.meta[compat.STORES_FIRST_VALUE] = True

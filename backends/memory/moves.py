@@ -6,22 +6,19 @@ import math
 from typing import Any
 
 from unclone.backends.memory.model import Move, Step, Value
-from unclone.fx_passes import chains, ops, shapes
-from unclone.fx_passes.regions import Region
-
-_SAME_ORDER = ops.RESHAPES | {"expand", "repeat"}
-_SAME_SHAPE = ("clone", "_to_copy", "copy", "copy_")
-_SPLITS = ("split", "split_with_sizes", "unbind")
+from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core.facts import Copy
+from unclone.fx_passes.core.regions import Region
 
 
 def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     """`operands` are the step's tensor arguments, in order."""
-    kind = ops.kind(step.node)
-    if kind not in ops.COPIES or not operands or not step.results:
+    kind, way = ops.kind(step.node), ops.facts_of(step.node).copy
+    if way is None or not operands or not step.results:
         return []
-    if kind in ("cat", "stack"):
+    if way is Copy.JOIN:
         return _pieces(step, step.results[0], operands, joins=True)
-    if kind in _SPLITS:
+    if way is Copy.SPLIT:
         return _pieces(step, operands[0], step.results, joins=False)
     source, target = operands[-1 if kind in ("copy", "copy_") else 0], step.results[0]
     if source.fake.dtype != target.fake.dtype:
@@ -53,16 +50,18 @@ def _is_plain(value: Value) -> bool:
 
 
 def _keeps_all_bytes(step: Step, source: Value, target: Value) -> bool:
-    kind, old, new = ops.kind(step.node), source.fake, target.fake
+    way, old, new = ops.facts_of(step.node).copy, source.fake, target.fake
     if source.nbytes != target.nbytes:
         return False
-    if kind in _SAME_SHAPE:
+    if way is Copy.SAME_SHAPE:
         return shapes.same_sizes(old.shape, new.shape) and shapes.same_layout(old, new)
     if not shapes.is_contiguous(old) or not shapes.is_contiguous(new):
         return False
-    if kind in chains.PERMUTES:
-        return shapes.moves_no_data(old.shape, chains.permutation(step.node))
-    return kind in ops.RESHAPES or (kind in _SAME_ORDER and shapes.equal(old.numel(), new.numel()))
+    if way is Copy.PERMUTE:
+        return shapes.moves_no_data(old.shape, ops.permutation(step.node))
+    return way is Copy.RESHAPE or (
+        ops.kind(step.node) in ("expand", "repeat") and shapes.equal(old.numel(), new.numel())
+    )
 
 
 def _view_sizes(step: Step, target: Value) -> list[Any] | None:

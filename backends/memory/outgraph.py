@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 from executorch.exir import memory
-from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.sym_util import eval_shape_upper_bound
 from executorch.exir.tensor import TensorSpec
 from torch import Tensor
 from torch.fx import Node
 
-from unclone.fx_passes import ops, origin, shapes
+from unclone.fx_passes.core import compat, ops, origin, shapes
 
 aten = torch.ops.aten
 
 
 def specs(node: Node) -> list[TensorSpec]:
-    found = None if node.op == "get_attr" else node.meta.get("spec")
+    found = None if node.op == "get_attr" else node.meta.get(compat.SPEC)
     found = found if isinstance(found, (list, tuple)) else [found]
     return [spec for spec in found if isinstance(spec, TensorSpec)]
 
@@ -33,7 +32,7 @@ def fakes(node: Node) -> list[Tensor]:
 
 def label(node: Node) -> list[int]:
     """The dim order that the runtime's kernels will see."""
-    return list(node.meta["spec"].dim_order)
+    return list(node.meta[compat.SPEC].dim_order)
 
 
 def is_alloc(node: Node) -> bool:
@@ -83,7 +82,7 @@ class Inserter:
     def raw(self, op: Any, args: Any, kwargs: Any, fake: Any, spec: Any) -> Node:
         with self._position.graph.inserting_before(self._position):
             node = self._position.graph.call_function(op, tuple(args), kwargs)
-        node.meta.update(val=fake, spec=spec)
+        node.meta.update({"val": fake, compat.SPEC: spec})
         origin.inherit(node, self._model)
         return node
 
@@ -102,7 +101,7 @@ class Inserter:
 
     def copy_into(self, source: Node, target: Node) -> Node:
         """Copy between tensors of one shape and dim order."""
-        fake, spec = target.meta["val"], target.meta["spec"]
+        fake, spec = target.meta["val"], target.meta[compat.SPEC]
         return self.raw(aten.clone.out, [source], {"out": target}, fake, spec)
 
     def clone(self, source: Node) -> Node:
@@ -112,10 +111,10 @@ class Inserter:
         if label(source) == list(order):
             return source
         tensor = shapes.value(source)
-        op = exir_ops.edge.dim_order_ops._to_dim_order_copy.default.to_out_variant()
+        op = compat.edge_operator("dim_order_ops", "_to_dim_order_copy", "").to_out_variant()
         fake = fake_like(tensor, tensor.shape, order)
         return self.call(op, [source], fake, order, dim_order=list(order))
 
     def item(self, container: Node, position: int) -> Node:
-        fake, spec = container.meta["val"][position], container.meta["spec"][position]
+        fake, spec = container.meta["val"][position], container.meta[compat.SPEC][position]
         return self.raw(operator.getitem, [container, position], {}, fake, spec)

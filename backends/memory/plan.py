@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from unclone.backends.memory import schedules
 from unclone.backends.memory.model import Body, Home, Step, Value
-from unclone.backends.memory.packing import Extent, Item, most_live
+from unclone.backends.memory.packing.packer import Extent, Item, most_live
 from unclone.backends.memory.sharing import Sharing, Storage
-from unclone.fx_passes import ops, origin
+from unclone.fx_passes.core import ops, origin
 
 
 @dataclass(eq=False)

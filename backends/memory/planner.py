@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -13,25 +14,28 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, Output
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from unclone.backends.memory import arenas, normalize, outgraph
+from unclone.backends.memory import arenas, outgraph
 from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
-from unclone.backends.memory.empty_products import zero_empty_products
 from unclone.backends.memory.initial_state import keep_initial_state
-from unclone.backends.memory.layouts import legalize_layouts
+from unclone.backends.memory.legalize import normalize
+from unclone.backends.memory.legalize.empty_products import zero_empty_products
+from unclone.backends.memory.legalize.layouts import legalize_layouts
+from unclone.backends.memory.legalize.pooling import split_pools
 from unclone.backends.memory.model import Home
 from unclone.backends.memory.plan import Plan
-from unclone.backends.memory.pooling import split_pools
 from unclone.backends.memory.reading import Boundary, read_body
 from unclone.backends.memory.shared_state import SharedState
-from unclone.fx_passes import collector, compat, ops, origin
-from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.core import collector, compat, ops, origin, programs
+from unclone.fx_passes.core.errors import PlannerWarning, UncloneError
+from unclone.fx_passes.core.record import Decision, Record
 from unclone.fx_passes.passes import require_size
-from unclone.fx_passes.record import Record
+
+_REQUEST = "unclone_request"
 
 
 @dataclass
-class Method:
+class Request:
     """What `lower` adds to the planning of one method, and what it learns from it."""
 
     record: Record
@@ -45,6 +49,10 @@ class Method:
     store_zero_state: bool = False
     in_place_kernels: bool = True
     plan: Plan | None = field(default=None, init=False)
+
+    def attach_to(self, module: GraphModule) -> None:
+        """It travels with the graph, since a subclass may override `run`."""
+        module.meta[_REQUEST] = self
 
 
 class ArenaPlanner(MemoryPlanningPass):
@@ -81,55 +89,57 @@ class ArenaPlanner(MemoryPlanningPass):
         self.in_place_kernels = in_place_kernels
         self.record = Record() if record is None else record
         self._shared = SharedState(alignment, memory_map)
-        self._next: Method | None = None
 
     def run(
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
-        method, self._next = self._next, None
-        if method is None:
+        request = graph_module.meta.pop(_REQUEST, None)
+        if request is None:
             # Alone, the planner cannot know which state later methods will use.
-            may_share = graph_signature and self.share_mutable_buffers
-            method = Method(
-                self.record, left_to_clearing=graph_signature.buffers if may_share else ()
+            shared = (
+                graph_signature.buffers if graph_signature and self.share_mutable_buffers else ()
             )
-        return self._plan(graph_module, graph_signature, method)
-
-    def expect(self, method: Method) -> None:
-        """Settings for the next `run`, which a subclass may have overridden."""
-        self._next = method
+            request = Request(self.record, left_to_clearing=shared)
+        return self._plan(graph_module, graph_signature, request)
 
     @collector.paused()
     def _plan(
-        self, module: GraphModule, signature: ExportGraphSignature | None, method: Method
+        self, module: GraphModule, signature: ExportGraphSignature | None, request: Request
     ) -> PassResult:
         require_size(module)
         if signature is not None and self.alloc_mutable_buffers:
-            store_zeros = self.store_zero_state or method.store_zero_state
-            keep_initial_state(module, signature, store_zeros, method.left_to_clearing)
-        if signature is None or _uses_other_devices(module) or signature.backward_signature:
-            if method.donated:
+            store_zeros = self.store_zero_state or request.store_zero_state
+            keep_initial_state(module, signature, store_zeros, request.left_to_clearing)
+        if obstacle := _why_stock_must_plan(module, signature):
+            if request.donated:
                 raise UncloneError("Donation needs an inference program with tensors on the CPU.")
+            reason = f"{obstacle}, so ExecuTorch's own planner places its tensors"
+            request.record.add(Decision("arena", "left to stock", reason, 0))
+            warnings.warn(f"In this program {reason}.", PlannerWarning, stacklevel=2)
             return super().run(module, signature)
+        assert signature is not None
         compat.bind_allocations(self, module)
         origin.stamp(module)
         normalize.restore_output_order(module, signature)
         self._normalize(module, is_body=False, is_branch=False)
         origin.verify_if_asked(module)
-        boundary = self._boundary(module, signature, method)
-        if method.observe:
-            method.observe(module, signature, [node.name for node in boundary.donated])
+        boundary = self._boundary(module, signature, request)
+        if request.observe:
+            request.observe(module, signature, [node.name for node in boundary.donated])
 
-        body = read_body(module, boundary, self.in_place_kernels and method.in_place_kernels)
+        body = read_body(module, boundary, self.in_place_kernels and request.in_place_kernels)
         shared = self._shared.admit(module, signature, body) if self.share_mutable_buffers else {}
         packed = arenas.pack_body(body, self.alignment, self._shared.remaining_map(), shared)
-        for decision in audit(packed.plan, method.record.take_refusals()):
-            method.record.add(decision)
+        for decision in audit(packed.plan, request.record.take_refusals()):
+            request.record.add(decision)
+        if packed.as_stock:
+            reason = "stock's order and packing give the smaller arena here"
+            request.record.add(Decision("arena", "left to stock", reason, sum(packed.sizes)))
         commit(packed.plan, packed.addresses)
         origin.verify_if_asked(module)
-        for planned in origin.graph_modules(module):
-            planned.meta["non_const_buffer_sizes"] = packed.sizes
-        method.plan = packed.plan
+        for planned in programs.graph_modules(module):
+            planned.meta[compat.ARENA_SIZES] = packed.sizes
+        request.plan = packed.plan
         return PassResult(module, True)
 
     def run_multimethod(self) -> None:
@@ -155,19 +165,17 @@ class ArenaPlanner(MemoryPlanningPass):
         split_pools(module, self.alignment)
 
     def _boundary(
-        self, module: GraphModule, signature: ExportGraphSignature, method: Method
+        self, module: GraphModule, signature: ExportGraphSignature, request: Request
     ) -> Boundary:
-        specs = dict(
-            zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
-        )
+        specs = programs.specs_of(module.graph, signature)
         inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-        donated = [inputs[position] for position in method.donated]
+        donated = [inputs[position] for position in request.donated]
         mutated = {
             spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT
         }
         homes: dict[Node, Home] = {}
         for node, spec in specs.items():
-            if not isinstance(node.meta.get("spec"), TensorSpec):
+            if not isinstance(node.meta.get(compat.SPEC), TensorSpec):
                 continue
             if spec.kind == InputKind.USER_INPUT:
                 is_mutated = spec.arg.name in mutated
@@ -186,11 +194,15 @@ class ArenaPlanner(MemoryPlanningPass):
             homes,
             None if self.alloc_graph_output else Home.CALLER,
             donated,
-            {first_output + position for position in method.copied_outputs},
+            {first_output + position for position in request.copied_outputs},
             [node for node in inputs if self.alloc_graph_input and node not in donated],
         )
 
 
-def _uses_other_devices(module: GraphModule) -> bool:
+def _why_stock_must_plan(module: GraphModule, signature: ExportGraphSignature | None) -> str | None:
+    if signature is None:
+        return "the graph has no signature"
+    if signature.backward_signature:
+        return "the graph is for training"
     specs = (spec for node in module.graph.nodes for spec in outgraph.specs(node))
-    return any(spec.device != DeviceType.CPU for spec in specs)
+    return "a tensor is not on the CPU" if any(s.device != DeviceType.CPU for s in specs) else None

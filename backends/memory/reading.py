@@ -11,10 +11,11 @@ import torch
 from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
 
-from unclone.backends.memory import normalize, outgraph
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.fx_passes import compat, ops
+from unclone.fx_passes.core import compat, facts, ops
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class _Reader:
         changed = [n for n in ops.written(node) if n in given]
         for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=True):
             if id(spec) not in self._latest:
-                is_single = isinstance(node.meta["spec"], TensorSpec)
+                is_single = isinstance(node.meta[compat.SPEC], TensorSpec)
                 step.results.append(self._define(spec, fake, node if is_single else None))
         for spec in compat.delegate_scratch(node):
             step.results.append(self._define(spec, torch.empty(0, device="meta"), None))
@@ -150,7 +151,7 @@ class _Reader:
     def _order_effects(self, step: Step) -> None:
         """Random numbers and custom operators may depend on the order of calls."""
         node = step.node
-        is_custom = ops.is_foreign(node) and not ops.kind(node).startswith(_PURE_NAMESPACES)
+        is_custom = ops.is_foreign(node) and not ops.kind(node).startswith(facts.PURE_NAMESPACES)
         if ops.is_random(node) or is_custom or ops.kind(node) in ops.CONTROL_FLOW:
             if self._last_effect:
                 step.after[self._last_effect] = None
@@ -160,7 +161,7 @@ class _Reader:
         body, boundary = self._body, self._boundary
         for node, home in boundary.homes.items():
             if home in (Home.STATE, Home.UNPLANNED_STATE):
-                self._latest[id(node.meta["spec"])].outlives_call = True
+                self._latest[id(node.meta[compat.SPEC])].outlives_call = True
         results: Any = self._module.graph.output_node().args[0]
         for position, node in enumerate(results):
             specs = outgraph.specs(node) if isinstance(node, Node) else []
@@ -178,9 +179,6 @@ class _Reader:
                     if takers and boundary.result_home is None:
                         body.last_taker[value] = takers[-1]
         _require_separating_copies(body)
-
-
-_PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::")
 
 
 def _could_take(given: Value, result: Value) -> bool:

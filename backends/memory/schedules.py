@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unclone.backends.memory.model import Body, Step, Value
-from unclone.fx_passes import ops
+from unclone.fx_passes.core import ops
 
 
 @dataclass

@@ -9,12 +9,12 @@ from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import GraphModule
 
 from unclone.backends.memory import outgraph
-from unclone.backends.memory.arenas import XNNPACK_PADDING
 from unclone.backends.memory.commit import Address
 from unclone.backends.memory.model import Body, Home, Value
-from unclone.backends.memory.packing_shapes import align_up
-from unclone.fx_passes import origin
-from unclone.fx_passes.errors import UncloneError
+from unclone.backends.memory.packing.geometry import align_up
+from unclone.backends.xnnpack import overlap
+from unclone.fx_passes.core import compat, programs
+from unclone.fx_passes.core.errors import UncloneError
 
 # `Module` shares arenas 1 and 2 between methods, and no others.
 _MEM_ID = 2
@@ -65,7 +65,7 @@ class SharedState:
         if self._map is None or self._bank is None or not self._size:
             return self._map
         self._require_room(0)
-        room = (self._bank.size - self._size - XNNPACK_PADDING) // self._alignment * self._alignment
+        room = (self._bank.size - self._size - overlap.PADDING) // self._alignment * self._alignment
         # A bank cannot be empty, and one byte holds no aligned tensor.
         smaller = replace(self._bank, size=max(room, 1))
         return TargetMemoryMap([smaller if b is self._bank else b for b in self._map.banks])
@@ -76,17 +76,19 @@ class SharedState:
                 value.spec.mem_id, value.spec.mem_offset = self._address(name, value)
                 updater = self._slots[name][1].node
                 assert value.node is not None and updater is not None
-                value.node.meta["et_init_buffer"] = updater.meta.get("et_init_buffer")
+                value.node.meta[compat.STORES_FIRST_VALUE] = updater.meta.get(
+                    compat.STORES_FIRST_VALUE
+                )
         if not self._size:
             return
-        tables = [module.meta["non_const_buffer_sizes"] for module in self._modules]
+        tables = [module.meta[compat.ARENA_SIZES] for module in self._modules]
         for sizes in tables:
             sizes += [0] * (_MEM_ID + 1 - len(sizes))
         start = align_up(max(sizes[_MEM_ID] for sizes in tables), self._alignment)
         self._require_room(start)
         for sizes in tables:
-            sizes[_MEM_ID] = start + self._size + XNNPACK_PADDING
-        for module in (inner for root in self._modules for inner in origin.graph_modules(root)):
+            sizes[_MEM_ID] = start + self._size + overlap.PADDING
+        for module in (inner for root in self._modules for inner in programs.graph_modules(root)):
             for spec in (spec for node in module.graph.nodes for spec in outgraph.specs(node)):
                 if spec.mem_id == _PENDING:
                     spec.mem_id, spec.mem_offset = _MEM_ID, start + spec.mem_offset
@@ -101,7 +103,7 @@ class SharedState:
         return self._mem_id, offset
 
     def _require_room(self, taken: int) -> None:
-        needed = taken + self._size + XNNPACK_PADDING
+        needed = taken + self._size + overlap.PADDING
         if self._bank and needed > self._bank.size:
             raise UncloneError(
                 f"Bank {self._bank.name!r} (mem_id {_MEM_ID}) is {needed - self._bank.size:,} "

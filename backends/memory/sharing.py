@@ -10,14 +10,16 @@ The next call's inputs count as writes too, for a result that the caller may han
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from unclone.backends.memory import delegates
+from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
-from unclone.fx_passes import ops, origin, shapes
-from unclone.fx_passes.alias import Refusal
+from unclone.backends.xnnpack import overlap
+from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core.alias import Refusal
 
 # Values are indexed by spans of this many steps, so that long chains merge in linear time.
 _SPAN = 16
@@ -89,49 +91,58 @@ class Sharing:
     def share_views(self) -> None:
         """Only what ExecuTorch's own planning does."""
         for step in self.schedule:
-            if ops.kind(step.node) == "view":
-                self._elide(step.moves)
+            for move in step.moves if ops.kind(step.node) == "view" else ():
+                self._elide(move)
 
     def share_all(self, pieces: bool = True) -> None:
-        """In order of worth: updates of state, partial updates, copies, then mere reuse."""
+        for attempt in self.attempts(pieces):
+            attempt()
+
+    def attempts(self, pieces: bool) -> list[Callable[[], None]]:
+        """In order of worth: updates of state, partial updates, copies, then mere reuse.
+
+        Any other order is as safe.
+        """
         moves = sorted((m for step in self.schedule for m in step.moves), key=lambda m: -m.size)
         whole = [m for m in moves if m.source.nbytes == m.target.nbytes]
-        self._elide([move for move in whole if move.step.is_write_back])
-        self._reuse([step for step in self.schedule if ops.kind(step.node) in ops.SCATTERS])
-        self._elide(_towards_state_first(whole))
+        chances: list[Move | Step] = [move for move in whole if move.step.is_write_back]
+        chances += [step for step in self.schedule if ops.kind(step.node) in ops.SCATTERS]
+        chances += _towards_state_first(whole)
         # By size, so that a small view does not stand in the way of reusing its large base.
-        chances: list[tuple[int, Move | Step]] = [(m.size, m) for m in moves if pieces]
-        chances += [(s.results[0].nbytes, s) for s in self.schedule if s.overwritable]
-        for _, chance in sorted(chances, key=lambda pair: -pair[0]):
-            if isinstance(chance, Move):
-                self._elide([chance])
-            else:
-                self._reuse([chance])
-        self._elide(moves if pieces else whole)
-        for donor in self.body.donated:
-            self._give_away(donor)
-        # Lying exactly on its taker, a result needs no place apart from it.
-        for result, taker in self.body.last_taker.items():
-            ours, theirs = self.storage[result], self.storage[taker]
-            if ours.anchor is None and ours.mem_id == theirs.mem_id:
-                self._merge(taker, result, 0)
+        sized: list[tuple[int, Move | Step]] = [(m.size, m) for m in moves if pieces]
+        sized += [(s.results[0].nbytes, s) for s in self.schedule if s.overwritable]
+        chances += [chance for _, chance in sorted(sized, key=lambda pair: -pair[0])]
+        chances += moves if pieces else whole
+        return [
+            *(
+                partial(self._elide, c) if isinstance(c, Move) else partial(self._reuse, c)
+                for c in chances
+            ),
+            *(partial(self._give_away, donor) for donor in self.body.donated),
+            *(partial(self._lay_on_taker, result) for result in self.body.last_taker),
+        ]
 
-    def _elide(self, moves: Sequence[Move]) -> None:
-        for move in moves:
-            if move.required:
-                self.refusals[move.step] = Refusal(move.required)
-            elif not self.is_elided(move):
-                offset = move.source_offset - move.target_offset
-                if refusal := self._merge(move.source, move.target, offset):
-                    self.refusals[move.step] = refusal
+    def _elide(self, move: Move) -> None:
+        if move.required:
+            self.refusals[move.step] = Refusal(move.required)
+        elif not self.is_elided(move):
+            offset = move.source_offset - move.target_offset
+            if refusal := self._merge(move.source, move.target, offset):
+                self.refusals[move.step] = refusal
 
-    def _reuse(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            for operand in step.overwritable:
-                if self.reused(step) or step.moves or not _fits_exactly(operand, step.results[0]):
-                    continue
-                if refusal := self._merge(operand, step.results[0], 0):
-                    self.refusals[step] = refusal
+    def _reuse(self, step: Step) -> None:
+        for operand in step.overwritable:
+            if self.reused(step) or step.moves or not _fits_exactly(operand, step.results[0]):
+                continue
+            if refusal := self._merge(operand, step.results[0], 0):
+                self.refusals[step] = refusal
+
+    def _lay_on_taker(self, result: Value) -> None:
+        """Lying exactly on its last taker, a result needs no place apart from it."""
+        taker = self.body.last_taker[result]
+        ours, theirs = self.storage[result], self.storage[taker]
+        if ours.anchor is None and ours.mem_id == theirs.mem_id:
+            self._merge(taker, result, 0)
 
     def _give_away(self, donor: Value) -> None:
         """Move outputs, and then temporaries, into the time when a donated input is free."""
@@ -266,7 +277,7 @@ class Sharing:
             return True
         if step.blob is not None and storage.anchor:
             return not (
-                _fits_exactly(needed, written) and delegates.may_overwrite(step, needed, written)
+                _fits_exactly(needed, written) and _delegate_may_overwrite(step, needed, written)
             )
         is_first = written is step.results[0]
         return not (is_first and needed in step.overwritable and _fits_exactly(needed, written))
@@ -290,6 +301,13 @@ def _fits_exactly(operand: Value, result: Value) -> bool:
         and shapes.same_sizes(operand.fake.shape, result.fake.shape)
         and shapes.same_layout(operand.fake, result.fake)
     )
+
+
+def _delegate_may_overwrite(step: Step, operand: Value, result: Value) -> bool:
+    assert step.blob is not None
+    given = [s for node in (*outgraph.operands(step.node), step.node) for s in outgraph.specs(node)]
+    inputs, outputs = ([i for i, s in enumerate(given) if s is v.spec] for v in (operand, result))
+    return overlap.may_overwrite(step.blob, inputs, outputs)
 
 
 def _towards_state_first(moves: list[Move]) -> list[Move]:

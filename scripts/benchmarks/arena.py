@@ -8,7 +8,7 @@ from models import CNNS, WORKLOADS
 from timing import print_table, quiet
 
 from unclone.backends import lower
-from unclone.backends.stats import inspect_pte
+from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 from unclone.backends.testing import assert_matches_eager
 

@@ -10,7 +10,7 @@ from models import CACHE_LENGTH, Workload
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from unclone.backends.runner import load_kernels
+from unclone.backends.runtime.runner import load_kernels
 
 
 def _attend(

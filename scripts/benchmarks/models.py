@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from unclone.scripts.hf_options import HuggingFaceOptions
-from unclone.scripts.hf_quantization import quantize
 from unclone.scripts.huggingface import Decoder
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.huggingface.quantization import quantize
 
 CACHE_LENGTH = 1024
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

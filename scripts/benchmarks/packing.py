@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from unclone.backends.memory.packing import Extent, Item, most_live, pack
+from unclone.backends.memory.packing.packer import Extent, Item, most_live, pack
 
 # Takes a problem and returns an offset for each buffer, or None if it found no plan.
 Solver = Callable[[Sequence[Extent]], Sequence[int] | None]
@@ -35,8 +35,8 @@ def as_items(buffers: Sequence[Extent]) -> list[Item]:
     return [Item(str(index), (buffer,)) for index, buffer in enumerate(buffers)]
 
 
-def solve_with_unclone(buffers: Sequence[Extent], **options: int) -> Sequence[int]:
-    return pack(as_items(buffers), 1, **options)[0]
+def solve_with_unclone(buffers: Sequence[Extent]) -> Sequence[int]:
+    return pack(as_items(buffers), 1)[0]
 
 
 def solve_with_cp_sat(buffers: Sequence[Extent], seconds: float) -> Sequence[int] | None:
@@ -99,14 +99,13 @@ def measure(solver: Solver, buffers: Sequence[Extent]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--effort", type=int, default=1, help="multiplies unclone's budget")
     parser.add_argument("--seconds", type=float, default=3, help="each library's time limit")
     arguments = parser.parse_args()
     paths = sorted(arguments.folder.glob("*.csv"))
     if not paths:
         parser.error(f"no CSV files in {arguments.folder}")
 
-    solvers: dict[str, Solver] = {"unclone": partial(solve_with_unclone, effort=arguments.effort)}
+    solvers: dict[str, Solver] = {"unclone": solve_with_unclone}
     for name, module, solve in (
         ("CP-SAT", "ortools.sat.python.cp_model", solve_with_cp_sat),
         ("omnimalloc", "omnimalloc", solve_with_omnimalloc),

@@ -11,7 +11,7 @@ from executorch.runtime import Runtime
 # isort: split
 import torch
 
-from unclone.backends.runner import load_kernels
+from unclone.backends.runtime.runner import load_kernels
 
 
 def _status(field: str) -> int:

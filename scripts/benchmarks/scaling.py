@@ -15,9 +15,9 @@ import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from timing import print_table, quiet
 
-from unclone.backends.memory.planner import Method
+from unclone.backends.memory.planner import Request
 from unclone.fx_passes import Record, RemoveCopies, preparation
-from unclone.fx_passes.rewriter import Options
+from unclone.fx_passes.core.rewriter import Options
 
 _NODES_PER_BLOCK = 10
 
@@ -54,7 +54,7 @@ def measure(nodes: int) -> dict[str, float]:
 
     class Timed(ArenaPlanner):
         def run(self, module: Any, signature: Any = None) -> Any:
-            self.expect(Method(Record(), observe=capture))
+            Request(Record(), observe=capture).attach_to(module)
             with timed("planner, with capture"):
                 return super().run(module, signature)
 

@@ -25,7 +25,7 @@ from models import CNNS, WORKLOADS, Workload
 from timing import interleaved, print_table, quiet, set_threads
 
 from unclone.backends import lower
-from unclone.backends.stats import inspect_pte
+from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
 HEADLINE = ("minilm", "dinov2", "whisper", "smollm2-6")

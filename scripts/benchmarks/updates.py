@@ -15,7 +15,7 @@ import torch
 from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor, nn
 
-from unclone.backends.stats import inspect_pte
+from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 from unclone.backends.testing import assert_matches_eager
 

@@ -12,7 +12,7 @@ from fuzz_reference import Discarded, export_method, quantized, run_eager
 from fuzz_tolerance import HalfNoise, QuantizationNoise, difference, tolerances
 
 from unclone.backends import lower
-from unclone.fx_passes.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
 import torch

@@ -11,7 +11,7 @@ from fuzz_program import Method, Output, Program
 from fuzz_reference import Discarded
 
 from unclone.backends import Lowered
-from unclone.backends.stats import list_instructions
+from unclone.backends.pte.stats import list_instructions
 
 # The statuses of a program that shows a fault, the worst first.
 FAILURES = {"wrong": "Wrong results", "crashed": "Crashes and failing calls", "refused": "Refusals"}

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from unclone.backends import Runner, lower, pte
-from unclone.backends.delegate_blobs import xnnpack_graph
+from unclone.backends.pte.delegate_blobs import xnnpack_graph
 from unclone.backends.testing import assert_matches_eager
-from unclone.fx_passes import ops, origin
+from unclone.fx_passes.core import ops, programs
 
 CL = torch.channels_last
 BACKENDS = ("portable", "xnnpack")
@@ -94,7 +94,7 @@ def through_edge(model, all_calls, *passes, dynamic=None, config=None, **toleran
 def kinds(program):
     return Counter(
         ops.kind(node)
-        for inner in origin.graph_modules(program.graph_module)
+        for inner in programs.graph_modules(program.graph_module)
         for node in inner.graph.nodes
         if node.op == "call_function"
     )

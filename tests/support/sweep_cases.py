@@ -9,10 +9,12 @@ from fuzz_reference import quantize
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from unclone.backends.closeness import mismatch
+from unclone.backends.verify.closeness import mismatch
 
 RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED = "right", "wrong", "fails", "refused", "not exported"
 _TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3}
+# A mean keeps its operand's scale, so a small result can still flip by this much.
+_LARGEST_STEP = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,10 @@ def _inputs(cases):
 
 def _problem(actual, expected, is_quantized):
     for got, wanted in zip(actual, expected, strict=True):
-        tolerance = None if is_quantized else _TOLERANCES.get(getattr(wanted, "dtype", None))
-        if problem := mismatch(got, wanted, rtol=tolerance, atol=tolerance, quantized=is_quantized):
+        rtol = atol = _TOLERANCES.get(getattr(wanted, "dtype", None))
+        if is_quantized:
+            atol = _LARGEST_STEP + 0.04 * float(wanted.abs().max())
+        if problem := mismatch(got, wanted, rtol=rtol, atol=atol):
             return problem
     return None
 

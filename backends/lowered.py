@@ -1,0 +1,31 @@
+"""The result of a lowering."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from executorch.exir import ExecutorchProgramManager
+
+from unclone.backends.report import Report, Verification
+from unclone.fx_passes.core.compat import pytree
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """How a method's flat inputs and outputs map to the module's."""
+
+    in_spec: pytree.TreeSpec | None
+    out_spec: pytree.TreeSpec | None
+    input_names: list[str]
+    # These inputs come back first among the outputs.
+    mutated_inputs: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    buffer: bytes = dataclasses.field(repr=False)
+    report: Report = dataclasses.field(repr=False)
+    manager: ExecutorchProgramManager
+    signatures: dict[str, Signature] = dataclasses.field(repr=False)
+    # Set by `lower_verified`.
+    verification: Verification | None = None

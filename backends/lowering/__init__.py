@@ -1,0 +1,1 @@
+"""`lower`, the recipe, and the stages that they share."""

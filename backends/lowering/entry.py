@@ -1,0 +1,181 @@
+"""From an exported program to a checked `.pte`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+    to_edge_transform_and_lower,
+)
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from unclone.backends.lowered import Lowered, Signature
+from unclone.backends.lowering import donation, refusals, requirements, trial
+from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
+from unclone.backends.lowering.pipeline import (
+    Pipeline,
+    check,
+    default_partitioners,
+    for_method,
+    intents_of,
+)
+from unclone.backends.pte.stats import inspect_pte
+from unclone.backends.report import Donation, Report
+from unclone.fx_passes import passes
+from unclone.fx_passes.core import compat, versions
+from unclone.fx_passes.core.errors import DonationWarning, UncloneError
+from unclone.fx_passes.preparation import functional_methods
+
+
+def lower(
+    program: ExportedProgram | Mapping[str, ExportedProgram],
+    *,
+    backend: str = "xnnpack",
+    donate: Iterable[str | int] = (),
+    strict_donation: bool = False,
+    exact: bool = False,
+    constant_methods: dict[str, Any] | None = None,
+    partitioners: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    transform_passes: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
+    compile_config: EdgeCompileConfig | None = None,
+    backend_config: ExecutorchBackendConfig | None = None,
+    generate_etrecord: bool = False,
+    progress: Callable[[str], None] | None = None,
+    store_zero_state: bool = False,
+    in_place_kernels: bool = True,
+    keep_portable: Iterable[str] = (),
+) -> Lowered:
+    """Lower one program, or several methods by name. The programs are left unchanged.
+
+    `partitioners` replace the backend's own. `transform_passes` run before ours.
+    Raises `UncloneError` rather than return a program that the checker cannot prove.
+    """
+    own_partitioners = default_partitioners(backend)
+    programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
+    if not programs:
+        raise UncloneError("There is nothing to lower: the dict of programs is empty.")
+    for method in programs.values():
+        passes.require_program(method)
+        refusals.refuse_what_cannot_run(method)
+    donated = donation.resolve(programs, donate)
+    spared = nodes_by_method(programs, keep_portable)
+    dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
+    announce = progress or (lambda _: None)
+
+    announce("Rewriting updates and attention")
+    with refusals.explained("making the program functional"):
+        methods = functional_methods(programs)
+    config = backend_config or ExecutorchBackendConfig()
+    pipeline = Pipeline(methods, config, donated, exact, store_zero_state, in_place_kernels)
+
+    announce("Removing copies and partitioning")
+    given = own_partitioners if partitioners is None else partitioners
+    chosen = {name: sparing(for_method(given, name), spared[name]) for name in methods}
+    edge_passes = {
+        name: for_method(transform_passes, name) + pipeline.edge_passes(name, chosen[name])
+        for name in methods
+    }
+
+    def to_edge(config: EdgeCompileConfig | None) -> EdgeProgramManager:
+        return to_edge_transform_and_lower(
+            methods,
+            transform_passes=edge_passes,
+            partitioner=chosen,
+            constant_methods=constant_methods,
+            compile_config=copy.deepcopy(config),
+            generate_etrecord=generate_etrecord,
+        )
+
+    objection = None
+    with refusals.explained("lowering to Edge"):
+        try:
+            edge = to_edge(compile_config)
+        except compat.SpecViolationError as error:
+            # The verifier's tables lag behind the kernels, so the runtime gets the last word.
+            objection = error
+            edge = to_edge(compat.without_verifier(compile_config))
+
+    announce("Planning memory")
+    with refusals.explained("emitting the program"):
+        manager = edge.to_executorch(pipeline.config)
+
+    announce("Checking")
+    refusals.refuse_lost_dynamism(dynamic)
+    emitted = {name: manager.exported_program(name) for name in methods}
+    refusals.refuse_clashing_names(emitted)
+    if config.emit_mutable_buffer_names:
+        refusals.refuse_misplaced_first_values(emitted)
+    check(manager.buffer, pipeline.planners)
+    if objection:
+        announce("Trying it on the runtime")
+        trial.require_runs(manager, programs, objection)
+    report = _report(backend, manager, pipeline, donated)
+    _tell_of_unusable(report.donations, strict_donation)
+    signatures = {
+        name: _signature(programs[name], manager.exported_program(name)) for name in programs
+    }
+    return Lowered(manager.buffer, report, manager, signatures)
+
+
+def _report(
+    backend: str,
+    manager: ExecutorchProgramManager,
+    pipeline: Pipeline,
+    donated: Mapping[str, list[int]],
+) -> Report:
+    planners = pipeline.planners
+    return Report(
+        backend,
+        {
+            "unclone": versions.own(),
+            "executorch": compat.EXECUTORCH_VERSION,
+            "torch": compat.TORCH_VERSION,
+        },
+        inspect_pte(manager.buffer),
+        [
+            dataclasses.replace(decision, method=name)
+            for name, planner in planners.items()
+            for decision in planner.record
+        ],
+        [
+            outcome
+            for name, planner in planners.items()
+            if planner.plan
+            for outcome in donation.outcomes(
+                name, manager.exported_program(name), planner.plan, donated[name]
+            )
+        ],
+        [*pipeline.requirements, *requirements.cleared_arena(manager.buffer, intents_of(planners))],
+    )
+
+
+def _tell_of_unusable(donations: list[Donation], strict: bool) -> None:
+    for given in donations:
+        if given.unusable:
+            message = (
+                f"The donated input {given.name!r} of {given.method} "
+                f"({given.dtype}{given.shape}) cannot be reused: {given.unusable}."
+            )
+            if strict:
+                raise UncloneError(message)
+            warnings.warn(message, DonationWarning, stacklevel=3)
+
+
+def _signature(original: ExportedProgram, lowered: ExportedProgram) -> Signature:
+    names = donation.input_names(lowered)
+    mutated = [
+        names.index(str(spec.target))
+        for spec in lowered.graph_signature.output_specs
+        if spec.kind == OutputKind.USER_INPUT_MUTATION
+    ]
+    spec = original.call_spec
+    return Signature(spec.in_spec, spec.out_spec, donation.input_names(original), mutated)

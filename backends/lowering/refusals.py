@@ -1,0 +1,133 @@
+"""Says plainly why a program cannot be lowered."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+from executorch.runtime import Runtime
+from torch.export import ExportedProgram
+
+from unclone.backends import pte
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
+from unclone.fx_passes.core.errors import UncloneError
+
+_NO_MEANS = {
+    "while_loop": "ExecuTorch cannot emit a while_loop. Use `scan`, or a loop of fixed length.",
+    "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
+    "Convert with `.to(dtype)`, or reinterpret it outside the model.",
+}
+_REWRITE = "Write it with other operators, or register a kernel and an out variant for it."
+
+
+def refuse_what_cannot_run(program: ExportedProgram) -> None:
+    for module in programs.graph_modules(program.graph_module):
+        for node in module.graph.nodes:
+            if ops.kind(node) in _NO_MEANS:
+                raise UncloneError(
+                    f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}"
+                )
+
+
+def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:
+    for node in filter(shapes.is_tensor, program.graph.find_nodes(op="placeholder")):
+        for dim, size in enumerate(shapes.value(node).shape):
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                yield f"dimension {dim} of {node.name!r}", size
+
+
+def refuse_lost_dynamism(sizes: list[tuple[str, torch.SymInt]]) -> None:
+    for name, size in sizes:
+        if size.node.expr.is_number:
+            raise UncloneError(
+                f"Tracing fixed the dynamic {name} at {size.node.expr}. Export again with an "
+                "example in which that size equals no other size of the model."
+            )
+
+
+def refuse_clashing_names(emitted: Mapping[str, ExportedProgram]) -> None:
+    """A `.ptd` file has one entry for a name, whichever method it comes from."""
+    entries: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
+    for method, program in emitted.items():
+        for node, spec, tensor in programs.stored(program):
+            if (file := node.meta.get(compat.DATA_FILE)) is None:
+                continue
+            first, held = entries.setdefault((file, str(spec.target)), (method, tensor))
+            if held is not tensor and not values.same_bytes(held, tensor):
+                raise UncloneError(
+                    f"{spec.target!r} has different values in {first} and {method}, but "
+                    f"{file}.ptd can hold only one of that name. Give them different attribute "
+                    "paths, or lower the methods into separate files."
+                )
+
+
+def refuse_misplaced_first_values(emitted: Mapping[str, ExportedProgram]) -> None:
+    """With `emit_mutable_buffer_names`, state gets the index of an earlier constant of equal bytes.
+
+    The runtime looks that index up among the first values of state.
+    """
+    constants: list[torch.Tensor] = []
+    for program in emitted.values():
+        for node, spec, tensor in programs.stored(program):
+            if not shapes.is_tensor(node) or compat.DATA_FILE in node.meta:
+                continue
+            if node.meta[compat.SPEC].mem_id is None:
+                constants.append(tensor)
+            elif node.meta.get(compat.STORES_FIRST_VALUE) and any(
+                values.same_bytes(tensor, c) for c in constants
+            ):
+                raise UncloneError(
+                    f"The state {spec.target!r} starts with the same bytes as a constant, and with "
+                    "emit_mutable_buffer_names ExecuTorch would then give it another first value. "
+                    "Turn that setting off."
+                )
+
+
+def refuse_missing_kernels(buffer: bytes) -> None:
+    """A custom operator's kernel may exist on the device alone, so only ATen's are judged."""
+    methods = pte.read_program(buffer).methods.values()
+    used = {i.op for method in methods for i in method.instructions if i.kind == "kernel"}
+    missing = used - Runtime.get().operator_registry.operator_names
+    if core := sorted(name for name in missing if name.startswith(("aten::", "executorch_prim::"))):
+        raise UncloneError(
+            f"The ExecuTorch runtime has no kernel for {', '.join(core)}. {_REWRITE}"
+        )
+
+
+@contextlib.contextmanager
+def explained(activity: str) -> Iterator[None]:
+    """Turn a failure inside torch or ExecuTorch into one message. The cause stays attached."""
+    try:
+        # With gradients on, retracing refuses to update state that depends on a parameter.
+        with warnings.catch_warnings(), torch.no_grad():
+            # Untrue here: state keeps its initial value.
+            warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+            yield
+    except (UncloneError, origin.LostOrigin):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if isinstance(cause, (UncloneError, origin.LostOrigin)):
+            raise cause from None
+        raise UncloneError(_message(activity, cause)) from error
+
+
+def _message(activity: str, cause: BaseException) -> str:
+    text = str(cause).strip()
+    if found := re.search(
+        r"Missing out variants: \{(.*)\}|Operator (\S+) is not in Core ATen", text
+    ):
+        operators = (found[1] or found[2]).replace("'", "").replace("torch._ops.", "")
+        return f"The ExecuTorch runtime has no kernel for {operators}. {_REWRITE}"
+    if "concrete upper-bounded" in text or "int_oo" in text:
+        return (
+            "A dynamic size has no upper bound, so no memory can be planned for it. "
+            "Give its Dim a `max`, or bound it with torch._check."
+        )
+    summary = " ".join(text.split("\n\n")[0].split())[:400]
+    return f"ExecuTorch failed while {activity}: {type(cause).__name__}: {summary}"

@@ -1,0 +1,153 @@
+"""Gives each kernel the dim order in which it is right.
+
+Most portable kernels either reject channels-last tensors or silently read them as contiguous.
+Conversions between orders that hold the same bytes cost nothing once planned.
+"""
+
+from __future__ import annotations
+
+import operator
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.outgraph import Inserter
+from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core.compat import pytree
+
+
+def legalize_layouts(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        kind = ops.kind(node)
+        _use_standard_labels(node)
+        if kind == "executorch_call_delegate":
+            _relabel_for_delegate(module, node)
+        elif kind == "copy_":
+            _convert_operand(node, ops.nodes_in(node.args)[1], outgraph.label(ops.first(node)))
+        elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
+            if not ops.is_foreign(node) and not ops.schema(node).name.startswith("dim_order_ops"):  # type: ignore[union-attr]
+                _legalize_kernel(node)
+
+
+def _use_standard_labels(node: Node) -> None:
+    """No kernel knows a third order, so a tensor that tracing gave one becomes contiguous.
+
+    Dimensions of size 1 can also make up such an order for an ordinary layout.
+    """
+    if node.op != "get_attr" and not all(map(shapes.is_standard, outgraph.fakes(node))):
+        node.meta["val"] = pytree.tree_map_only(Tensor, _standardized, node.meta["val"])
+    for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=False):
+        if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
+            outgraph.relabel(spec, shapes.dim_order(fake))
+    order = node.kwargs.get("dim_order")
+    if isinstance(order, list) and order not in (sorted(order), shapes.CHANNELS_LAST):
+        node.update_kwarg("dim_order", outgraph.label(node))
+
+
+def _standardized(fake: Tensor) -> Tensor:
+    return (
+        fake
+        if shapes.is_standard(fake)
+        else outgraph.fake_like(fake, fake.shape, range(fake.dim()))
+    )
+
+
+def _default(node: Node) -> list[int]:
+    return list(range(shapes.value(node).dim()))
+
+
+def _tensor_operands(node: Node) -> list[Node]:
+    return [
+        operand for operand in dict.fromkeys(outgraph.operands(node)) if shapes.is_tensor(operand)
+    ]
+
+
+def _convert_operand(node: Node, operand: Node, order: list[int]) -> None:
+    if len(order) == shapes.value(operand).dim():
+        node.replace_input_with(operand, Inserter(node).reorder(operand, order))
+
+
+def _legalize_kernel(node: Node) -> None:
+    operands, results = _tensor_operands(node), outgraph.specs(node)
+    orders = [list(spec.dim_order) for spec in results] + list(map(outgraph.label, operands))
+    if all(order == sorted(order) for order in orders):
+        return
+    kind = ops.kind(node)
+    if all(order == shapes.CHANNELS_LAST for order in orders[: len(results)]):
+        shape = outgraph.fakes(node)[0].shape
+        same_shapes = all(shapes.same_sizes(shapes.value(n).shape, shape) for n in operands)
+        if ops.facts_of(node).follows_layout:
+            _convert_operand(node, ops.first(node), shapes.CHANNELS_LAST)
+            return
+        if (kind in ops.ELEMENTWISE or kind == "clone") and same_shapes:
+            for operand in operands:
+                _convert_operand(node, operand, shapes.CHANNELS_LAST)
+            _forget_memory_format(node)
+            return
+    if kind == "as_strided":
+        _show_memory_order(node)
+        operands = _tensor_operands(node)
+    for operand in operands:
+        _convert_operand(node, operand, _default(operand))
+    _forget_memory_format(node)
+    _convert_results(node, only_ambiguous=False)
+
+
+def _show_memory_order(node: Node) -> None:
+    """Strides count elements as they lie in the operand, so it must keep them in that order."""
+    source, add = ops.first(node), Inserter(node)
+    tensor = shapes.value(source)
+    if (order := shapes.dim_order(tensor)) != sorted(order):
+        fake = outgraph.fake_like(tensor, [tensor.shape[dim] for dim in order], sorted(order))
+        plain = add.reorder(source, sorted(order))
+        node.update_arg(0, add.call(outgraph.aten.permute_copy.out, [plain, order], fake))
+
+
+def _forget_memory_format(node: Node) -> None:
+    if "memory_format" in node.kwargs:
+        node.update_kwarg("memory_format", None)
+
+
+def _relabel_for_delegate(module: GraphModule, node: Node) -> None:
+    """XNNPACK compiles for a tensor that fits both orders as contiguous, then reads its label."""
+    if getattr(module, str(ops.first(node).target)).backend_id != "XnnpackBackend":
+        return
+    for operand in _tensor_operands(node):
+        if shapes.is_contiguous(shapes.value(operand)):
+            _convert_operand(node, operand, _default(operand))
+    _convert_results(node, only_ambiguous=True)
+
+
+def _convert_results(node: Node, only_ambiguous: bool) -> None:
+    """Have `node` compute in the default order, and restore the order that its users expect."""
+    outs = [node.kwargs[name] for name in outgraph.out_names(node)]
+    single = shapes.is_tensor(node)
+    specs, fakes = outgraph.specs(node), outgraph.fakes(node)
+    # The pieces of a split hang off its list of `out` tensors.
+    containers = [node, *(out for out in ops.nodes_in(outs) if not shapes.is_tensor(out))]
+    for position, (spec, fake) in enumerate(zip(specs, fakes, strict=True)):
+        order = list(spec.dim_order)
+        if order == sorted(order) or (only_ambiguous and not shapes.is_contiguous(fake)):
+            continue
+        fakes[position] = outgraph.fake_like(fake, fake.shape, sorted(order))
+        outgraph.relabel(spec, sorted(order))
+        holders = [node] if single else _items(containers, position)
+        for holder in holders:
+            holder.meta["val"] = fakes[position]
+            users = list(holder.users)
+            restored = Inserter(max(holder, node).next, node).reorder(holder, order)
+            for user in users:
+                user.replace_input_with(holder, restored)
+    if not single:
+        for container in containers:
+            container.meta["val"] = fakes
+
+
+def _items(containers: list[Node], position: int) -> list[Node]:
+    return [
+        user
+        for container in containers
+        for user in container.users
+        if user.target is operator.getitem and user.args[1] == position
+    ]

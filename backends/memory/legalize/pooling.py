@@ -1,0 +1,72 @@
+"""Splits a max-pool whose indices nobody reads into slices of channels.
+
+The portable kernel always writes int64 indices, twice the size of its result. Slice by slice,
+only a part of them exists at once, and the result can take the place of input already pooled.
+The slices and their concatenation become placement.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.outgraph import Inserter, aten
+from unclone.fx_passes.core import ops, shapes
+
+_SLICES = 8
+# Below this, the extra instructions cost more of the file than the arena gains.
+_SMALLEST_INDICES = 16 * 1024
+
+
+def split_pools(module: GraphModule, alignment: int) -> None:
+    for node in list(module.graph.nodes):
+        if ops.kind(node) != "max_pool2d_with_indices":
+            continue
+        if any(user.users for user in node.users if user.args[1] == 1):
+            continue
+        source, (pooled, indices) = shapes.value(ops.first(node)), outgraph.fakes(node)
+        if not shapes.is_static(source) or indices.nbytes < _SMALLEST_INDICES:
+            continue
+        if outgraph.label(ops.first(node)) != list(range(source.dim())):
+            continue
+        dim = next((dim for dim in range(source.dim() - 2) if source.shape[dim] > 1), None)
+        if dim is None:
+            continue
+        count = source.shape[dim]
+        for width in range(-(-count // _SLICES), count):
+            if not any(tensor.nbytes // count * width % alignment for tensor in (source, pooled)):
+                _split(node, dim, width)
+                break
+
+
+def _split(node: Node, dim: int, width: int) -> None:
+    add, source = Inserter(node), ops.first(node)
+    count = shapes.value(source).shape[dim]
+    bounds = [(start, min(start + width, count)) for start in range(0, count, width)]
+
+    def narrowed(tensor: Tensor, start: int, end: int) -> Tensor:
+        shape = [*tensor.shape[:dim], end - start, *tensor.shape[dim + 1 :]]
+        return outgraph.fake_like(tensor, shape, range(tensor.dim()))
+
+    slices = [
+        add.call(aten.slice_copy.Tensor_out, [source, dim, *b], narrowed(shapes.value(source), *b))
+        for b in bounds
+    ]
+    pieces: list[Node] = []
+    # Last slice first: packed above the input, the result then grows down into what is freed.
+    for channels, bound in reversed(list(zip(slices, bounds, strict=True))):
+        results = [narrowed(tensor, *bound) for tensor in outgraph.fakes(node)]
+        specs = [outgraph.new_spec(result) for result in results]
+        outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
+        args = [channels, *node.args[1:]]
+        pieces.insert(
+            0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0)
+        )
+    whole = add.call(aten.cat.out, [pieces, dim], outgraph.fakes(node)[0])
+    allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
+    for user in list(node.users):
+        user.replace_all_uses_with(whole)
+        node.graph.erase_node(user)
+    for unused in (node, *allocs):
+        node.graph.erase_node(unused)

@@ -1,0 +1,1 @@
+"""Calling a `.pte` on the Python runtime."""

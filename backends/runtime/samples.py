@@ -1,0 +1,172 @@
+"""Inputs to try a program on, from its example inputs or else from its placeholders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sympy
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from unclone.fx_passes.core import programs
+
+
+@dataclass(frozen=True)
+class Variety:
+    """How far inputs may stray from the example. Nothing says which integers are valid."""
+
+    sizes: bool
+    integers: Literal["varied", "kept", "ones"]
+    floats: bool = True
+
+
+# To be tried in this order, until the original accepts every call.
+VARIETIES = (
+    Variety(sizes=True, integers="varied"),
+    Variety(sizes=True, integers="kept"),
+    Variety(sizes=False, integers="varied"),
+    Variety(sizes=False, integers="kept"),
+    Variety(sizes=False, integers="ones", floats=False),
+)
+
+
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """For each flat user input, its fake tensor or its constant value."""
+    given = programs.user_inputs(program)
+    return [getattr(spec.arg, "value", node.meta.get("val")) for node, spec in given.items()]
+
+
+def has_dynamic_inputs(program: ExportedProgram) -> bool:
+    shapes = (fake.shape for fake in user_inputs(program) if isinstance(fake, Tensor))
+    return any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+
+
+def clone_input(value: Any) -> Any:
+    """A copy of a tensor in the same layout; anything else as it is."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def sample_inputs(program: ExportedProgram, call: int, variety: Variety) -> list[Any]:
+    """Flat inputs for the given call. The first call gets the example inputs themselves."""
+    generator = torch.Generator().manual_seed(call)
+    described = user_inputs(program)
+    examples = _examples(program) or [None] * len(described)
+    sizes = _choose_sizes(program, described, examples, call if variety.sizes else 0)
+    inputs = []
+    for fake, example in zip(described, examples, strict=True):
+        if not isinstance(fake, Tensor):
+            inputs.append(_evaluate(fake, sizes) if example is None else example)
+            continue
+        shape = [_evaluate(size, sizes) for size in fake.shape]
+        if example is None:
+            value = _invent(shape, fake.dtype, call, variety, generator)
+        else:
+            value = _vary(_resize(example.detach(), shape), call, variety, generator)
+        strides = [_evaluate(stride, sizes) for stride in fake.stride()]
+        order = sorted(range(fake.dim()), key=lambda dim: -strides[dim])
+        inputs.append(torch.empty_permuted(shape, order, dtype=fake.dtype).copy_(value))
+    return inputs
+
+
+def _examples(program: ExportedProgram) -> list[Any] | None:
+    if not program.example_inputs:
+        return None
+    examples = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
+    for example in examples:
+        # Fake tensors and those on the meta device hold no values.
+        if isinstance(example, Tensor) and (example.is_meta or hasattr(example, "fake_mode")):
+            return None
+    return examples
+
+
+def _choose_sizes(
+    program: ExportedProgram, described: list[Any], examples: list[Any], call: int
+) -> dict[sympy.Symbol, int]:
+    """A value for each dynamic size: the example's, except in the second and third call."""
+    usual: dict[sympy.Symbol, int] = {}
+    symbols = set()
+    for fake, example in zip(described, examples, strict=True):
+        for dim, size in enumerate(fake.shape if isinstance(fake, Tensor) else [fake]):
+            if not isinstance(size, torch.SymInt):
+                continue
+            expression = size.node.expr
+            symbols |= expression.free_symbols
+            actual = example.shape[dim] if isinstance(example, Tensor) else size.node.hint
+            if isinstance(actual, int) and len(expression.free_symbols) == 1:
+                (symbol,) = expression.free_symbols
+                for root in sympy.solve(expression - actual, symbol):
+                    usual[symbol] = int(root)
+    chosen = {}
+    fixed = {fake.node.expr for fake in described if isinstance(fake, torch.SymInt)}
+    for symbol in symbols:
+        bounds = program.range_constraints.get(symbol)
+        least = max(int(bounds.lower), 1) if bounds else 2
+        size = usual.get(symbol, max(least, 2))
+        # Without an upper bound, ExecuTorch plans for the example's size.
+        most = int(bounds.upper) if bounds and bounds.upper.is_Integer else size
+        if call == 1 and symbol not in fixed:
+            size = min(most, size + 3)
+        elif call == 2 and symbol not in fixed:
+            size = min(size, least)
+        chosen[symbol] = min(size, most)
+    return chosen
+
+
+def _evaluate(size: Any, sizes: dict[sympy.Symbol, int]) -> Any:
+    return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else size
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def _resize(example: Tensor, shape: list[int]) -> Tensor:
+    if list(example.shape) == shape:
+        return example
+    if example.numel() == 0:
+        return torch.zeros(shape, dtype=example.dtype)
+    if example.dim() == 1 and _is_integer(example.dtype) and (example.diff() == 1).all():
+        return example[0] + torch.arange(shape[0])
+    for dim, size in enumerate(shape):
+        example = example.index_select(dim, torch.arange(size) % example.shape[dim])
+    return example
+
+
+def _vary(example: Tensor, call: int, variety: Variety, generator: torch.Generator) -> Tensor:
+    """Other values from the example's own range, since it may be a mask or an index."""
+    if call == 0 or example.numel() == 0:
+        return example
+    if example.is_floating_point() or example.is_complex():
+        if not variety.floats:
+            return example
+        noise = torch.rand(example.shape, generator=generator)
+        if not example.any():
+            return noise
+        return example.roll(call) * (1 - noise / 2)
+    if variety.integers != "varied":
+        return example
+    if example.dtype == torch.bool and example.numel() == 1:
+        return example ^ bool(call % 2)
+    if example.numel() == 1 or (
+        example.dim() == 1 and _is_integer(example.dtype) and (example.diff() == 1).all()
+    ):
+        # Most likely positions in a cache: move on to the next ones.
+        return example + call
+    return example.roll(call)
+
+
+def _invent(
+    shape: list[int], dtype: torch.dtype, call: int, variety: Variety, generator: torch.Generator
+) -> Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        # Every other call is positive, so that roots and logarithms have something to compare.
+        if call % 2 or not variety.floats:
+            return torch.rand(shape, generator=generator) + 0.1
+        return torch.randn(shape, generator=generator)
+    if variety.integers != "varied":
+        return torch.full(shape, variety.integers == "ones")
+    if len(shape) <= 1 and _is_integer(dtype):
+        return torch.arange(torch.Size(shape).numel()).reshape(shape) + call
+    return torch.randint(2, shape, generator=generator)

@@ -1,0 +1,179 @@
+"""Lowers and verifies. On a mismatch it finds the first wrong operator, and works around it."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from unclone.backends.lowered import Lowered
+from unclone.backends.lowering import donation, trial
+from unclone.backends.lowering.entry import lower
+from unclone.backends.lowering.keep_portable import nodes_by_method
+from unclone.backends.report import Verification
+from unclone.backends.verify import prefixes
+from unclone.backends.verify.verification import Mismatch, verify
+from unclone.fx_passes.core import origin
+from unclone.fx_passes.core.errors import DelegateFaultWarning, UncloneError
+
+_MOST_FAULTS = 8
+
+Programs = dict[str, ExportedProgram]
+
+
+class CannotVerify(UncloneError):
+    """The program lowers, but cannot be compared with the original here."""
+
+
+def lower_verified(
+    program: ExportedProgram | Mapping[str, ExportedProgram],
+    *,
+    module: nn.Module | None = None,
+    **options: Any,
+) -> Lowered:
+    """`lower` with these options, then `verify`.
+
+    An operator that XNNPACK gets wrong is kept portable, with a `DelegateFaultWarning`. Any other
+    difference raises `Mismatch`, which names the first operator that goes wrong.
+    """
+    programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
+    lowered = lower(programs, **options)
+    announce = options.get("progress") or (lambda _: None)
+    faults: list[str] = []
+    while True:
+        announce("Verifying on the runtime")
+        outcome = _outcome(lowered, programs, module)
+        if isinstance(outcome, Verification):
+            break
+        if module is not None and isinstance(_outcome(lowered, programs), Verification):
+            raise Mismatch(
+                f"{outcome} It does match the exported program, so torch.export did not capture "
+                "all that the module does. Keep state in registered buffers, not in Python "
+                "attributes."
+            ) from outcome
+        search = _Bisection(programs, outcome.method, options, announce)
+        name, culprit = search.first_wrong()
+        if len(faults) == _MOST_FAULTS or not search.is_cured_by_sparing(name):
+            raise Mismatch(
+                f"{outcome} The first operator that goes wrong is {origin.describe(culprit)}. "
+                f"{_remedy(options)}"
+            ) from outcome
+        faults.append(
+            f"XNNPACK gets {origin.describe(culprit)} wrong, so it runs on a portable kernel. "
+            f"To skip this search, pass --keep-portable {name} or keep_portable=[{name!r}]."
+        )
+        options = _sparing(options, name)
+        lowered = _lower_quietly(programs, options)
+    for fault in faults:
+        warnings.warn(fault, DelegateFaultWarning, stacklevel=2)
+    return replace(lowered, verification=outcome)
+
+
+def _remedy(options: dict[str, Any]) -> str:
+    if options.get("exact"):
+        return "Write it with other operators, and please report this as a bug."
+    return "Try --exact or exact=True, or write it with other operators."
+
+
+def _sparing(options: dict[str, Any], name: str) -> dict[str, Any]:
+    given = options.get("keep_portable", ())
+    return {**options, "keep_portable": [*([given] if isinstance(given, str) else given), name]}
+
+
+def _lower_quietly(programs: Programs, options: dict[str, Any]) -> Lowered:
+    """The first lowering has given the warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return lower(programs, **options)
+
+
+def _outcome(
+    lowered: Lowered, programs: Programs, module: nn.Module | None = None
+) -> Verification | Mismatch:
+    with tempfile.TemporaryDirectory() as folder:
+        data_path = trial.write_data(lowered.manager, folder)
+        try:
+            return verify(lowered, programs, module=module, data_path=data_path)
+        except Mismatch as mismatch:
+            return mismatch
+        except UncloneError as error:
+            raise CannotVerify(str(error)) from error
+
+
+class _Bisection:
+    """Bisects over the prefixes of the method that went wrong."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        method: str | None,
+        options: dict[str, Any],
+        announce: Callable[[str], None],
+    ) -> None:
+        self._programs, self._announce = programs, announce
+        self._options = {**options, "strict_donation": False, "progress": None}
+        self._method = method or next(iter(programs))
+        self._is_only_method = len(programs) == 1
+        self._shortest = programs
+
+    def first_wrong(self) -> tuple[str, Node]:
+        """The operator, and its name as `keep_portable` takes it."""
+        if len(self._programs) > 1:
+            self._choose_method()
+        program = self._programs[self._method]
+        cuts = prefixes.cuts(program)
+        if not cuts:
+            raise Mismatch(f"{self._method} does not match the original, and has no operator.")
+
+        def is_wrong(cut: tuple[Node, Node]) -> bool:
+            self._announce(f"Looking for the fault: up to {origin.describe(cut[0])}")
+            shortened = {**self._programs, self._method: prefixes.prefix(program, cut[1])}
+            if wrong := self._verdict(shortened, self._options) is False:
+                self._shortest = shortened
+            return wrong
+
+        # The whole program is known to be wrong.
+        culprit = cuts[bisect.bisect_left(cuts[:-1], True, key=is_wrong)][0]
+        name = origin.of(culprit).node
+        return name if self._is_only_method else f"{self._method}.{name}", culprit
+
+    def _choose_method(self) -> None:
+        """One that is wrong alone, if any: the mismatch may have come through shared state."""
+        for method in sorted(self._programs, key=lambda name: name != self._method):
+            alone = {method: self._programs[method]}
+            if self._verdict(alone, self._options) is False:
+                self._method, self._programs, self._shortest = method, alone, alone
+                return
+
+    def is_cured_by_sparing(self, name: str) -> bool:
+        return self._verdict(self._shortest, _sparing(self._options, name)) is True
+
+    def _verdict(self, programs: Programs, options: dict[str, Any]) -> bool | None:
+        """Whether these programs come out right, or None if that cannot be told."""
+        options = {
+            **options,
+            "donate": _known(programs, options.get("donate", ()), donation.resolve),
+            "keep_portable": _known(programs, options.get("keep_portable", ()), nodes_by_method),
+        }
+        try:
+            return isinstance(_outcome(_lower_quietly(programs, options), programs), Verification)
+        except UncloneError:
+            return None
+
+
+def _known(programs: Programs, names: Any, resolve: Callable[[Programs, Any], Any]) -> list[Any]:
+    """The names that still stand for something in these shortened programs."""
+    known = []
+    for name in [names] if isinstance(names, (str, int)) else names:
+        with contextlib.suppress(UncloneError):
+            resolve(programs, [name])
+            known.append(name)
+    return known

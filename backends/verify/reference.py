@@ -1,0 +1,163 @@
+"""Runs the original, a module or a program as exported, on a private copy of its state."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import all_nodes
+
+QUANTIZED_NAMESPACES = frozenset({"quantized_decomposed", "torchao"})
+
+_STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+# Operators whose rounding differs from one kernel library to the next.
+_INEXACT = frozenset(
+    """addmm baddbmm batch_norm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    convolution cos cumsum einsum exp gelu group_norm layer_norm linear log log_softmax matmul
+    mean mm mv native_group_norm native_layer_norm pow rms_norm rsqrt scaled_dot_product_attention
+    sigmoid silu sin softmax _softmax sqrt sum tanh var""".split()
+)
+# What a plain float32 loop loses over a few thousand terms, as if spread over the terms.
+_ACCUMULATION_NOISE = 2.0**-18
+# Enough to move a fair share of 8-bit values by one step.
+_QUANTIZATION_NOISE = 2.0**-7
+
+
+def _writes(node: fx.Node) -> bool:
+    schema = compat.schema_of(node.target)
+    return schema is not None and schema.is_mutable
+
+
+def _written_parameters(program: ExportedProgram) -> set[str]:
+    """The parameters that a call may change. All others can be shared with the caller."""
+    signature = program.graph_signature
+    bodies_write = any(
+        _writes(n) for n in all_nodes(program.graph_module) if n.graph is not program.graph
+    )
+    written: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        schema = compat.schema_of(node.target)
+        if schema is None:
+            if bodies_write or (node in written and node.target is operator.getitem):
+                written.update(node.all_input_nodes)
+            continue
+        for position, formal in enumerate(schema.arguments):
+            if formal.alias_info is not None and (formal.alias_info.is_write or node in written):
+                given = position < len(node.args)
+                actual = node.args[position] if given else node.kwargs.get(formal.name)
+                fx.node.map_arg(actual, written.add)
+    names = signature.inputs_to_parameters
+    return {names[n.name] for n in written if n.name in names} | {
+        str(spec.target) for spec in signature.output_specs if spec.kind in _STATE_MUTATIONS
+    }
+
+
+class _Rounder(fx.Interpreter):
+    """Disturbs the operand of each inexact operator by about its rounding error."""
+
+    def __init__(self, module: fx.GraphModule, generator: torch.Generator) -> None:
+        super().__init__(module)
+        self._generator = generator
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(target, "__name__", "").split(".")[0]
+        quantizes = name.startswith("quantize_")
+        first = args[0] if args else None
+        if (
+            (quantizes or name in _INEXACT)
+            and isinstance(first, Tensor)
+            and first.is_floating_point()
+        ):
+            rounding = max(2 * torch.finfo(first.dtype).eps, _ACCUMULATION_NOISE)
+            size = _QUANTIZATION_NOISE if quantizes else rounding
+            noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
+            args = (torch.empty_like(first).copy_(first * (1 + size * noise)), *args[1:])
+        return super().call_function(target, args, kwargs)
+
+
+class ProgramReference:
+    """Exported programs as methods of one object: state of the same name is shared.
+
+    With `noise_seed`, results vary as they would under another kernel library's rounding.
+    """
+
+    def __init__(self, programs: dict[str, ExportedProgram], noise_seed: int | None = None) -> None:
+        self._programs = programs
+        self._noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
+        written = set().union(*map(_written_parameters, programs.values()))
+        copies: dict[int, Any] = {}
+        shared: dict[tuple[str, Any, Any], Tensor] = {}
+        self._state: dict[str, dict[str, Any]] = {}
+        for method, program in programs.items():
+            state = self._state[method] = {**program.constants, **program.state_dict}
+            parameters = set(program.graph_signature.parameters)
+            for name, value in state.items():
+                if not isinstance(value, Tensor) or (name in parameters and name not in written):
+                    continue
+                if id(value) not in copies:
+                    copies[id(value)] = copy.deepcopy(value.detach(), copies)
+                state[name] = copies[id(value)]
+                if name in written or name in program.graph_signature.buffers:
+                    first = shared.setdefault((name, value.shape, value.dtype), state[name])
+                    if first is not state[name] and torch.equal(first, value):
+                        state[name] = first
+
+    def __call__(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        """Run on flat inputs, mutating them as the program does, and return flat outputs."""
+        program, state = self._programs[method], self._state[method]
+        given = iter(inputs)
+        values: dict[str | int, Any] = {}
+        for spec in program.graph_signature.input_specs:
+            if spec.kind == InputKind.USER_INPUT:
+                values[spec.arg.name or len(values)] = next(given)
+            elif spec.kind == InputKind.TOKEN:
+                values[spec.arg.name] = torch.empty(0)
+            else:
+                values[spec.arg.name] = state[str(spec.target)]
+        run = program.graph_module
+        if self._noise is not None:
+            run = _Rounder(program.graph_module, self._noise).run
+        with torch.no_grad():
+            # Write-backs are simultaneous, so every result is copied before the first lands.
+            results = pytree.tree_map_only(Tensor, Tensor.clone, run(*values.values()))
+            outputs = []
+            for output, result in zip(program.graph_signature.output_specs, results, strict=True):
+                if output.kind in _STATE_MUTATIONS:
+                    state[str(output.target)].copy_(result)
+                elif output.kind == OutputKind.USER_INPUT_MUTATION:
+                    values[str(output.target)].copy_(result)
+                elif output.kind != OutputKind.TOKEN:
+                    outputs.append(result)
+        return outputs
+
+
+class ModuleReference:
+    """A copy of `module` that shares its read-only parameters, called as `program` is."""
+
+    def __init__(self, module: nn.Module, program: ExportedProgram) -> None:
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        shared = {id(parameter): parameter for parameter in parameters.values()}
+        for name in _written_parameters(program) & parameters.keys():
+            shared.pop(id(parameters[name]), None)
+        try:
+            self._module = copy.deepcopy(module, shared)
+        except Exception as error:
+            raise UncloneError(f"The module cannot be copied: {error}") from error
+        self._in_spec = program.call_spec.in_spec
+
+    def __call__(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(inputs, self._in_spec)
+        with torch.no_grad():
+            outputs = pytree.tree_leaves(self._module(*args, **kwargs))
+            return pytree.tree_map_only(Tensor, Tensor.clone, outputs)

@@ -1,0 +1,188 @@
+"""Gives cheap operators the equal forms that XNNPACK takes, so that they split no delegate."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch.fx import Node
+
+from unclone.backends.xnnpack import fusions, linears
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule, until_stable
+from unclone.fx_passes.core.values import is_plain
+from unclone.fx_passes.passes import CopyPass
+from unclone.fx_passes.rules.chains import merge_chains
+from unclone.fx_passes.rules.constants import folding
+from unclone.fx_passes.rules.traceable import split_into_slices
+
+_REASON = "this form can stay inside a delegate"
+_WITH_TENSOR = {
+    "add": aten.add.Tensor,
+    "sub": aten.sub.Tensor,
+    "mul": aten.mul.Tensor,
+    "div": aten.div.Tensor,
+}
+
+
+def _is_float32(node: Node) -> bool:
+    # In float16, a scalar would be rounded where PyTorch does not round it.
+    tensors = (node, ops.first(node))
+    return all(shapes.is_tensor(n) and shapes.value(n).dtype == torch.float32 for n in tensors)
+
+
+def _arithmetic(build: Builder, node: Node) -> Node | None:
+    args, kind, operand = ops.arguments(node), ops.kind(node), ops.first(node)
+    if kind == "reciprocal":
+        return build(aten.div.Tensor, build.full([], 1.0, torch.float32), operand)
+    number = args.get("other", args.get("exponent"))
+    if not isinstance(number, (int, float)) or args.get("alpha", 1) != 1 or "rounding_mode" in args:
+        return None
+    if kind == "pow":
+        if number not in (2, 3) or (number == 2 and isinstance(number, int)):
+            return None
+        square = build(aten.mul.Tensor, operand, operand)
+        return square if number == 2 else build(aten.mul.Tensor, square, operand)
+    constant = build.full([], number, torch.float32)
+    if kind == "rsub":
+        return build(aten.sub.Tensor, constant, operand)
+    return build(_WITH_TENSOR[kind], operand, constant)
+
+
+@rule(Dialect.EDGE, exact=True)
+def scalars_to_tensors(rewriter: Rewriter) -> None:
+    for node in rewriter.calls(*_WITH_TENSOR, "rsub", "pow", "reciprocal"):
+        if ops.is_edge(node) and shapes.is_tensor(node.args[0]) and _is_float32(node):
+            if new := _arithmetic(rewriter.before(node), node):
+                rewriter.replace(node, new, "rewritten", _REASON)
+
+
+@rule(Dialect.EDGE, exact=True)
+def parts_to_slices(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("select", "split_with_sizes"):
+        source, args = ops.first(node), ops.arguments(node)
+        tensor = shapes.value(source)
+        usable = shapes.is_static(tensor) and shapes.is_contiguous(tensor) and tensor.numel()
+        if not usable or tensor.dtype not in (torch.float32, torch.float16):
+            continue
+        if ops.nodes_in(node.args[1:]) or not rewriter.stays_valid(source, node):
+            continue
+        dim = args["dim"] % tensor.dim()
+        if ops.kind(node) == "select":
+            build, start = rewriter.before(node), args["index"] % tensor.shape[dim]
+            part = build(aten.slice.Tensor, source, dim, start, start + 1)
+            rewriter.replace(node, build.view(part, shapes.value(node).shape), "rewritten", _REASON)
+        else:
+            split_into_slices(rewriter, node, _REASON)
+
+
+@rule(Dialect.EDGE, exact=False)
+def row_means_to_pooling(rewriter: Rewriter) -> None:
+    """XNNPACK averages only whole images, so each row becomes one. RMS norms need this."""
+    for node in rewriter.calls("mean"):
+        source, args = ops.first(node), ops.arguments(node)
+        tensor, sizes = shapes.value(source), shapes.view_sizes(shapes.value(node).shape)
+        if not _is_float32(node) or not shapes.is_contiguous(tensor) or sizes is None:
+            continue
+        if args.get("dim") not in ([-1], [tensor.dim() - 1]) or tensor.dim() == 0:
+            continue
+        if not isinstance(tensor.shape[-1], int) or shapes.equal(tensor.numel(), 0):
+            continue
+        build = rewriter.before(node)
+        images = build(aten.reshape.default, source, [-1, 1, 1, tensor.shape[-1]])
+        means = build(aten.mean.dim, images, [2, 3], True)
+        rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", _REASON)
+
+
+@rule(Dialect.EDGE, exact=False, in_bodies=False)
+def products_to_batches(rewriter: Rewriter) -> None:
+    """XNNPACK multiplies two run-time matrices only as a batch, and repacks the right one."""
+    for node in rewriter.calls("mm"):
+        operands = ops.nodes_in(node.args)
+        left, right = tensors = [shapes.value(operand) for operand in operands]
+        # Weights and quantized operands belong to patterns that XNNPACK takes as they are.
+        if linears.is_part_of_linear(node) or any(_is_weight_like(rewriter, n) for n in operands):
+            continue
+        if not _is_float32(node) or not all(map(shapes.is_static, tensors)):
+            continue
+        if all(map(shapes.is_contiguous, tensors)) and 0 < right.numel() <= left.numel():
+            build = rewriter.before(node)
+            product = build(aten.bmm.default, *(build.with_rank(n, 3) for n in operands))
+            matrix = build.view(product, shapes.value(node).shape)
+            rewriter.replace(node, matrix, "rewritten", _REASON)
+
+
+def _is_weight_like(rewriter: Rewriter, node: Node) -> bool:
+    while ops.kind(node) in ("view", "permute"):
+        node = ops.first(node)
+    return node in rewriter.known or "dequantize" in ops.kind(node)
+
+
+@rule(Dialect.EDGE, exact=True)
+def pack_convolution_weights(rewriter: Rewriter) -> None:
+    """XNNPACK refuses channels-last weights, though it reorders them itself."""
+    for node in rewriter.calls("convolution"):
+        image, weight, *rest = node.args
+        assert isinstance(weight, Node)
+        if shapes.is_contiguous(shapes.value(weight)) or weight not in rewriter.known:
+            continue
+        packed = rewriter.clone(weight, node, order=list(range(shapes.value(weight).dim())))
+        result = rewriter.before(node)(node.target, image, packed, *rest)
+        if not shapes.same_layout(shapes.value(result), shapes.value(node)):
+            result = rewriter.clone(result, node)
+        rewriter.replace(node, result, "rewritten", _REASON)
+
+
+@rule(Dialect.EDGE, exact=True)
+def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
+    """The backend would reorder NHWC data for a linear after its dynamic quantization, and fail.
+
+    A view has it do so before.
+    """
+    quantized = {n: fusions.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
+    if not any(quantized.values()):
+        return
+    nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
+    for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
+        assert source is not None
+        readers = sorted(
+            n for n in source.users if "quantize" in ops.kind(n) or "qparams" in ops.kind(n)
+        )
+        tensor, build = shapes.value(source), rewriter.before(readers[0])
+        if sizes := shapes.view_sizes(tensor.shape):
+            restored = build(aten.reshape.default, source, sizes)
+        else:
+            restored = rewriter.clone(source, readers[0], list(range(tensor.dim())))
+        for reader in readers:
+            reader.replace_input_with(source, restored)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def pack_stored_views(rewriter: Rewriter) -> None:
+    """Give a weight that is part of a larger tensor storage of its own."""
+    if compat.XNNPACK_STORES_VIEWS:
+        return
+    for table in (rewriter.program.state_dict, rewriter.program.constants):
+        for name, tensor in table.items():
+            if is_plain(tensor) and tensor.nbytes != tensor.untyped_storage().nbytes():
+                table[name] = copy.copy(tensor)
+                table[name].data = tensor.detach().clone()
+
+
+class JoinPartitions(CopyPass):
+    """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
+
+    rules = (
+        scalars_to_tensors,
+        parts_to_slices,
+        row_means_to_pooling,
+        products_to_batches,
+        pack_convolution_weights,
+        until_stable([merge_chains]),
+        # The other folds have used up the budget; scalars need none.
+        folding(growth=0),
+        restore_nchw_before_quantizing,
+        pack_stored_views,
+    )

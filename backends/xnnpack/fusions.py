@@ -1,0 +1,159 @@
+"""Neighbours that XNNPACK's backend gets wrong together, though it gets each right alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Iterator
+
+from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_q_dq
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from unclone.fx_passes.core import compat, ops, shapes
+
+FUSED_ACTIVATIONS = ("relu", "hardtanh")
+# Inside a delegate, these get their operands as NCHW. A softmax is delegated only if it does.
+_RESTORE_NCHW = ("view", "unsqueeze", "squeeze", "linear", "_softmax")
+# These leave their operands' order as it is. Any other operator may turn it into NHWC.
+_KEEP_ORDER = ops.ELEMENTWISE | {"cat", "slice", "permute", "constant_pad_nd", "clone"}
+
+
+def bad_pairs(ep: ExportedProgram, delegated: Collection[Node]) -> Iterator[tuple[Node, Node, str]]:
+    """Operators that must not share a delegate call, and why."""
+    for node in ep.graph.nodes:
+        if node.op == "placeholder" and node.name not in ep.graph_signature.user_inputs:
+            uses = [(user, _role(node, user)) for user in node.users if user in delegated]
+            for (one, role), (other, other_role) in itertools.combinations(uses, 2):
+                if role != other_role:
+                    yield one, other, "XNNPACK's backend stores a weight in one form for all uses"
+        elif node.op == "call_function" and node in delegated:
+            for other, reason in _bad_company(node):
+                if other in delegated and other.op == "call_function":
+                    yield other, node, reason
+
+
+def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
+    kind = ops.kind(node)
+    if kind in FUSED_ACTIVATIONS and ops.kind(ops.first(node)) in FUSED_ACTIVATIONS:
+        yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
+    elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend would quantize its input again"
+    elif kind == "constant_pad_nd" and _is_dequantized_for_real(ops.first(node)):
+        if not any("quantize" in ops.kind(user) for user in node.users):
+            yield ops.first(node), "XNNPACK's backend would quantize only its result"
+    elif "batch_norm" in kind and _is_normed(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
+    elif "::dequantize_per_tensor" in kind and _loses_channels_last(node):
+        yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
+    elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
+    elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
+        source = dynamically_quantized_source(node)
+        if source:
+            others = [n for n in source.users if not _belongs_to(n, node)]
+            for other in (source, *others):
+                yield other, "this XNNPACK backend would reorder the data of its neighbours too"
+
+
+def _is_dequantized_for_real(node: Node) -> bool:
+    """Not as a part of its reader, which then computes in integers."""
+    return "dequantize" in ops.kind(node) and not is_tagged_as_implicit_q_dq(node)
+
+
+def _is_normed(node: Node) -> bool:
+    return ops.kind(node) == "getitem" and "batch_norm" in ops.kind(ops.first(node))
+
+
+def _loses_channels_last(dequantize: Node) -> bool:
+    """After a quantize that may read the delegate's input. Only a convolution recovers from it."""
+    quantize = ops.first(dequantize)
+    if "::quantize" not in ops.kind(quantize) or is_tagged_as_implicit_q_dq(quantize):
+        return False
+    only_convolved = all(ops.kind(user) == "convolution" for user in dequantize.users)
+    return not only_convolved and not shapes.is_contiguous(shapes.value(ops.first(quantize)))
+
+
+def _is_float_conv1d(node: Node) -> bool:
+    """A batch norm of anything but images becomes one too."""
+    if ops.kind(node) == "convolution":
+        is_float = "dequantize" not in ops.kind(ops.arguments(node)["weight"])
+    else:
+        is_float = "batch_norm" in ops.kind(node)
+    return is_float and shapes.value(ops.first(node)).dim() < 4
+
+
+def _folds_a_norm(source: Node) -> bool:
+    """Whether a batch norm after `source` is folded into it correctly, or not at all."""
+    if ops.kind(source) == "convolution":
+        args = ops.arguments(source)
+        return not (args["transposed"] and args["groups"] > 1)
+    return ops.kind(source) != "linear" or shapes.value(source).dim() == 2
+
+
+def dynamically_quantized_source(node: Node) -> Node | None:
+    """The float tensor that `node` gets through a quantization chosen at run time."""
+    dequantize = ops.first(node)
+    if "dequantize" not in ops.kind(dequantize) or "::quantize" not in ops.kind(
+        ops.first(dequantize)
+    ):
+        return None
+    quantize = ops.first(dequantize)
+    is_dynamic = any(ops.kind(operand) == "getitem" for operand in quantize.all_input_nodes[1:])
+    return ops.first(quantize) if is_dynamic else None
+
+
+def _belongs_to(reader: Node, convolution: Node) -> bool:
+    quantize = ops.first(ops.first(convolution))
+    return reader is quantize or any(reader in n.all_input_nodes for n in quantize.all_input_nodes)
+
+
+def _role(constant: Node, user: Node) -> Hashable:
+    """The form in which the backend stores `constant` for `user`; `user` if it is its own."""
+    operand = constant
+    if "dequantize" in ops.kind(user) and ops.first(user) is constant:
+        operand, user = user, next(iter(user.users))
+    kind = ops.kind(user)
+    if "quantize" in kind:
+        return user if ops.first(user) is constant else "scale"
+    is_normed = any("batch_norm" in ops.kind(n) for n in (user, *user.users))
+    if is_normed and not compat.XNNPACK_FOLDS_SHARED_NORMS:
+        return user
+    if kind not in ("convolution", "linear") or ops.first(user) is operand:
+        return "plain"
+    args = ops.arguments(user)
+    if operand is args["bias"]:
+        # A quantized bias is scaled for one input.
+        return (
+            user
+            if "dequantize" in ops.kind(args["weight"]) and not dynamically_quantized_source(user)
+            else kind
+        )
+    if kind == "linear":
+        return "plain"
+    # For a 1-D convolution, the backend reshapes the weight where it lies.
+    return (args["transposed"], args["groups"]) if shapes.value(user).dim() == 4 else user
+
+
+def _is_image(node: Node) -> bool:
+    return shapes.is_tensor(node) and node.op != "get_attr" and shapes.value(node).dim() == 4
+
+
+def softmaxes_over_nhwc(graph: Graph, delegated: Collection[Node]) -> set[Node]:
+    """XNNPACK's softmax runs over the innermost dimension as it lies, here the channels."""
+    nhwc = may_be_nhwc(graph, delegated)
+    softmaxes = (node for node in delegated if ops.kind(node) == "_softmax")
+    return {node for node in softmaxes if ops.first(node) in nhwc}
+
+
+def may_be_nhwc(graph: Graph, delegated: Collection[Node]) -> set[Node]:
+    """The backend keeps images as NHWC for as long as it can."""
+    found: set[Node] = set()
+    for node in filter(_is_image, graph.nodes):
+        kind = ops.kind(node)
+        follows = not found.isdisjoint(node.all_input_nodes)
+        inside = node in delegated or (kind == "getitem" and ops.first(node) in delegated)
+        turns = inside and node.op == "call_function" and kind not in _RESTORE_NCHW
+        turns = turns and (follows or kind not in _KEEP_ORDER)
+        if turns or not shapes.is_contiguous(shapes.value(node)):
+            found.add(node)
+    return found

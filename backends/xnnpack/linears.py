@@ -1,0 +1,20 @@
+"""XNNPACK's backend rebuilds a decomposed `linear` from its labels, whatever it computes."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from unclone.fx_passes.core import labels, ops, origin
+
+SOURCES = (torch.nn.Linear, torch.nn.functional.linear)
+
+
+def is_part_of_linear(node: Node) -> bool:
+    return labels.label(node, SOURCES) is not None
+
+
+def unlabel_what_it_would_spoil(graph: Graph) -> None:
+    """A linear that a guard has turned down, and a `bmm`, whose bias the backend would drop."""
+    spoilt = [node for node in graph.nodes if ops.kind(node) == "bmm" or origin.guard_of(node)]
+    labels.unlabel(graph, spoilt, SOURCES)

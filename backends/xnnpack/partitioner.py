@@ -1,0 +1,171 @@
+"""An XNNPACK partitioner that leaves to the planner what is free there."""
+
+from __future__ import annotations
+
+import copy
+import graphlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import Partition
+
+from unclone.backends.xnnpack import fusions, linears
+from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
+from unclone.backends.xnnpack.faults import why_wrong
+from unclone.backends.xnnpack.stages import assign_stages
+from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
+from unclone.fx_passes.core.regions import Region
+
+# Operators that decompose into ones that XNNPACK wants to see whole.
+_COMPOSITES = (
+    "lstm",
+    "gru",
+    "rnn",
+    "max_pool1d",
+    "celu",
+    "selu",
+    "upsample",
+    "_native_multi",
+    "_transformer",
+)
+
+
+class CopyAwarePartitioner(XnnpackPartitioner):
+    """`XnnpackPartitioner` with our clone configs. It takes the same arguments.
+
+    A returned clone becomes a copy node. Views at a delegate's edge stay outside, where they cost
+    nothing. A read of state is not fused with what follows the state's update. State is never
+    packed as a weight. What XNNPACK would get wrong stays outside, or goes into another call.
+    So do the nodes of the exported program that `keep_portable` names.
+    """
+
+    def __init__(
+        self, configs: list[Any] | None = None, *, keep_portable: Iterable[str] = (), **kwargs: Any
+    ) -> None:
+        isolates = not kwargs.get("per_op_mode", False)
+        super().__init__(configs or PARTITIONER_CONFIGS, isolates_clones=isolates, **kwargs)
+        self.keep_portable = frozenset(keep_portable)
+
+    def ops_to_not_decompose(
+        self, ep: ExportedProgram
+    ) -> tuple[list[compat.OpOverload], Callable[[Node], bool] | None]:
+        preserved, stock_takes = super().ops_to_not_decompose(ep)
+        state = set(programs.updated_buffers(ep))
+
+        def takes(node: Node) -> bool:
+            # Control-flow bodies are not partitioned.
+            return node.graph is ep.graph and stock_takes(node) and self._allows(node, state)
+
+        nodes = [
+            n for module in programs.graph_modules(ep.graph_module) for n in module.graph.nodes
+        ]
+        present = [node for node in nodes if node.target in preserved]
+        may_add_more = any(ops.is_foreign(n) or ops.kind(n).startswith(_COMPOSITES) for n in nodes)
+        if may_add_more or not all(map(takes, present)):
+            return preserved, takes
+        # With nothing to ask node by node, ExecuTorch traces the program once less.
+        return list(dict.fromkeys(node.target for node in present)), None
+
+    def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
+        state, returned = set(programs.updated_buffers(ep)), _returned(ep)
+        linears.unlabel_what_it_would_spoil(ep.graph)
+
+        def allows(node: Node) -> bool:
+            if ops.kind(node) == "clone" and node not in returned:
+                return False
+            return node not in state and self._allows(node, state)
+
+        guarded = copy.copy(self)
+        guarded.target_partitioner_configs = {
+            target: _GuardedConfig(config, allows)
+            for target, config in self.target_partitioner_configs.items()
+        }
+        groups = XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
+        wrong = fusions.softmaxes_over_nhwc(ep.graph, {node for group in groups for node in group})
+        for node in wrong:
+            origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
+        return [group for group in groups if wrong.isdisjoint(group)]
+
+    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        if self.per_op_mode:
+            return super().generate_partitions(ep)
+        groups = self.get_matched_nodes_from_configs(ep)
+        apart = []
+        for one, other, reason in fusions.bad_pairs(ep, {n for group in groups for n in group}):
+            origin.note_guard(other, f"{reason}, so it goes into another delegate call")
+            apart.append((one, other))
+        try:
+            stages = assign_stages(ep, groups, apart)
+        except graphlib.CycleError:
+            return self.generate_per_op_partitions(ep) if apart else super().generate_partitions(ep)
+        loose = {group[0] for group in groups if len(group) == 1}
+        trimmed = [_trim(stage, loose) for stage in stages]
+        return [Partition(id=i, nodes=nodes) for i, nodes in enumerate(filter(None, trimmed))]
+
+    def _allows(self, node: Node, state: set[Node]) -> bool:
+        if node.op != "call_function":
+            return True
+        asked = origin.of(node).node in self.keep_portable
+        if reason := "it is named in `keep_portable`" if asked else why_wrong(node, state):
+            origin.note_guard(node, f"{reason}, so it stays outside the delegate as it is written")
+        return not reason
+
+
+class _GuardedConfig:
+    """Turns a node down before its config has tagged the quantization around it as fused."""
+
+    def __init__(self, config: Any, allows: Callable[[Node], bool]) -> None:
+        self._config, self._allows = config, allows
+
+    def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
+        if not self._config.check_constraints(node, ep) or not self._allows(node):
+            return False
+        members = self._config.get_node_and_deps(node, ep)
+        refused = [member for member in members if not self._allows(member)]
+        # An operator can do without its activation, unless a quantize follows that.
+        is_quantized = any("quantize" in ops.kind(member) for member in members)
+        return not refused or not (is_quantized or any(map(_is_essential, refused)))
+
+    def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
+        return list(filter(self._allows, self._config.get_partition(node, ep)))
+
+
+def _is_essential(member: Node) -> bool:
+    return ops.kind(member) not in fusions.FUSED_ACTIVATIONS
+
+
+def _returned(ep: ExportedProgram) -> set[Node]:
+    """The values that reach the user. The planner may still find that other clones can go."""
+    return {alias.root(node) for node in programs.user_outputs(ep) if isinstance(node, Node)}
+
+
+def _is_free_outside(node: Node) -> bool:
+    source = shapes.value(ops.first(node))
+    if not shapes.is_contiguous(source):
+        return False
+    if ops.kind(node) != "slice":
+        return True
+    region = Region.whole(source.shape).through(node)
+    return region is not None and region.is_contiguous()
+
+
+def _trim(nodes: list[Node], loose: set[Node]) -> list[Node]:
+    """Drop the views and slices that a delegate would copy on their way in or out."""
+    members = dict.fromkeys(nodes)
+    movable = [n for n in nodes if n in loose and ops.kind(n) in ("view", "unsqueeze", "slice")]
+    if len(movable) == len(nodes) and all(
+        shapes.is_contiguous(shapes.value(ops.first(n))) for n in nodes
+    ):
+        return []
+    movable = list(filter(_is_free_outside, movable))
+    for node in movable:
+        if ops.first(node) not in members:
+            del members[node]
+    for node in reversed(movable):
+        leaves = members.keys().isdisjoint(node.users)
+        if node in members and leaves and ops.kind(node) != "slice":
+            del members[node]
+    return list(members)

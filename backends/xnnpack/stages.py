@@ -1,0 +1,131 @@
+"""Groups delegable operators into as few delegate calls as their dependencies allow."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from unclone.fx_passes.core import alias, ops, programs, shapes
+
+# While a delegate loads, all its weights are in memory twice: as stored, and packed.
+_LARGE_WEIGHT = 32 << 20
+# Below this, copying the new state costs less than another delegate call.
+_LARGE_STATE = 8 << 10
+
+
+def assign_stages(
+    program: ExportedProgram, groups: list[list[Node]], apart: Iterable[tuple[Node, Node]]
+) -> list[list[Node]]:
+    """The nodes of each delegate call, in order.
+
+    A group's nodes stay together, and the pairs in `apart` do not. A group joins the earliest call
+    that it can, and moves to a later one if fewer bytes then have to wait in between.
+    """
+    graph = program.graph
+    leader = {node: group[0] for group in groups for node in group}
+    for node in graph.nodes:
+        if ops.kind(node) == "getitem" and ops.first(node) in leader:
+            leader.setdefault(node, leader[ops.first(node)])
+    members: dict[Node, list[Node]] = defaultdict(list)
+    needs: dict[Node, dict[Node, None]] = defaultdict(dict)
+    feeds: dict[Node, dict[Node, None]] = defaultdict(dict)
+
+    def link(earlier: Node, later: Node) -> None:
+        earlier, later = leader.get(earlier, earlier), leader.get(later, later)
+        if earlier is not later:
+            needs[later][earlier] = feeds[earlier][later] = None
+
+    for node in graph.nodes:
+        members[leader.get(node, node)].append(node)
+        for operand in node.all_input_nodes:
+            if operand.op != "placeholder":
+                link(operand, node)
+    # A read that comes first cannot depend on the update, so only the others need a search.
+    for reader, update in sorted(
+        alias.reads_before_updates(graph), key=lambda pair: pair[0] > pair[1]
+    ):
+        units = leader.get(update, update), leader.get(reader, reader)
+        if reader < update or not _reaches(feeds, *units):
+            link(reader, update)
+
+    barriers = set()
+    for pair in [*apart, *_around_large_updates(program, leader)]:
+        earlier, later = (leader.get(node, node) for node in sorted(pair))
+        if earlier is not later:
+            if _reaches(feeds, later, earlier):
+                earlier, later = later, earlier
+            link(earlier, later)
+            barriers.add((earlier, later))
+    openers = {group[0] for group in groups if _needs_a_new_call(group)}
+
+    def gap(earlier: Node, later: Node) -> int:
+        """1 if `later` must be in a later call than `earlier`."""
+        is_cut = earlier not in leader or later in openers or (earlier, later) in barriers
+        return int(later in leader and is_cut)
+
+    # A portable operator's stage is that of the last call before it.
+    order = list(graphlib.TopologicalSorter({unit: needs[unit] for unit in members}).static_order())
+    stage: dict[Node, int] = {}
+    for unit in order:
+        earliest = 0 if unit in leader else -1
+        stage[unit] = max([earliest, *(stage[other] + gap(other, unit) for other in needs[unit])])
+    for unit in reversed(order):
+        if unit in leader and _shrinks_by_waiting(members[unit]):
+            users = [other for other in feeds[unit] if other.op != "output"]
+            stage[unit] = min((stage[u] - gap(unit, u) for u in users), default=stage[unit])
+
+    calls: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node in leader:
+            calls[stage[leader[node]]].append(node)
+    return [calls[number] for number in sorted(calls)]
+
+
+def _needs_a_new_call(group: list[Node]) -> bool:
+    """A clone's source must lie outside its call, and a large weight is best loaded alone."""
+    weights = sum(shapes.nbytes(node) for node in group if node.op == "placeholder")
+    return ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
+
+
+def _around_large_updates(
+    program: ExportedProgram, delegated: Collection[Node]
+) -> Iterator[tuple[Node, Node]]:
+    """What to keep from an elementwise update's call, so that it can overwrite the old state."""
+    for old, new in programs.write_backs(program.graph, program.graph_signature).items():
+        new = alias.before_copies(new)
+        if new not in delegated or ops.kind(new) not in ops.ELEMENTWISE:
+            continue
+        readers = [user for user in old.users if user in delegated]
+        if readers and shapes.nbytes(old) >= _LARGE_STATE:
+            others = [reader for reader in readers if not _only_leads_to(reader, new)]
+            others += [user for user in new.users if user in delegated]
+            yield from ((other, new) for other in others)
+
+
+def _only_leads_to(node: Node, end: Node) -> bool:
+    while node is not end and ops.kind(node) in ops.ELEMENTWISE and len(node.users) == 1:
+        node = next(iter(node.users))
+    return node is end
+
+
+def _shrinks_by_waiting(group: list[Node]) -> bool:
+    operands = {n for node in group for n in node.all_input_nodes if n.op != "placeholder"}
+    results = [node for node in group if any(user not in group for user in node.users)]
+    waiting = sum(shapes.nbytes(node) for node in results if node.op != "placeholder")
+    return sum(map(shapes.nbytes, operands - set(group))) <= waiting
+
+
+def _reaches(feeds: dict[Node, dict[Node, None]], start: Node, goal: Node) -> bool:
+    seen, pending = {start}, [start]
+    while pending:
+        for later in feeds[pending.pop()]:
+            if later is goal:
+                return True
+            if later not in seen:
+                seen.add(later)
+                pending.append(later)
+    return start is goal

@@ -1,0 +1,164 @@
+"""The one module that touches private names of torch and ExecuTorch, and knows the versions."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from unclone.fx_passes.core import versions
+
+EXECUTORCH_VERSION = versions.installed("executorch")
+TORCH_VERSION = versions.installed("torch")
+versions.require_matching(EXECUTORCH_VERSION, TORCH_VERSION)
+
+# isort: off
+# First of all: loaded after the quantized kernels, 1.6 runs XNNPACK at half speed.
+import executorch.runtime  # noqa: F401
+
+# isort: on
+import torch
+from executorch.exir import EdgeCompileConfig, memory
+from executorch.exir.dialects._ops import ops as edge_ops
+from executorch.exir.passes.memory_planning_pass import MemoryPlanningPass
+from executorch.exir.tensor import TensorSpec
+from torch._decomp import get_decompositions as get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.verifier import SpecViolationError as SpecViolationError
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputSpec
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree
+
+pytree = _pytree
+# The module whose import registers `quantized_decomposed`.
+QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
+
+# Keys of a node's or a module's `meta`.
+ARENA_SIZES = "non_const_buffer_sizes"
+# What torch and ExecuTorch carry through their own retracing.
+CUSTOM = "custom"
+DATA_FILE = "constant_tag"
+# Inside CUSTOM.
+DELEGATE_DATA_FILE = "delegate_constant_tag"
+MODULES = "nn_module_stack"
+SOURCE_FUNCTIONS = "source_fn_stack"
+SPEC = "spec"
+STACK_TRACE = "stack_trace"
+STORES_FIRST_VALUE = "et_init_buffer"
+PROVENANCE = (STACK_TRACE, MODULES, "torch_fn", "from_node", "debug_handle")
+
+_SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)
+
+# Before 1.6, `index_put_` rejects negative indices and `accumulate`.
+INDEX_PUT_IS_COMPLETE = _SINCE_1_6
+# Before 1.6, the Python bindings give new storage even to an output that is an unplanned input.
+BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
+# Before 1.6, torch cannot functionalize a tensor literal inside a control-flow body.
+BODIES_MAY_HOLD_LITERALS = _SINCE_1_6
+# Before 1.6, XNNPACK's backend computes every GELU with `erf`.
+XNNPACK_KNOWS_TANH_GELU = _SINCE_1_6
+# Before 1.6, it reads ELU's `alpha` from an argument that export leaves out when it is 1.
+XNNPACK_KNOWS_DEFAULT_ELU = _SINCE_1_6
+# Before 1.6, it names the weights of a folded norm after those that it came from.
+XNNPACK_FOLDS_SHARED_NORMS = _SINCE_1_6
+# Before 1.6, for a dynamically quantized convolution it turns the delegate's input into NHWC.
+XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY = _SINCE_1_6
+# Before 1.6, for a weight that is a view it stores the start of the viewed tensor.
+XNNPACK_STORES_VIEWS = _SINCE_1_6
+
+
+def schema_of(target: Any) -> torch.FunctionSchema | None:
+    return getattr(target, "_schema", None)
+
+
+def tags_of(target: Any) -> Sequence[torch.Tag]:
+    return getattr(getattr(target, "_op", target), "tags", ())
+
+
+def edge_operator(namespace: str, name: str, overload: str) -> Any:
+    return getattr(getattr(getattr(edge_ops.edge, namespace), name), overload or "default")
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def fake_mode_of(values: Sequence[Any]) -> Any:
+    mode = detect_fake_mode(list(values))
+    assert mode is not None, "no fake value"
+    return mode
+
+
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Compute fake values, and add no guard."""
+    quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, quiet, torch.no_grad(), enable_python_dispatcher():
+        yield
+
+
+def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:
+    """Call a runtime method. Without `clone_outputs`, results point into its memory."""
+    if _SINCE_1_6:
+        return list(method.execute(inputs, clone_outputs=clone_outputs))
+    return list(method._method(inputs, clone_outputs=clone_outputs))
+
+
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    """A program whose graph, signature and tables can be edited. Weights are shared."""
+    duplicate = copy.copy(program)
+    duplicate._graph_module = _copy_module(program.graph_module)
+    duplicate._graph_signature = copy.deepcopy(program.graph_signature)
+    duplicate._state_dict = dict(program.state_dict)
+    duplicate._constants = dict(program.constants)
+    duplicate._module_call_graph = copy.deepcopy(program.module_call_graph)
+    return duplicate
+
+
+def _copy_module(module: GraphModule) -> GraphModule:
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        # fx renames what shadows a builtin, such as `input`; the signature does not.
+        copies[node].name = node.name
+    attributes = {
+        node.target: operator.attrgetter(node.target)(module)
+        for node in module.graph.find_nodes(op="get_attr")
+    }
+    for name, attribute in attributes.items():
+        if isinstance(attribute, GraphModule):
+            attributes[name] = _copy_module(attribute)
+    duplicate = GraphModule(attributes, graph)
+    duplicate.meta.update(module.meta)
+    return duplicate
+
+
+def without_verifier(config: EdgeCompileConfig | None) -> EdgeCompileConfig:
+    return dataclasses.replace(config or EdgeCompileConfig(), _check_ir_validity=False)
+
+
+def uses_dim_order(program: ExportedProgram) -> bool:
+    """False for an Edge program made with `_skip_dim_order`."""
+    return bool(getattr(program.verifier(), "use_dim_order", True))
+
+
+def is_lifted_scalar(spec: InputSpec) -> bool:
+    """`to_edge` turns the numbers in a program into buffers."""
+    return str(spec.target).startswith("_lifted_tensor_constant")
+
+
+def delegate_scratch(node: Node) -> list[TensorSpec]:
+    return list(memory.delegate_scratch_specs(node)) if _SINCE_1_6 else []
+
+
+def bind_allocations(planner: MemoryPlanningPass, module: GraphModule) -> None:
+    """Give each `alloc` node the spec of the result that it holds."""
+    planner._set_alloc_node_spec(module)

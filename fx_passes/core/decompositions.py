@@ -1,0 +1,42 @@
+"""Operators that ExecuTorch neither decomposes nor accepts, in terms of ones that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from unclone.fx_passes.core import compat, ops, programs
+
+aten = torch.ops.aten
+
+
+def _var_mean(
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    dims = list(dim or range(x.dim()))
+    variance = aten.var.correction(x, dims, correction=correction, keepdim=keepdim)
+    return variance, aten.mean.dim(x, dims, keepdim)
+
+
+def table_for(root: GraphModule) -> dict[Any, Callable[..., Any]]:
+    # An instance norm's schema hides that it updates its running statistics.
+    leading_there = {
+        node.target
+        for module in programs.graph_modules(root)
+        for node in module.graph.nodes
+        if ops.kind(node) == "var_mean" or (ops.kind(node) == "instance_norm" and ops.written(node))
+    }
+    defaults = torch.export.default_decompositions() if leading_there else {}
+    return {
+        **{op: defaults[op] for op in leading_there if op in defaults},
+        **compat.get_decompositions([aten._native_batch_norm_legit_functional]),
+        aten.var_mean.correction: _var_mean,
+    }

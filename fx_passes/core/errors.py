@@ -1,0 +1,25 @@
+"""The errors and warnings that users see."""
+
+
+class UncloneError(Exception):
+    """A refusal. Its message names the cause and, where there is one, the remedy."""
+
+
+class UncloneWarning(UserWarning):
+    """What the command passes on, of all that libraries warn about."""
+
+
+class DonationWarning(UncloneWarning):
+    """A donated input's memory could not be used."""
+
+
+class SharedStateWarning(UncloneWarning):
+    """Methods share state, which only some ways of running a program honour."""
+
+
+class DelegateFaultWarning(UncloneWarning):
+    """Verification found an operator that the delegate gets wrong, and it was kept out."""
+
+
+class PlannerWarning(UncloneWarning):
+    """A graph was left to ExecuTorch's own planner."""

@@ -1,0 +1,106 @@
+"""Reads an exported program's inputs and outputs together with their specs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+)
+from torch.fx import Graph, GraphModule, Node
+
+_MUTATIONS = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
+
+
+def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
+    """The module and its control-flow bodies, outermost first."""
+    yield root
+    for child in root.children():
+        if isinstance(child, GraphModule):
+            yield from graph_modules(child)
+
+
+def all_nodes(module: nn.Module) -> Iterator[Node]:
+    for child in module.modules():
+        if isinstance(graph := getattr(child, "graph", None), Graph):
+            yield from graph.nodes
+
+
+def operator_namespaces(module: nn.Module) -> set[str]:
+    """The libraries that the operators in a module's graphs come from, such as `aten`."""
+    return {n.target.namespace for n in all_nodes(module) if hasattr(n.target, "namespace")}
+
+
+def specs_of(graph: Graph, signature: ExportGraphSignature) -> dict[Node, InputSpec]:
+    return dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+
+
+def inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return specs_of(program.graph, program.graph_signature)
+
+
+def user_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return {n: spec for n, spec in inputs(program).items() if spec.kind == InputKind.USER_INPUT}
+
+
+def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
+    """The parameters, buffers and constants, with what the program holds for each."""
+    for node, spec in inputs(program).items():
+        if spec.target is not None:
+            yield (
+                node,
+                spec,
+                program.state_dict.get(spec.target, program.constants.get(spec.target)),
+            )
+
+
+def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, Any]]:
+    return _outputs(program.graph, program.graph_signature)
+
+
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    return [result for spec, result in outputs(program) if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def _outputs(graph: Graph, signature: ExportGraphSignature) -> list[tuple[OutputSpec, Any]]:
+    results = graph.output_node().args[0]
+    assert isinstance(results, (list, tuple))
+    return list(zip(signature.output_specs, results, strict=True))
+
+
+def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Node]:
+    """Each mutated placeholder, with the value that it takes at the end of the call."""
+    placeholders = {
+        (spec.target, False) if spec.target else (spec.arg.name, True): node
+        for node, spec in specs_of(graph, signature).items()
+    }
+    return {
+        placeholders[str(spec.target), spec.kind == OutputKind.USER_INPUT_MUTATION]: result
+        for spec, result in _outputs(graph, signature)
+        if spec.kind in _MUTATIONS and isinstance(result, Node)
+    }
+
+
+def updated_buffers(program: ExportedProgram) -> dict[Node, InputSpec]:
+    updated = write_backs(program.graph, program.graph_signature)
+    return {n: s for n, s in inputs(program).items() if n in updated and s.kind == InputKind.BUFFER}
+
+
+def sync_outputs(program: ExportedProgram) -> None:
+    """Bring the signature and the code up to date with an edited graph."""
+    for spec, result in outputs(program):
+        if isinstance(result, Node):
+            spec.arg = type(spec.arg)(name=result.name)  # type: ignore[call-arg]
+    for module in graph_modules(program.graph_module):
+        module.recompile()

@@ -1,0 +1,254 @@
+"""One graph being rewritten, and the guard that every removal goes through."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import GraphModule, Node
+
+from unclone.fx_passes.core import builder, compat, labels, ops, origin, shapes
+from unclone.fx_passes.core.alias import AliasAnalysis, Refusal
+from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.record import Decision, Record
+from unclone.fx_passes.core.values import WEIGHTS_AND_BUFFERS, KnownValues
+
+LAYOUT_CHANGE = Refusal("it changes the memory layout", "use one memory format throughout")
+SEEN_BY_AS_STRIDED = Refusal("`as_strided` may see where its elements lie")
+
+
+def decision(node: Node, action: str, reason: str, **details: Any) -> Decision:
+    source, module, original = origin.of(node)
+    details.setdefault("bytes", shapes.nbytes(node))
+    return Decision(
+        ops.name(node), action, reason, source=source, module=module, node=original, **details
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    exact: bool = False
+    # The kinds of program input whose stored value is final.
+    constants: frozenset[InputKind] = WEIGHTS_AND_BUFFERS
+    # The modules and functions whose decomposed nodes the backend matches by their label. A pass
+    # that is not told the backend has to allow for ExecuTorch's usual ones.
+    matched_by_label: labels.Sources = (torch.nn.Linear, torch.nn.functional.linear)
+
+
+class Rewriter:
+    def __init__(
+        self, program: ExportedProgram, module: GraphModule, record: Record, options: Options
+    ) -> None:
+        self.program = program
+        self.module = module
+        self.graph = module.graph
+        # How many edits there have been.
+        self.changes = 0
+        self.record = record
+        self.options = options
+        self.edge = program.dialect == "EDGE"
+        self.is_body = module is not program.graph_module
+        self.aliases = AliasAnalysis(self.graph, None if self.is_body else program.graph_signature)
+        self.known = KnownValues(None if self.is_body else program, self.aliases, options.constants)
+
+    def calls(self, *kinds: str) -> Iterator[Node]:
+        """The operators in use, in order. Those that a rewrite adds meanwhile are left out."""
+        for node in list(self.graph.nodes):
+            if node.op == "call_function" and node.users and (not kinds or ops.kind(node) in kinds):
+                yield node
+
+    def before(self, anchor: Node) -> Builder:
+        return Builder(anchor, self.edge, self.aliases.add)
+
+    def add_constant(self, stem: str, tensor: torch.Tensor, model: Node) -> Node:
+        """A new input of the program that holds `tensor`, on behalf of `model`."""
+        names = (f"{stem}_{number}" for number in itertools.count())
+        name = next(name for name in names if name not in self._names)
+        self._names.add(name)
+        specs = self.program.graph_signature.input_specs
+        position = next(
+            (i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs)
+        )
+        with self.graph.inserting_before(next(itertools.islice(self.graph.nodes, position, None))):
+            constant = self.graph.placeholder(name)
+        constant.meta["val"] = builder.fake_of(tensor, model)
+        specs.insert(position, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name))
+        self.program.constants[name] = tensor
+        origin.inherit(constant, model)
+        self.aliases.add(constant, model)
+        return constant
+
+    def drop_constant(self, node: Node) -> None:
+        specs = self.program.graph_signature.input_specs
+        spec = specs.pop(self.graph.find_nodes(op="placeholder").index(node))
+        self.program.state_dict.pop(str(spec.target), None)
+        self.program.constants.pop(str(spec.target), None)
+        self.graph.erase_node(node)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {node.name for node in self.graph.nodes} | self.program.constants.keys()
+
+    @cached_property
+    def observes_strides(self) -> bool:
+        """Whether results depend on where elements lie, not just on their values."""
+        return any(ops.kind(node).startswith("as_strided") for node in self.graph.nodes)
+
+    def stays_valid(self, source: Node, since: Node) -> bool:
+        """Whether `source` may be read later than `since` read it."""
+        return self.aliases.writer_after(source, since) is None
+
+    def must_stay_whole(self, node: Node) -> bool:
+        return labels.label(node, self.options.matched_by_label) is not None
+
+    def rewire(self, user: Node, old: Node, new: Node) -> None:
+        user.replace_input_with(old, new)
+        self.changes += 1
+
+    def keep(self, node: Node, refusal: Refusal) -> None:
+        kept = decision(
+            node, "kept", refusal.reason, hint=refusal.hint, write=refusal.write, read=refusal.read
+        )
+        self.record.refuse(node.name, kept)
+
+    def note(self, node: Node, action: str, reason: str, successor: Node | None = None) -> None:
+        if origin.is_added(node) and action == "removed":
+            self.record.forget(node.name)
+            return
+        stands_for = origin.of(successor).node if successor else None
+        self.record.settle(node.name, decision(node, action, reason, replaced_by=stands_for))
+
+    def replace(self, node: Node, new: Node, action: str, reason: str) -> bool:
+        """Put a newly built value in `node`'s place, if it has its shape, dtype and layout."""
+        if refusal := self._why_unfit(node, new):
+            self.erase_unused(new)
+            self.keep(node, refusal)
+            return False
+        origin.succeed(new, node)
+        self.note(node, action, reason, new)
+        self._redirect(node, new)
+        return True
+
+    def _why_unfit(self, node: Node, new: Node) -> Refusal | None:
+        old, fake = shapes.value(node), shapes.value(new)
+        if old.dtype != fake.dtype or not shapes.same_sizes(old.shape, fake.shape):
+            return Refusal("its rewrite might have another shape or dtype")
+        if self._is_seen_by_as_strided(node) and not self.aliases.shares_storage(node, new):
+            return SEEN_BY_AS_STRIDED
+        # A view with gaps may become a packed tensor in the same order: later views still fit.
+        order = shapes.dim_order(old)
+        packs = not shapes.is_dense(old, order) and shapes.is_dense(fake, order)
+        return None if packs or self.keeps_layouts(node, new) else LAYOUT_CHANGE
+
+    def _is_seen_by_as_strided(self, node: Node) -> bool:
+        """Whether `node` is a view through which `as_strided` reaches the rest of its base."""
+        if self.edge or not self.observes_strides or not ops.aliased(node):
+            return False
+        users = (user for alias in self.aliases.aliases(node) for user in alias.users)
+        return any(ops.kind(user).startswith("as_strided") for user in users)
+
+    def forward(self, node: Node, source: Node, reason: str) -> bool:
+        """Let `node`'s users read `source`, which holds the same elements, if that is safe."""
+        refusal = self.why_not_alias(node, source)
+        if refusal or not self.keeps_layouts(node, source):
+            self.keep(node, refusal or LAYOUT_CHANGE)
+            return False
+        self.note(node, "removed", reason, source)
+        self._redirect(node, source)
+        return True
+
+    def why_not_alias(self, node: Node, source: Node) -> Refusal | None:
+        if self.observes_strides and not self.aliases.shares_storage(node, source):
+            return SEEN_BY_AS_STRIDED
+        return self.aliases.why_not_share(node, source)
+
+    def clone(self, source: Node, model: Node, order: list[int] | None = None) -> Node:
+        """A copy of `source` in `model`'s place, and in its dim order unless one is given."""
+        build = self.before(model)
+        if not self.edge:
+            return build.laid_out_like(build(torch.ops.aten.clone.default, source), model)
+        order = shapes.dim_order(shapes.value(model)) if order is None else order
+        if compat.uses_dim_order(self.program):
+            return build(torch.ops.dim_order_ops._clone_dim_order.default, source, dim_order=order)
+        layout = torch.contiguous_format if order == sorted(order) else torch.channels_last
+        return build(torch.ops.aten.clone.default, source, memory_format=layout)
+
+    def cast(self, source: Node, model: Node) -> Node:
+        """A contiguous `source` in `model`'s dtype and place."""
+        build, tensor, dtype = self.before(model), shapes.value(source), shapes.value(model).dtype
+        if tensor.dtype != dtype and self.edge and compat.uses_dim_order(self.program):
+            convert = torch.ops.dim_order_ops._to_dim_order_copy.default
+            return build(convert, source, dtype=dtype, dim_order=list(range(tensor.dim())))
+        return build.cast(source, dtype)
+
+    def keeps_layouts(self, node: Node, source: Node) -> bool:
+        """Whether every later value keeps its layout with `source` for `node`. Updates them."""
+        relaid = self._relaid(node, source)
+        for user, fake in (relaid or {}).items():
+            user.meta["val"] = fake
+        return relaid is not None
+
+    def _relaid(self, node: Node, source: Node) -> dict[Node, Any] | None:
+        """The later fake values that change with `source` for `node`; None if a layout does.
+
+        Strides of size-1 dimensions place no element, but operators infer their result's
+        layout from them, so they are followed until they no longer show.
+        """
+        old, new = shapes.value(node), shapes.value(source)
+        if not shapes.same_layout(old, new):
+            return None
+        if shapes.same_sizes(old.stride(), new.stride()):
+            return {}
+        changed: dict[Node, Any] = {node: new}
+        pending = list(node.users)
+        heapq.heapify(pending)
+        while pending:
+            user = heapq.heappop(pending)
+            if user.op == "output" and self.is_body:
+                return None  # torch compares the strides of a `cond`'s branches, size 1 or not.
+            if user in changed or user.op == "output" or user.meta.get("val") is None:
+                continue
+            if ops.schema(user) is None and ops.kind(user) != "getitem":
+                continue
+            before = [v for v in pytree.tree_leaves(user.meta["val"]) if torch.is_tensor(v)]
+            if not before or any(map(shapes.is_data_dependent, before)):
+                continue
+            fake = builder.evaluate(user, lambda n: changed.get(n, n.meta.get("val")))
+            after = [v for v in pytree.tree_leaves(fake) if torch.is_tensor(v)]
+            pairs = list(zip(before, after, strict=True))
+            if not all(shapes.same_layout(a, b) for a, b in pairs):
+                return None
+            if not all(shapes.same_sizes(a.stride(), b.stride()) for a, b in pairs):
+                changed[user] = fake
+                for later in user.users:
+                    heapq.heappush(pending, later)
+        del changed[node]
+        return changed
+
+    def _redirect(self, node: Node, new: Node) -> None:
+        self.changes += 1
+        self.aliases.unite(node, new)
+        node.replace_all_uses_with(new)
+        operands = node.all_input_nodes
+        self.graph.erase_node(node)
+        for operand in operands:
+            self.erase_unused(operand)
+
+    def erase_unused(self, node: Node) -> None:
+        """Erase `node` if nothing uses it, then what only it used."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            unused = node.op == "call_function" and not node.users and not compat.is_erased(node)
+            if unused and not node.is_impure() and not ops.written(node):
+                pending += node.all_input_nodes
+                self.record.forget(node.name)
+                self.graph.erase_node(node)

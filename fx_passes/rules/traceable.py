@@ -1,0 +1,101 @@
+"""Respells what `to_edge` would refuse, or would fix to the example's size."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from unclone.fx_passes.core import ops, regions, shapes
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.rules import indexing
+
+_SCALAR_READS = ("item", "_local_scalar_dense")
+_SCALARS = (*torch.types.py_sym_types, int, float, type(None))
+
+
+@rule(Dialect.ATEN, exact=True, beside_as_strided=False)
+def make_traceable(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("select"):
+        _select_by_tensor(rewriter, node)
+    for node in rewriter.calls("split", "split_with_sizes", "chunk"):
+        if not shapes.is_static(shapes.value(ops.first(node))):
+            split_into_slices(rewriter, node, "a split would fix its dynamic size")
+    for node in rewriter.calls("scan", "map_impl"):
+        _loop_over_contiguous(rewriter, node)
+    for node in rewriter.calls(*_SCALAR_READS):
+        _drop_idle_checks(rewriter, node)
+    for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
+        _add_one_by_one(rewriter, node)
+
+
+def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
+    """`to_edge` cannot trace a `select` whose run-time index may be negative or too large."""
+    base, dim, index = ops.arguments(node).values()
+    if not isinstance(index, Node):
+        return
+    given, size = shapes.scalar(index), shapes.value(base).shape[dim]
+    fits = isinstance(size, int) or statically_known_true(given < size)
+    if fits and statically_known_true(given >= 0):
+        return
+    build = rewriter.before(node)
+    position = indexing.as_index(build, regions.index_source(index))
+    position = indexing.from_start(build, position, build.size(base, dim))
+    part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
+    rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")
+
+
+def _add_one_by_one(rewriter: Rewriter, node: Node) -> None:
+    """torch writes `sym_sum` into its checks of an index, and ExecuTorch does not know it."""
+    terms: Any = node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args
+    total = terms[0]
+    for term in terms[1:]:
+        value = shapes.scalar(total) + shapes.scalar(term)
+        with rewriter.graph.inserting_before(node):
+            total = rewriter.graph.call_function(operator.add, (total, term))
+        total.meta.update(node.meta, val=value)
+    node.replace_all_uses_with(total)
+    rewriter.graph.erase_node(node)
+
+
+def split_into_slices(rewriter: Rewriter, node: Node, reason: str) -> None:
+    source, dim = ops.first(node), ops.arguments(node)["dim"]
+    sizes = [piece.shape[dim] for piece in node.meta["val"]]
+    if not all(isinstance(size, int) for size in sizes) or not rewriter.stays_valid(source, node):
+        return
+    for piece in list(node.users):
+        position = piece.args[1]
+        assert isinstance(position, int)
+        start = sum(sizes[:position])
+        build = rewriter.before(piece)
+        part = build(aten.slice.Tensor, source, dim, start, start + sizes[position])
+        rewriter.replace(piece, part, "rewritten", reason)
+
+
+def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
+    """The runtime takes each step's slice with a kernel that knows one dim order."""
+    for sequence in ops.nodes_in(loop.args[2 if ops.kind(loop) == "scan" else 1]):
+        if not shapes.is_contiguous(shapes.value(sequence)):
+            build = rewriter.before(loop)
+            packed = build(aten.clone.default, sequence, memory_format=torch.contiguous_format)
+            loop.replace_input_with(sequence, packed)
+
+
+def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:
+    """Once an index is used as a tensor, its scalar feeds only checks, some untraceable."""
+    reached, pending = set(), [scalar]
+    while pending:
+        for user in pending.pop().users:
+            if user.op == "output" or not isinstance(user.meta.get("val"), _SCALARS):
+                return
+            if user not in reached:
+                reached.add(user)
+                pending.append(user)
+    for node in sorted(reached, reverse=True):
+        rewriter.graph.erase_node(node)
+    rewriter.graph.erase_node(scalar)

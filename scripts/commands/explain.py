@@ -1,0 +1,25 @@
+"""`unclone explain`: the copies that remain, and why."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from unclone.scripts.commands import shared
+from unclone.scripts.display import tables
+from unclone.scripts.display.terminal import Terminal
+from unclone.scripts.files import write_all
+
+if TYPE_CHECKING:
+    pass
+
+
+def run(options: Namespace, terminal: Terminal) -> int:
+    model = shared.load(options, terminal, None)
+    with terminal.working():
+        lowered = shared.lower(options, terminal, model, verified=False)
+        stock = shared.lower_with_stock(options, terminal, model) if options.html else None
+        outputs = shared.reports(options, lowered, stock)
+    write_all(outputs)
+    terminal.show(*tables.remaining_copies(lowered.report, options.top))
+    return 0

@@ -1,0 +1,70 @@
+"""`unclone lower`: export a model, lower it, verify it and write it."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.commands import shared
+from unclone.scripts.display import tables
+from unclone.scripts.display.terminal import Terminal
+from unclone.scripts.files import write_all
+from unclone.scripts.wording import plural
+
+if TYPE_CHECKING:
+    from unclone.backends import Lowered
+
+
+def run(options: Namespace, terminal: Terminal) -> int:
+    model = shared.load(options, terminal, options.output)
+    with terminal.working():
+        lowered = shared.lower(options, terminal, model, verified=not options.no_verify)
+        _require_budget(options, lowered)
+        stock = (
+            shared.lower_with_stock(options, terminal, model)
+            if options.compare or options.html
+            else None
+        )
+        outputs = {options.output: lowered.buffer, **shared.reports(options, lowered, stock)}
+    # Before stock's program runs, since it has not been checked and may crash the process.
+    write_all(outputs)
+
+    if stock and options.compare:
+        from unclone.scripts.comparison import time_both
+
+        with terminal.working():
+            terminal.step("timing both programs")
+            time_both(stock, lowered, model)
+        if options.html:
+            write_all({options.html: shared.page(options, lowered, stock)})
+
+    stats = lowered.report.stats
+    rows = tables.before_and_after(stats, stock) if stock else tables.figures(stats, "unclone")
+    terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
+    terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
+    # Shared state has had its warning.
+    terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
+    terminal.show(*_verdict(lowered))
+    terminal.show(f"Wrote {', '.join(outputs)}")
+    return 0
+
+
+def _require_budget(options: Namespace, lowered: Lowered) -> None:
+    from unclone.backends.budget import Budget
+
+    budget = Budget(options.max_copies, options.max_copied_bytes, options.max_arena)
+    if overrun := budget.overrun(lowered.report):
+        raise UncloneError(f"Over budget, so nothing was written.\n{overrun}")
+
+
+def _verdict(lowered: Lowered) -> list[str]:
+    if (result := lowered.verification) is None:
+        return ["Not run against the original (--no-verify)."]
+    if not result.compared:
+        return [f"Ran {plural(result.calls, 'call')} on the runtime.", *result.notes]
+    error_size = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
+    return [
+        f"Matches the original over {plural(result.calls, 'call')} ({error_size}).",
+        *result.notes,
+    ]

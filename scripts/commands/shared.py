@@ -1,0 +1,100 @@
+"""The steps that `lower` and `explain` share.
+
+torch and ExecuTorch are imported only after the arguments and files have been checked.
+"""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.display.terminal import Terminal
+from unclone.scripts.files import require_writable
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.sources import parse_source
+
+if TYPE_CHECKING:
+    from unclone.backends import Lowered
+    from unclone.scripts.comparison import Comparison
+    from unclone.scripts.models.loading import Model
+
+
+def load(options: Namespace, terminal: Terminal, output: str | None) -> Model:
+    source = parse_source(options.model)
+    require_writable((output, options.report, options.html), source.path)
+    flags = {field.name: getattr(options, field.name) for field in fields(HuggingFaceOptions)}
+    given = [name for name, value in flags.items() if value is not None and value is not False]
+    if given and source.kind != "hf":
+        raise UncloneError(f"--{given[0]} applies only to hf: models. Leave it out.")
+
+    with terminal.working():
+        terminal.step("importing torch and ExecuTorch")
+        # First, because it refuses a torch that does not fit ExecuTorch.
+        from unclone.fx_passes.core import compat  # noqa: F401
+
+        # isort: split
+        from unclone.scripts.models.loading import load_model
+
+        model = load_model(source, HuggingFaceOptions(**flags), terminal.step)
+    for warning in model.warnings:
+        terminal.warn(warning)
+    return model
+
+
+def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) -> Lowered:
+    from unclone.backends import lower as lower_program
+    from unclone.backends.verify import Mismatch
+    from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
+
+    terminal.step("lowering")
+    settings: dict[str, Any] = {
+        "backend": options.backend,
+        "donate": options.donate,
+        "strict_donation": options.strict_donation,
+        "exact": options.exact,
+        "store_zero_state": options.store_zero_state,
+        "in_place_kernels": not options.no_in_place_kernels,
+        "keep_portable": options.keep_portable,
+        "constant_methods": model.constant_methods,
+        "progress": terminal.step,
+    }
+    if not verified:
+        return lower_program(model.programs, **settings)
+    try:
+        return lower_verified(model.programs, module=model.module, **settings)
+    except Mismatch as error:
+        raise UncloneError(
+            f"The lowered program does not match the original, so nothing was written. {error}"
+        ) from error
+    except CannotVerify as error:
+        raise UncloneError(
+            f"Cannot verify the lowered program, so nothing was written. {error} "
+            "To write it unverified, pass --no-verify."
+        ) from error
+
+
+def lower_with_stock(options: Namespace, terminal: Terminal, model: Model) -> Comparison:
+    from unclone.scripts import comparison
+
+    terminal.step("lowering with stock ExecuTorch")
+    return comparison.lower_with_stock(model, options.backend)
+
+
+def reports(options: Namespace, lowered: Lowered, stock: Comparison | None) -> dict[str, bytes]:
+    outputs = {}
+    if options.report:
+        outputs[options.report] = lowered.report.to_json().encode()
+    if options.html and stock:
+        outputs[options.html] = page(options, lowered, stock)
+    return outputs
+
+
+def page(options: Namespace, lowered: Lowered, stock: Comparison) -> bytes:
+    from unclone.scripts.display.page import render_page
+
+    title = options.model if options.model.startswith("hf:") else os.path.basename(options.model)
+    html = render_page(title, lowered.report, lowered.buffer, stock)
+    return html.encode(errors="backslashreplace")

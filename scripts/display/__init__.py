@@ -1,0 +1,1 @@
+"""The terminal, the tables and the page."""

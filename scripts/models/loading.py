@@ -1,0 +1,169 @@
+"""Turns a MODEL into exported programs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.pt2 import load_pt2
+from unclone.scripts.models.sources import Source
+from unclone.scripts.wording import cause, short_source
+
+_CONTRACT = "(module, example_inputs) or (module, example_inputs, dynamic_shapes)"
+
+
+@dataclass
+class Model:
+    programs: dict[str, ExportedProgram]
+    # What was exported, when it is at hand to verify against.
+    module: nn.Module | None = None
+    constant_methods: dict[str, Any] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def load_model(source: Source, options: HuggingFaceOptions, step: Callable[[str], None]) -> Model:
+    step(f"loading {source.location}")
+    if source.kind == "pt2":
+        return Model({"forward": load_pt2(Path(source.location))})
+    if source.kind == "hf":
+        from unclone.scripts.models.huggingface.export import export_model
+
+        exported = export_model(source.location, options, progress=step)
+        return Model({"forward": exported.program}, None, exported.constant_methods)
+
+    built = _call_function(source)
+    if isinstance(built, ExportedProgram):
+        built = {"forward": built}
+    if (
+        isinstance(built, dict)
+        and built
+        and all(isinstance(p, ExportedProgram) for p in built.values())
+    ):
+        return Model(built)
+    if not (
+        isinstance(built, (tuple, list))
+        and len(built) in (2, 3)
+        and isinstance(built[0], nn.Module)
+    ):
+        parts = built if isinstance(built, (tuple, list)) else [built]
+        returned = ", ".join(type(part).__name__ for part in parts[:4])
+        raise UncloneError(
+            f"{source.function}() returned ({returned}). It must return {_CONTRACT}."
+        )
+    step("exporting")
+    return _export(*built)
+
+
+def _call_function(source: Source) -> Any:
+    try:
+        namespace = _run_file(Path(source.location)) if source.kind == "file" else _import(source)
+        function = getattr(namespace, source.function, None)
+        if not callable(function) or isinstance(function, nn.Module):
+            functions = [
+                name
+                for name, value in vars(namespace).items()
+                if isinstance(value, types.FunctionType) and value.__module__ == namespace.__name__
+                if not name.startswith("_")
+            ]
+            remedy = (
+                f"It has: {', '.join(functions)}."
+                if functions
+                else f"Add one that returns {_CONTRACT}."
+            )
+            raise UncloneError(f"{source.location} has no function {source.function}. {remedy}")
+        return function()
+    except UncloneError:
+        raise
+    except SystemExit as error:
+        raise UncloneError(
+            f"{source.location} exited while it was loaded. "
+            'Put what it runs as a script under `if __name__ == "__main__":`.'
+        ) from error
+    except Exception as error:
+        raise UncloneError(
+            f"{source.location}:{source.function} failed{_where(error)}: {cause(error)}"
+        ) from error
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    code = path.read_bytes()
+    if code.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in code:
+        raise UncloneError(f"{path} is not text that Python can read. Save it as UTF-8.")
+    # As under `python FILE.py`, the file's neighbours can be imported.
+    sys.path.insert(0, str(path.resolve().parent))
+    # Under its own name, a file such as onnx.py would displace an installed package.
+    module = sys.modules["unclone_model"] = types.ModuleType("unclone_model")
+    module.__file__ = str(path.resolve())
+    exec(compile(code, module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(source: Source) -> types.ModuleType:
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(source.location)
+    except ModuleNotFoundError as error:
+        if not f"{source.location}.".startswith(f"{error.name}."):
+            raise
+        raise UncloneError(
+            f"There is no module {error.name}. Install it, run from the folder that holds it, "
+            f"or give a file as FILE.py:{source.function}."
+        ) from error
+
+
+def _export(module: nn.Module, inputs: Any, dynamic_shapes: Any = None) -> Model:
+    args: tuple[Any, ...] = ()
+    kwargs = {}
+    if isinstance(inputs, Mapping):
+        kwargs = dict(inputs)
+    elif isinstance(inputs, (tuple, list, Tensor)):
+        args = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
+    else:
+        raise UncloneError(
+            f"The example inputs are a {type(inputs).__name__}. "
+            "Give a tuple of arguments, or a dict of keyword arguments."
+        )
+    try:
+        with torch.no_grad():
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise UncloneError(
+            f"torch.export failed{_where(error)}: {cause(error)} "
+            "Change the model or its example inputs; --verbose shows torch's advice."
+        ) from error
+    model = Model({"forward": program}, module)
+    modal = [
+        m
+        for m in module.modules()
+        if "Dropout" in type(m).__name__ or "BatchNorm" in type(m).__name__
+    ]
+    if any(layer.training for layer in modal):
+        model.warnings.append(
+            "The module is in training mode. For inference, return module.eval()."
+        )
+    return model
+
+
+def _where(error: Exception) -> str:
+    """The innermost line outside installed packages that the error passed through."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f" at {short_source(error.filename)}:{error.lineno}"
+    library = os.path.dirname(os.__file__)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        foreign = "-packages" in frame.filename or frame.filename.startswith(("<", library))
+        if not foreign and frame.filename != __file__:
+            return f" at {short_source(frame.filename)}:{frame.lineno}"
+    return ""

@@ -1,0 +1,92 @@
+"""Loads a .pt2 in a process that has not imported what the exporting one had."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from unclone.backends.runtime.runner import load_kernels
+from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.sources import program_entries
+from unclone.scripts.wording import cause
+
+_OPERATOR_LIBRARIES = {
+    "quantized_decomposed": compat.QUANTIZED_OPERATORS,
+    "torchao": "torchao.quantization",
+    "torchvision": "torchvision",
+    "transformers": "transformers.modeling_utils",
+}
+
+
+def load_pt2(path: Path) -> ExportedProgram:
+    with zipfile.ZipFile(path) as archive:
+        graphs = "".join(
+            archive.read(name).decode(errors="replace")
+            for name in program_entries(archive.namelist())
+        )
+    _register_operators(path, set(re.findall(r'"torch\.ops\.(\w+)\.(\w+)', graphs)))
+    # Structures of inputs and outputs are JSON inside a JSON string, hence the backslashes.
+    for name in set(re.findall(r'\\"type\\": \\"([^"\\]+)\\"', graphs)):
+        _register_container(name)
+    try:
+        # As a file object, because torch objects to a name that does not end in .pt2.
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise UncloneError(
+            f"torch {torch.__version__} cannot load {path}: {cause(error)} "
+            "Export it again with this version of torch, or give FILE.py:NAME instead."
+        ) from error
+
+
+def _register_operators(path: Path, operators: set[tuple[str, str]]) -> None:
+    namespaces = {namespace for namespace, _ in operators}
+    for namespace in namespaces & _OPERATOR_LIBRARIES.keys():
+        with contextlib.suppress(ImportError):
+            importlib.import_module(_OPERATOR_LIBRARIES[namespace])
+    load_kernels(namespaces)
+    for namespace, name in sorted(operators):
+        if namespace != "higher_order" and not hasattr(getattr(torch.ops, namespace), name):
+            raise UncloneError(
+                f"{path} uses the operator {namespace}::{name}, which is not registered here. "
+                "Give FILE.py:NAME instead, for a function that imports the operator's library "
+                "and returns torch.export.load(path)."
+            )
+
+
+class _Container:
+    """Stands for a class that only groups inputs or outputs. A .pte sees just their leaves."""
+
+    def __init__(self, children: Any, context: Any) -> None:
+        self.children, self.context = list(children), context
+
+
+def _register_container(name: str) -> None:
+    if name.startswith("transformers.") and name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+        # The real class, since the example inputs may hold an instance of it.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name.rpartition(".")[0])
+    if name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+        return
+    stand_in = type(name.rpartition(".")[2], (_Container,), {})
+    pytree.register_pytree_node(
+        stand_in,
+        lambda held: (held.children, held.context),
+        stand_in,
+        serialized_type_name=name,
+        to_dumpable_context=lambda context: context,
+        from_dumpable_context=lambda context: context,
+        flatten_with_keys_fn=lambda held: (
+            [(pytree.SequenceKey(i), child) for i, child in enumerate(held.children)],
+            held.context,
+        ),
+    )

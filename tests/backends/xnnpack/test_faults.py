@@ -1,0 +1,153 @@
+"""Each guard must fire where stock ExecuTorch goes wrong, and only there.
+
+When a release mends a fault, the check of stock fails, and the guard can go.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from aliasing_cases import int8_roundtrip
+from harness import CL, assert_file_matches, calls, checked, decisions, export, module, ramp
+from parameterized import parameterized
+from torch import nn
+
+from unclone.backends import lower
+from unclone.backends.stock import lower_stock
+from unclone.fx_passes.core import compat
+
+IMAGE, ROWS = (2, 4, 5, 5), (4, 4)
+
+
+def weight(*shape):
+    return nn.Parameter(ramp(*shape).sin())
+
+
+def norm(self, x):
+    return F.batch_norm(x, self.bias, self.variance, self.bias, self.bias)
+
+
+WEIGHTS = {
+    "matrix": weight(4, 4),
+    "bias": weight(4),
+    "kernel": weight(4, 4, 2, 2),
+    "grouped": weight(4, 1, 2, 2),
+    "line": weight(4, 4, 2),
+    "column": weight(4, 1),
+    "variance": nn.Parameter(ramp(4)),
+    "one": weight(1),
+}
+
+
+def resize(x, scale):
+    return F.interpolate(x, scale_factor=scale, mode="bilinear")
+
+
+def pool(x, **options):
+    return F.avg_pool2d(x, 2, count_include_pad=False, divisor_override=4, **options)
+
+
+def linear_of_state(self, x):
+    y = F.linear(x, self.matrix) + F.linear(x * 2, self.matrix)
+    self.matrix.add_(1)
+    return y
+
+
+# name, forward, input shape, part of the recorded reason
+FAULTS = [
+    ("divisor_over_padding", lambda m, x: pool(x, padding=1), IMAGE, "divisor_override"),
+    ("average_without_batch", lambda m, x: F.avg_pool2d(x, 2), IMAGE[1:], "4-D"),
+    ("maximum_without_batch", lambda m, x: F.max_pool2d(x, 2), IMAGE[1:], "4-D"),
+    ("prelu_of_rows", lambda m, x: F.prelu(x, m.one), ROWS, "4-D"),
+    ("inexact_scale", lambda m, x: resize(x, 1.5), IMAGE, "scale_factor"),
+    ("beta", lambda m, x: torch.addmm(m.bias, x, m.matrix, beta=2), ROWS, "beta"),
+    ("column_bias", lambda m, x: torch.addmm(m.column, x, m.matrix), ROWS, "bias"),
+    ("linear_matrix_bias", lambda m, x: F.linear(x, m.matrix, m.matrix), ROWS, "bias"),
+    ("maximum_of_channels", lambda m, x: x.max(1, True)[0], IMAGE, "pooling"),
+    ("slice_before_the_start", lambda m, x: x.sin()[:, -9:2].cos(), ROWS, "start"),
+    (
+        "wide_output_padding",
+        lambda m, x: F.conv_transpose2d(x, m.kernel, output_padding=1, dilation=2),
+        IMAGE,
+        "output_padding",
+    ),
+    ("default_upper_bound", lambda m, x: F.hardtanh(x + x, 0, 1), ROWS, "upper bound"),
+    ("norm_after_dequantize", lambda m, x: norm(m, int8_roundtrip(x, 0.05)), IMAGE[:3], "quantize"),
+    ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
+    ("two_norms", lambda m, x: norm(m, norm(m, x)), IMAGE, "two batch norms"),
+    ("state_as_weight", linear_of_state, ROWS, "state"),
+    ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
+    (
+        "norm_after_grouped_deconvolution",
+        lambda m, x: norm(m, F.conv_transpose2d(x, m.grouped, groups=4)),
+        IMAGE,
+        "fold",
+    ),
+    (
+        "tied_deconvolution",
+        lambda m, x: F.conv_transpose2d(F.conv2d(x, m.kernel), m.kernel),
+        IMAGE,
+        "one form",
+    ),
+    ("conv1d_twice", lambda m, x: F.conv1d(F.conv1d(x, m.line), m.line), IMAGE[:3], "one form"),
+    ("softmax_of_nhwc", lambda m, x: F.conv2d(x, m.kernel).softmax(-1), IMAGE, "channels"),
+]
+OLDER_FAULTS = [
+    ("tanh_gelu", lambda m, x: F.gelu(x * 2, approximate="tanh"), ROWS, "approximate"),
+    ("scaled_elu", lambda m, x: torch.ops.aten.elu(x, 2.0, 3.0), ROWS, "ELU"),
+    ("norm_after_batched_linear", lambda m, x: norm(m, F.linear(x, m.matrix)), (2, 4, 4), "fold"),
+]
+NEAR_MISSES = [
+    ("divisor_without_padding", lambda m, x: pool(x), IMAGE),
+    ("prelu_of_images", lambda m, x: F.prelu(x, m.bias) + F.prelu(x, m.one), IMAGE),
+    ("exact_scale", lambda m, x: resize(x, 2.0), IMAGE),
+    ("plain_addmm", lambda m, x: torch.addmm(m.bias, x, m.matrix), ROWS),
+    ("slice_from_the_end", lambda m, x: x.sin()[:, -3:2].cos(), ROWS),
+    ("activations_apart", lambda m, x: F.hardtanh(x.relu() - x, -0.5, 0.5).clamp(0), ROWS),
+    ("norm_after_deconvolution", lambda m, x: norm(m, F.conv_transpose2d(x, m.kernel)), IMAGE),
+    (
+        "crossed_bounds",
+        lambda m, x: F.conv2d(x, m.kernel).relu().clamp(max=-1) + x.clamp(1, -1)[..., 1:, 1:],
+        IMAGE,
+    ),
+    (
+        "one_bound",
+        lambda m, x: F.hardtanh(x + x, -0.5) * F.hardtanh(F.linear(x, m.matrix), 2, 2),
+        ROWS,
+    ),
+    ("convolution_twice", lambda m, x: F.conv2d(F.conv2d(x, m.kernel), m.kernel), IMAGE),
+]
+
+
+@parameterized.expand(FAULTS + OLDER_FAULTS * (not compat.XNNPACK_KNOWS_TANH_GELU))
+def test_a_fault_of_stock_is_avoided_and_recorded(_, forward, shape, reason):
+    model, all_calls = module(forward, **WEIGHTS), calls(shape)
+    guarded = decisions(checked(model, all_calls), "guarded")
+    assert any(reason in decision.reason for decision in guarded)
+    with pytest.raises(Exception):  # noqa: B017  (wrong, refused or failing: it varies)
+        assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
+
+
+@parameterized.expand(NEAR_MISSES)
+def test_a_near_miss_stays_in_one_delegate(_, forward, shape):
+    lowered = checked(module(forward, **WEIGHTS), calls(shape))
+    assert (decisions(lowered, "guarded"), lowered.report.stats.delegate_calls) == ([], 1)
+
+
+def test_a_maximum_over_a_dynamic_height_stays_outside():
+    all_calls = [calls((1, 2, height, 4))[0] for height in (5, 3, 8)]
+    dynamic = [{2: torch.export.Dim("height", min=2, max=8)}]
+    lowered = checked(module(lambda m, x: x.max(2, True)[0]), all_calls, dynamic)
+    assert lowered.report.stats.delegate_calls == 0
+
+
+def test_weights_that_are_views_or_channels_last():
+    model = module(lambda m, x: F.linear(x, m.part) * m.image)
+    model.part = nn.Parameter(ramp(10, 5).sin()[5:], requires_grad=False)
+    model.register_buffer("image", ramp(*IMAGE).contiguous(memory_format=CL))
+    program = torch.export.export(model, calls(IMAGE)[0])
+    assert_file_matches(lower(program).buffer, model, calls(IMAGE), rtol=1e-4, atol=1e-4)
+
+
+def test_a_linear_that_became_a_batched_product_keeps_its_bias():
+    model = module(lambda m, x, w: F.linear(x.permute(0, 3, 1, 2), w, m.bias), **WEIGHTS)
+    checked(model, calls((2, 3, 4, 5), (4, 4)))

@@ -1,0 +1,68 @@
+"""Runs the manual's examples."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from arm_host import ArmRunner, why_unavailable
+from parameterized import parameterized
+
+from unclone.backends import Runner
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory", "testing")),
+]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def python_blocks(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+
+
+@parameterized.expand(PAGES)
+def test_the_python_blocks_of_a_page_run_in_order(page):
+    blocks = python_blocks((ROOT / page).read_text())
+    assert blocks
+    Path("page.py").write_text("\n".join(blocks))
+    for name, value in runpy.run_path("page.py").items():
+        if name.startswith("test_"):
+            value()
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
+def test_the_first_example_of_several_methods_is_right_in_a_default_module(monkeypatch):
+    page = (ROOT / "docs/models.md").read_text()
+    parts = page.split("## Several methods")
+    Path("page.py").write_text("\n".join(python_blocks(part)[0] for part in parts))
+    monkeypatch.setattr("unclone.backends.Runner", ArmRunner, raising=False)
+    assert isinstance(runpy.run_path("page.py")["runner"], ArmRunner)
+
+
+def test_every_link_leads_to_a_file():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        assert [t for t in targets if not (page.parent / t).exists()] == [], page
+
+
+def test_generation_gives_the_tokens_of_transformers():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    example = runpy.run_path(str(ROOT / "docs/generate.py"))
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 200}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.5)).eval()
+    expected = example["generate_with_transformers"](model, [5, 9, 33, 7, 21], 20)
+    assert len(set(expected)) > 5
+    load = Runner if why_unavailable() else ArmRunner
+    assert example["generate"](model, [5, 9, 33, 7, 21], 20, load) == expected

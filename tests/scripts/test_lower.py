@@ -1,0 +1,190 @@
+import errno
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from unclone.backends.runtime.runner import Runner
+from unclone.backends.xnnpack import faults
+
+pytestmark = pytest.mark.version_independent
+
+
+def test_writes_a_verified_program_and_its_report(unclone):
+    out = unclone.succeeds("lower", "models.py:small", "-o", "out.pte", "--report", "out.json")
+    assert "Matches the original over 4 calls" in out
+    torch.testing.assert_close(Runner("out.pte")(torch.ones(4))[0], torch.full((4,), 2.0).sin())
+    report = json.loads(Path("out.json").read_text())
+    assert report["format_version"] == 1
+    assert report["stats"]["file_size"] == Path("out.pte").stat().st_size
+    assert {"removed", "kept"} <= {decision["action"] for decision in report["decisions"]}
+
+
+def test_compare_shows_both_sides(unclone):
+    out = unclone.succeeds(
+        "lower", "unclone.scripts.examples:streaming", "-o", "out.pte", "--compare"
+    )
+    for row in ("Instructions", "Delegate calls", "Bytes copied", "Arena", "File size", "Latency"):
+        assert row in out
+    assert "stock" in out and "n/a" not in out
+
+
+def test_ours_is_written_when_stock_fails(unclone):
+    out = unclone.succeeds(
+        "lower",
+        "models.py:twice",
+        "-o",
+        "out.pte",
+        "--backend",
+        "xnnpack",
+        "--compare",
+        "--html",
+        "out.html",
+    )
+    assert "Stock ExecuTorch cannot lower this model" in out
+    assert "Latency" in Path("out.html").read_text()
+    assert [y.tolist() for y in Runner("out.pte")(torch.ones(4))] == [[2] * 4] * 2
+
+
+class TestForms:
+    @parameterized.expand(
+        [("models.py:dynamic",), ("models.py:keywords",), ("models.py:programs",)]
+    )
+    def test_function(self, model):
+        assert "Matches" in self.unclone.succeeds("lower", model, "-o", "out.pte", "--exact")
+
+    def test_module_in_the_current_folder(self):
+        Path("models.py").rename("local_models.py")
+        self.unclone.succeeds("lower", "local_models:summed", "-o", "out.pte")
+
+    def test_file_from_windows(self):
+        text = Path("models.py").read_text().replace("\n", "\r\n")
+        Path("my model.PY").write_bytes(text.encode("utf-8-sig"))
+        self.unclone.succeeds("lower", "my model.PY:summed", "-o", "out.pte")
+
+    def test_pt2_without_example_inputs(self):
+        program = torch.export.export(torch.nn.Embedding(3, 2), (torch.tensor([[0, 2]]),))
+        program.example_inputs = None
+        torch.export.save(program, "model.pt2")
+        assert "Matches" in self.unclone.succeeds("lower", "model.pt2", "-o", "out.pte")
+
+
+class TestOptions:
+    @parameterized.expand([("x",), ("1",)])
+    def test_donation(self, name):
+        out = self.unclone.succeeds(
+            "lower",
+            "models.py:keywords",
+            "-o",
+            "out.pte",
+            "--donate",
+            name,
+            "--backend",
+            "portable",
+        )
+        assert "Donated input" in out and "holds output 0" in out
+
+    def test_unusable_donation_warns_or_fails(self):
+        arguments = ("lower", "models.py:summed", "-o", "out.pte", "--donate", "x")
+        result = self.unclone(*arguments)
+        assert result.status == 0 and result.err.startswith("unclone: warning:")
+        assert "float32" in self.unclone.fails(*arguments, "--strict-donation")
+
+    @parameterized.expand(
+        [("--max-copies", "0"), ("--max-copied-bytes", "15"), ("--max-arena", "0.001KiB")]
+    )
+    def test_over_budget(self, flag, limit):
+        message = self.unclone.fails(
+            "lower", "models.py:small", "-o", "out.pte", "--backend", "portable", flag, limit
+        )
+        assert "over the budget" in message and "models.py:14" in message
+
+    def test_within_budget(self):
+        self.unclone.succeeds("lower", "models.py:small", "-o", "out.pte", "--max-arena", "1MB")
+
+    def test_mismatch_writes_nothing_unless_verification_is_off(self):
+        arguments = ("lower", "models.py:hidden_state", "-o", "out.pte", "--report", "out.json")
+        message = self.unclone.fails(*arguments)
+        assert "does not match" in message and "buffers" in message
+        assert "Not run" in self.unclone.succeeds(*arguments, "--no-verify")
+
+    def test_shared_state_warns(self):
+        result = self.unclone("lower", "models.py:shared", "-o", "out.pte")
+        assert (
+            result.status == 0 and "warning" in result.err and "share_memory_arenas" in result.err
+        )
+
+    def test_says_when_state_relies_on_a_cleared_arena(self):
+        arguments = ("lower", "models.py:cache", "-o", "out.pte")
+        assert "--store-zero-state" in self.unclone.succeeds(*arguments)
+        assert "cleared" not in self.unclone.succeeds(*arguments, "--store-zero-state")
+
+    def test_no_in_place_kernels(self):
+        arguments = ("lower", "models.py:keywords", "-o", "out.pte")
+        assert "reused" in self.unclone.succeeds(*arguments)
+        assert "reused" not in self.unclone.succeeds(*arguments, "--no-in-place-kernels")
+
+    def test_a_fault_of_the_delegate_is_worked_around(self):
+        arguments = ("lower", "models.py:resized", "-o", "out.pte", "--backend", "xnnpack")
+        with mock.patch.dict(faults.GUARDS, clear=True):
+            result = self.unclone(*arguments)
+            assert result.status == 0 and "Matches the original" in result.out
+            assert re.search(
+                r"warning: XNNPACK gets aten.upsample\S* at \S*models.py:\d+", result.err
+            )
+            self.unclone.succeeds(
+                *arguments, *re.search(r"(--keep-portable) (\w+)", result.err).groups()
+            )
+
+    def test_explain(self):
+        out = self.unclone.succeeds("explain", "models.py:small")
+        assert "models.py:14" in out and "why:" in out
+        assert "x.clone()  # <b>kept</b> & [bold]shown" in out
+
+
+class TestWriting:
+    def test_follows_links_and_keeps_permissions(self):
+        Path("real.pte").touch(0o640)
+        Path("link.pte").symlink_to("real.pte")
+        self.unclone.succeeds("lower", "models.py:summed", "-o", "link.pte")
+        assert Path("link.pte").is_symlink()
+        assert Path("real.pte").stat().st_size and Path("real.pte").stat().st_mode & 0o777 == 0o640
+
+    def test_a_full_disk_spoils_no_output(self, monkeypatch):
+        written = []
+
+        def fsync(descriptor):
+            written.append(descriptor)
+            if len(written) == 2:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        message = self.unclone.fails(
+            "lower", "models.py:summed", "-o", "out.pte", "--report", "out.json"
+        )
+        assert "Cannot write out.json: No space" in message
+
+
+def test_hides_what_the_model_prints(unclone):
+    assert "noise" not in unclone.succeeds("lower", "models.py:noisy", "-o", "out.pte")
+
+
+@parameterized.expand(
+    [
+        (["lower", "--help"],),
+        (["lower", "absent.pt2", "-o", "out.pte"],),
+        (["inspect", "absent.pte"],),
+    ]
+)
+def test_answers_without_importing_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "unclone.scripts", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "argparse" in imported and "torch" not in imported
