@@ -17,6 +17,7 @@ COMPILERS = (os.environ.get("CXX", "c++"), "g++", "clang++")
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.version_independent,
     pytest.mark.skipif(
         versions.series(compat.EXECUTORCH_VERSION) < (1, 6),
         reason="the example needs the C++ libraries in the ExecuTorch 1.6 wheel",

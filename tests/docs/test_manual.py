@@ -17,7 +17,7 @@ PAGES = [
     *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory", "testing")),
 ]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from unclone.backends.runtime.runner import Runner
 
 pty = pytest.importorskip("pty")
 outputs = pytest.importorskip("transformers.modeling_outputs")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ from parameterized import parameterized
 from unclone.backends.runtime.runner import Runner
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 SIZES = {
     "hidden_size": 32,

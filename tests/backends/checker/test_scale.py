@@ -60,5 +60,6 @@ def calls_to_prove(count):
 
 
 @pytest.mark.slow
+@pytest.mark.version_independent
 def test_the_work_grows_in_step_with_the_program():
     assert calls_to_prove(5_000) < 15 * calls_to_prove(500)  # quadratic would be 100

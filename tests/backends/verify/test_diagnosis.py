@@ -13,7 +13,7 @@ from unclone.backends.verify import Mismatch
 from unclone.backends.xnnpack import faults, fusions
 from unclone.fx_passes.rules import identities
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 
 class Shrinker(torch.nn.Module):
