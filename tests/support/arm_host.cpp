@@ -10,7 +10,10 @@
 // The answer is `ok` or `error CODE`. After a call come the outputs, each with the input
 // that holds it, and then what the input tensors hold afterwards.
 
+#include <unistd.h>
+
 #include <cstdint>
+#include <fstream>
 #include <iomanip>
 #include <iostream>
 #include <list>
@@ -37,6 +40,9 @@ namespace {
 constexpr uint8_t kGarbage = 0x7b;
 // What XNNPACK may read past a tensor that the caller owns.
 constexpr size_t kPadding = 16;
+
+// Not std::cout: Eigen prints its complaints there.
+std::ofstream answers;
 
 using Bytes = std::vector<uint8_t>;
 
@@ -150,12 +156,12 @@ EValue read_value(const Loaded& loaded, Input& input) {
 }
 
 void write_tensor(const executorch::aten::Tensor& tensor, const std::vector<Input>& inputs) {
-  std::cout << "tensor " << static_cast<int>(tensor.scalar_type()) << ' ' << tensor.dim();
+  answers << "tensor " << static_cast<int>(tensor.scalar_type()) << ' ' << tensor.dim();
   for (const auto size : tensor.sizes()) {
-    std::cout << ' ' << size;
+    answers << ' ' << size;
   }
   for (const int dim : tensor.dim_order()) {
-    std::cout << ' ' << dim;
+    answers << ' ' << dim;
   }
   const auto* data = static_cast<const uint8_t*>(tensor.const_data_ptr());
   int holder = -1;
@@ -167,29 +173,29 @@ void write_tensor(const executorch::aten::Tensor& tensor, const std::vector<Inpu
       offset = data - start;
     }
   }
-  std::cout << ' ' << tensor.nbytes() << ' ' << holder << ' ' << offset << '\n';
-  std::cout.write(reinterpret_cast<const char*>(data), tensor.nbytes());
+  answers << ' ' << tensor.nbytes() << ' ' << holder << ' ' << offset << '\n';
+  answers.write(reinterpret_cast<const char*>(data), tensor.nbytes());
 }
 
 void write_value(const EValue& value, const std::vector<Input>& inputs) {
   if (value.isTensor()) {
     write_tensor(value.toTensor(), inputs);
   } else if (value.isInt()) {
-    std::cout << "int " << value.toInt() << '\n';
+    answers << "int " << value.toInt() << '\n';
   } else if (value.isBool()) {
-    std::cout << "bool " << value.toBool() << '\n';
+    answers << "bool " << value.toBool() << '\n';
   } else if (value.isDouble()) {
-    std::cout << "double " << std::setprecision(17) << value.toDouble() << '\n';
+    answers << "double " << std::setprecision(17) << value.toDouble() << '\n';
   } else {
-    std::cout << "none\n";
+    answers << "none\n";
   }
 }
 
 bool answer(Error error) {
   if (error == Error::Ok) {
-    std::cout << "ok\n";
+    answers << "ok\n";
   } else {
-    std::cout << "error " << static_cast<int>(error) << '\n';
+    answers << "error " << static_cast<int>(error) << '\n';
   }
   return error == Error::Ok;
 }
@@ -205,12 +211,12 @@ void call(Loaded& loaded) {
   if (!answer(outputs.error())) {
     return;
   }
-  std::cout << outputs->size() << '\n';
+  answers << outputs->size() << '\n';
   for (const auto& output : *outputs) {
     write_value(output, inputs);
   }
   for (const auto& input : inputs) {
-    std::cout.write(reinterpret_cast<const char*>(input.bytes.data()), input.size);
+    answers.write(reinterpret_cast<const char*>(input.bytes.data()), input.size);
   }
   loaded.returned = *outputs;
   loaded.inputs = std::move(inputs);
@@ -219,8 +225,10 @@ void call(Loaded& loaded) {
 } // namespace
 
 int main() {
+  answers.open("/dev/fd/" + std::to_string(dup(STDOUT_FILENO)), std::ios::binary);
+  dup2(STDERR_FILENO, STDOUT_FILENO);
   std::map<int64_t, Loaded> programs;
-  for (std::string request; std::cin >> std::quoted(request); std::cout.flush()) {
+  for (std::string request; std::cin >> std::quoted(request); answers.flush()) {
     const auto id = number();
     if (request == "load") {
       answer(load(programs[id]));

@@ -187,7 +187,11 @@ class ArmRunner(Runner):
 
 def arm_runners(lowered, **options):
     """A runner for each processor and each kind of arena that the report allows."""
-    if why_unavailable():
+    methods = pte.read_program(lowered.buffer).methods.values()
+    # The wheel has the LLM operators only in a library that needs torch.
+    if why_unavailable() or any(
+        i.op.startswith("llama::") for m in methods for i in m.instructions
+    ):
         return
     needs = {requirement.kind for requirement in lowered.report.requirements}
     arenas = ["shared"] if "shared_arenas" in needs else ["default", *["garbage"] * (not needs)]
