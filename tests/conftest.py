@@ -1,13 +1,13 @@
 import gc
 import os
 
+import executorch.runtime  # noqa: F401  (must load before any kernel library)
+from fast_tracing import speed_up_tracing
+
 # Every pass, in every test, is followed by the verifier of origins.
 os.environ["UNCLONE_VERIFY_ORIGINS"] = "1"
 
-# Tracing makes many small objects; collecting them less often saves a third of each lowering.
-gc.set_threshold(100_000)
-
-import executorch.runtime  # noqa: E402, F401  (must load before any kernel library)
+speed_up_tracing()
 
 
 def pytest_collection_finish():

@@ -36,7 +36,8 @@ def _may_lack_keys(program: ExportedProgram, result: torch.Tensor, slots: shapes
     """Whether the declared ranges allow no keys while the result still has elements."""
     if isinstance(slots, int):
         return False
-    sizes = [size.node.expr for size in result.shape if isinstance(size, torch.SymInt)]
+    shape: list[shapes.Size] = list(result.shape)
+    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
     expression = slots.node.expr
     least = {}
     for symbol in expression.free_symbols:

@@ -22,6 +22,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
 import arm_host
+from fast_tracing import speed_up_tracing
 from fuzz_features import FEATURES, features, is_basic
 from fuzz_generator import generate
 from fuzz_hosts import NATIVE
@@ -42,7 +43,6 @@ def _serve(connection: Connection, log: str) -> None:
     with open(log, "a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
-    gc.set_threshold(100_000)
     while True:
         connection.send(judge(connection.recv()))
 
@@ -176,6 +176,7 @@ def main() -> int:
         parser.error(reason)
     os.environ.setdefault("UNCLONE_VERIFY_ORIGINS", "1")
     torch.set_num_threads(1)
+    speed_up_tracing()
     _warm_up()
     # Otherwise every collection in a worker walks all that torch has imported.
     gc.freeze()

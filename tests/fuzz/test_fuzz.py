@@ -16,6 +16,8 @@ from hypothesis import HealthCheck, Phase, given, note, reject, settings
 # isort: split
 import torch
 
+pytestmark = pytest.mark.slow
+
 
 @settings(
     max_examples=16,

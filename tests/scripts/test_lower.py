@@ -14,7 +14,7 @@ from parameterized import parameterized
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.xnnpack import faults
 
-pytestmark = pytest.mark.version_independent
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 
 def test_writes_a_verified_program_and_its_report(unclone):

@@ -30,6 +30,7 @@ import sweep_cases
 import sweep_operators
 import sweep_pairs
 import torch
+from fast_tracing import speed_up_tracing
 from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case
 
 _TIMEOUT_SECONDS = 300
@@ -124,6 +125,7 @@ def main() -> int:
     options = _parse()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    speed_up_tracing()
     dtype, build = getattr(torch, options.dtype), _builder(options)
     if options.sweep == "operators":
         cases = sweep_operators.cases(dtype, options.most)
@@ -140,7 +142,6 @@ def main() -> int:
     build(torch.export.export(first, (torch.ones(2),)))
     importlib.import_module("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
     gc.freeze()
-    gc.set_threshold(100_000)
 
     settings = options.int8 and {"is_dynamic": options.int8 == "dynamic", "is_per_channel": True}
     judge = functools.partial(sweep_cases.judge, build=build, quantization=settings)

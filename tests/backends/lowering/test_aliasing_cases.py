@@ -7,6 +7,8 @@ from parameterized import parameterized
 
 from unclone.backends import UncloneError, lower
 
+pytestmark = pytest.mark.slow
+
 REFUSED = {"while_swaps_carries": "while_loop", "bitcast_then_mutate": "view_copy.dtype"}
 
 

@@ -9,6 +9,8 @@ from torch._higher_order_ops.scan import scan
 
 from unclone.backends import UncloneError, lower
 
+pytestmark = pytest.mark.slow
+
 
 def nhwc(*shape):
     return [(x.contiguous(memory_format=CL),) for (x,) in calls(shape)]
@@ -145,7 +147,6 @@ def test_what_executorch_refuses_as_it_is_written(_, forward):
     checked(module(forward, mean=torch.zeros(3), variance=torch.ones(3)), calls((2, 3, 8)))
 
 
-@pytest.mark.slow
 @pytest.mark.version_independent
 def test_what_edge_objects_to_and_the_runtime_cannot_run_is_refused():
     program = export(pure(lambda x: torch.fft.rfft(x).sin().abs()), calls((3, 8))[0])

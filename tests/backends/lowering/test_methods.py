@@ -15,6 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from unclone.backends import ArenaPlanner, Runner, SharedStateWarning, UncloneError, lower, pte
 from unclone.backends.testing import assert_matches_eager
 
+pytestmark = pytest.mark.slow
+
 needs_arm = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
 EXTERNAL = ExecutorchBackendConfig(external_constants=True)
 

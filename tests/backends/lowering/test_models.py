@@ -32,6 +32,8 @@ from unclone.backends.testing import Call, assert_matches_eager
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.huggingface.quantization import quantize
 
+pytestmark = pytest.mark.slow
+
 
 class Small(nn.Module):
     def __init__(self):

@@ -21,6 +21,7 @@ from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
 from executorch.export import ExportRecipe, LoweringRecipe, StageType, export
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:This API:", "ignore:Mutation on a buffer"),
 ]
 

@@ -32,6 +32,8 @@ from unclone.backends import (
 )
 from unclone.fx_passes import RemoveCopies, prepare
 
+pytestmark = pytest.mark.slow
+
 
 def decode(self, x, position):
     query = self.project(x.clone()).unsqueeze(0)

@@ -138,7 +138,8 @@ def reused_kinds(functions):
     """Run the functions side by side, each on a dying value of its own."""
 
     def forward(self, y, *xs):
-        return tuple(f(x, y) for f, x in zip(functions.values(), xs, strict=True))
+        # An output stays clear of the inputs that it could be handed back as, so add a step.
+        return tuple(f(x, y).flip(-1) for f, x in zip(functions.values(), xs, strict=True))
 
     all_calls = [
         tuple(t.sigmoid() for t in c) for c in calls(*[SHAPE] * (len(functions) + 1), count=2)

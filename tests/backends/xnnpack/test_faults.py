@@ -15,6 +15,8 @@ from unclone.backends import lower
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
 
+pytestmark = pytest.mark.slow
+
 IMAGE, ROWS = (2, 4, 5, 5), (4, 4)
 
 

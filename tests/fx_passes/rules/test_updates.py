@@ -148,8 +148,8 @@ def test_an_index_out_of_range_is_an_error_not_another_element(_, position):
             ("elementwise", "x.mul_(0.5).add_(v)", (0, 0)),
             ("from_other_values", "x.copy_(v.sigmoid() * torch.ones(64, 1).cumsum(0))", (0, 0)),
             ("read_before_the_writer", "x.copy_(self.linear(x).tanh())", (0, 0)),
-            ("writer_may_be_fused", "x.copy_(self.linear(x).relu())", (0, 0)),
-            ("writer_reads_all_of_it", "x.copy_(self.linear(x))", (0, 1)),
+            ("writer_may_be_fused", "x.copy_(self.linear(x).relu())", (0, 1)),
+            ("writer_reads_all_of_it", "x.copy_(self.linear(x))", (1, 1)),
             ("moves_its_own_elements", "x.copy_(x.t().reshape(64, 48))", (1, 1)),
         ]
         for backend, left in zip(BACKENDS, lefts, strict=True)
