@@ -72,14 +72,6 @@ def _hardtanh(node: Node, _: dict[str, Any]) -> str | None:
     return "XNNPACK's backend fails on it without an upper bound" if len(node.args) == 2 else None
 
 
-def _elu(node: Node, args: dict[str, Any]) -> str | None:
-    if args["scale"] != 1 or args["input_scale"] != 1 or not args["alpha"] > 0:
-        return "XNNPACK's ELU has only a positive `alpha`"
-    if not compat.XNNPACK_KNOWS_DEFAULT_ELU and args["alpha"] == 1:
-        return "this XNNPACK backend fails on an ELU with the default `alpha`"
-    return None
-
-
 def _gelu(node: Node, args: dict[str, Any]) -> str | None:
     if args["approximate"] != "none" and not compat.XNNPACK_KNOWS_TANH_GELU:
         return "this XNNPACK backend ignores `approximate`"
@@ -110,7 +102,6 @@ GUARDS: dict[str, Guard] = {
     "max": _maximum,
     "slice": _slice,
     "hardtanh": _hardtanh,
-    "elu": _elu,
     "gelu": _gelu,
     "convolution": _convolution,
     "unsqueeze": _reshapes,

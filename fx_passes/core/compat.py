@@ -64,8 +64,6 @@ BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
 BODIES_MAY_HOLD_LITERALS = _SINCE_1_6
 # Before 1.6, XNNPACK's backend computes every GELU with `erf`.
 XNNPACK_KNOWS_TANH_GELU = _SINCE_1_6
-# Before 1.6, it reads ELU's `alpha` from an argument that export leaves out when it is 1.
-XNNPACK_KNOWS_DEFAULT_ELU = _SINCE_1_6
 # Before 1.6, it names the weights of a folded norm after those that it came from.
 XNNPACK_FOLDS_SHARED_NORMS = _SINCE_1_6
 # Before 1.6, for a dynamically quantized convolution it turns the delegate's input into NHWC.

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, given, note, reject, settings
 # isort: split
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 
 @settings(

@@ -281,6 +281,7 @@ def test_alone_it_is_right_and_no_larger_than_stock(name):
         ("split_and_cat", lambda x: torch.cat(x.split([1, 2], 1)[::-1], 1).cumsum(1)),
     ]
 )
+@pytest.mark.version_independent
 def test_channels_last_operands(_, function):
     all_calls = [(x.contiguous(memory_format=CL),) for (x,) in calls((2, 3, 4, 6))]
     for backend in ("portable", "xnnpack"):

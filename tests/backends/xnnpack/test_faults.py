@@ -37,6 +37,7 @@ WEIGHTS = {
     "column": weight(4, 1),
     "variance": nn.Parameter(ramp(4)),
     "one": weight(1),
+    "second_norm": nn.BatchNorm2d(4),
 }
 
 
@@ -75,7 +76,7 @@ FAULTS = [
     ("default_upper_bound", lambda m, x: F.hardtanh(x + x, 0, 1), ROWS, "upper bound"),
     ("norm_after_dequantize", lambda m, x: norm(m, int8_roundtrip(x, 0.05)), IMAGE[:3], "quantize"),
     ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
-    ("two_norms", lambda m, x: norm(m, norm(m, x)), IMAGE, "two batch norms"),
+    ("two_norms", lambda m, x: m.second_norm(norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
     (
@@ -95,7 +96,6 @@ FAULTS = [
 ]
 OLDER_FAULTS = [
     ("tanh_gelu", lambda m, x: F.gelu(x * 2, approximate="tanh"), ROWS, "approximate"),
-    ("scaled_elu", lambda m, x: torch.ops.aten.elu(x, 2.0, 3.0), ROWS, "ELU"),
     ("norm_after_batched_linear", lambda m, x: norm(m, F.linear(x, m.matrix)), (2, 4, 4), "fold"),
 ]
 NEAR_MISSES = [

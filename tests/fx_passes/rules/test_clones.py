@@ -12,6 +12,8 @@ from torch._higher_order_ops.scan import scan
 
 from unclone.fx_passes import RemoveClones, UncloneError
 
+pytestmark = pytest.mark.version_independent
+
 ROWS = ({0: torch.export.Dim("rows", min=1, max=9)},)
 
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from executorch.exir import to_edge
@@ -6,6 +7,8 @@ from parameterized import parameterized
 
 from unclone.fx_passes import MergeChains, RemoveBroadcasts, RemoveCopies, RemoveIdentities
 from unclone.fx_passes.core import compat
+
+pytestmark = pytest.mark.version_independent
 
 SPECIAL = [(torch.tensor([[0.0, -0.0, torch.inf, torch.nan], [1, -2, 3, 4], [5, 6, -7, 8]]),)]
 ROWS = ({0: torch.export.Dim("rows", min=2, max=8)},)

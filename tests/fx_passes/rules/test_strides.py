@@ -5,6 +5,8 @@ from parameterized import parameterized
 
 from unclone.backends import UncloneError, lower, pte
 
+pytestmark = pytest.mark.version_independent
+
 
 def laid_out(shape, arrange):
     return [(arrange(x),) for (x,) in calls(shape)]

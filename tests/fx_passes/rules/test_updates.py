@@ -66,6 +66,7 @@ def test_a_buffer_is_updated_in_place(_, statement, backend):
 
 
 @parameterized.expand([(name, s, BACKENDS[~n % 2]) for n, (name, s) in enumerate(UPDATES.items())])
+@pytest.mark.version_independent
 def test_a_donated_input_is_updated_in_place(_, statement, backend):
     assert_in_place(checked(with_input(statement), inputs(SHAPE), backend=backend, donate=["x"]), 0)
 
@@ -84,6 +85,7 @@ ORDERS = {
 
 
 @parameterized.expand([(name, *case, b) for name, case in ORDERS.items() for b in BACKENDS])
+@pytest.mark.version_independent
 def test_source_order_does_not_matter(_, statement, result, backend):
     as_buffer = checked(with_state(statement, result), inputs(), backend=backend)
     donated = checked(with_input(statement, result), inputs(SHAPE), backend=backend, donate=["x"])
@@ -124,6 +126,7 @@ def factorize_functionally(self, x, y, k, i):
 @parameterized.expand(
     [(f.__name__, f, b) for f in (factorize, factorize_functionally) for b in BACKENDS]
 )
+@pytest.mark.version_independent
 def test_factorization_needs_no_large_temporary(_, forward, backend):
     all_calls = [
         (*given, torch.tensor(k), torch.tensor(i))
