@@ -16,7 +16,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from operator_suite_journal import OURS, PASSED, STOCK, Journal, Outcome, Request
+from operator_suite_journal import OURS, PASSED, STOCK, Journal, Outcome, Selection
 
 _WORKER = Path(__file__).with_name("operator_suite_worker.py")
 _CLEAN, _REGRESSED, _BROKEN, _UNFINISHED = range(4)
@@ -57,12 +57,12 @@ def _open(path: Path, arguments: argparse.Namespace) -> Journal:
     return journal
 
 
-def _run(path: Path, journal: Journal, request: Request) -> Journal:
+def _run(path: Path, journal: Journal, selection: Selection) -> Journal:
     """Start the worker, and start it again after each case that kills it."""
     while True:
         journal.write(path)
         worker = subprocess.run(
-            [sys.executable, str(_WORKER), str(path), request.to_json()],
+            [sys.executable, str(_WORKER), str(path), selection.to_json()],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -117,13 +117,15 @@ def _report(journal: Journal, all_stock: bool) -> int:
 
 def main() -> int:
     arguments = _arguments()
-    request = Request(arguments.keywords, arguments.every, arguments.all_stock, arguments.seconds)
+    selection = Selection(
+        arguments.keywords, arguments.every, arguments.all_stock, arguments.seconds
+    )
     with contextlib.ExitStack() as stack:
         path = arguments.results
         if path is None:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "results.json")
         try:
-            journal = _run(path, _open(path, arguments), request)
+            journal = _run(path, _open(path, arguments), selection)
         except (SuiteError, OSError) as error:
             print(error, file=sys.stderr)
             return _BROKEN

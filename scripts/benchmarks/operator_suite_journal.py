@@ -12,7 +12,7 @@ PASSED = "passed"
 
 
 @dataclass(frozen=True)
-class Request:
+class Selection:
     keywords: str
     every: int
     all_stock: bool

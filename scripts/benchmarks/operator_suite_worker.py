@@ -20,7 +20,7 @@ import pytest
 import torch
 from executorch.backends.test.suite import operators
 from executorch.backends.test.suite.runner import run_test
-from operator_suite_journal import PASSED, STOCK, Journal, Outcome, Request, Running, next_side
+from operator_suite_journal import PASSED, STOCK, Journal, Outcome, Selection, Running, next_side
 
 _CASE_TIMEOUT_SECONDS = 300
 
@@ -38,9 +38,9 @@ def _one_line(error: object) -> str:
 class SuitePlugin:
     """Stands in for the suite's `conftest.py`, which knows only ExecuTorch's own flows."""
 
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, selection: Selection) -> None:
         self._path = path
-        self._request = request
+        self._selection = selection
         self._journal = Journal.read(path)
         self._flows = flows_for(self._journal.backend)
         # The tests read this from their runner, and only hand it back.
@@ -55,17 +55,19 @@ class SuitePlugin:
         return self
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        session.items[:] = session.items[:: self._request.every]
+        session.items[:] = session.items[:: self._selection.every]
         self._journal.selected = [item.nodeid for item in session.items]
         self._journal.write(self._path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         """True passes over the test."""
-        seconds = self._request.seconds
+        seconds = self._selection.seconds
         # At least one test runs, so that every call makes progress.
         late = bool(self._test) and seconds is not None and time.monotonic() > self._start + seconds
-        return True if late or self._journal.is_done(item.nodeid, self._request.all_stock) else None
+        return (
+            True if late or self._journal.is_done(item.nodeid, self._selection.all_stock) else None
+        )
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._test, self._next_case, self._ending = nodeid, 0, Outcome("ran")
@@ -90,7 +92,7 @@ class SuitePlugin:
         cases = self._journal.cases.setdefault(self._test, [])
         if number == len(cases):
             cases.append({})
-        while side := next_side(cases[number], self._request.all_stock):
+        while side := next_side(cases[number], self._selection.all_stock):
             self._announce(Running(self._test, number, side))
             self._journal.finish(self._run_case(side, number, model, inputs, options))
         self._announce(Running(self._test))
@@ -117,7 +119,7 @@ class SuitePlugin:
 
 
 def main() -> int:
-    path, request = Path(sys.argv[1]), Request(**json.loads(sys.argv[2]))
+    path, selection = Path(sys.argv[1]), Selection(**json.loads(sys.argv[2]))
     folder = str(Path(operators.__file__).parent)
     # No configuration, plugin or cache from around the installed package, and none left there.
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -128,12 +130,12 @@ def main() -> int:
     gc.freeze()
     gc.set_threshold(100_000)
     status = pytest.main(
-        [folder, "-k", request.keywords, *isolation, *options], [SuitePlugin(path, request)]
+        [folder, "-k", selection.keywords, *isolation, *options], [SuitePlugin(path, selection)]
     )
     # Otherwise native modules report the frozen objects as leaks at exit.
     gc.unfreeze()
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        print(f"No test matches {request.keywords!r}.")
+        print(f"No test matches {selection.keywords!r}.")
     return 0 if status == pytest.ExitCode.TESTS_FAILED else status
 
 
