@@ -20,7 +20,7 @@ import pytest
 import torch
 from executorch.backends.test.suite import operators
 from executorch.backends.test.suite.runner import run_test
-from operator_suite_journal import PASSED, STOCK, Journal, Outcome, Selection, Running, next_side
+from operator_suite_journal import PASSED, STOCK, Journal, Outcome, Running, Selection, next_side
 
 _CASE_TIMEOUT_SECONDS = 300
 
