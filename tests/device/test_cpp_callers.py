@@ -36,6 +36,7 @@ LOOPS = [
 
 
 @parameterized.expand([(f"{row[0]}_{b}", *row[1:], b) for row in LOOPS for b in BACKENDS])
+@pytest.mark.version_independent
 def test_an_output_can_be_handed_straight_back(_, function, loop, backend):
     first, *later = calls(*[SHAPE] * function.__code__.co_argcount)
     host = ArmModule(lower(export(pure(function), first), backend=backend).buffer)

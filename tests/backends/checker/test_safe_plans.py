@@ -1,6 +1,7 @@
 """Each thing that a planner may do: the checker accepts it, and the runtime agrees with eager."""
 
 import checker_cases as cases
+import pytest
 import torch
 from editable_plans import Case, floats
 from executorch.exir import schema
@@ -133,6 +134,7 @@ def delegate_output_on_an_input_that_only_it_depends_on(plan):
 
 
 @parameterized.expand(list(SAFE))
+@pytest.mark.version_independent
 def test_safe_plan_is_accepted(name):
     case, edit = SAFE[name]
     plan = case.plan()

@@ -256,6 +256,7 @@ ALONE = [
 
 
 @parameterized.expand(ALONE)
+@pytest.mark.version_independent
 def test_alone_it_is_right_and_no_larger_than_stock(name):
     make_module, make_inputs, dynamic = CASES[name]
     all_calls = [make_inputs(step) for step in range(4)]

@@ -158,6 +158,7 @@ def test_an_index_out_of_range_is_an_error_not_another_element(_, position):
         for backend, left in zip(BACKENDS, lefts, strict=True)
     ]
 )
+@pytest.mark.version_independent
 def test_a_whole_new_state_is_written_straight_into_its_buffer(_, statement, backend, left):
     model = with_state(statement)
     model.linear = torch.nn.Linear(48, 48).requires_grad_(False)
