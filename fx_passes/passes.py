@@ -22,6 +22,7 @@ from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.clones import remove_clones
 from unclone.fx_passes.rules.constants import fold_constants
 from unclone.fx_passes.rules.identities import remove_identities
+from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
@@ -170,4 +171,5 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     multiply_vectors_as_matrices,
     until_stable([*_BROADCASTS, *_REMOVALS]),
     fold_constants,
+    keep_narrow_dtypes,
 )

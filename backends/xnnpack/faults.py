@@ -78,6 +78,12 @@ def _gelu(node: Node, args: dict[str, Any]) -> str | None:
     return None
 
 
+def _prelu(node: Node, args: dict[str, Any]) -> str | None:
+    if not compat.XNNPACK_KEEPS_UNPACKED_CONSTANTS:
+        return "on Android and iOS, this XNNPACK backend frees the slopes while it needs them"
+    return _needs_batch(node, args)
+
+
 def _reshapes(node: Node, _: dict[str, Any]) -> str | None:
     if sum(not isinstance(size, int) for size in _shape(node)) > 1:
         return "it needs a reshape, and XNNPACK's can have only one dynamic size"
@@ -95,7 +101,7 @@ def _convolution(node: Node, args: dict[str, Any]) -> str | None:
 GUARDS: dict[str, Guard] = {
     "avg_pool2d": _average,
     "max_pool2d": _needs_batch,
-    "prelu": _needs_batch,
+    "prelu": _prelu,
     "upsample_bilinear2d": _resize,
     "addmm": _linear,
     "linear": _linear,

@@ -7,7 +7,7 @@ import copy
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack import fusions, linears
+from unclone.backends.xnnpack import claims, fusions, linears
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -184,5 +184,6 @@ class JoinPartitions(CopyPass):
         # The other folds have used up the budget; scalars need none.
         folding(growth=0),
         restore_nchw_before_quantizing,
+        claims.dequantize_for_each_reader,
         pack_stored_views,
     )

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from unclone.backends.xnnpack import fusions, linears
+from unclone.backends.xnnpack import claims, fusions, linears
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.xnnpack.faults import why_wrong
 from unclone.backends.xnnpack.stages import assign_stages
@@ -71,19 +71,19 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = set(programs.updated_buffers(ep)), _returned(ep)
-        linears.unlabel_what_it_would_spoil(ep.graph)
+        intruders: set[Node] = set()
 
         def allows(node: Node) -> bool:
             if ops.kind(node) == "clone" and node not in returned:
                 return False
-            return node not in state and self._allows(node, state)
+            return node not in state and node not in intruders and self._allows(node, state)
 
-        guarded = copy.copy(self)
-        guarded.target_partitioner_configs = {
-            target: _GuardedConfig(config, allows)
-            for target, config in self.target_partitioner_configs.items()
-        }
-        groups = XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
+        groups = self._groups(ep, allows)
+        while found := {n: why for n, why in claims.intrusions(groups) if n not in intruders}:
+            for node, reason in found.items():
+                origin.note_guard(node, f"{reason}, so it stays outside")
+            intruders.update(found)
+            groups = self._groups(ep, allows)
         wrong = fusions.softmaxes_over_nhwc(ep.graph, {node for group in groups for node in group})
         for node in wrong:
             origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
@@ -104,6 +104,17 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         loose = {group[0] for group in groups if len(group) == 1}
         trimmed = [_trim(stage, loose) for stage in stages]
         return [Partition(id=i, nodes=nodes) for i, nodes in enumerate(filter(None, trimmed))]
+
+    def _groups(self, ep: ExportedProgram, allows: Callable[[Node], bool]) -> list[list[Node]]:
+        linears.unlabel_what_it_would_spoil(ep.graph)
+        for node in ep.graph.nodes:
+            node.meta.pop(compat.FUSED_QUANTIZATION, None)
+        guarded = copy.copy(self)
+        guarded.target_partitioner_configs = {
+            target: _GuardedConfig(config, allows)
+            for target, config in self.target_partitioner_configs.items()
+        }
+        return XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
 
     def _allows(self, node: Node, state: set[Node]) -> bool:
         if node.op != "call_function":

@@ -47,6 +47,7 @@ CUSTOM = "custom"
 DATA_FILE = "constant_tag"
 # Inside CUSTOM.
 DELEGATE_DATA_FILE = "delegate_constant_tag"
+FUSED_QUANTIZATION = "IS_IMPLICIT_Q_DQ_TAG"
 MODULES = "nn_module_stack"
 SOURCE_FUNCTIONS = "source_fn_stack"
 SPEC = "spec"
@@ -70,6 +71,8 @@ XNNPACK_FOLDS_SHARED_NORMS = _SINCE_1_6
 XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY = _SINCE_1_6
 # Before 1.6, for a weight that is a view it stores the start of the viewed tensor.
 XNNPACK_STORES_VIEWS = _SINCE_1_6
+# Before 1.6, its weight cache, which phones use, frees even the constants that were not packed.
+XNNPACK_KEEPS_UNPACKED_CONSTANTS = _SINCE_1_6
 
 
 def schema_of(target: Any) -> torch.FunctionSchema | None:

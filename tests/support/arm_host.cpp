@@ -24,6 +24,7 @@
 
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/backend/interface.h>
 
 using executorch::aten::ScalarType;
 using executorch::extension::make_tensor_ptr;
@@ -111,6 +112,10 @@ Error load(Loaded& loaded) {
   if (data[0] == "-") {
     data.clear();
   }
+  // The Android and iOS builds have the cache on, and it frees more of a delegate's constants.
+  executorch::runtime::BackendOptions<1> options;
+  options.set_option("weight_cache_enabled", arena != "default");
+  ET_CHECK_OK_OR_RETURN_ERROR(executorch::runtime::set_option("XnnpackBackend", options.view()));
   loaded.module = std::make_unique<Module>(
       program, data, Module::LoadMode::File, nullptr, nullptr, nullptr, arena == "shared");
   const auto names = loaded.module->method_names();

@@ -14,17 +14,20 @@ from pathlib import Path
 import torch
 
 from unclone.backends import Runner, pte
+from unclone.fx_passes.core import versions
 
-HOST = Path(__file__).resolve().parents[2] / ".venv" / "arm" / "host"
+_SERIES = "{}.{}".format(*versions.series(versions.installed("executorch")))
+HOST = Path(__file__).resolve().parents[2] / ".venv" / "arm" / _SERIES / "host"
 # The first has no half-precision arithmetic and no dot product, so XNNPACK rewrites more for it.
 PROCESSORS = ("cortex-a53", "cortex-a76")
+_SPOIL_FREED_MEMORY = "GLIBC_TUNABLES=glibc.malloc.perturb=123:glibc.malloc.tcache_count=0"
 _DTYPES = {number: getattr(torch, name) for number, (name, _) in pte.SCALAR_TYPES.items()}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 
 
 def why_unavailable():
     if not HOST.exists() or not shutil.which("qemu-aarch64"):
-        return "the Arm host is not built: run .ci/arm, which needs qemu-user and a cross compiler"
+        return f"no Arm host: run .ci/arm {_SERIES}, which needs qemu-user and a cross compiler"
     return None
 
 
@@ -45,6 +48,7 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env={**os.environ, "QEMU_SET_ENV": _SPOIL_FREED_MEMORY},
         )
         self.numbers = itertools.count()
         self.unused = []
@@ -100,7 +104,7 @@ class ArmModule:
     """A loaded program, called with flat inputs.
 
     `arena` is "default", "garbage" for memory that nobody cleared, or "shared" for a `Module`
-    with `share_memory_arenas`.
+    with `share_memory_arenas`. All but the first use XNNPACK's weight cache, as phones do.
     """
 
     def __init__(self, buffer, processor=PROCESSORS[0], arena="default", data_path=None):

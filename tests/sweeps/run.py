@@ -46,7 +46,7 @@ def _builder(options):
         def runners():
             yield "x86", Runner(buffer)
             for processor in options.arm:
-                yield processor, arm_host.ArmRunner(buffer, processor)
+                yield processor, arm_host.ArmRunner(buffer, processor, "garbage")
 
         return runners()
 

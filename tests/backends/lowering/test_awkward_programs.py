@@ -167,3 +167,9 @@ def test_static_products_with_nothing_to_sum():
         return left @ right, torch.addmm(bias, left, right, beta=2), F.linear(left, right.t(), bias)
 
     checked(pure(products), calls((4,), (3, 0), (0, 4)))
+
+
+@parameterized.expand([(torch.float16,), (torch.uint8,), (torch.int32,)])
+def test_arithmetic_of_a_lone_element_and_a_number_keeps_its_dtype(dtype):
+    model = pure(lambda x: (x[0] + 200, 3 - x[1], x[2] * 2, x[0] // 2, x[1] % 3, x[2] / 4))
+    checked(model, [(torch.tensor([100, 7, 200 - call]).to(dtype),) for call in range(2)])

@@ -7,11 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from aliasing_cases import int8_roundtrip
+from arm_host import ArmRunner, why_unavailable
+from executorch.exir import to_edge_transform_and_lower
 from harness import CL, assert_file_matches, calls, checked, decisions, export, module, ramp
 from parameterized import parameterized
 from torch import nn
 
-from unclone.backends import lower
+from unclone.backends import CopyAwarePartitioner, lower
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
 
@@ -60,7 +62,7 @@ FAULTS = [
     ("divisor_over_padding", lambda m, x: pool(x, padding=1), IMAGE, "divisor_override"),
     ("average_without_batch", lambda m, x: F.avg_pool2d(x, 2), IMAGE[1:], "4-D"),
     ("maximum_without_batch", lambda m, x: F.max_pool2d(x, 2), IMAGE[1:], "4-D"),
-    ("prelu_of_rows", lambda m, x: F.prelu(x, m.one), ROWS, "4-D"),
+    ("prelu_of_rows", lambda m, x: F.prelu(x, m.one), ROWS, "XNNPACK"),
     ("inexact_scale", lambda m, x: resize(x, 1.5), IMAGE, "scale_factor"),
     ("beta", lambda m, x: torch.addmm(m.bias, x, m.matrix, beta=2), ROWS, "beta"),
     ("column_bias", lambda m, x: torch.addmm(m.column, x, m.matrix), ROWS, "bias"),
@@ -100,7 +102,6 @@ OLDER_FAULTS = [
 ]
 NEAR_MISSES = [
     ("divisor_without_padding", lambda m, x: pool(x), IMAGE),
-    ("prelu_of_images", lambda m, x: F.prelu(x, m.bias) + F.prelu(x, m.one), IMAGE),
     ("exact_scale", lambda m, x: resize(x, 2.0), IMAGE),
     ("plain_addmm", lambda m, x: torch.addmm(m.bias, x, m.matrix), ROWS),
     ("slice_from_the_end", lambda m, x: x.sin()[:, -3:2].cos(), ROWS),
@@ -133,6 +134,50 @@ def test_a_fault_of_stock_is_avoided_and_recorded(_, forward, shape, reason):
 def test_a_near_miss_stays_in_one_delegate(_, forward, shape):
     lowered = checked(module(forward, **WEIGHTS), calls(shape))
     assert (decisions(lowered, "guarded"), lowered.report.stats.delegate_calls) == ([], 1)
+
+
+def assert_stock_is_wrong_on_a_phone(model, all_calls):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    runner = ArmRunner(lower_stock(export(model, all_calls[0])).buffer, arena="garbage")
+    assert not torch.allclose(runner.run_flat("forward", all_calls[0])[0], model(*all_calls[0]))
+
+
+@parameterized.expand(
+    [
+        ("weight", lambda m, x: F.linear(x, m.matrix) * m.matrix),
+        ("bias", lambda m, x: F.linear(x, m.matrix, m.bias) * m.bias),
+    ]
+)
+def test_a_packed_weight_is_read_by_nothing_else_in_a_delegate(_, forward):
+    model = module(forward, **WEIGHTS)
+    (guarded,) = decisions(checked(model, calls(ROWS)), "guarded")
+    assert "frees a weight" in guarded.reason
+    assert_stock_is_wrong_on_a_phone(model, calls(ROWS))
+
+
+def test_prelu_is_delegated_only_where_its_slopes_outlive_the_loading():
+    model = module(lambda m, x: F.prelu(x, m.bias) + F.prelu(x, m.one), **WEIGHTS)
+    guarded = decisions(checked(model, calls(IMAGE)), "guarded")
+    assert bool(guarded) != compat.XNNPACK_KEEPS_UNPACKED_CONSTANTS
+    if guarded:
+        assert_stock_is_wrong_on_a_phone(model, calls(IMAGE))
+
+
+def returns_a_quantized_operand(m, x):
+    shared = int8_roundtrip(x, 0.05)
+    return shared, int8_roundtrip(shared + int8_roundtrip(x.sin(), 0.01), 0.07)
+
+
+@pytest.mark.version_independent
+def test_a_dequantize_that_is_fused_is_also_computed_for_its_other_readers():
+    model = module(returns_a_quantized_operand)
+    assert decisions(checked(model, calls(ROWS)), "guarded") == []
+    program = export(model, calls(ROWS)[0])
+    alone = to_edge_transform_and_lower(program, partitioner=[CopyAwarePartitioner()])
+    assert_file_matches(alone.to_executorch().buffer, model, calls(ROWS))
+    with pytest.raises(Exception):  # noqa: B017
+        assert_file_matches(lower_stock(program).buffer, model, calls(ROWS))
 
 
 def test_a_maximum_over_a_dynamic_height_stays_outside():

@@ -1,0 +1,29 @@
+"""`to_edge` makes each number a float32 or int64 tensor, which then outranks a narrower 0-d one."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "fmod")
+_NOT_OUTRANKED = (torch.float32, torch.float64, torch.int64)
+
+
+def _is_at_risk(node: Node) -> bool:
+    if not shapes.is_tensor(node) or ops.written(node) or not shapes.is_tensor(node.args[0]):
+        return False
+    result = shapes.value(node)
+    has_number = not shapes.is_tensor(ops.arguments(node)["other"])
+    return has_number and result.dim() == 0 and result.dtype not in _NOT_OUTRANKED
+
+
+@rule(Dialect.ATEN, exact=True)
+def keep_narrow_dtypes(rewriter: Rewriter) -> None:
+    for node in filter(_is_at_risk, rewriter.calls(*_ARITHMETIC)):
+        build = rewriter.before(node)
+        row = build(node.target, build.view(ops.first(node), [1]), *node.args[1:], **node.kwargs)
+        rewriter.replace(node, build.view(row, []), "rewritten", "`to_edge` would widen its dtype")
