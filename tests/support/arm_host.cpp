@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -228,6 +229,11 @@ void call(Loaded& loaded) {
 }
 
 } // namespace
+
+// ExecuTorch 1.6 leaves a callback of its weight cache unset, and works only if that reads as null.
+void* operator new(size_t size) {
+  return std::calloc(1, size);
+}
 
 int main() {
   answers.open("/dev/fd/" + std::to_string(dup(STDOUT_FILENO)), std::ios::binary);
