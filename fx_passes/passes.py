@@ -18,12 +18,16 @@ from unclone.fx_passes.core.rule import Rule, until_stable
 from unclone.fx_passes.rules.alpha import scale_apart
 from unclone.fx_passes.rules.attention import rewrite_attention
 from unclone.fx_passes.rules.broadcasts import remove_broadcasts, spell_out_copies
+from unclone.fx_passes.rules.cached_attention import attend_over_filled_part
 from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.clones import remove_clones
 from unclone.fx_passes.rules.constants import fold_constants
+from unclone.fx_passes.rules.early_slices import slice_early
+from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
+from unclone.fx_passes.rules.shared_indices import share_indices
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
 from unclone.fx_passes.rules.updates import rewrite_updates
@@ -166,7 +170,11 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     make_traceable,
     # Attention looks through what these leave, and they find more in what it builds.
     until_stable(_REMOVALS),
+    share_indices,
+    drop_padding_indices,
+    slice_early,
     pad_keys_that_may_be_none,
+    attend_over_filled_part,
     rewrite_attention,
     multiply_vectors_as_matrices,
     until_stable([*_BROADCASTS, *_REMOVALS]),

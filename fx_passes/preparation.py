@@ -13,11 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from unclone.fx_passes import passes, state
+from unclone.fx_passes.core import filled_attention, ops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import stored as stored_tensors
+from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import Options
+from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import is_dense_tensor
+from unclone.fx_passes.rules.paging import page_caches
 
 
 @overload
@@ -89,6 +92,16 @@ def share_state(methods: Mapping[str, ExportedProgram]) -> None:
 def rewrite_method(method: ExportedProgram, record: Record, options: Options) -> None:
     passes.run_rules(method, passes.BEFORE_DECOMPOSITION, record, options)
     state.separate_lookalike_views(method)
+
+
+def page_state(methods: Mapping[str, ExportedProgram], records: Mapping[str, Record]) -> None:
+    """After `rewrite_method`, for state that only these methods can see."""
+    if any(ops.kind(n) == filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
+        page_caches(
+            [Rewriter(m, m.graph_module, records[n], Options()) for n, m in methods.items()]
+        )
+        for method in methods.values():
+            sync_outputs(method)
 
 
 def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:

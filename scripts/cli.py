@@ -13,7 +13,7 @@ from decimal import Decimal
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from unclone.scripts.models.huggingface.options import DTYPES, QEMBEDDINGS, QLINEARS, TASKS
+from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, QEMBEDDINGS, QLINEARS, TASKS
 
 if TYPE_CHECKING:
     pass
@@ -203,6 +203,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="take exactly max_seq_len tokens, or one for generation",
     )
+    hf("logits", choices=LOGITS, help="for generation, of which tokens; default: all")
+    hf("max_prompt_len", type=_positive, metavar="N", help="for generation, most tokens in a call")
     hf("image_size", type=_positive, metavar="N", help="default: the model's own, or 224")
     hf("dtype", choices=DTYPES, help="default: float32")
     hf("qlinear", choices=QLINEARS, help="quantize linear layers")

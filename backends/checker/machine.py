@@ -15,6 +15,7 @@ from unclone.backends.checker.terms import (
     Piece,
     Terms,
     join,
+    length,
     side_by_side,
 )
 
@@ -53,6 +54,8 @@ class Place(NamedTuple):
     form: Form
     expected: Content | None = None  # what was last written or seen through this tensor
     path: Path = ()  # within a `Choice`, the branches taken when the value points here
+    # For a view that is cut down to a leading part: the whole's content, and the part's.
+    cut_from: tuple[Content, Content] | None = None
 
 
 class Choice(NamedTuple):
@@ -150,10 +153,15 @@ class Machine:
 
     def load(self, place: Place) -> Content:
         content = self._raw(place.span)
-        if not self._merged:
+        if self._merged:
+            taken = dict(place.path)
+            content = join(self._resolve(piece, taken) for piece in content)
+        if place.cut_from is None:
             return content
-        taken = dict(place.path)
-        return join(self._resolve(piece, taken) for piece in content)
+        whole, part = place.cut_from
+        return (
+            part if content == whole else ((self.terms.term("spoilt", content), 0, length(part)),)
+        )
 
     def read(self, tensor: Place | Choice) -> Operand:
         if isinstance(tensor, Place):
@@ -252,9 +260,14 @@ class Machine:
 
 
 def _is_same_memory(one: Place, other: Place) -> bool:
-    return one.span == other.span and all(
-        getattr(one.form, field) == getattr(other.form, field)
-        for field in ("dtype", "bounds", "layout")
+    is_cut = one.cut_from or other.cut_from
+    return (
+        not is_cut
+        and one.span == other.span
+        and all(
+            getattr(one.form, field) == getattr(other.form, field)
+            for field in ("dtype", "bounds", "layout")
+        )
     )
 
 

@@ -10,6 +10,8 @@ from unclone.backends.pte.calls import STACK_INTO as STACK_INTO
 VIEW = "aten::view_copy.out"
 COPY = "aten::copy.out"
 SELECT = "aten::select_copy.int_out"
+SLICE = "aten::slice_copy.Tensor_out"
+RESIZE = "aten::empty.out"
 COPY_INTO = "aten::copy_"
 
 # Kernels that compute the same function, apart from where the result goes.

@@ -88,7 +88,7 @@ class Replay:
         return f"{span}, last written by instruction {writer} ({self._op_at(writer)})"
 
     def run(self, block: Block) -> None:
-        for item in block:
+        for before, item in zip((None, *block), block, strict=False):
             self.position = item.position
             if isinstance(item, Branch):
                 self._branch(item)
@@ -100,6 +100,8 @@ class Replay:
                 self._point(item.inputs[0], lambda p: Place(p.span._replace(space=NOWHERE), p.form))
             elif item.op == operators.POINT_AT:
                 self._view(item)
+            elif item.op == operators.RESIZE and _points(before, item.results[0]):
+                self._cut_down(item)
             else:
                 self._call(item)
 
@@ -171,9 +173,34 @@ class Replay:
             nbytes = min(form.nbytes, place.form.nbytes)
             span = place.span._replace(stop=place.span.start + nbytes)
             expected = None if is_input or not place.expected else cut(place.expected, 0, nbytes)
-            return Place(span, form._replace(nbytes=nbytes), expected, place.path)
+            cut_from = place.cut_from and tuple(cut(c, 0, nbytes) for c in place.cut_from)
+            return Place(span, form._replace(nbytes=nbytes), expected, place.path, cut_from)
 
         machine.bind(target, with_places(base, view))
+
+    def _cut_down(self, call: Decoded) -> None:
+        """A view of a whole tensor gets fewer rows, and so stands for a slice. No byte changes."""
+        machine, index = self._machine, call.results[0]
+        wanted, whole = self.read(call.inputs[0], call.op), machine.read(machine.values[index])
+        form = whole.form._replace(shape=whole.form.bounds, dynamic=False)
+        dims = [dim for dim, size in enumerate(form.shape) if wanted[dim : dim + 1] != (size,)]
+        is_leading = len(dims) == 1 and not form.layout and set(form.bounds[: dims[0]]) <= {1}
+        if not is_leading or len(wanted) != len(form.shape) or whole.form.shape != form.shape:
+            self._call(call)
+            return
+        source = Operand(whole.content, form)
+        outcomes = [
+            self._evaluator.call(
+                operators.SLICE, (source, dim, start, wanted[dims[0]], 1), (whole.form,)
+            )
+            for dim in (dims[0], dims[0] - len(wanted))
+            for start in (0, None)
+        ]
+        outcome = next((o for o in outcomes if self._evaluator.is_meant(o.term)), outcomes[0])
+        if self._intent:
+            self._require_meant(outcome, call.op, [(0, place) for place in self._places_in(index)])
+        part, form = outcome.results[0]
+        self._point(index, lambda p: Place(p.span, form, part, p.path, (machine.load(p), part)))
 
     def _places_in(self, index: int) -> list[Place]:
         value = self._machine.values[index]
@@ -243,7 +270,7 @@ class Replay:
         moved = [r.content for r in outcome.results] if outcome.only_moves and writes else None
         for fault in self._overlaps.faults(call, reads, writes, moved):
             self.report("overlap", f"{name} {fault}")
-        for _, (span, form, _, _) in writes:
+        for _, (span, form, *_) in writes:
             if not form.nbytes:
                 continue
             if span.space == NOWHERE:
@@ -255,7 +282,7 @@ class Replay:
                 message = f"{name} writes to input {position}, which is neither donated nor mutated"
                 self.report("ownership", message)
         if name == xnnpack.BACKEND:
-            for _, (span, form, _, _) in reads:
+            for _, (span, form, *_) in reads:
                 kind, mem_id = span.space
                 if kind == "arena" and form.nbytes:
                     spare = self._method.arenas.get(int(mem_id), 0) - span.stop
@@ -329,6 +356,10 @@ class Replay:
             self._point(index, partial(_with_form, result))
             self._write(index, result)
         machine.bind(loop.counter, start)
+
+
+def _points(item: object, index: int) -> bool:
+    return isinstance(item, Decoded) and item.op == operators.POINT_AT and item.repoints == index
 
 
 def _with_form(operand: Operand, place: Place) -> Place:

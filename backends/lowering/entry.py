@@ -75,14 +75,13 @@ def lower(
     with refusals.explained("making the program functional"):
         methods = functional_methods(programs)
     config = backend_config or ExecutorchBackendConfig()
-    pipeline = Pipeline(methods, config, donated, exact, store_zero_state, in_place_kernels)
-
-    announce("Removing copies and partitioning")
     given = own_partitioners if partitioners is None else partitioners
     chosen = {name: sparing(for_method(given, name), spared[name]) for name in methods}
+    pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels)
+
+    announce("Removing copies and partitioning")
     edge_passes = {
-        name: for_method(transform_passes, name) + pipeline.edge_passes(name, chosen[name])
-        for name in methods
+        name: for_method(transform_passes, name) + pipeline.edge_passes(name) for name in methods
     }
 
     def to_edge(config: EdgeCompileConfig | None) -> EdgeProgramManager:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from unclone.backends import checker
 from unclone.backends.lowering import donation
+from unclone.backends.lowering.attention_loops import expand_attention
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import ArenaPlanner, Request
@@ -31,6 +32,7 @@ class MethodPlanner:
         self._planner = planner
         self._finishes = last
         self.record = request.record
+        self.partitioners: Sequence[Any] = ()
         self.intent: checker.Intent | None = None
         self._request = replace(request, observe=self._observe)
 
@@ -54,6 +56,7 @@ class MethodPlanner:
     def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
         self._planner.enable_non_cpu_memory_planning = self.enable_non_cpu_memory_planning
         if self.is_ours:
+            expand_attention(module, self.partitioners)
             self._request.attach_to(module)
         else:
             self._observe(module, signature, [])

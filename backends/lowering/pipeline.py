@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from unclone.backends import checker
 from unclone.backends.lowering import refusals, requirements
+from unclone.backends.lowering.keep_portable import can_spare
 from unclone.backends.lowering.method_planner import MethodPlanner, planners_for
 from unclone.backends.memory.planner import Request
 from unclone.backends.runtime.runner import load_kernels
@@ -25,7 +26,12 @@ from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options
 from unclone.fx_passes.passes import CopyPass, RemoveCopies
-from unclone.fx_passes.preparation import rewrite_method, shared_buffers, updated_buffers
+from unclone.fx_passes.preparation import (
+    page_state,
+    rewrite_method,
+    shared_buffers,
+    updated_buffers,
+)
 
 
 def default_partitioners(backend: str) -> list[Any]:
@@ -45,6 +51,7 @@ class Pipeline:
         self,
         methods: Mapping[str, ExportedProgram],
         config: ExecutorchBackendConfig,
+        partitioners: Mapping[str, Sequence[Any]],
         donated: Mapping[str, list[int]],
         exact: bool,
         store_zero_state: bool = False,
@@ -66,14 +73,14 @@ class Pipeline:
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
         )
+        self._partitioners = partitioners
         self.planners = planners_for(methods, config, donated, common)
         self.requirements = []
         if shared and any(planner.places_state for planner in self.planners.values()):
             self.requirements.append(requirements.shared_arenas(shared))
             warnings.warn(self.requirements[0].message, SharedStateWarning, stacklevel=3)
-        for name, method in methods.items():
-            rewrite_method(method, self.planners[name].record, self._options)
         ours = all(planner.is_ours for planner in self.planners.values())
+        self._rewrite(methods, ours, not config.emit_mutable_buffer_names)
         self.config = dataclasses.replace(
             config,
             memory_planning_pass=self.planners,
@@ -85,8 +92,20 @@ class Pipeline:
             or "torchao" in namespaces,
         )
 
-    def edge_passes(self, name: str, partitioners: Sequence[Any]) -> list[CopyPass]:
+    def _rewrite(self, methods: Mapping[str, ExportedProgram], ours: bool, unnamed: bool) -> None:
+        for name, method in methods.items():
+            planner, partitioners = self.planners[name], self._partitioners[name]
+            planner.partitioners = partitioners
+            # Other backends need fixed sizes, or have an attention of their own.
+            expands = ours and can_spare(list(partitioners))
+            options = dataclasses.replace(self._options, expands_attention=expands)
+            rewrite_method(method, planner.record, options)
+        if unnamed and all(planner.places_state for planner in self.planners.values()):
+            page_state(methods, {name: planner.record for name, planner in self.planners.items()})
+
+    def edge_passes(self, name: str) -> list[CopyPass]:
         kinds: list[type[CopyPass]] = [RemoveCopies]
+        partitioners = self._partitioners[name]
         if partitioners and all(isinstance(one, CopyAwarePartitioner) for one in partitioners):
             kinds.append(JoinPartitions)
         options = self._options

@@ -208,7 +208,7 @@ class _Hooks:
                 "Give `export` a module, such as `program.module()`, or call `lower`. "
                 "Put your own passes in the recipe that you give to `export_recipe`."
             )
-        ours = self._pipeline.edge_passes(name, for_method(self._partitioners, name))
+        ours = self._pipeline.edge_passes(name)
         return [*self._their_edge_passes(name, program), *ours]
 
     def _their_edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
@@ -219,7 +219,8 @@ class _Hooks:
         self.folds.refuse_folded(preparation.updated_buffers(methods))
         preparation.share_state(methods)
         undonated: dict[str, list[int]] = {name: [] for name in methods}
-        self._pipeline = Pipeline(methods, self._their_config, undonated, self._exact)
+        partitioners = {name: for_method(self._partitioners, name) for name in methods}
+        self._pipeline = Pipeline(methods, self._their_config, partitioners, undonated, self._exact)
         for setting, value in vars(self._pipeline.config).items():
             setattr(self.config, setting, value)
 

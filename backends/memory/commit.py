@@ -153,7 +153,11 @@ class _Writer:
         if self._address(target) and shapes.is_static(target.fake):
             return add.alloc(target.fake, target.spec)
         assert move.view_sizes is not None
-        return add.view(source, move.view_sizes, target.fake, target.spec)
+        view = add.view(source, move.view_sizes, target.fake, target.spec)
+        if move.cut_sizes is None:
+            return view
+        # This kernel only sets its result's sizes.
+        return add.raw(aten.empty.out, [move.cut_sizes], {"out": view}, target.fake, target.spec)
 
     def _point_outputs_at_inputs(self) -> None:
         """Give an output that is an unplanned input a tensor of its own.

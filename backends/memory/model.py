@@ -69,6 +69,8 @@ class Move:
     required: str | None = None
     # The sizes with which a view can stand for the target at run time, if there are any.
     view_sizes: list[Any] | None = None
+    # For a leading part of dynamic length: the sizes to which that view is then cut down.
+    cut_sizes: list[Any] | None = None
 
 
 @dataclass(eq=False)

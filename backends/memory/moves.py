@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from torch.fx import Node
+
 from unclone.backends.memory.model import Move, Step, Value
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.facts import Copy
@@ -28,6 +30,9 @@ def find_moves(step: Step, operands: list[Value]) -> list[Move]:
         same_tensor = step.is_write_back or is_interchangeable(source, target)
         if sizes is not None or same_tensor or shapes.is_static(target.fake):
             return [Move(step, source, target, target.nbytes, view_sizes=sizes)]
+    elif kind == "slice" and (cut := _leading_sizes(step, source, target)):
+        whole = list(source.fake.shape)
+        return [Move(step, source, target, target.nbytes, view_sizes=whole, cut_sizes=cut)]
     elif kind in ("slice", "select") and _is_plain(source) and _is_plain(target):
         region = Region.whole(source.fake.shape).through(step.node) if source.nbytes else None
         if region and region.is_contiguous() and not region.terms:
@@ -62,6 +67,18 @@ def _keeps_all_bytes(step: Step, source: Value, target: Value) -> bool:
     return way is Copy.RESHAPE or (
         ops.kind(step.node) in ("expand", "repeat") and shapes.equal(old.numel(), new.numel())
     )
+
+
+def _leading_sizes(step: Step, source: Value, target: Value) -> list[Any] | None:
+    """The target's sizes, if it is the source's first rows, up to all of them."""
+    args, shape = ops.arguments(step.node), list(source.fake.shape)
+    dim, end = args["dim"] % len(shape), args["end"]
+    if not _is_plain(source) or not source.nbytes == target.nbytes > 0 or not isinstance(end, Node):
+        return None
+    is_leading = args["start"] in (None, 0) and args["step"] == 1 and math.prod(shape[:dim]) == 1
+    ends_there = shapes.equal(target.fake.shape[dim], shapes.scalar(end))
+    fits = is_leading and ends_there and shapes.is_contiguous(target.fake)
+    return [*shape[:dim], end, *shape[dim + 1 :]] if fits else None
 
 
 def _view_sizes(step: Step, target: Value) -> list[Any] | None:

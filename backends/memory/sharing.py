@@ -194,7 +194,7 @@ class Sharing:
                 0 <= start <= anchor.nbytes - value.nbytes
             ):
                 return Refusal(f"a larger tensor would have to lie around {anchor.home.value}")
-            if not anchor.home.is_planned and not self._can_point_at(anchor, value):
+            if not anchor.home.is_planned and not self._can_point_at(anchor, value, kept, moved):
                 return Refusal(f"only a whole view can point into {anchor.home.value}")
             if value.is_returned and not self._may_return_from(anchor, value):
                 return Refusal(f"an output would share storage with {anchor.home.value}")
@@ -205,13 +205,16 @@ class Sharing:
                 return Refusal(f"it would write to {anchor.home.value}")
         return None
 
-    def _can_point_at(self, anchor: Value, value: Value) -> bool:
+    def _can_point_at(self, anchor: Value, value: Value, kept: Storage, moved: Storage) -> bool:
         """Unplanned memory has no offsets: a tensor can only take over its pointer."""
         if value.producer is None or value.producer.bodies or len(value.producer.moves) > 1:
             return False
         if is_interchangeable(anchor, value):
             return True
         moves = self._moves_into[value]
+        # A view of a view needs no word from the anchor, so it may be a leading part.
+        if anchor.producer is None and self._is_view(value, kept, moved) and moves[0].view_sizes:
+            return not moves[0].required
         sizes = moves[0].view_sizes if moves else shapes.view_sizes(value.fake.shape)
         return (
             sizes is not None

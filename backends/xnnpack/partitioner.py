@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from unclone.backends.xnnpack import claims, fusions, linears
+from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.xnnpack.faults import why_wrong
 from unclone.backends.xnnpack.stages import assign_stages
@@ -132,7 +132,9 @@ class _GuardedConfig:
         self._config, self._allows = config, allows
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
-        if not self._config.check_constraints(node, ep) or not self._allows(node):
+        with dynamic_sizes.at_their_bounds(node):
+            is_taken = self._config.check_constraints(node, ep)
+        if not is_taken or not self._allows(node):
             return False
         members = self._config.get_node_and_deps(node, ep)
         refused = [member for member in members if not self._allows(member)]

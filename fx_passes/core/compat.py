@@ -34,11 +34,13 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_t
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputSpec
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 from torch.utils import _pytree
 
 pytree = _pytree
 # The module whose import registers `quantized_decomposed`.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 
 # Keys of a node's or a module's `meta`.
 ARENA_SIZES = "non_const_buffer_sizes"
@@ -87,6 +89,10 @@ def edge_operator(namespace: str, name: str, overload: str) -> Any:
     return getattr(getattr(getattr(edge_ops.edge, namespace), name), overload or "default")
 
 
+def scalar_operator(name: str) -> Any:
+    return getattr(edge_ops.backend.executorch_prim, name).Scalar
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 
@@ -103,6 +109,16 @@ def faking(mode: Any) -> Iterator[None]:
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with mode, quiet, torch.no_grad(), enable_python_dispatcher():
         yield
+
+
+def new_size(neighbour: torch.Tensor, least: int, most: int) -> torch.SymInt:
+    """A size that is known only at run time, among the symbols of a fake tensor."""
+    mode = fake_mode_of([neighbour])
+    mode.shape_env = mode.shape_env or ShapeEnv()
+    with mode.shape_env.ignore_fresh_unbacked_symbols():
+        size = mode.shape_env.create_unbacked_symint()
+    constrain_range(size, min=least, max=most)
+    return size
 
 
 def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:

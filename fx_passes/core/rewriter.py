@@ -41,6 +41,8 @@ class Options:
     # The modules and functions whose decomposed nodes the backend matches by their label. A pass
     # that is not told the backend has to allow for ExecuTorch's usual ones.
     matched_by_label: labels.Sources = (torch.nn.Linear, torch.nn.functional.linear)
+    # Whether the pipeline writes out the operator of `filled_attention` before it plans.
+    expands_attention: bool = False
 
 
 class Rewriter:

@@ -119,6 +119,11 @@ def dim_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
+def is_bounded(size: Size) -> bool:
+    symbol: Any = None if isinstance(size, int) else size.node
+    return symbol is None or bool(symbol.shape_env.bound_sympy(symbol.expr).upper.is_Integer)
+
+
 def upper_bound(size: Size) -> int:
     if isinstance(size, int):
         return size

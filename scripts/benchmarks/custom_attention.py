@@ -1,4 +1,4 @@
-"""The decoder with ExecuTorch's own attention and cache operators, to compare with."""
+"""A decoder with ExecuTorch's own attention and cache operators, as in optimum-executorch."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import copy
 from typing import Any
 
 import torch
-from models import CACHE_LENGTH, Workload
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from unclone.backends.runtime.runner import load_kernels
+from unclone.scripts.huggingface import Decoder
 
 
 def _attend(
@@ -19,32 +19,33 @@ def _attend(
     llama = torch.ops.llama
     llama.update_cache(key.transpose(1, 2), layer.keys, start)
     llama.update_cache(value.transpose(1, 2), layer.values, start)
-    query = query.transpose(1, 2)
-    return llama.custom_sdpa(query, layer.keys, layer.values, start, None, 0.0, True), None
+    query, scale = query.transpose(1, 2), rest["scaling"]
+    return llama.custom_sdpa(query, layer.keys, layer.values, start, None, 0.0, True, scale), None
 
 
-class _Decoder(nn.Module):
-    def __init__(self, model: Any) -> None:
+class CustomDecoder(nn.Module):
+    """The same model and cache size as `decoder`, with the logits of the last token only."""
+
+    def __init__(self, decoder: Decoder) -> None:
         super().__init__()
-        self.model = model
-        model.config._attn_implementation = "executorch_custom"
-        for block in model.model.layers:
-            shape = (1, CACHE_LENGTH, model.config.num_key_value_heads, block.self_attn.head_dim)
+        load_kernels(["llama"])
+        AttentionInterface.register("executorch_custom", _attend)
+        self.model = copy.deepcopy(decoder.model)
+        self.model.config._attn_implementation = "executorch_custom"
+        for index, block in enumerate(self.model.model.layers):
             for name in ("keys", "values"):
-                block.self_attn.register_buffer(name, torch.zeros(shape), persistent=False)
+                cache = decoder.cache.get_buffer(f"{name}_{index}").transpose(1, 2)
+                block.self_attn.register_buffer(name, torch.zeros(cache.shape), persistent=False)
+        self.slots = cache.shape[1]
 
-    def forward(self, token: Tensor, position: Tensor) -> Tensor:
-        start = position.item()
+    def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
+        start = cache_position[0].item()
         torch._check(start >= 0)
-        torch._check(start < CACHE_LENGTH)
-        return self.model(token, position_ids=position[None], use_cache=False, start=start).logits
-
-
-def with_custom_operators(decoder: Workload) -> Workload | None:
-    """None for a model that is not shaped like Llama."""
-    model: Any = decoder.module.get_submodule("cached.model")
-    if model.config.model_type != "llama" or decoder.quantized:
-        return None
-    load_kernels(["llama"])
-    AttentionInterface.register("executorch_custom", _attend)
-    return Workload(_Decoder(copy.deepcopy(model)), decoder.inputs, stateful=True)
+        torch._check(start < self.slots)
+        return self.model(
+            input_ids,
+            position_ids=cache_position[None],
+            use_cache=False,
+            logits_to_keep=1,
+            start=start,
+        ).logits

@@ -1,9 +1,12 @@
-"""Prints how far loading and running a .pte or .onnx file raises peak resident memory (Linux)."""
+"""How far loading and running a .pte or .onnx file raises peak resident memory (Linux)."""
 
 from __future__ import annotations
 
 import re
+import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from executorch.runtime import Runtime
@@ -14,30 +17,42 @@ import torch
 from unclone.backends.runtime.runner import load_kernels
 
 
-def _status(field: str) -> int:
+def resident(field: str) -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None
     return int(found[1]) * 1024
 
 
-def main(model: str, inputs_file: str) -> None:
-    inputs = torch.load(inputs_file)
+def restart_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
+
+
+def peak_of(model: Path, calls: Sequence[tuple[torch.Tensor, ...]]) -> int:
+    """In a fresh process."""
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(calls, file.name)
+        command = [sys.executable, __file__, str(model), file.name]
+        return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
+
+
+def main(model: str, calls_file: str) -> None:
+    calls = torch.load(calls_file)
     if model.endswith(".onnx"):
         import onnxruntime
     else:
         load_kernels(["llama", "quantized_decomposed"])
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = restart_peak()
     if model.endswith(".onnx"):
         session = onnxruntime.InferenceSession(model)
-        feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
-        for _ in range(2):
-            session.run(None, feed)
+        names = [given.name for given in session.get_inputs()]
+        for inputs in calls:
+            session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
     else:
         program = Runtime.get().load_program(model)
-        for _ in range(2):
+        for inputs in calls:
             program.load_method("forward").execute(inputs)
-    print(_status("VmHWM") - before)
+    print(resident("VmHWM") - before)
 
 
 if __name__ == "__main__":

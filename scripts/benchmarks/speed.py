@@ -6,7 +6,6 @@ import argparse
 import copy
 import gc
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,8 +19,9 @@ from executorch.runtime import Runtime
 # isort: split
 import onnxruntime
 import torch
-from custom_attention import with_custom_operators
+from custom_attention import CustomDecoder
 from models import CNNS, WORKLOADS, Workload
+from peak_memory import peak_of
 from timing import interleaved, print_table, quiet, set_threads
 
 from unclone.backends import lower
@@ -47,7 +47,9 @@ def _lower_all(
     }
     if workload.stateful:  # Reinplace only rewrites `index_put`, which no encoder has.
         jobs["stock, reinplace"] = partial(lower_stock, program, reinplace=True)
-        if custom := with_custom_operators(workload):
+        decoder: Any = workload.module
+        if decoder.model.config.model_type == "llama":
+            custom = Workload(CustomDecoder(decoder), workload.inputs)
             jobs["stock, custom ops"] = partial(lower_stock, custom.export())
             jobs["unclone, custom ops"] = partial(lower, custom.export())
     facts = {}
@@ -110,21 +112,11 @@ def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
     return worst
 
 
-def _peak(path: Path, inputs: Path) -> str:
-    command = [
-        sys.executable,
-        *map(str, (Path(__file__).with_name("peak_memory.py"), path, inputs)),
-    ]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return f"{int(output.split()[-1]) / _MB:.0f}"
-
-
 def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, float]:
     """Print one model's table, and return our speed-up over stock by thread count."""
     workload = WORKLOADS[name]()
     facts = _lower_all(name, workload, folder, options.without)
     paths = {contender: known.pop("path") for contender, known in facts.items()}
-    torch.save(workload.inputs(0), folder / "inputs.pt")
     # Spread over the cache, since the custom attention reads only as far as the position.
     inputs = [workload.inputs(16 + 32 * (13 * step % 32)) for step in range(32)]
     rows = {contender: {name: contender} for contender in (*facts, "eager")}
@@ -147,7 +139,9 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, f
         speedups[threads] = stock / seconds["unclone"]
         del calls, timed
     for contender, path in paths.items():
-        rows[contender] |= facts[contender] | {"peak MB": _peak(path, folder / "inputs.pt")}
+        rows[contender] |= facts[contender] | {
+            "peak MB": f"{peak_of(path, [workload.inputs(0)] * 2) / _MB:.0f}"
+        }
     print_table(list(rows.values()))
     return speedups
 

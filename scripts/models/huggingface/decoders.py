@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.huggingface.options import LOGITS, HuggingFaceOptions
 from unclone.scripts.models.huggingface.wrapping import (
     Wrapped,
     length_for,
+    main_result,
     some_tokens,
 )
 
@@ -19,45 +21,54 @@ _CACHE_LENGTH = 1024
 
 
 class Decoder(nn.Module):
-    """Gives logits for tokens at consecutive positions, and keeps their keys and values."""
+    """Gives logits for tokens at consecutive positions, and keeps their keys and values.
 
-    def __init__(self, model: Any, cache_length: int) -> None:
-        from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+    With `logits="last"`, it gives those of the last token only.
+    """
+
+    def __init__(self, model: Any, cache_length: int, logits: str = "all") -> None:
+        from unclone.scripts.models.huggingface import caches
 
         super().__init__()
-        model.generation_config.use_cache = True
-        model.generation_config.cache_implementation = "static"
-        self.cached = TorchExportableModuleWithStaticCache(model, 1, cache_length)
+        if logits not in LOGITS:
+            raise UncloneError(f"`logits` is {logits!r}. Give 'last' or 'all'.")
+        self.model, self._logits = model, logits
+        self._argument = caches.cache_argument(model)
+        cache = caches.empty_cache(model.config, cache_length)
+        with torch.no_grad():
+            self._call(some_tokens(model.config.get_text_config(), 1), cache)
+        self.cache = caches.CacheBuffers(cache)
+
+    def _call(self, input_ids: Tensor, cache: Any) -> Tensor:
+        return main_result(self.model(input_ids, use_cache=True, **{self._argument: cache}))
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
-        # Export swaps the registered buffers for tracers, but not the cache's own references to
-        # them. It would take those for constants, and the cache would not be state.
-        layers: Any = self.cached.static_cache.layers
-        held = [(layer.keys, layer.values, layer.cumulative_length) for layer in layers]
-        try:
-            for i, layer in enumerate(layers):
-                layer.keys = getattr(self.cached, f"key_cache_{i}")
-                layer.values = getattr(self.cached, f"value_cache_{i}")
-                layer.cumulative_length = getattr(self.cached, f"cumulative_length_{i}")
-            return self.cached(input_ids=input_ids, cache_position=cache_position)
-        finally:
-            for layer, tensors in zip(layers, held, strict=True):
-                layer.keys, layer.values, layer.cumulative_length = tensors
+        logits = self._call(input_ids, self.cache.at(cache_position[0]))
+        return logits[:, -1:] if self._logits == "last" else logits
 
 
 def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     config = model.config.get_text_config()
     length = length_for(config, options, _CACHE_LENGTH)
-    dynamic = not options.disable_dynamic_shapes and length > 4
+    decoder = Decoder(model, length, options.logits or "all")
+    # Export cannot prove its guards for a call that fills the whole cache at once.
+    most = min(options.max_prompt_len or length, length - 1)
+    # transformers writes a recurrence as a Python loop over the tokens.
+    takes_one = options.disable_dynamic_shapes or decoder.cache.is_recurrent
+    if takes_one and (options.max_prompt_len or 1) > 1:
+        raise UncloneError("This program takes one token in a call. Leave --max_prompt_len out.")
+    if (options.max_prompt_len or 0) > length:
+        raise UncloneError(f"The cache has {length} slots. Give --max_prompt_len {length} or less.")
+    dynamic = not takes_one and length > 4 and most > 1
     count, shapes = 1, None
     if dynamic:
-        # Export cannot prove its guards for a call that fills the whole cache at once.
-        tokens = Dim("tokens", min=1, max=length - 1)
-        count, shapes = 3, ({1: tokens}, {0: tokens})
+        tokens = Dim("tokens", min=1, max=most)
+        count, shapes = min(3, most), ({1: tokens}, {0: tokens})
     # What ExecuTorch's LLM runner asks a program.
     ends = model.generation_config.eos_token_id
     facts = {
-        "get_max_seq_len": length - dynamic,
+        # With less than the context's length, the runner no longer stops at the cache's end.
+        "get_max_seq_len": most if dynamic and most < length - 1 else length,
         "get_max_context_len": length,
         "get_vocab_size": config.vocab_size,
         "get_bos_id": model.generation_config.bos_token_id,
@@ -67,4 +78,4 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     }
     inputs = (some_tokens(config, count), torch.arange(count))
     known = {name: value for name, value in facts.items() if value is not None}
-    return Wrapped(Decoder(model, length), inputs, shapes, known)
+    return Wrapped(decoder, inputs, shapes, known)

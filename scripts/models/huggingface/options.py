@@ -15,6 +15,7 @@ TASKS = {
     "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
 }
 DTYPES = ("float32", "float16")
+LOGITS = ("last", "all")
 QLINEARS = ("8da4w", "8da8w", "8w")
 QEMBEDDINGS = ("4w", "8w")
 
@@ -32,3 +33,5 @@ class HuggingFaceOptions:
     qlinear_group_size: int | None = None
     qembedding: str | None = None
     qembedding_group_size: int | None = None
+    logits: str | None = None
+    max_prompt_len: int | None = None

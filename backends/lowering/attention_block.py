@@ -1,0 +1,127 @@
+"""Attention of one block of tokens over the filled slots, lowered once for all layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from unclone.backends.xnnpack.forms import JoinPartitions
+from unclone.fx_passes.core import compat, filled_attention
+from unclone.fx_passes.passes import RemoveCopies
+
+# Slot numbers are scaled by this, exactly, so that a distance of one is a bias that shuts a slot.
+STEEPNESS = 2.0**100
+# Up to so many rows, transposing the scores is cheaper than transposing the keys.
+_FEW_ROWS = 16
+EXAMPLE_PAGES = 2
+
+
+@dataclass(frozen=True)
+class Block:
+    """The fixed sizes. The number of pages is dynamic."""
+
+    tokens: int
+    heads: int
+    group: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+    # None if the heads come first. Each slot then counts as a page.
+    page: int | None
+    most_pages: int
+    has_first: bool
+    # The bias's sizes for the heads and the group, if there is one.
+    bias: tuple[int, int] | None
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.group
+
+    @property
+    def by_pages(self) -> bool:
+        """With few rows, each page is multiplied where it lies. Many rows repay a copy."""
+        return self.rows <= _FEW_ROWS and (self.page or 1) > 1
+
+
+class _Attention(nn.Module):
+    """Holds no constant, and no reshape has two dynamic sizes."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, given: dict[str, Tensor]) -> Tensor:
+        block = self.block
+        heads, rows = block.heads, block.rows
+        query = given["query"].transpose(0, 1).reshape(heads, rows, -1)
+        keys, values = given["keys"].float(), given["values"].float()
+        if block.by_pages:
+            ones = given["ones"]
+            queries = (query.transpose(1, 2) * ones.view(-1, 1, 1, 1)).view(
+                -1, block.key_width, rows
+            )
+            scores = torch.bmm(keys.view(-1, block.page, block.key_width), queries)
+            scores = scores.view(-1, heads, block.page, rows).permute(1, 3, 0, 2)
+        elif rows <= _FEW_ROWS:
+            scores = torch.bmm(filled_attention.by_heads(keys), query.transpose(1, 2)).transpose(
+                1, 2
+            )
+        else:
+            keys = keys.transpose(1, 2) if block.page is None else keys.permute(1, 3, 0, 2)
+            scores = torch.bmm(query, keys.reshape(heads, block.key_width, -1))
+        scores = scores.reshape(heads, block.tokens, block.group, -1) + self._bias(given)
+        weights = scores.softmax(-1)
+        if block.by_pages:
+            weights = weights.view(heads, rows, -1, block.page).permute(2, 0, 1, 3)
+            values = values.view(-1, block.page, block.value_width)
+            parts = torch.bmm(weights.reshape(-1, rows, block.page), values)
+            result = torch.bmm(ones, parts.view(1, -1, heads * rows * block.value_width))
+        else:
+            result = torch.bmm(weights.view(heads, rows, -1), filled_attention.by_heads(values))
+        return result.view(heads, block.tokens, block.group, -1).transpose(0, 1).contiguous()
+
+    def _bias(self, given: dict[str, Tensor]) -> Tensor:
+        if "bias" in given:
+            return given["bias"].transpose(0, 1)
+        bias = (given["last"] - given["slots"]).clamp(max=0)
+        return bias + (given["slots"] - given["first"]).clamp(max=0) if "first" in given else bias
+
+
+def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
+    """In the order in which the lowered block takes them."""
+    outer = [block.heads, pages] if block.page is None else [pages, block.heads, block.page]
+    shapes = {
+        "query": [block.tokens, block.heads, block.group, block.key_width],
+        "keys": [*outer, block.key_width],
+        "values": [*outer, block.value_width],
+    }
+    if block.by_pages:
+        shapes["ones"] = [1, 1, pages]
+    if block.bias:
+        return shapes | {"bias": [block.tokens, *block.bias, slots]}
+    ends = ["last", *["first"] * block.has_first]
+    return shapes | {"slots": [slots]} | {end: [block.tokens, 1, 1] for end in ends}
+
+
+def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
+    page = block.page or 1
+    pages = Dim("pages", min=1, max=block.most_pages)
+    declared = input_shapes(block, pages, page * pages if page > 1 else pages)
+    dynamic = {
+        name: {dim: size for dim, size in enumerate(shape) if not isinstance(size, int)}
+        for name, shape in declared.items()
+    }
+    with compat.unset_fake_temporarily():
+        example = {
+            name: torch.empty(shape, dtype=block.dtype if name in ("keys", "values") else None)
+            for name, shape in input_shapes(block, EXAMPLE_PAGES, page * EXAMPLE_PAGES).items()
+        }
+        program = torch.export.export(_Attention(block), (example,), dynamic_shapes=(dynamic,))
+        passes = [RemoveCopies(), *[JoinPartitions()] * bool(partitioners)]
+        return to_edge_transform_and_lower(program, passes, list(partitioners)).exported_program()

@@ -1,0 +1,155 @@
+"""Builds scalars, loops and branches straight in out-variant form, where nothing is traced."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.outgraph import Inserter, aten
+from unclone.fx_passes.core import compat, ops, origin, shapes
+from unclone.fx_passes.core.builder import Extent
+
+Operands = dict[str, Node]
+
+
+class LateGraph:
+    """Adds nodes to `module` on behalf of `model`: before it, or at the end of a body."""
+
+    def __init__(self, module: GraphModule, model: Node) -> None:
+        self._module, self._model = module, model
+        self._position = model if model.graph is module.graph else module.graph.output_node()
+        self._add = Inserter(self._position, model)
+
+    def _fake(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        sizes = list(map(shapes.scalar, shape))
+        return outgraph.fake_like(shapes.value(self._model), sizes, range(len(sizes)), dtype=dtype)
+
+    def call(
+        self, op: Any, args: Sequence[Any], shape: Sequence[Any], dtype: torch.dtype | None = None
+    ) -> Node:
+        """The result has the first argument's dtype, unless one is given."""
+        return self._add.call(op, args, self._fake(shape, dtype or shapes.value(args[0]).dtype))
+
+    def view(self, node: Node, shape: Sequence[Extent]) -> Node:
+        if shapes.same_sizes(shapes.value(node).shape, list(map(shapes.scalar, shape))):
+            return node
+        return self.call(aten.view_copy.out, [node, list(shape)], shape)
+
+    def size(self, node: Node, dim: int) -> Extent:
+        size = shapes.value(node).shape[dim]
+        if isinstance(size, int):
+            return size
+        return self._add.raw(aten.sym_size.int, [node, dim], {}, size, None)
+
+    def scalar(self, name: str, left: Any, right: Any) -> Any:
+        value = getattr(operator, name)(shapes.scalar(left), shapes.scalar(right))
+        if not ops.nodes_in([left, right]):
+            return value
+        if name in ("mul", "floordiv") and right == 1:
+            return left
+        return self._add.raw(compat.scalar_operator(name), [left, right], {}, value, None)
+
+    def item(self, tensor: Node, most: int) -> Node:
+        value = compat.new_size(shapes.value(tensor), 0, most)
+        return self._add.raw(compat.READ_SCALAR, [tensor], {}, value, None)
+
+    def within(self, scalar: Node, most: int) -> Node:
+        """Declare that a computed size lies between 1 and `most`."""
+        scalar.meta["val"] = compat.new_size(shapes.value(self._model), 1, most)
+        return scalar
+
+    def _attribute(self, value: torch.nn.Module) -> Node:
+        names = (f"late_{number}" for number in itertools.count(len(self._module.graph.nodes)))
+        name = next(name for name in names if not hasattr(self._module, name))
+        self._module.add_module(name, value)
+        with self._module.graph.inserting_before(self._position):
+            return self._module.graph.get_attr(name)
+
+    def _body(self, fakes: Sequence[Tensor], build: Callable[..., Node]) -> tuple[Node, Tensor]:
+        graph = Graph()
+        inputs = [graph.placeholder(f"operand_{position}") for position in range(len(fakes))]
+        for node, fake in zip(inputs, fakes, strict=True):
+            node.meta.update({"val": fake, compat.SPEC: outgraph.new_spec(fake)})
+            origin.inherit(node, self._model)
+        output = graph.output(())
+        body = GraphModule(torch.nn.Module(), graph)
+        result = build(LateGraph(body, self._model), *inputs)
+        output.args = ((result,),)
+        output.meta.update({"val": [result.meta["val"]], compat.SPEC: [result.meta[compat.SPEC]]})
+        body.recompile()
+        return self._attribute(body), shapes.value(result)
+
+    def _results(self, op: Any, args: Sequence[Any], fakes: list[Tensor]) -> Node:
+        return self._add.raw(op, args, {}, fakes, list(map(outgraph.new_spec, fakes)))
+
+    def cond(
+        self,
+        predicate: Node,
+        if_true: Callable[[LateGraph, Operands], Node],
+        if_false: Callable[[LateGraph, Operands], Node],
+        operands: Operands,
+    ) -> Node:
+        def side(build: Callable[[LateGraph, Operands], Node]) -> tuple[Node, Tensor]:
+            return self._body(
+                list(map(shapes.value, operands.values())),
+                lambda graph, *inputs: build(graph, dict(zip(operands, inputs, strict=True))),
+            )
+
+        (one, fake), (other, _) = side(if_true), side(if_false)
+        args = [predicate, one, other, list(operands.values())]
+        return self._add.item(self._results(torch.ops.higher_order.cond, args, [fake]), 0)
+
+    def map(
+        self, turn: Callable[[LateGraph, Node, Operands], Node], rows: Node, operands: Operands
+    ) -> Node:
+        table = shapes.value(rows)
+        body, fake = self._body(
+            [self._fake(table.shape[1:], table.dtype), *map(shapes.value, operands.values())],
+            lambda graph, row, *inputs: turn(graph, row, dict(zip(operands, inputs, strict=True))),
+        )
+        stack = self._fake([table.shape[0], *fake.shape], fake.dtype)
+        args = [body, [rows], list(operands.values())]
+        return self._add.item(self._results(torch.ops.higher_order.map_impl, args, [stack]), 0)
+
+    def inline(
+        self, program: ExportedProgram, inputs: Sequence[Node], example: int, actual: Node
+    ) -> Node:
+        """An Edge program without constants, whose dynamic sizes are multiples of one size.
+
+        That size was `example` when the program was exported, and is `actual` here.
+        """
+
+        def fake_of(tensor: Tensor) -> Tensor:
+            shape = [
+                size if isinstance(size, int) else size.node.hint // example * shapes.scalar(actual)
+                for size in tensor.shape
+            ]
+            return self._fake(shape, tensor.dtype)
+
+        copies = dict(zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in program.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = self._attribute(getattr(program.graph_module, node.target))
+            elif node.op == "call_function":
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                if node.target is operator.getitem:
+                    copies[node] = self._add.item(*args)
+                elif node.target is executorch_call_delegate:
+                    fakes = list(map(fake_of, outgraph.fakes(node)))
+                    copies[node] = self._results(node.target, args, fakes)
+                else:
+                    op = node.target.to_out_variant()
+                    named = {k: v for k, v in kwargs.items() if k in ("dim_order", "alpha")}
+                    copies[node] = self._add.call(op, args, fake_of(shapes.value(node)), **named)
+        (result,) = program.graph.output_node().all_input_nodes
+        return copies[result]

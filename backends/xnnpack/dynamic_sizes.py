@@ -1,0 +1,46 @@
+"""Dynamic sizes that XNNPACK's configs refuse, though its runtime takes them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from unclone.fx_passes.core import ops, shapes
+
+# Their configs look at no size, except to see that a tensor is not empty.
+_TAKE_ANY_SIZE = ops.ELEMENTWISE | {"bmm", "_softmax", "permute", "view", "cat", "linear"}
+
+
+def _is_fixed_slice(node: Node) -> bool:
+    """Along a fixed dimension. XNNPACK cuts the others' bounds down to their sizes at run time."""
+    if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
+        return False
+    source = shapes.value(ops.first(node))
+    is_fixed = isinstance(source.shape[ops.arguments(node)["dim"]], int)
+    return is_fixed and not shapes.is_static(source) and all(map(shapes.is_bounded, source.shape))
+
+
+def _is_never_empty(tensor: Tensor) -> bool:
+    return all(statically_known_true(size > 0) and shapes.is_bounded(size) for size in tensor.shape)
+
+
+@contextlib.contextmanager
+def at_their_bounds(node: Node) -> Iterator[None]:
+    """Show a config the operator at its largest sizes, where no other size makes a difference."""
+    fakes = {n: shapes.value(n) for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)}
+    from_data = list(filter(shapes.is_data_dependent, fakes.values()))
+    takes_them = _is_fixed_slice(node) or (from_data and ops.kind(node) in _TAKE_ANY_SIZE)
+    if not takes_them or not all(map(_is_never_empty, from_data)):
+        yield
+        return
+    try:
+        for value, fake in fakes.items():
+            value.meta["val"] = fake.new_empty(list(map(shapes.upper_bound, fake.shape)))
+        yield
+    finally:
+        for value, fake in fakes.items():
+            value.meta["val"] = fake

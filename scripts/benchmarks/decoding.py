@@ -1,0 +1,193 @@
+"""Tokens per second by depth, memory and lowering time, beside ExecuTorch's own LLM operators."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from executorch.runtime import Runtime
+
+# isort: split
+import llama_cpp_bench
+import torch
+from custom_attention import CustomDecoder
+from models import SMOLLM
+from peak_memory import peak_of, resident, restart_peak
+from timing import interleaved, print_table, quiet, set_threads
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from unclone.backends import lower
+from unclone.backends.pte.stats import inspect_pte
+from unclone.backends.runtime.runner import load_kernels
+from unclone.backends.stock import lower_stock
+from unclone.scripts.huggingface import Decoder
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.huggingface.quantization import quantize
+
+SLOTS, MOST_TOKENS, PROMPT = 4096, 512, 256
+POSITIONS = (32, 512, 2048, 4000)
+OURS, THEIRS = "unclone", "stock, custom ops"
+_MB = 1e6
+
+
+def _untrained(config: Any) -> Any:
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def _small() -> Any:
+    """SmolLM2-135M with a fifth of its layers and of its vocabulary."""
+    return _untrained(AutoConfig.from_pretrained(SMOLLM, num_hidden_layers=6, vocab_size=9830))
+
+
+def _qwen3() -> Any:
+    """Qwen3-0.6B with a seventh of its layers and of its vocabulary."""
+    widths = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    rest = {"num_hidden_layers": 4, "vocab_size": 21705, "tie_word_embeddings": True}
+    return _untrained(AutoConfig.for_model("qwen3", **widths, **heads, **rest))
+
+
+def _trained(name: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+# Each with how it is built, and whether it is quantized.
+MODELS = {
+    "small": (_small, False),
+    "smollm2": (partial(_trained, SMOLLM), False),
+    "smollm2-8da4w": (partial(_trained, SMOLLM), True),
+    "qwen3": (_qwen3, False),
+}
+
+
+def _decoder(name: str) -> Decoder:
+    build, is_quantized = MODELS[name]
+    model = build().eval().requires_grad_(False)
+    if is_quantized:
+        quantize(model, HuggingFaceOptions(qlinear="8da4w", qembedding="8w"))
+    return Decoder(model, SLOTS, logits="last")
+
+
+def _call(position: int, count: int) -> tuple[Tensor, Tensor]:
+    tokens = torch.randint(100, 9000, (1, count), generator=torch.Generator().manual_seed(position))
+    return tokens, torch.arange(position, position + count)
+
+
+def lower_one(name: str, contender: str, path: Path) -> None:
+    """In a process of its own, so that its memory can be measured."""
+    decoder = _decoder(name)
+    module = decoder if contender == OURS else CustomDecoder(decoder)
+    for embedding in module.modules() if contender == THEIRS else ():
+        if isinstance(embedding, torch.nn.Embedding):
+            embedding.padding_idx = None  # Stock cannot quantize it otherwise.
+    tokens = torch.export.Dim("tokens", min=1, max=MOST_TOKENS)
+    with torch.no_grad():
+        program = torch.export.export(
+            module, _call(0, 3), dynamic_shapes=({1: tokens}, {0: tokens})
+        )
+    gc.collect()
+    before, start = restart_peak(), time.process_time()
+    buffer = (lower if contender == OURS else lower_stock)(program).buffer
+    seconds, grown = time.process_time() - start, resident("VmHWM") - before
+    path.write_bytes(buffer)
+    path.with_suffix(".json").write_text(json.dumps({"seconds": seconds, "bytes": grown}))
+
+
+def _fill(name: str, methods: dict[str, Any]) -> dict[str, float]:
+    """Run a conversation to the cache's end. Returns the errors, relative to the largest logit."""
+    reference, worst, position = _decoder(name), dict.fromkeys(methods, 0.0), 0
+    for count in [31, 1, 1, 3, *[MOST_TOKENS, 1] * 7, 400, 1]:
+        given = _call(position, count)
+        position += count
+        with torch.no_grad():
+            expected = reference(*given)
+        for contender, method in methods.items():
+            error = (method.execute(given)[0] - expected).abs().max() / expected.abs().max()
+            worst[contender] = max(worst[contender], error.nan_to_num(1.0).item())
+    # Rounding can flip a quantization step, which later layers magnify.
+    if worst[OURS] > (1.5 * worst[THEIRS] if MODELS[name][1] else 1e-3):
+        sys.exit(f"The result differs from eager by {worst[OURS]:.1e} of its largest value.")
+    return worst
+
+
+def measure(name: str, options: argparse.Namespace, folder: Path) -> None:
+    paths = {OURS: folder / f"{name}-ours.pte", THEIRS: folder / f"{name}-theirs.pte"}
+    for contender, path in paths.items():
+        if not path.exists():
+            command = [sys.executable, __file__, name, "--lower", contender, str(path)]
+            subprocess.run(command, check=True)
+    load_kernels(["llama", "quantized_decomposed"])
+    set_threads(options.threads)
+    programs = {contender: Runtime.get().load_program(path) for contender, path in paths.items()}
+    methods = {contender: one.load_method("forward") for contender, one in programs.items()}
+    errors = _fill(name, methods)
+    steps = {f"at {p}": _call(p, 1) for p in POSITIONS} | {f"{PROMPT} at 0": _call(0, PROMPT)}
+    timed = {
+        f"{contender}/{step}": partial(lambda m, inputs, _: m.execute(inputs), method, given)
+        for step, given in steps.items()
+        for contender, method in methods.items()
+    }
+    seconds = interleaved(timed, options.rounds)
+    del timed, methods, programs
+    speeds = {
+        contender: [len(given[1]) / seconds[f"{contender}/{step}"] for step, given in steps.items()]
+        for contender in paths
+    }
+    if not MODELS[name][1] and llama_cpp_bench.is_installed():
+        config = _decoder(name).model.config
+        speeds["llama.cpp"] = llama_cpp_bench.speeds(config, POSITIONS, PROMPT, options.threads)
+    ratios = {c: [a / b for a, b in zip(s, speeds[THEIRS], strict=True)] for c, s in speeds.items()}
+    rows = {
+        contender: {name: contender}
+        | {s: f"{v:.0f} ({r:.2f}×)" for s, v, r in zip(steps, own, ratios[contender], strict=True)}
+        | {"mean": f"{statistics.geometric_mean(ratios[contender][:-1]):.2f}×"}
+        for contender, own in speeds.items()
+    }
+    # The most memory is needed by the longest call at the cache's end.
+    calls = [_call(0, MOST_TOKENS), _call(SLOTS - MOST_TOKENS, MOST_TOKENS), _call(SLOTS - 1, 1)]
+    for contender, path in paths.items():
+        stats, lowering = (
+            inspect_pte(path.read_bytes()),
+            json.loads(path.with_suffix(".json").read_text()),
+        )
+        rows[contender] |= {
+            "arena MB": f"{stats.arena / _MB:.1f}",
+            "peak MB": f"{peak_of(path, calls) / _MB:.0f}",
+            "file MB": f"{stats.file_size / _MB:.0f}",
+            "lowering s": f"{lowering['seconds']:.0f}",
+            "lowering MB": f"{lowering['bytes'] / _MB:.0f}",
+            "error": f"{errors[contender]:.0e}",
+        }
+    print_table(list(rows.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--keep", type=Path, help="a folder for the files, which are then reused")
+    parser.add_argument("--lower", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    quiet()
+    if options.lower:
+        lower_one(options.models[0], options.lower[0], Path(options.lower[1]))
+        return
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, options, options.keep or Path(folder))
+
+
+if __name__ == "__main__":
+    main()
