@@ -27,6 +27,7 @@ from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
+from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
 from unclone.fx_passes.rules.shared_indices import share_indices
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
@@ -181,3 +182,5 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     fold_constants,
     keep_narrow_dtypes,
 )
+# Each node that goes here is spared some twenty traces.
+AFTER_PAGING: tuple[Rule, ...] = (cancel_permutes_across, merge_chains, fold_constants)

@@ -16,7 +16,6 @@ from unclone.fx_passes import passes, state
 from unclone.fx_passes.core import filled_attention, ops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import stored as stored_tensors
-from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import is_dense_tensor
@@ -100,8 +99,8 @@ def page_state(methods: Mapping[str, ExportedProgram], records: Mapping[str, Rec
         page_caches(
             [Rewriter(m, m.graph_module, records[n], Options()) for n, m in methods.items()]
         )
-        for method in methods.values():
-            sync_outputs(method)
+        for name, method in methods.items():
+            passes.run_rules(method, passes.AFTER_PAGING, records[name], Options())
 
 
 def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:

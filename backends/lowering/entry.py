@@ -30,12 +30,15 @@ from unclone.backends.lowering.pipeline import (
 )
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.report import Donation, Report
+from unclone.backends.xnnpack import alike_partitions
+from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes import passes
-from unclone.fx_passes.core import compat, versions
+from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.preparation import functional_methods
 
 
+@collector.paused()
 def lower(
     program: ExportedProgram | Mapping[str, ExportedProgram],
     *,
@@ -85,14 +88,17 @@ def lower(
     }
 
     def to_edge(config: EdgeCompileConfig | None) -> EdgeProgramManager:
-        return to_edge_transform_and_lower(
+        edge = to_edge_transform_and_lower(
             methods,
             transform_passes=edge_passes,
-            partitioner=chosen,
+            partitioner={name: list(map(_sharing_passes, chosen[name])) for name in methods},
             constant_methods=constant_methods,
             compile_config=copy.deepcopy(config),
             generate_etrecord=generate_etrecord,
         )
+        for name in methods:
+            alike_partitions.name_as_xnnpack(edge.exported_program(name))
+        return edge
 
     objection = None
     with refusals.explained("lowering to Edge"):
@@ -123,6 +129,11 @@ def lower(
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
     }
     return Lowered(manager.buffer, report, manager, signatures)
+
+
+def _sharing_passes(partitioner: Any) -> Any:
+    is_ours = type(partitioner) is CopyAwarePartitioner
+    return alike_partitions.sharing_passes(partitioner) if is_ours else partitioner
 
 
 def _report(
@@ -166,7 +177,7 @@ def _tell_of_unusable(donations: list[Donation], strict: bool) -> None:
             )
             if strict:
                 raise UncloneError(message)
-            warnings.warn(message, DonationWarning, stacklevel=3)
+            warnings.warn(message, DonationWarning, stacklevel=4)
 
 
 def _signature(original: ExportedProgram, lowered: ExportedProgram) -> Signature:

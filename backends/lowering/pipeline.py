@@ -78,7 +78,7 @@ class Pipeline:
         self.requirements = []
         if shared and any(planner.places_state for planner in self.planners.values()):
             self.requirements.append(requirements.shared_arenas(shared))
-            warnings.warn(self.requirements[0].message, SharedStateWarning, stacklevel=3)
+            warnings.warn(self.requirements[0].message, SharedStateWarning, stacklevel=4)
         ours = all(planner.is_ours for planner in self.planners.values())
         self._rewrite(methods, ours, not config.emit_mutable_buffer_names)
         self.config = dataclasses.replace(

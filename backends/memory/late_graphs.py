@@ -139,7 +139,9 @@ class LateGraph:
         copies = dict(zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in program.graph.nodes:
             if node.op == "get_attr":
-                copies[node] = self._attribute(getattr(program.graph_module, node.target))
+                delegate = getattr(program.graph_module, node.target)
+                compat.share_between_calls(delegate)
+                copies[node] = self._attribute(delegate)
             elif node.op == "call_function":
                 args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
                 if node.target is operator.getitem:

@@ -29,7 +29,7 @@ def intrusions(groups: list[list[Node]]) -> Iterator[tuple[Node, str]]:
             # A portable reader gets a copy that stays in the program.
             for other in filter(claimants.__contains__, others):
                 yield other, "XNNPACK frees a weight that it has packed for another operator"
-        elif others and _is_fused_operand(value, owners[0]):
+        elif others and any(_is_fused_operand(value, group) for group in owners):
             for user in filter(lambda user: user not in others, value.users):
                 yield user, "XNNPACK would fuse its operand, which something else reads too"
 

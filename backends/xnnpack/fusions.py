@@ -34,6 +34,9 @@ def bad_pairs(ep: ExportedProgram, delegated: Collection[Node]) -> Iterator[tupl
 
 def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
     kind = ops.kind(node)
+    for operand in filter(_is_dequantized_for_real, node.all_input_nodes):
+        if _is_image(operand) and len(operand.users) > 1:
+            yield operand, "XNNPACK's backend would reorder a dequantize for all of its readers"
     if kind in FUSED_ACTIVATIONS and ops.kind(ops.first(node)) in FUSED_ACTIVATIONS:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
     elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):

@@ -16,8 +16,10 @@ from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.xnnpack.faults import why_wrong
 from unclone.backends.xnnpack.stages import assign_stages
-from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
+from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, shapes
 from unclone.fx_passes.core.regions import Region
+
+Groups = list[list[Node]]
 
 # Operators that decompose into ones that XNNPACK wants to see whole.
 _COMPOSITES = (
@@ -63,7 +65,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             n for module in programs.graph_modules(ep.graph_module) for n in module.graph.nodes
         ]
         present = [node for node in nodes if node.target in preserved]
-        may_add_more = any(ops.is_foreign(n) or ops.kind(n).startswith(_COMPOSITES) for n in nodes)
+        may_add_more = any(map(_may_decompose_into_preserved, nodes))
         if may_add_more or not all(map(takes, present)):
             return preserved, takes
         # With nothing to ask node by node, ExecuTorch traces the program once less.
@@ -78,12 +80,14 @@ class CopyAwarePartitioner(XnnpackPartitioner):
                 return False
             return node not in state and node not in intruders and self._allows(node, state)
 
-        groups = self._groups(ep, allows)
-        while found := {n: why for n, why in claims.intrusions(groups) if n not in intruders}:
+        while True:
+            groups, claimed = self._groups(ep, allows)
+            found = {n: why for n, why in claims.intrusions(claimed) if n not in intruders}
+            if not found:
+                break
             for node, reason in found.items():
                 origin.note_guard(node, f"{reason}, so it stays outside")
             intruders.update(found)
-            groups = self._groups(ep, allows)
         wrong = fusions.softmaxes_over_nhwc(ep.graph, {node for group in groups for node in group})
         for node in wrong:
             origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
@@ -105,16 +109,18 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         trimmed = [_trim(stage, loose) for stage in stages]
         return [Partition(id=i, nodes=nodes) for i, nodes in enumerate(filter(None, trimmed))]
 
-    def _groups(self, ep: ExportedProgram, allows: Callable[[Node], bool]) -> list[list[Node]]:
+    def _groups(self, ep: ExportedProgram, allows: Callable[[Node], bool]) -> tuple[Groups, Groups]:
+        """Disjoint groups, and those that the configs asked for, which may share weights."""
+        claimed: Groups = []
         linears.unlabel_what_it_would_spoil(ep.graph)
         for node in ep.graph.nodes:
             node.meta.pop(compat.FUSED_QUANTIZATION, None)
         guarded = copy.copy(self)
         guarded.target_partitioner_configs = {
-            target: _GuardedConfig(config, allows)
+            target: _GuardedConfig(config, allows, claimed)
             for target, config in self.target_partitioner_configs.items()
         }
-        return XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
+        return XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep), claimed
 
     def _allows(self, node: Node, state: set[Node]) -> bool:
         if node.op != "call_function":
@@ -125,11 +131,17 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         return not reason
 
 
+def _may_decompose_into_preserved(node: Node) -> bool:
+    kind = ops.kind(node)
+    is_unknown = ops.is_foreign(node) and not kind.startswith(facts.PURE_NAMESPACES)
+    return is_unknown or kind.startswith(_COMPOSITES)
+
+
 class _GuardedConfig:
     """Turns a node down before its config has tagged the quantization around it as fused."""
 
-    def __init__(self, config: Any, allows: Callable[[Node], bool]) -> None:
-        self._config, self._allows = config, allows
+    def __init__(self, config: Any, allows: Callable[[Node], bool], claimed: Groups) -> None:
+        self._config, self._allows, self._claimed = config, allows, claimed
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
         with dynamic_sizes.at_their_bounds(node):
@@ -143,7 +155,8 @@ class _GuardedConfig:
         return not refused or not (is_quantized or any(map(_is_essential, refused)))
 
     def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
-        return list(filter(self._allows, self._config.get_partition(node, ep)))
+        self._claimed.append(list(filter(self._allows, self._config.get_partition(node, ep))))
+        return self._claimed[-1]
 
 
 def _is_essential(member: Node) -> bool:

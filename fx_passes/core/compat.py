@@ -47,6 +47,7 @@ ARENA_SIZES = "non_const_buffer_sizes"
 # What torch and ExecuTorch carry through their own retracing.
 CUSTOM = "custom"
 DATA_FILE = "constant_tag"
+DEBUG_HANDLE = "debug_handle"
 # Inside CUSTOM.
 DELEGATE_DATA_FILE = "delegate_constant_tag"
 FUSED_QUANTIZATION = "IS_IMPLICIT_Q_DQ_TAG"
@@ -55,7 +56,7 @@ SOURCE_FUNCTIONS = "source_fn_stack"
 SPEC = "spec"
 STACK_TRACE = "stack_trace"
 STORES_FIRST_VALUE = "et_init_buffer"
-PROVENANCE = (STACK_TRACE, MODULES, "torch_fn", "from_node", "debug_handle")
+PROVENANCE = (STACK_TRACE, MODULES, "torch_fn", "from_node", DEBUG_HANDLE)
 
 _SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)
 
@@ -179,3 +180,23 @@ def delegate_scratch(node: Node) -> list[TensorSpec]:
 def bind_allocations(planner: MemoryPlanningPass, module: GraphModule) -> None:
     """Give each `alloc` node the spec of the result that it holds."""
     planner._set_alloc_node_spec(module)
+
+
+def run_xnnpack_passes(partition: ExportedProgram) -> ExportedProgram:
+    """What `XnnpackBackend.preprocess` does before it serializes. It edits `partition`."""
+    from executorch.backends.xnnpack._passes import XNNPACKPassManager
+    from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+    from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+    config = get_xnnpack_edge_compile_config()
+    partition._verifiers = [EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)]
+    return XNNPACKPassManager(partition).transform()
+
+
+def rename_backend(delegate: Any, name: str) -> None:
+    delegate._backend_id = name
+
+
+def share_between_calls(delegate: Any) -> None:
+    """Load a delegate once, however many instructions call it. Before 1.6, that is the rule."""
+    delegate._share_handle_across_calls = True

@@ -65,6 +65,7 @@ def _trained(name: str) -> Any:
 # Each with how it is built, and whether it is quantized.
 MODELS = {
     "small": (_small, False),
+    "small-8da4w": (_small, True),
     "smollm2": (partial(_trained, SMOLLM), False),
     "smollm2-8da4w": (partial(_trained, SMOLLM), True),
     "qwen3": (_qwen3, False),
@@ -97,6 +98,8 @@ def lower_one(name: str, contender: str, path: Path) -> None:
             module, _call(0, 3), dynamic_shapes=({1: tokens}, {0: tokens})
         )
     gc.collect()
+    # As `unclone lower` sets it. At Python's default, stock spends a third of its time collecting.
+    gc.set_threshold(100_000)
     before, start = restart_peak(), time.process_time()
     buffer = (lower if contender == OURS else lower_stock)(program).buffer
     seconds, grown = time.process_time() - start, resident("VmHWM") - before

@@ -57,6 +57,11 @@ def linear_of_state(self, x):
     return y
 
 
+def returned_and_read(self, x):
+    y = int8_roundtrip(F.conv2d(x, self.kernel), 0.05)
+    return y, y.sin()
+
+
 # name, forward, input shape, part of the recorded reason
 FAULTS = [
     ("divisor_over_padding", lambda m, x: pool(x, padding=1), IMAGE, "divisor_override"),
@@ -78,6 +83,7 @@ FAULTS = [
     ("default_upper_bound", lambda m, x: F.hardtanh(x + x, 0, 1), ROWS, "upper bound"),
     ("norm_after_dequantize", lambda m, x: norm(m, int8_roundtrip(x, 0.05)), IMAGE[:3], "quantize"),
     ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
+    ("dequantize_with_two_readers", returned_and_read, IMAGE, "all of its readers"),
     ("two_norms", lambda m, x: m.second_norm(norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
@@ -117,6 +123,7 @@ NEAR_MISSES = [
         lambda m, x: F.hardtanh(x + x, -0.5) * F.hardtanh(F.linear(x, m.matrix), 2, 2),
         ROWS,
     ),
+    ("linear_twice", lambda m, x: F.linear(F.linear(x, m.matrix, m.bias), m.matrix, m.bias), ROWS),
     ("convolution_twice", lambda m, x: F.conv2d(F.conv2d(x, m.kernel), m.kernel), IMAGE),
 ]
 
