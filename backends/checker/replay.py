@@ -173,8 +173,7 @@ class Replay:
             nbytes = min(form.nbytes, place.form.nbytes)
             span = place.span._replace(stop=place.span.start + nbytes)
             expected = None if is_input or not place.expected else cut(place.expected, 0, nbytes)
-            cut_from = place.cut_from and tuple(cut(c, 0, nbytes) for c in place.cut_from)
-            return Place(span, form._replace(nbytes=nbytes), expected, place.path, cut_from)
+            return Place(span, form._replace(nbytes=nbytes), expected, place.path, place.cut_from)
 
         machine.bind(target, with_places(base, view))
 

@@ -58,7 +58,7 @@ class _Attention(nn.Module):
 
     def forward(self, given: dict[str, Tensor]) -> Tensor:
         block = self.block
-        heads, rows = block.heads, block.rows
+        heads, rows, page = block.heads, block.rows, block.page or 1
         query = given["query"].transpose(0, 1).reshape(heads, rows, -1)
         keys, values = given["keys"].float(), given["values"].float()
         if block.by_pages:
@@ -66,8 +66,8 @@ class _Attention(nn.Module):
             queries = (query.transpose(1, 2) * ones.view(-1, 1, 1, 1)).view(
                 -1, block.key_width, rows
             )
-            scores = torch.bmm(keys.view(-1, block.page, block.key_width), queries)
-            scores = scores.view(-1, heads, block.page, rows).permute(1, 3, 0, 2)
+            scores = torch.bmm(keys.view(-1, page, block.key_width), queries)
+            scores = scores.view(-1, heads, page, rows).permute(1, 3, 0, 2)
         elif rows <= _FEW_ROWS:
             scores = torch.bmm(filled_attention.by_heads(keys), query.transpose(1, 2)).transpose(
                 1, 2
@@ -78,9 +78,9 @@ class _Attention(nn.Module):
         scores = scores.reshape(heads, block.tokens, block.group, -1) + self._bias(given)
         weights = scores.softmax(-1)
         if block.by_pages:
-            weights = weights.view(heads, rows, -1, block.page).permute(2, 0, 1, 3)
-            values = values.view(-1, block.page, block.value_width)
-            parts = torch.bmm(weights.reshape(-1, rows, block.page), values)
+            weights = weights.view(heads, rows, -1, page).permute(2, 0, 1, 3)
+            values = values.view(-1, page, block.value_width)
+            parts = torch.bmm(weights.reshape(-1, rows, page), values)
             result = torch.bmm(ones, parts.view(1, -1, heads * rows * block.value_width))
         else:
             result = torch.bmm(weights.view(heads, rows, -1), filled_attention.by_heads(values))
@@ -124,4 +124,6 @@ def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
         }
         program = torch.export.export(_Attention(block), (example,), dynamic_shapes=(dynamic,))
         passes = [RemoveCopies(), *[JoinPartitions()] * bool(partitioners)]
-        return to_edge_transform_and_lower(program, passes, list(partitioners)).exported_program()
+        return to_edge_transform_and_lower(
+            program, passes, list(partitioners), compile_config=compat.without_verifier(None)
+        ).exported_program()

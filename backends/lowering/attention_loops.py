@@ -127,7 +127,7 @@ class _Expansion:
             given["bias"] = part(of_block("bias"), "bias", 3, *span)
         else:
             slots = graph.call(aten.arange.start_out, span, wanted["slots"], torch.float32)
-            given |= {name: steep(n, name) for name, n in {"slots": slots, **ends}.items()}
+            given |= {name: steep(n, name) for name, n in (("slots", slots), *ends.items())}
         inputs = [given[name] for name in wanted]
         return graph.inline(self._lowered(block), inputs, attention_block.EXAMPLE_PAGES, pages)
 
@@ -146,5 +146,5 @@ def _block_of(tokens: int, operands: Operands) -> Block:
         page=keys.shape[2] if is_paged else None,
         most_pages=keys.shape[0 if is_paged else 1],
         has_first="first" in operands,
-        bias=bias and (bias[1], bias[2]),
+        bias=None if bias is None else (bias[1], bias[2]),
     )

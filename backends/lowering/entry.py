@@ -10,7 +10,6 @@ from typing import Any
 
 from executorch.exir import (
     EdgeCompileConfig,
-    EdgeProgramManager,
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
     to_edge_transform_and_lower,
@@ -20,6 +19,7 @@ from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
 from unclone.backends.lowering import donation, refusals, requirements, trial
+from unclone.backends.lowering.edge_check import EdgeCheck
 from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
 from unclone.backends.lowering.pipeline import (
     Pipeline,
@@ -83,31 +83,22 @@ def lower(
     pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels)
 
     announce("Removing copies and partitioning")
+    checks = {name: EdgeCheck(compile_config, chosen[name]) for name in methods}
     edge_passes = {
-        name: for_method(transform_passes, name) + pipeline.edge_passes(name) for name in methods
+        name: [*for_method(transform_passes, name), *pipeline.edge_passes(name), checks[name]]
+        for name in methods
     }
-
-    def to_edge(config: EdgeCompileConfig | None) -> EdgeProgramManager:
+    with refusals.explained("lowering to Edge"):
         edge = to_edge_transform_and_lower(
             methods,
             transform_passes=edge_passes,
             partitioner={name: list(map(_sharing_passes, chosen[name])) for name in methods},
             constant_methods=constant_methods,
-            compile_config=copy.deepcopy(config),
+            compile_config=compat.without_verifier(copy.deepcopy(compile_config)),
             generate_etrecord=generate_etrecord,
         )
-        for name in methods:
-            alike_partitions.name_as_xnnpack(edge.exported_program(name))
-        return edge
-
-    objection = None
-    with refusals.explained("lowering to Edge"):
-        try:
-            edge = to_edge(compile_config)
-        except compat.SpecViolationError as error:
-            # The verifier's tables lag behind the kernels, so the runtime gets the last word.
-            objection = error
-            edge = to_edge(compat.without_verifier(compile_config))
+    for name in methods:
+        alike_partitions.name_as_xnnpack(edge.exported_program(name))
 
     announce("Planning memory")
     with refusals.explained("emitting the program"):
@@ -120,7 +111,7 @@ def lower(
     if config.emit_mutable_buffer_names:
         refusals.refuse_misplaced_first_values(emitted)
     check(manager.buffer, pipeline.planners)
-    if objection:
+    if objection := next(filter(None, (one.objection for one in checks.values())), None):
         announce("Trying it on the runtime")
         trial.require_runs(manager, programs, objection)
     report = _report(backend, manager, pipeline, donated)

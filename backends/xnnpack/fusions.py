@@ -48,6 +48,8 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
         yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
     elif "::dequantize_per_tensor" in kind and _loses_channels_last(node):
         yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
+    elif "::dequantize_per_tensor" in kind and _is_quantized_scalar(ops.first(node)):
+        yield ops.first(node), "XNNPACK's backend fails on quantizing an input of no dimensions"
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
@@ -74,6 +76,11 @@ def _loses_channels_last(dequantize: Node) -> bool:
         return False
     only_convolved = all(ops.kind(user) == "convolution" for user in dequantize.users)
     return not only_convolved and not shapes.is_contiguous(shapes.value(ops.first(quantize)))
+
+
+def _is_quantized_scalar(node: Node) -> bool:
+    is_real = "::quantize" in ops.kind(node) and not is_tagged_as_implicit_q_dq(node)
+    return is_real and not shapes.value(node).dim()
 
 
 def _is_float_conv1d(node: Node) -> bool:

@@ -73,10 +73,15 @@ def assign_stages(
     for unit in order:
         earliest = 0 if unit in leader else -1
         stage[unit] = max([earliest, *(stage[other] + gap(other, unit) for other in needs[unit])])
+    # A stage of views alone makes no call, and must not become one.
+    worked = {stage[u] for u in order if u in leader and ops.kind(u) not in ops.RESHAPES}
     for unit in reversed(order):
         if unit in leader and _shrinks_by_waiting(members[unit]):
             users = [other for other in feeds[unit] if other.op != "output"]
-            stage[unit] = min((stage[u] - gap(unit, u) for u in users), default=stage[unit])
+            latest = min((stage[u] - gap(unit, u) for u in users), default=stage[unit])
+            while latest > stage[unit] and latest not in worked:
+                latest -= 1
+            stage[unit] = latest
 
     calls: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import filled_attention, ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.rules.broadcasts import broadcast_source
 
@@ -35,6 +35,9 @@ def steps_of(rewriter: Rewriter, node: Node, dim: int) -> Steps | None:
     args, rank = ops.arguments(node), shapes.value(node).dim()
     if kind in _POINTWISE:
         return _broadcast(node, dim, range(len(node.args)))
+    if kind == filled_attention.KIND:
+        by_token = [at for at in (0, 3, 4, 6) if node.args[at] is not None]
+        return dict.fromkeys(by_token, 0) if dim == 0 else None
     if kind in ops.PERMUTES:
         return {0: ops.permutation(node)[dim]}
     if kind in ops.RESHAPES:

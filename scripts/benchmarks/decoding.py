@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _trained(name: str) -> Any:
 
 
 # Each with how it is built, and whether it is quantized.
-MODELS = {
+MODELS: dict[str, tuple[Callable[[], Any], bool]] = {
     "small": (_small, False),
     "small-8da4w": (_small, True),
     "smollm2": (partial(_trained, SMOLLM), False),
@@ -107,16 +108,33 @@ def lower_one(name: str, contender: str, path: Path) -> None:
     path.with_suffix(".json").write_text(json.dumps({"seconds": seconds, "bytes": grown}))
 
 
-def _fill(name: str, methods: dict[str, Any]) -> dict[str, float]:
+def _loaded(paths: dict[str, Path]) -> dict[str, Any]:
+    return {contender: Runtime.get().load_program(path) for contender, path in paths.items()}
+
+
+def _time(programs: dict[str, Any], steps: dict[str, Any], rounds: int) -> dict[str, float]:
+    timed = {
+        f"{contender}/{step}": partial(_execute, program, given)
+        for step, given in steps.items()
+        for contender, program in programs.items()
+    }
+    return interleaved(timed, rounds)
+
+
+def _execute(program: Any, given: tuple[Tensor, Tensor], _: int = 0) -> Tensor:
+    return program.load_method("forward").execute(given)[0]
+
+
+def _fill(name: str, programs: dict[str, Any]) -> dict[str, float]:
     """Run a conversation to the cache's end. Returns the errors, relative to the largest logit."""
-    reference, worst, position = _decoder(name), dict.fromkeys(methods, 0.0), 0
+    reference, worst, position = _decoder(name), dict.fromkeys(programs, 0.0), 0
     for count in [31, 1, 1, 3, *[MOST_TOKENS, 1] * 7, 400, 1]:
         given = _call(position, count)
         position += count
         with torch.no_grad():
             expected = reference(*given)
-        for contender, method in methods.items():
-            error = (method.execute(given)[0] - expected).abs().max() / expected.abs().max()
+        for contender, program in programs.items():
+            error = (_execute(program, given) - expected).abs().max() / expected.abs().max()
             worst[contender] = max(worst[contender], error.nan_to_num(1.0).item())
     # Rounding can flip a quantization step, which later layers magnify.
     if worst[OURS] > (1.5 * worst[THEIRS] if MODELS[name][1] else 1e-3):
@@ -132,17 +150,11 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> None:
             subprocess.run(command, check=True)
     load_kernels(["llama", "quantized_decomposed"])
     set_threads(options.threads)
-    programs = {contender: Runtime.get().load_program(path) for contender, path in paths.items()}
-    methods = {contender: one.load_method("forward") for contender, one in programs.items()}
-    errors = _fill(name, methods)
+    errors = _fill(name, _loaded(paths))
     steps = {f"at {p}": _call(p, 1) for p in POSITIONS} | {f"{PROMPT} at 0": _call(0, PROMPT)}
-    timed = {
-        f"{contender}/{step}": partial(lambda m, inputs, _: m.execute(inputs), method, given)
-        for step, given in steps.items()
-        for contender, method in methods.items()
-    }
-    seconds = interleaved(timed, options.rounds)
-    del timed, methods, programs
+    # Where a load happens to put the weights moves its speed by several percent.
+    runs = [_time(_loaded(paths), steps, options.rounds) for _ in range(options.loads)]
+    seconds = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
     speeds = {
         contender: [len(given[1]) / seconds[f"{contender}/{step}"] for step, given in steps.items()]
         for contender in paths
@@ -178,7 +190,8 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--loads", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="a folder for the files, which are then reused")
     parser.add_argument("--lower", nargs=2, help=argparse.SUPPRESS)

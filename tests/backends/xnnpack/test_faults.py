@@ -84,6 +84,7 @@ FAULTS = [
     ("norm_after_dequantize", lambda m, x: norm(m, int8_roundtrip(x, 0.05)), IMAGE[:3], "quantize"),
     ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
     ("dequantize_with_two_readers", returned_and_read, IMAGE, "all of its readers"),
+    ("quantized_scalar", lambda m, x: int8_roundtrip(x, 0.05).sin(), (), "no dimensions"),
     ("two_norms", lambda m, x: m.second_norm(norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
