@@ -28,7 +28,7 @@ from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
-from unclone.fx_passes.rules.shared_indices import share_indices
+from unclone.fx_passes.rules.repeats import share_repeats
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
 from unclone.fx_passes.rules.updates import rewrite_updates
@@ -171,7 +171,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     make_traceable,
     # Attention looks through what these leave, and they find more in what it builds.
     until_stable(_REMOVALS),
-    share_indices,
+    share_repeats,
     drop_padding_indices,
     pad_keys_that_may_be_none,
     attend_over_filled_part,
@@ -183,4 +183,9 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     keep_narrow_dtypes,
 )
 # Each node that goes here is spared some twenty traces.
-AFTER_PAGING: tuple[Rule, ...] = (cancel_permutes_across, merge_chains, fold_constants)
+AFTER_PAGING: tuple[Rule, ...] = (
+    cancel_permutes_across,
+    merge_chains,
+    share_repeats,
+    fold_constants,
+)

@@ -32,8 +32,9 @@ class Block:
     key_width: int
     value_width: int
     dtype: torch.dtype
-    # None if the heads come first. Each slot then counts as a page.
-    page: int | None
+    # If so, each slot counts as a page.
+    heads_first: bool
+    page: int
     most_pages: int
     has_first: bool
     # The bias's sizes for the heads and the group, if there is one.
@@ -46,7 +47,25 @@ class Block:
     @property
     def by_pages(self) -> bool:
         """With few rows, each page is multiplied where it lies. Many rows repay a copy."""
-        return self.rows <= _FEW_ROWS and (self.page or 1) > 1
+        return self.rows <= _FEW_ROWS and self.page > 1
+
+
+def block_for(operands: dict[str, Tensor], tokens: int) -> Block:
+    query, keys, bias = operands["query"], operands["keys"], operands.get("bias")
+    heads_first = keys.dim() == 3
+    return Block(
+        tokens=tokens,
+        heads=query.shape[1],
+        group=query.shape[2],
+        key_width=keys.shape[-1],
+        value_width=operands["values"].shape[-1],
+        dtype=keys.dtype,
+        heads_first=heads_first,
+        page=1 if heads_first else keys.shape[2],
+        most_pages=keys.shape[heads_first],
+        has_first="first" in operands,
+        bias=None if bias is None else (bias.shape[1], bias.shape[2]),
+    )
 
 
 class _Attention(nn.Module):
@@ -58,7 +77,7 @@ class _Attention(nn.Module):
 
     def forward(self, given: dict[str, Tensor]) -> Tensor:
         block = self.block
-        heads, rows, page = block.heads, block.rows, block.page or 1
+        heads, rows, page = block.heads, block.rows, block.page
         query = given["query"].transpose(0, 1).reshape(heads, rows, -1)
         keys, values = given["keys"].float(), given["values"].float()
         if block.by_pages:
@@ -73,7 +92,7 @@ class _Attention(nn.Module):
                 1, 2
             )
         else:
-            keys = keys.transpose(1, 2) if block.page is None else keys.permute(1, 3, 0, 2)
+            keys = keys.transpose(1, 2) if block.heads_first else keys.permute(1, 3, 0, 2)
             scores = torch.bmm(query, keys.reshape(heads, block.key_width, -1))
         scores = scores.reshape(heads, block.tokens, block.group, -1) + self._bias(given)
         weights = scores.softmax(-1)
@@ -87,15 +106,17 @@ class _Attention(nn.Module):
         return result.view(heads, block.tokens, block.group, -1).transpose(0, 1).contiguous()
 
     def _bias(self, given: dict[str, Tensor]) -> Tensor:
-        if "bias" in given:
-            return given["bias"].transpose(0, 1)
-        bias = (given["last"] - given["slots"]).clamp(max=0)
-        return bias + (given["slots"] - given["first"]).clamp(max=0) if "first" in given else bias
+        if "seen" in given:
+            return given["seen"].transpose(0, 1)
+        bias = (given["last_slot"] - given["slots"]).clamp(max=0)
+        if "first_slot" in given:
+            bias = bias + (given["slots"] - given["first_slot"]).clamp(max=0)
+        return bias
 
 
 def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
     """In the order in which the lowered block takes them."""
-    outer = [block.heads, pages] if block.page is None else [pages, block.heads, block.page]
+    outer = [block.heads, pages] if block.heads_first else [pages, block.heads, block.page]
     shapes = {
         "query": [block.tokens, block.heads, block.group, block.key_width],
         "keys": [*outer, block.key_width],
@@ -103,14 +124,14 @@ def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
     }
     if block.by_pages:
         shapes["ones"] = [1, 1, pages]
-    if block.bias:
-        return shapes | {"bias": [block.tokens, *block.bias, slots]}
-    ends = ["last", *["first"] * block.has_first]
+    if block.bias or block.tokens == 1:
+        return shapes | {"seen": [block.tokens, *(block.bias or (1, 1)), slots]}
+    ends = ["last_slot", *["first_slot"] * block.has_first]
     return shapes | {"slots": [slots]} | {end: [block.tokens, 1, 1] for end in ends}
 
 
 def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
-    page = block.page or 1
+    page = block.page
     pages = Dim("pages", min=1, max=block.most_pages)
     declared = input_shapes(block, pages, page * pages if page > 1 else pages)
     dynamic = {

@@ -1,14 +1,15 @@
 """Writes the operator of `filled_attention` out as a loop over blocks of tokens.
 
 Each turn finds the last slot that its tokens see, and attends over the pages up to there. A few
-tokens go one by one instead, since a block is padded to its size.
+tokens go one by one instead, since a block is padded to its size. A single token needs no loop, and
+what it sees is worked out once for all layers: between weights, every instruction runs cold.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,42 +18,69 @@ from torch.fx import GraphModule, Node
 
 from unclone.backends.lowering import attention_block
 from unclone.backends.lowering.attention_block import STEEPNESS, Block
-from unclone.backends.memory.late_graphs import LateGraph
+from unclone.backends.memory.late_graphs import LateGraph, Operands
 from unclone.backends.memory.outgraph import aten
 from unclone.fx_passes.core import filled_attention, ops, origin, shapes
 
 _FEW_TOKENS = 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 128, (16, 32, 64)
-
-Lowerer = Callable[[Block], ExportedProgram]
-Operands = dict[str, Node]
+_MASK = ("last", "first", "bias")
 
 
 def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
     """For a graph in out-variant form."""
-
-    @functools.cache
-    def lowered(block: Block, delegated: bool) -> ExportedProgram:
-        return attention_block.lower_block(block, partitioners if delegated else ())
-
+    lowered: dict[tuple[Block, bool], ExportedProgram] = {}
+    sights: dict[object, Operands] = {}
     for node in [n for n in module.graph.nodes if ops.kind(n) == filled_attention.KIND]:
         spared = any(origin.of(node).node in one.keep_portable for one in partitioners)
         arguments = ops.arguments(node)
         out, window = arguments.pop("out"), arguments.pop("window")
         operands = {name: operand for name, operand in arguments.items() if operand is not None}
-        expansion = _Expansion(window, functools.partial(lowered, delegated=not spared))
-        node.replace_all_uses_with(expansion.choose(LateGraph(module, node), operands))
+        expansion = _Expansion(operands, window, () if spared else partitioners, lowered)
+        node.replace_all_uses_with(expansion.result(LateGraph(module, node), sights))
         module.graph.erase_node(node)
         module.graph.erase_node(out)
     module.recompile()
 
 
 class _Expansion:
-    def __init__(self, window: int, lowered: Lowerer) -> None:
-        self._window, self._lowered = window, lowered
+    def __init__(
+        self,
+        operands: Operands,
+        window: int,
+        partitioners: Sequence[Any],
+        lowered: dict[tuple[Block, bool], ExportedProgram],
+    ) -> None:
+        self._operands, self._partitioners, self._lowered = operands, partitioners, lowered
+        self._fakes = {name: shapes.value(operand) for name, operand in operands.items()}
+        self._one = one = attention_block.block_for(self._fakes, 1)
+        # Leading pages can be skipped only by a copy, which a narrow window repays.
+        is_narrow = 0 < 2 * window <= one.most_pages * one.page
+        self._skips_pages = "first" in operands and (is_narrow or one.heads_first)
 
-    def choose(self, graph: LateGraph, operands: Operands) -> Node:
-        tokens, _, group, _ = shapes.value(operands["query"]).shape
+    def result(self, graph: LateGraph, sights: dict[object, Operands]) -> Node:
+        tokens = self._fakes["query"].shape[0]
+        if isinstance(tokens, int) and tokens > 1:
+            return self._several(graph, self._operands)
+        key = (self._one, self._skips_pages, *map(self._operands.get, _MASK))
+        if key not in sights:
+            first_token = graph.call(aten.arange.out, [1], [1], torch.int64)
+            sights[key] = self._sight(graph, self._one, first_token, self._operands)
+            if not isinstance(tokens, int):
+                sights[key]["is_one"] = graph.scalar(
+                    "le", graph.size(self._operands["query"], 0), 1
+                )
+        operands = self._operands | sights[key]
+        if isinstance(tokens, int):
+            return self._single(graph, operands)
+        return graph.cond(operands.pop("is_one"), self._single, self._several, operands)
+
+    def _single(self, graph: LateGraph, operands: Operands) -> Node:
+        return self._attend(graph, self._one, operands["query"], operands)
+
+    def _several(self, graph: LateGraph, operands: Operands) -> Node:
+        operands = {name: operands[name] for name in self._operands}
+        tokens, _, group, _ = self._fakes["query"].shape
         most = shapes.upper_bound(tokens)
         size = min(_BLOCK_TOKENS, key=lambda size: abs(math.log(size * group / _BLOCK_ROWS)))
         few, many = (functools.partial(self._loop, n) for n in (1, min(size, most)))
@@ -62,12 +90,16 @@ class _Expansion:
         return graph.cond(is_few, few, many, operands)
 
     def _loop(self, size: int, graph: LateGraph, operands: Operands) -> Node:
+        block = attention_block.block_for(self._fakes, size)
+
+        def turn(graph: LateGraph, rows: Node, operands: Operands) -> Node:
+            sight = self._sight(graph, block, rows, operands)
+            return self._attend(
+                graph, block, _rows_of(graph, operands["query"], rows), operands | sight
+            )
+
         tokens = graph.size(operands["query"], 0)
-        turns = (
-            tokens
-            if size == 1
-            else graph.scalar("floordiv", graph.scalar("add", tokens, size - 1), size)
-        )
+        turns = graph.scalar("floordiv", graph.scalar("add", tokens, size - 1), size)
         padded = graph.scalar("mul", turns, size)
         rows = graph.call(aten.arange.out, [padded], [padded], torch.int64)
         if size > 1:
@@ -75,76 +107,75 @@ class _Expansion:
             rows = graph.call(
                 aten.clamp.out, [rows, None, graph.scalar("sub", tokens, 1)], [padded]
             )
-        stack = graph.map(self._turn, graph.view(rows, [turns, size]), operands)
+        stack = graph.map(turn, graph.view(rows, [turns, size]), operands)
         shape = shapes.value(stack).shape[2:]
         result = graph.view(stack, [padded, *shape])
         if shapes.equal(shapes.scalar(padded), shapes.scalar(tokens)):
             return result
         return graph.call(aten.slice_copy.Tensor_out, [result, 0, 0, tokens], [tokens, *shape])
 
-    def _turn(self, graph: LateGraph, rows: Node, operands: Operands) -> Node:
-        block = _block_of(shapes.value(rows).shape[0], operands)
-        page = block.page or 1
-
-        def of_block(name: str) -> Node:
-            shape = [block.tokens, *shapes.value(operands[name]).shape[1:]]
-            return graph.call(aten.index_select.out, [operands[name], 0, rows], shape)
+    def _sight(self, graph: LateGraph, block: Block, rows: Node, operands: Operands) -> Operands:
+        """The pages that these tokens see, and the block's inputs that follow from the mask."""
 
         def page_of(ends: Node, extreme: Any) -> Any:
-            slot = graph.item(graph.call(extreme, [ends, [0]], []), block.most_pages * page - 1)
-            return graph.scalar("floordiv", slot, page)
-
-        ends = {name: of_block(name) for name in ("last", "first") if name in operands}
-        stop = graph.within(
-            graph.scalar("add", page_of(ends["last"], aten.amax.out), 1), block.most_pages
-        )
-        start, pages = 0, stop
-        # Leading pages can be skipped only by a copy, which a narrow window repays.
-        if block.has_first and (
-            block.page is None or 0 < 2 * self._window <= block.most_pages * page
-        ):
-            start = page_of(ends["first"], aten.amin.out)
-            pages = graph.within(graph.scalar("sub", stop, start), block.most_pages)
-        span = [graph.scalar("mul", edge, page) for edge in (start, stop)]
-        wanted = attention_block.input_shapes(block, pages, graph.scalar("mul", pages, page))
-
-        def part(whole: Node, name: str, dim: int, *edges: Any) -> Node:
-            return graph.call(aten.slice_copy.Tensor_out, [whole, dim, *edges], wanted[name])
-
-        def steep(numbers: Node, name: str) -> Node:
-            shape = shapes.value(numbers).shape
-            scaled = graph.call(aten.mul.Scalar_out, [numbers, STEEPNESS], shape, torch.float32)
-            return graph.view(scaled, wanted[name])
-
-        given = {"query": of_block("query")}
-        for name in ("keys", "values"):
-            given[name] = part(operands[name], name, int(block.page is None), start, stop)
-        if "ones" in wanted:
-            given["ones"] = graph.call(
-                aten.full.out, [wanted["ones"], 1], wanted["ones"], torch.float32
+            slot = graph.item(
+                graph.call(extreme, [ends, [0]], []), block.most_pages * block.page - 1
             )
-        if "bias" in wanted:
-            given["bias"] = part(of_block("bias"), "bias", 3, *span)
-        else:
-            slots = graph.call(aten.arange.start_out, span, wanted["slots"], torch.float32)
-            given |= {name: steep(n, name) for name, n in (("slots", slots), *ends.items())}
-        inputs = [given[name] for name in wanted]
-        return graph.inline(self._lowered(block), inputs, attention_block.EXAMPLE_PAGES, pages)
+            return graph.scalar("floordiv", slot, block.page)
+
+        def steep(numbers: Node, shape: list[Any]) -> Node:
+            own = shapes.value(numbers).shape
+            scaled = graph.call(aten.mul.Scalar_out, [numbers, STEEPNESS], own, torch.float32)
+            return graph.view(scaled, shape)
+
+        mask = {name: _rows_of(graph, operands[name], rows) for name in _MASK if name in operands}
+        stop = graph.scalar("add", page_of(mask["last"], aten.amax.out), 1)
+        start, pages = 0, graph.within(stop, block.most_pages)
+        if self._skips_pages:
+            start = page_of(mask["first"], aten.amin.out)
+            pages = graph.within(graph.scalar("sub", stop, start), block.most_pages)
+        sight = {"pages": pages, "stop": stop} | ({"start": start} if self._skips_pages else {})
+        span = [graph.scalar("mul", edge, block.page) for edge in (start, stop)]
+        wanted = attention_block.input_shapes(block, pages, shapes.scalar(pages) * block.page)
+        if "ones" in wanted:
+            ones = wanted["ones"]
+            sight["ones"] = graph.call(aten.full.out, [ones, 1], ones, torch.float32)
+        if "bias" in mask:
+            part = [mask["bias"], 3, *span]
+            return sight | {"seen": graph.call(aten.slice_copy.Tensor_out, part, wanted["seen"])}
+        count = [shapes.scalar(pages) * block.page]
+        slots = steep(graph.call(aten.arange.start_out, span, count, torch.float32), count)
+        if "seen" not in wanted:
+            ends = {f"{name}_slot": steep(end, wanted["last_slot"]) for name, end in mask.items()}
+            return sight | ends | {"slots": slots}
+        bias = None
+        for name, end in mask.items():
+            pair = [steep(end, [1, 1, 1, 1]), slots][:: 1 if name == "last" else -1]
+            room = graph.call(aten.sub.out, pair, wanted["seen"])
+            shut = graph.call(aten.clamp.out, [room, None, 0], wanted["seen"])
+            bias = shut if bias is None else graph.call(aten.add.out, [bias, shut], wanted["seen"])
+        assert bias is not None
+        return sight | {"seen": bias}
+
+    def _attend(self, graph: LateGraph, block: Block, query: Node, given: Operands) -> Node:
+        pages = given["pages"]
+        wanted = attention_block.input_shapes(block, pages, shapes.scalar(pages) * block.page)
+        inputs = given | {"query": query}
+        for name in ("keys", "values"):
+            part = [given[name], int(block.heads_first), given.get("start", 0), given["stop"]]
+            inputs[name] = graph.call(aten.slice_copy.Tensor_out, part, wanted[name])
+        key = block, bool(self._partitioners)
+        if key not in self._lowered:
+            self._lowered[key] = attention_block.lower_block(block, self._partitioners)
+        result = graph.inline(
+            self._lowered[key],
+            [inputs[name] for name in wanted],
+            attention_block.EXAMPLE_PAGES,
+            pages,
+        )
+        return graph.view(result, [graph.size(query, 0), *shapes.value(result).shape[1:]])
 
 
-def _block_of(tokens: int, operands: Operands) -> Block:
-    query, keys, values = (shapes.value(operands[name]) for name in ("query", "keys", "values"))
-    is_paged = keys.dim() == 4
-    bias = shapes.value(operands["bias"]).shape if "bias" in operands else None
-    return Block(
-        tokens=tokens,
-        heads=query.shape[1],
-        group=query.shape[2],
-        key_width=keys.shape[-1],
-        value_width=values.shape[-1],
-        dtype=keys.dtype,
-        page=keys.shape[2] if is_paged else None,
-        most_pages=keys.shape[0 if is_paged else 1],
-        has_first="first" in operands,
-        bias=None if bias is None else (bias[1], bias[2]),
-    )
+def _rows_of(graph: LateGraph, whole: Node, rows: Node) -> Node:
+    shape = [*shapes.value(rows).shape, *shapes.value(whole).shape[1:]]
+    return graph.call(aten.index_select.out, [whole, 0, rows], shape)

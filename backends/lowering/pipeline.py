@@ -18,14 +18,14 @@ from unclone.backends.lowering.method_planner import MethodPlanner, planners_for
 from unclone.backends.memory.planner import Request
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack import linears
-from unclone.backends.xnnpack.forms import JoinPartitions
+from unclone.backends.xnnpack.forms import JoinPartitions, mean_squares_to_linears
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import values
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
 from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options
-from unclone.fx_passes.passes import CopyPass, RemoveCopies
+from unclone.fx_passes.passes import CopyPass, RemoveCopies, run_rules
 from unclone.fx_passes.preparation import (
     page_state,
     rewrite_method,
@@ -42,6 +42,10 @@ def default_partitioners(backend: str) -> list[Any]:
 
 def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) -> list[Any]:
     return list(given.get(name, ()) if isinstance(given, Mapping) else given)
+
+
+def _is_xnnpack(partitioners: Sequence[Any]) -> bool:
+    return bool(partitioners) and can_spare(list(partitioners))
 
 
 class Pipeline:
@@ -100,13 +104,15 @@ class Pipeline:
             expands = ours and can_spare(list(partitioners))
             options = dataclasses.replace(self._options, expands_attention=expands)
             rewrite_method(method, planner.record, options)
+            if _is_xnnpack(partitioners):
+                run_rules(method, [mean_squares_to_linears], planner.record, options)
         if unnamed and all(planner.places_state for planner in self.planners.values()):
             page_state(methods, {name: planner.record for name, planner in self.planners.items()})
 
     def edge_passes(self, name: str) -> list[CopyPass]:
         kinds: list[type[CopyPass]] = [RemoveCopies]
         partitioners = self._partitioners[name]
-        if partitioners and all(isinstance(one, CopyAwarePartitioner) for one in partitioners):
+        if _is_xnnpack(partitioners):
             kinds.append(JoinPartitions)
         options = self._options
         if all(isinstance(one, XnnpackPartitioner) for one in partitioners):

@@ -55,7 +55,7 @@ class LateGraph:
         value = getattr(operator, name)(shapes.scalar(left), shapes.scalar(right))
         if not ops.nodes_in([left, right]):
             return value
-        if name in ("mul", "floordiv") and right == 1:
+        if (name, right) in (("mul", 1), ("floordiv", 1), ("add", 0)):
             return left
         return self._add.raw(compat.scalar_operator(name), [left, right], {}, value, None)
 
@@ -79,7 +79,8 @@ class LateGraph:
         graph = Graph()
         inputs = [graph.placeholder(f"operand_{position}") for position in range(len(fakes))]
         for node, fake in zip(inputs, fakes, strict=True):
-            node.meta.update({"val": fake, compat.SPEC: outgraph.new_spec(fake)})
+            spec = outgraph.new_spec(fake) if isinstance(fake, Tensor) else None
+            node.meta.update({"val": fake, compat.SPEC: spec})
             origin.inherit(node, self._model)
         output = graph.output(())
         body = GraphModule(torch.nn.Module(), graph)

@@ -19,6 +19,8 @@ from unclone.fx_passes.rules.constants import folding
 from unclone.fx_passes.rules.traceable import split_into_slices
 
 _REASON = "this form can stay inside a delegate"
+# A product adds up in one run, so its rounding grows with the width.
+_WIDEST_SUM = 8192
 _WITH_TENSOR = {
     "add": aten.add.Tensor,
     "sub": aten.sub.Tensor,
@@ -76,6 +78,27 @@ def parts_to_slices(rewriter: Rewriter) -> None:
             rewriter.replace(node, build.view(part, shapes.value(node).shape), "rewritten", _REASON)
         else:
             split_into_slices(rewriter, node, _REASON)
+
+
+@rule(Dialect.ATEN, exact=False, in_bodies=False)
+def mean_squares_to_linears(rewriter: Rewriter) -> None:
+    """For an RMS norm, one product does what takes a pooling five operators."""
+    weights: dict[int, Node] = {}
+    for node in rewriter.calls("mean"):
+        square, args = ops.first(node), ops.arguments(node)
+        tensor = shapes.value(square)
+        if ops.kind(square) != "pow" or square.args[1] != 2 or not _is_float32(node):
+            continue
+        if tensor.dim() < 2 or args.get("dim") not in ([-1], [tensor.dim() - 1]):
+            continue
+        width = tensor.shape[-1]
+        is_plain_row = isinstance(width, int) and 0 < width <= _WIDEST_SUM
+        if is_plain_row and args["keepdim"] and shapes.is_contiguous(tensor):
+            if width not in weights:
+                mean = torch.full([1, width], 1 / width)
+                weights[width] = rewriter.add_constant(f"c_mean_of_{width}", mean, node)
+            product = rewriter.before(node)(aten.linear.default, square, weights[width])
+            rewriter.replace(node, product, "rewritten", _REASON)
 
 
 @rule(Dialect.EDGE, exact=False)
