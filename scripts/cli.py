@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import importlib
 import os
 import re
@@ -13,6 +12,7 @@ from decimal import Decimal
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from unclone.fx_passes.core import collector
 from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, QEMBEDDINGS, QLINEARS, TASKS
 
 if TYPE_CHECKING:
@@ -52,12 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
     terminal = Terminal(verbose=options.verbose)
-    # Tracing makes millions of objects; at the default rate, collecting takes a third of the time.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
     try:
         verb = importlib.import_module(f"unclone.scripts.commands.{options.command}")
-        status = verb.run(options, terminal)
+        with collector.slowed():
+            status = verb.run(options, terminal)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -70,8 +68,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         terminal.fail(error)
         return 1
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _count(text: str) -> int:

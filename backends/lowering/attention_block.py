@@ -46,8 +46,8 @@ class Block:
 
     @property
     def by_pages(self) -> bool:
-        """With few rows, each page is multiplied where it lies. Many rows repay a copy."""
-        return self.rows <= _FEW_ROWS and self.page > 1
+        """For one token, each page is multiplied where it lies. More tokens repay a copy."""
+        return self.tokens == 1 and self.page > 1
 
 
 def block_for(operands: dict[str, Tensor], tokens: int) -> Block:
@@ -78,31 +78,29 @@ class _Attention(nn.Module):
     def forward(self, given: dict[str, Tensor]) -> Tensor:
         block = self.block
         heads, rows, page = block.heads, block.rows, block.page
-        query = given["query"].transpose(0, 1).reshape(heads, rows, -1)
-        keys, values = given["keys"].float(), given["values"].float()
+        query, keys, values = given["query"], given["keys"].float(), given["values"].float()
         if block.by_pages:
-            ones = given["ones"]
-            queries = (query.transpose(1, 2) * ones.view(-1, 1, 1, 1)).view(
-                -1, block.key_width, rows
-            )
-            scores = torch.bmm(keys.view(-1, page, block.key_width), queries)
+            queries = query.transpose(2, 3) * given["ones"]
+            scores = torch.bmm(keys, queries.view(-1, block.key_width, rows))
             scores = scores.view(-1, heads, page, rows).permute(1, 3, 0, 2)
-        elif rows <= _FEW_ROWS:
-            scores = torch.bmm(filled_attention.by_heads(keys), query.transpose(1, 2)).transpose(
-                1, 2
-            )
         else:
-            keys = keys.transpose(1, 2) if block.heads_first else keys.permute(1, 3, 0, 2)
-            scores = torch.bmm(query, keys.reshape(heads, block.key_width, -1))
+            query = query.transpose(0, 1).reshape(heads, rows, -1)
+            if rows <= _FEW_ROWS:
+                keys = filled_attention.by_heads(keys)
+                scores = torch.bmm(keys, query.transpose(1, 2)).transpose(1, 2)
+            else:
+                keys = keys.transpose(1, 2) if block.heads_first else keys.permute(1, 3, 0, 2)
+                scores = torch.bmm(query, keys.reshape(heads, block.key_width, -1))
         scores = scores.reshape(heads, block.tokens, block.group, -1) + self._bias(given)
         weights = scores.softmax(-1)
         if block.by_pages:
             weights = weights.view(heads, rows, -1, page).permute(2, 0, 1, 3)
-            values = values.view(-1, page, block.value_width)
             parts = torch.bmm(weights.reshape(-1, rows, page), values)
-            result = torch.bmm(ones, parts.view(1, -1, heads * rows * block.value_width))
+            result = torch.bmm(given["row"], parts.view(1, -1, heads * rows * block.value_width))
         else:
             result = torch.bmm(weights.view(heads, rows, -1), filled_attention.by_heads(values))
+        if block.tokens == 1:
+            return result
         return result.view(heads, block.tokens, block.group, -1).transpose(0, 1).contiguous()
 
     def _bias(self, given: dict[str, Tensor]) -> Tensor:
@@ -115,15 +113,17 @@ class _Attention(nn.Module):
 
 
 def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
-    """In the order in which the lowered block takes them."""
+    """In the order in which the lowered block takes them. Each view of one is an instruction."""
     outer = [block.heads, pages] if block.heads_first else [pages, block.heads, block.page]
+    if block.by_pages:
+        outer = [pages * block.heads if block.heads > 1 else pages, block.page]
     shapes = {
         "query": [block.tokens, block.heads, block.group, block.key_width],
         "keys": [*outer, block.key_width],
         "values": [*outer, block.value_width],
     }
     if block.by_pages:
-        shapes["ones"] = [1, 1, pages]
+        shapes |= {"ones": [pages, 1, 1, 1], "row": [1, 1, pages]}
     if block.bias or block.tokens == 1:
         return shapes | {"seen": [block.tokens, *(block.bias or (1, 1)), slots]}
     ends = ["last_slot", *["first_slot"] * block.has_first]

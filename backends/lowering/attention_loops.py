@@ -60,6 +60,11 @@ class _Expansion:
 
     def result(self, graph: LateGraph, sights: dict[object, Operands]) -> Node:
         tokens = self._fakes["query"].shape[0]
+        for name in ("keys", "values") if self._one.by_pages else ():
+            pages, heads, *rest = self._fakes[name].shape
+            self._operands[f"{name}_by_pages"] = graph.view(
+                self._operands[name], [pages * heads, *rest]
+            )
         if isinstance(tokens, int) and tokens > 1:
             return self._several(graph, self._operands)
         key = (self._one, self._skips_pages, *map(self._operands.get, _MASK))
@@ -134,12 +139,15 @@ class _Expansion:
         if self._skips_pages:
             start = page_of(mask["first"], aten.amin.out)
             pages = graph.within(graph.scalar("sub", stop, start), block.most_pages)
-        sight = {"pages": pages, "stop": stop} | ({"start": start} if self._skips_pages else {})
+        per_page = block.heads if block.by_pages else 1
+        sight = {"pages": pages, "stop": graph.scalar("mul", stop, per_page)}
+        if self._skips_pages:
+            sight["start"] = graph.scalar("mul", start, per_page)
         span = [graph.scalar("mul", edge, block.page) for edge in (start, stop)]
-        wanted = attention_block.input_shapes(block, pages, shapes.scalar(pages) * block.page)
-        if "ones" in wanted:
-            ones = wanted["ones"]
-            sight["ones"] = graph.call(aten.full.out, [ones, 1], ones, torch.float32)
+        wanted = _input_shapes(block, pages)
+        for name in ("ones", "row") if block.by_pages else ():
+            sizes = [size if isinstance(size, int) else pages for size in wanted[name]]
+            sight[name] = graph.call(aten.full.out, [sizes, 1], sizes, torch.float32)
         if "bias" in mask:
             part = [mask["bias"], 3, *span]
             return sight | {"seen": graph.call(aten.slice_copy.Tensor_out, part, wanted["seen"])}
@@ -159,10 +167,11 @@ class _Expansion:
 
     def _attend(self, graph: LateGraph, block: Block, query: Node, given: Operands) -> Node:
         pages = given["pages"]
-        wanted = attention_block.input_shapes(block, pages, shapes.scalar(pages) * block.page)
+        wanted = _input_shapes(block, pages)
         inputs = given | {"query": query}
         for name in ("keys", "values"):
-            part = [given[name], int(block.heads_first), given.get("start", 0), given["stop"]]
+            whole = given[f"{name}_by_pages" if block.by_pages else name]
+            part = [whole, int(block.heads_first), given.get("start", 0), given["stop"]]
             inputs[name] = graph.call(aten.slice_copy.Tensor_out, part, wanted[name])
         key = block, bool(self._partitioners)
         if key not in self._lowered:
@@ -173,7 +182,13 @@ class _Expansion:
             attention_block.EXAMPLE_PAGES,
             pages,
         )
-        return graph.view(result, [graph.size(query, 0), *shapes.value(result).shape[1:]])
+        shape = [*shapes.value(query).shape[:-1], block.value_width]
+        return graph.call(aten.view_copy.out, [result, [-1, *shape[1:]]], shape)
+
+
+def _input_shapes(block: Block, pages: Node) -> dict[str, list[Any]]:
+    count = shapes.scalar(pages)
+    return attention_block.input_shapes(block, count, count * block.page)
 
 
 def _rows_of(graph: LateGraph, whole: Node, rows: Node) -> Node:

@@ -20,7 +20,7 @@ from torch.export.graph_signature import OutputKind
 from unclone.backends.lowered import Lowered, Signature
 from unclone.backends.lowering import donation, refusals, requirements, trial
 from unclone.backends.lowering.edge_check import EdgeCheck
-from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
+from unclone.backends.lowering.keep_portable import can_spare, nodes_by_method, sparing
 from unclone.backends.lowering.pipeline import (
     Pipeline,
     check,
@@ -31,6 +31,7 @@ from unclone.backends.lowering.pipeline import (
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.report import Donation, Report
 from unclone.backends.xnnpack import alike_partitions
+from unclone.backends.xnnpack.held_linears import HeldLinears
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes import passes
 from unclone.fx_passes.core import collector, compat, versions
@@ -38,7 +39,7 @@ from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.preparation import functional_methods
 
 
-@collector.paused()
+@collector.slowed()
 def lower(
     program: ExportedProgram | Mapping[str, ExportedProgram],
     *,
@@ -88,6 +89,12 @@ def lower(
         name: [*for_method(transform_passes, name), *pipeline.edge_passes(name), checks[name]]
         for name in methods
     }
+    for name, method in methods.items():
+        # Unless a pass of the user's or a record would see it.
+        is_unseen = not generate_etrecord and not for_method(transform_passes, name)
+        if is_unseen and chosen[name] and can_spare(chosen[name]):
+            edge_passes[name].append(held := HeldLinears())
+            passes.run_rules(method, [held.hold], held.record, held.options)
     with refusals.explained("lowering to Edge"):
         edge = to_edge_transform_and_lower(
             methods,

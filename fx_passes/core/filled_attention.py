@@ -54,7 +54,7 @@ def _fake(query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
 
 @functools.cache
 def _library() -> torch.library.Library:
-    library = torch.library.Library("unclone", "DEF")
+    library = torch.library.Library("unclone", "FRAGMENT")
     library.define(f"attend({_ARGUMENTS}) -> Tensor")
     library.define(f"attend.out({_ARGUMENTS}, *, Tensor(a!) out) -> Tensor(a!)")
     library.impl("attend", _attend, "CPU")

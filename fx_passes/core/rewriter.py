@@ -139,6 +139,12 @@ class Rewriter:
         self._redirect(node, new)
         return True
 
+    def swap(self, node: Node, new: Node) -> None:
+        """Put in another spelling of the very same computation. Nothing is recorded."""
+        assert not self._why_unfit(node, new)
+        origin.succeed(new, node)
+        self._redirect(node, new)
+
     def _why_unfit(self, node: Node, new: Node) -> Refusal | None:
         old, fake = shapes.value(node), shapes.value(new)
         if old.dtype != fake.dtype or not shapes.same_sizes(old.shape, fake.shape):

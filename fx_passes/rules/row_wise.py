@@ -87,7 +87,7 @@ def _of_product(node: Node, dim: int) -> Steps | None:
     if shapes.value(right).dim() < 2 or shapes.value(left).dim() < 2:
         return None
     # A slice between a dequantize and its product would keep a backend from fusing them.
-    if ops.is_foreign(left) and not _is_quantized_by_rows(left, dim):
+    if ops.is_foreign(left) and not is_quantized_by_rows(left, dim):
         return None
     if kind == "linear":
         has_row_bias = len(node.args) > 2 and node.args[2] and shapes.value(node.args[2]).dim() > 1  # type: ignore[arg-type]
@@ -95,13 +95,15 @@ def _of_product(node: Node, dim: int) -> Steps | None:
     return _broadcast(node, dim, (0, 1) if kind == "addmm" else (0,)) if dim == rank - 2 else None
 
 
-def _is_quantized_by_rows(dequantize: Node, dim: int) -> bool:
+def is_quantized_by_rows(dequantize: Node, dim: int) -> bool:
     """By scales that are chosen at run time for each row, and for one reader alone."""
     if ops.kind(dequantize) != _DEQUANTIZE or ops.kind(ops.first(dequantize)) != _QUANTIZE:
         return False
     quantize = ops.first(dequantize)
     scales = ops.nodes_in([quantize.args[2:4], dequantize.args[2:4]])
     if not all(ops.kind(n) == "getitem" and ops.kind(ops.first(n)) == _CHOOSE for n in scales):
+        return False
+    if len(set(scales)) != 2 or len(set(map(ops.first, scales))) != 1:
         return False
     inner = {quantize, *scales, *map(ops.first, scales)}
     is_private = all(set(node.users) <= inner | {dequantize} for node in inner)

@@ -31,6 +31,7 @@ from unclone.backends import lower
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.stock import lower_stock
+from unclone.fx_passes.core import collector
 from unclone.scripts.huggingface import Decoder
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.huggingface.quantization import quantize
@@ -99,10 +100,10 @@ def lower_one(name: str, contender: str, path: Path) -> None:
             module, _call(0, 3), dynamic_shapes=({1: tokens}, {0: tokens})
         )
     gc.collect()
-    # As `unclone lower` sets it. At Python's default, stock spends a third of its time collecting.
-    gc.set_threshold(100_000)
     before, start = restart_peak(), time.process_time()
-    buffer = (lower if contender == OURS else lower_stock)(program).buffer
+    # `lower` does this by itself, and stock would lose a third of its time without it.
+    with collector.slowed():
+        buffer = (lower if contender == OURS else lower_stock)(program).buffer
     seconds, grown = time.process_time() - start, resident("VmHWM") - before
     path.write_bytes(buffer)
     path.with_suffix(".json").write_text(json.dumps({"seconds": seconds, "bytes": grown}))
