@@ -28,7 +28,9 @@ from unclone.backends.lowering.pipeline import (
     for_method,
     intents_of,
 )
+from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.pte.stats import inspect_pte
+from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.report import Donation, Report
 from unclone.backends.xnnpack import alike_partitions
 from unclone.backends.xnnpack.held_linears import HeldLinears
@@ -117,16 +119,20 @@ def lower(
     refusals.refuse_clashing_names(emitted)
     if config.emit_mutable_buffer_names:
         refusals.refuse_misplaced_first_values(emitted)
-    check(manager.buffer, pipeline.planners)
+    buffer, saved = store_once(manager.buffer)
+    for name, method in emitted.items():
+        for outcome in tied_weights(method, saved):
+            pipeline.planners[name].record.add(outcome)
+    check(buffer, pipeline.planners)
     if objection := next(filter(None, (one.objection for one in checks.values())), None):
         announce("Trying it on the runtime")
         trial.require_runs(manager, programs, objection)
-    report = _report(backend, manager, pipeline, donated)
+    report = _report(backend, buffer, manager, pipeline, donated)
     _tell_of_unusable(report.donations, strict_donation)
     signatures = {
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
     }
-    return Lowered(manager.buffer, report, manager, signatures)
+    return Lowered(buffer, report, manager, signatures)
 
 
 def _sharing_passes(partitioner: Any) -> Any:
@@ -136,6 +142,7 @@ def _sharing_passes(partitioner: Any) -> Any:
 
 def _report(
     backend: str,
+    buffer: bytes,
     manager: ExecutorchProgramManager,
     pipeline: Pipeline,
     donated: Mapping[str, list[int]],
@@ -148,7 +155,7 @@ def _report(
             "executorch": compat.EXECUTORCH_VERSION,
             "torch": compat.TORCH_VERSION,
         },
-        inspect_pte(manager.buffer),
+        inspect_pte(buffer),
         [
             dataclasses.replace(decision, method=name)
             for name, planner in planners.items()
@@ -162,7 +169,7 @@ def _report(
                 name, manager.exported_program(name), planner.plan, donated[name]
             )
         ],
-        [*pipeline.requirements, *requirements.cleared_arena(manager.buffer, intents_of(planners))],
+        [*pipeline.requirements, *requirements.cleared_arena(buffer, intents_of(planners))],
     )
 
 

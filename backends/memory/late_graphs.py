@@ -70,7 +70,9 @@ class LateGraph:
 
     def _attribute(self, value: torch.nn.Module) -> Node:
         names = (f"late_{number}" for number in itertools.count(len(self._module.graph.nodes)))
-        name = next(name for name in names if not hasattr(self._module, name))
+        # ExecuTorch copies a module's children by identity, and would lose a second name.
+        given = (name for name, child in self._module.named_children() if child is value)
+        name = next(given, None) or next(n for n in names if not hasattr(self._module, n))
         self._module.add_module(name, value)
         with self._module.graph.inserting_before(self._position):
             return self._module.graph.get_attr(name)

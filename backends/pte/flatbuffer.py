@@ -23,26 +23,26 @@ class Table:
         count = struct.unpack_from("<H", data, vtable)[0] // 2 - 2
         self.slots = struct.unpack_from(f"<{count}H", data, vtable + 4)
 
-    def _find(self, field: int) -> int:
+    def place_of(self, field: int) -> int:
         offset = self.slots[field] if field < len(self.slots) else 0
         return offset and self.position + offset
 
     def _extent(self, field: int) -> tuple[int, int]:
-        pointer = self._find(field)
+        pointer = self.place_of(field)
         if not pointer:
             return 0, 0
         start = pointer + struct.unpack_from("<I", self.data, pointer)[0]
         return start + 4, struct.unpack_from("<I", self.data, start)[0]
 
     def has(self, field: int) -> bool:
-        return bool(self._find(field))
+        return bool(self.place_of(field))
 
     def scalar(self, field: int, code: str) -> Any:
-        position = self._find(field)
+        position = self.place_of(field)
         return struct.unpack_from("<" + code, self.data, position)[0] if position else 0
 
     def table(self, field: int) -> Table:
-        if not (pointer := self._find(field)):
+        if not (pointer := self.place_of(field)):
             raise IndexError(field)
         return Table(self.data, pointer)
 

@@ -34,7 +34,8 @@ def at_their_bounds(node: Node) -> Iterator[None]:
     fakes = {n: shapes.value(n) for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)}
     from_data = list(filter(shapes.is_data_dependent, fakes.values()))
     takes_them = _is_fixed_slice(node) or (from_data and ops.kind(node) in _TAKE_ANY_SIZE)
-    if not takes_them or not all(map(_is_never_empty, from_data)):
+    # Of a 4-D tensor, the backend asks whether it is channels-last, which depends on its sizes.
+    if not takes_them or not all(_is_never_empty(fake) and fake.dim() < 4 for fake in from_data):
         yield
         return
     try:

@@ -38,6 +38,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 from torch.utils import _pytree
 
 pytree = _pytree
+# Tells export what holds for a size that depends on data, and checks it at run time.
+assume = torch._check
 # The module whose import registers `quantized_decomposed`.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default

@@ -83,6 +83,14 @@ def _swap_last(build: Builder, node: Node) -> Node:
     return build.permute(node, [*range(rank - 2), rank - 1, rank - 2])
 
 
+def _is_transposed(node: Node) -> bool:
+    """Then it can be a product's left operand, which a backend reads without repacking it."""
+    tensor, rank = shapes.value(node), shapes.value(node).dim()
+    return not shapes.is_contiguous(tensor) and shapes.is_dense(
+        tensor, [*range(rank - 2), rank - 1, rank - 2]
+    )
+
+
 def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -> Node:
     *outer, rows, width = build.sizes(operands.query)
     *shared, slots, value_width = build.sizes(operands.value)
@@ -90,7 +98,8 @@ def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -
     key, value = (build.cast(n, working_dtype(node)) for n in (operands.key, operands.value))
 
     query = build.view(scaled_query(build, node, operands), [batch, stacked, width])
-    if isinstance(stacked, int) and stacked <= _FEW_ROWS:
+    has_few_rows = isinstance(stacked, int) and stacked <= _FEW_ROWS
+    if has_few_rows:
         keys = build.view(key, [batch, slots, width])
         scores = _swap_last(build, build(aten.bmm.default, keys, _swap_last(build, query)))
     else:
@@ -105,8 +114,12 @@ def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -
         else:
             scores = build(aten.add.Tensor, build.view(scores, [*outer, rows, slots]), mask.bias)
     weights = build.view(build(aten._softmax.default, scores, -1, False), [batch, stacked, slots])
-    values = build.view(value, [batch, slots, value_width])
-    result = build.view(build(aten.bmm.default, weights, values), [*outer, rows, value_width])
+    if has_few_rows and _is_transposed(value):
+        values = build.view(_swap_last(build, value), [batch, value_width, slots])
+        result = _swap_last(build, build(aten.bmm.default, values, _swap_last(build, weights)))
+    else:
+        result = build(aten.bmm.default, weights, build.view(value, [batch, slots, value_width]))
+    result = build.view(result, [*outer, rows, value_width])
     if mask is None or mask.gate is None:
         return result
     return build(aten.mul.Tensor, result, mask.gate)

@@ -45,6 +45,8 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
     # Shared state has had its warning.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
+    if model.is_generator and not options.logits:
+        terminal.show(*_advice_on_logits(lowered))
     terminal.show(*_verdict(lowered))
     terminal.show(f"Wrote {', '.join(outputs)}")
     return 0
@@ -56,6 +58,19 @@ def _require_budget(options: Namespace, lowered: Lowered) -> None:
     budget = Budget(options.max_copies, options.max_copied_bytes, options.max_arena)
     if overrun := budget.overrun(lowered.report):
         raise UncloneError(f"Over budget, so nothing was written.\n{overrun}")
+
+
+def _advice_on_logits(lowered: Lowered) -> list[str]:
+    from unclone.backends.pte import read_program
+
+    method = read_program(lowered.buffer).methods["forward"]
+    logits = method.tensor(method.outputs[0])
+    if logits.shape[1] == 1 or 2 * logits.nbytes < lowered.report.stats.arena:
+        return []
+    share = logits.nbytes / lowered.report.stats.arena
+    return [
+        f"The logits of all tokens are {share:.0%} of the arena. To generate, use --logits last."
+    ]
 
 
 def _verdict(lowered: Lowered) -> list[str]:

@@ -59,6 +59,7 @@ def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) 
         "in_place_kernels": not options.no_in_place_kernels,
         "keep_portable": options.keep_portable,
         "constant_methods": model.constant_methods,
+        "backend_config": model.backend_config,
         "progress": terminal.step,
     }
     if not verified:

@@ -31,6 +31,9 @@ class Model:
     # What was exported, when it is at hand to verify against.
     module: nn.Module | None = None
     constant_methods: dict[str, Any] | None = None
+    backend_config: Any = None
+    # A language model from `hf:`, for which --logits is a choice.
+    is_generator: bool = False
     warnings: list[str] = field(default_factory=list)
 
 
@@ -42,7 +45,7 @@ def load_model(source: Source, options: HuggingFaceOptions, step: Callable[[str]
         from unclone.scripts.models.huggingface.export import export_model
 
         exported = export_model(source.location, options, progress=step)
-        return Model({"forward": exported.program}, None, exported.constant_methods)
+        return Model(**vars(exported))
 
     built = _call_function(source)
     if isinstance(built, ExportedProgram):

@@ -132,7 +132,7 @@ class Command:
 
     def succeeds(self, *arguments):
         result = self(*arguments)
-        assert (result.status, result.err) == (0, "")
+        assert (result.status, result.err) == (0, ""), result.err
         return result.out
 
     def fails(self, *arguments):

@@ -1,7 +1,9 @@
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
+from arm_host import ArmRunner, why_unavailable
 from parameterized import parameterized
 
 from unclone.backends.runtime.runner import Runner
@@ -92,3 +94,75 @@ class TestRefusals:
         save("BertModel", **TEXT)
         Path("model", name).write_bytes(Path("model", name).read_bytes()[:50])
         assert "Cannot load model" in self.unclone.fails("lower", "hf:model", "-o", "out.pte")
+
+
+WHISPER = {
+    **{"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "vocab_size": 50},
+    **{"encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 4, "init_std": 0.5},
+    **{"encoder_attention_heads": 2, "decoder_attention_heads": 2},
+    **{"max_source_positions": 10, "max_target_positions": 128},
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
+}
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
+
+
+class TestEncoderDecoders:
+    @parameterized.expand(
+        [
+            ("WhisperForConditionalGeneration", WHISPER, [torch.randn(1, 4, 20) for _ in "ab"]),
+            ("T5ForConditionalGeneration", T5, [torch.arange(9)[None], torch.tensor([[7, 3]])]),
+        ]
+    )
+    def test_two_sources_in_a_row_also_in_a_default_module(self, architecture, config, sources):
+        model = save(architecture, **config)
+        flags = ("--max_seq_len", 128, "--backend", "xnnpack", "--report", "report.json")
+        self.unclone.succeeds("lower", "hf:model", "-o", "out.pte", *flags)
+        buffer, tokens = Path("out.pte").read_bytes(), torch.tensor([[1, 5, 7, 9]])
+        for runner in (Runner(buffer), *([] if why_unavailable() else [ArmRunner(buffer)])):
+            for source in sources:
+                encoded = runner.run("encoder", source)
+                logits = [
+                    runner.run("text_decoder", tokens[:, [at]], encoded, torch.tensor([at]))
+                    for at in range(4)
+                ]
+                expected = model(source, decoder_input_ids=tokens).logits
+                torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=1e-3, atol=1e-3)
+        assert "shared_arenas" not in Path("report.json").read_text()
+
+
+class TestCarriedState:
+    @parameterized.expand(
+        [
+            ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"]}, (0, 3, 4, 6)),
+            ("MambaForCausalLM", {"state_size": 4, "num_hidden_layers": 1}, range(7)),
+        ]
+    )
+    def test_starts_anew_at_position_zero(self, architecture, config, edges):
+        model = save(
+            architecture, **{**TEXT, "num_hidden_layers": 2, "num_key_value_heads": 1, **config}
+        )
+        self.unclone.succeeds("lower", "hf:model", "-o", "out.pte")
+        runner = Runner("out.pte")
+        for tokens in torch.randint(50, (2, 1, 6)):
+            logits = [runner(tokens[:, a:b], torch.arange(a, b)) for a, b in pairwise(edges)]
+            torch.testing.assert_close(torch.cat(logits, 1), model(tokens).logits)
+
+
+def test_audio_encoder_at_another_length(unclone):
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (4, 3), "conv_stride": (3, 2)}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    model = save("Wav2Vec2ForCTC", **SIZES, **convolutions, **positions)
+    unclone.succeeds("lower", "hf:model", "-o", "out.pte", "--max_seq_len", 400)
+    sound = torch.randn(1, 333)
+    torch.testing.assert_close(Runner("out.pte")(sound), model(sound).logits)
+
+
+def test_object_detector(unclone):
+    backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    layers = {key: WHISPER[key] for key in WHISPER if key.startswith(("enc", "d_"))}
+    layers |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    model = save("DetrForObjectDetection", backbone_config=backbone, num_queries=3, **layers)
+    unclone.succeeds("lower", "hf:model", "-o", "out.pte", "--image_size", 16)
+    image = torch.randn(1, 3, 16, 16)
+    expected = model(image)
+    torch.testing.assert_close(Runner("out.pte")(image), (expected.logits, expected.pred_boxes))

@@ -11,6 +11,7 @@ from torch.export import Dim
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import LOGITS, HuggingFaceOptions
 from unclone.scripts.models.huggingface.wrapping import (
+    Method,
     Wrapped,
     length_for,
     main_result,
@@ -77,5 +78,4 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         "enable_dynamic_shape": dynamic,
     }
     inputs = (some_tokens(config, count), torch.arange(count))
-    known = {name: value for name, value in facts.items() if value is not None}
-    return Wrapped(decoder, inputs, shapes, known)
+    return Wrapped({"forward": Method(decoder, inputs, shapes)}, facts)

@@ -1,4 +1,4 @@
-"""Exports a Hugging Face text encoder, image model or causal language model."""
+"""Exports a Hugging Face model of any of the kinds that have a wrapper here."""
 
 from __future__ import annotations
 
@@ -8,22 +8,33 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import decoders, images, text_encoders
+from unclone.scripts.models.huggingface import (
+    audio,
+    decoders,
+    encoder_decoders,
+    images,
+    text_encoders,
+)
 from unclone.scripts.models.huggingface.options import TASKS, HuggingFaceOptions
 from unclone.scripts.models.huggingface.quantization import quantize
+from unclone.scripts.models.huggingface.wrapping import Wrapped
 from unclone.scripts.wording import cause
+
+_SPEECH = "automatic-speech-recognition"
+_GENERATION = ("logits", "max_prompt_len")
 
 
 @dataclass
 class Exported:
-    program: ExportedProgram
-    # Takes the same arguments as the program; a decoder's cache is still empty.
-    module: nn.Module
-    constant_methods: dict[str, Any] | None = None
+    programs: dict[str, ExportedProgram]
+    constant_methods: dict[str, Any] | None
+    backend_config: ExecutorchBackendConfig | None
+    is_generator: bool
 
 
 def export_model(
@@ -39,52 +50,89 @@ def export_model(
         if getattr(options, f"{flag}_group_size") is not None and not getattr(options, flag):
             raise UncloneError(f"--{flag}_group_size has no effect without --{flag}. Add that.")
     model, task = _load(name, options, config_overrides)
-    if model.main_input_name not in ("input_ids", "pixel_values"):
-        raise _unsupported(name, f"takes {model.main_input_name}")
+    wrap = _wrapper(name, model, task, options)
     if options.qlinear or options.qembedding:
         progress("quantizing")
         quantize(model, options)
     progress("exporting")
     try:
-        if model.main_input_name == "pixel_values":
-            wrapped = images.wrap(model, options)
-        elif options.image_size:
-            raise UncloneError(f"{name} is a text model. Leave --image_size out.")
-        elif task == "text-generation":
-            wrapped = decoders.wrap(model, options)
-        else:
-            wrapped = text_encoders.wrap(model, task, options)
-        module = wrapped.module.eval()
+        wrapped = wrap(model, options)
         with torch.no_grad():
-            program = torch.export.export(
-                module, wrapped.inputs, dynamic_shapes=wrapped.dynamic_shapes
-            )
+            programs = {
+                key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
+                for key, m in wrapped.methods.items()
+            }
     except UncloneError:
         raise
     except Exception as error:
         remedy = "Export it in a function of your own, and give FILE.py:NAME."
-        if model.main_input_name == "input_ids" and not options.disable_dynamic_shapes:
+        if wrap is not images.wrap and not options.disable_dynamic_shapes:
             remedy = "Try --disable_dynamic_shapes."
         raise UncloneError(f"torch.export failed on {name}: {cause(error)} {remedy}") from error
-    return Exported(program, module, wrapped.constant_methods or None)
+    facts = {key: value for key, value in wrapped.facts.items() if value is not None}
+    borrowing = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
+    )
+    config = borrowing if wrapped.borrows_inputs else None
+    return Exported(programs, facts or None, config, wrap is decoders.wrap)
+
+
+def _wrapper(
+    name: str, model: Any, task: str, options: HuggingFaceOptions
+) -> Callable[[Any, HuggingFaceOptions], Wrapped]:
+    source = model.main_input_name
+    if task != "text-generation":
+        for flag in filter(lambda flag: getattr(options, flag), _GENERATION):
+            raise UncloneError(f"--{flag} applies only to text-generation. Leave it out.")
+    if options.image_size and source != "pixel_values":
+        kind = "a text" if source == "input_ids" else "an audio"
+        raise UncloneError(f"{name} is {kind} model. Leave --image_size out.")
+    if getattr(model.config, "is_encoder_decoder", False) and task != "object-detection":
+        if task not in ("text2text-generation", _SPEECH) or source == "pixel_values":
+            raise _unsupported(name, f"is an encoder-decoder model for {task}")
+        return encoder_decoders.wrap
+    if source == "input_ids":
+        if task == "text-generation":
+            return decoders.wrap
+        return lambda model, options: text_encoders.wrap(model, task, options)
+    if source not in ("pixel_values", "input_values"):
+        raise _unsupported(name, f"takes {source}")
+    return images.wrap if source == "pixel_values" else audio.wrap
 
 
 def _unsupported(name: str, reason: str) -> UncloneError:
     return UncloneError(
-        f"{name} {reason}, and hf: covers text encoders, image models and causal language models. "
+        f"{name} {reason}, which hf: does not cover. "
         "Export it in a function of your own, and give FILE.py:NAME."
     )
+
+
+def _task_and_class(name: str, config: Any, given: str | None) -> tuple[str, Any]:
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING and given in (None, _SPEECH):
+        return _SPEECH, transformers.AutoModelForSpeechSeq2Seq
+    architecture = (config.architectures or [""])[0]
+    own = (task for task, (_, endings) in TASKS.items() if architecture.endswith(endings))
+    task = given or next(own, "feature-extraction")
+    if (
+        task == "text2text-generation"
+        and not given
+        and not getattr(config, "is_encoder_decoder", False)
+    ):
+        # Such an ending also marks models of text and images, whose body is an encoder of either.
+        task = "feature-extraction"
+    if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
+        raise _unsupported(name, f"is of the type {config.model_type}")
+    is_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
+    if task == "text-classification" and is_audio and not given:
+        task = "audio-classification"
+    return task, getattr(transformers, TASKS[task][0])
 
 
 def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> tuple[Any, str]:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **overrides)
-        if getattr(config, "is_encoder_decoder", False):
-            raise _unsupported(name, "is an encoder-decoder model")
-        architecture = (config.architectures or [""])[0]
-        own = (task for task, (_, endings) in TASKS.items() if architecture.endswith(endings))
-        task = options.task or next(own, "feature-extraction")
-        model, loading = getattr(transformers, TASKS[task][0]).from_pretrained(
+        task, auto_class = _task_and_class(name, config, options.task)
+        model, loading = auto_class.from_pretrained(
             name,
             config=config,
             dtype=getattr(torch, options.dtype or "float32"),
@@ -98,9 +146,10 @@ def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> 
             f"Cannot load {name}: {cause(error)} Check the name or the folder's files, and --task."
         ) from error
     # transformers fills missing weights with random ones, and says so only in its log.
-    unused = "pooler." if task == "feature-extraction" else None
+    # wav2vec2 masks frames only in training.
+    unused = ("masked_spec_embed", *["pooler."] * (task == "feature-extraction"))
     if missing := sorted(
-        k for k in loading["missing_keys"] if not (unused and k.startswith(unused))
+        k for k in loading["missing_keys"] if not any(part in k for part in unused)
     ):
         raise UncloneError(
             f"{name} has no weights for {', '.join(missing[:3])}, which the task {task} needs. "

@@ -12,6 +12,7 @@ from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.huggingface.wrapping import (
     Wrapped,
     main_result,
+    one_method,
 )
 
 _IMAGE_SIZE = 224
@@ -33,4 +34,4 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     sides = (size, size) if isinstance(size, int) else tuple(size)
     shape = (1, getattr(model.config, "num_channels", 3), *sides)
     image = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    return Wrapped(ImageModel(model), (image.to(model.dtype),))
+    return one_method(ImageModel(model), (image.to(model.dtype),))

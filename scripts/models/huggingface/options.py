@@ -13,6 +13,10 @@ TASKS = {
     "question-answering": ("AutoModelForQuestionAnswering", ("ForQuestionAnswering",)),
     "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
     "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    "text2text-generation": ("AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "MTModel")),
+    "automatic-speech-recognition": ("AutoModelForCTC", ("ForCTC",)),
+    "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),
+    "object-detection": ("AutoModelForObjectDetection", ("ForObjectDetection",)),
 }
 DTYPES = ("float32", "float16")
 LOGITS = ("last", "all")

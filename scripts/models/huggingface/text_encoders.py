@@ -13,6 +13,7 @@ from unclone.scripts.models.huggingface.wrapping import (
     Wrapped,
     length_for,
     main_result,
+    one_method,
     some_tokens,
 )
 
@@ -58,6 +59,6 @@ def wrap(model: Any, task: str, options: HuggingFaceOptions) -> Wrapped:
     shapes = None
     if not options.disable_dynamic_shapes and length > 2:
         shapes = ({1: Dim("tokens", min=1, max=length)},) * len(inputs)
-    return Wrapped(
+    return one_method(
         (SegmentedTextEncoder if segmented else TextEncoder)(model), tuple(inputs), shapes
     )

@@ -11,23 +11,40 @@ from torch import Tensor, nn
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 
+_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
+
 
 @dataclass
-class Wrapped:
+class Method:
     module: nn.Module
     inputs: tuple[Tensor, ...]
     dynamic_shapes: Any = None
-    constant_methods: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Wrapped:
+    methods: dict[str, Method]
+    # What a runner may ask the program. None stands for what the model does not say.
+    facts: dict[str, Any] = field(default_factory=dict)
+    # Whether inputs are read where the caller has them.
+    borrows_inputs: bool = False
+
+
+def one_method(module: nn.Module, inputs: tuple[Tensor, ...], shapes: Any = None) -> Wrapped:
+    return Wrapped({"forward": Method(module, inputs, shapes)})
 
 
 def main_result(outputs: Any) -> Any:
     if "start_logits" in outputs:
         return outputs.start_logits, outputs.end_logits
+    if "pred_boxes" in outputs:
+        return outputs.logits, outputs.pred_boxes
     return outputs.logits if "logits" in outputs else outputs[0]
 
 
 def length_for(config: Any, options: HuggingFaceOptions, default: int) -> int:
-    most = getattr(config, "max_position_embeddings", None) or float("inf")
+    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+    most = next(filter(None, limits), float("inf"))
     if options.max_seq_len and options.max_seq_len > most:
         raise UncloneError(f"The model has {most} positions. Give --max_seq_len {most} or less.")
     return options.max_seq_len or int(min(default, most))

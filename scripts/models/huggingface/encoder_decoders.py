@@ -1,0 +1,138 @@
+"""Speech and text models with an encoder, as the two methods that ExecuTorch's ASR runner calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from transformers import cache_utils
+from transformers.modeling_outputs import BaseModelOutput
+
+from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.huggingface import caches
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.huggingface.wrapping import Method, Wrapped, length_for, some_tokens
+
+_TEXT_LENGTH = 512
+
+
+class Encoder(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.encoder = model.get_encoder()
+
+    def forward(self, source: Tensor) -> Tensor:
+        return self.encoder(source, return_dict=True).last_hidden_state
+
+
+class _CrossLayer(cache_utils.DynamicLayer):
+    """Writes the rows that it is given over the first ones, and gives all."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values = keys, values
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        rows = torch.arange(key_states.shape[-2])
+        assert self.keys is not None and self.values is not None
+        if self.values.is_contiguous():
+            self.values.index_copy_(2, rows, value_states)
+        else:
+            self.values.mT.index_copy_(3, rows, value_states.mT)
+        return self.keys.index_copy_(2, rows, key_states), self.values
+
+
+class TextDecoder(nn.Module):
+    """Gives the logits after one token. The encoder's keys and values are computed at position 0.
+
+    A branch would have to copy them at every other position. So there, one row is computed again.
+    """
+
+    def __init__(self, model: Any, length: int, encoded: Tensor, source_length: int | None) -> None:
+        """`source_length` is the most rows that the encoder gives, if that varies."""
+        super().__init__()
+        self.model, self._source_length = model, source_length
+        self._argument = caches.cache_argument(model)
+        own = caches.empty_cache(model.config, length)
+        cross = cache_utils.DynamicCache()
+        with torch.no_grad():
+            self._call(torch.zeros(1, 1, dtype=torch.int64), encoded, own, cross, None)
+        self.cache = caches.CacheBuffers(own)
+        self._layers = len(cross.layers)
+        for index, layer in enumerate(cross.layers):
+            assert layer.keys is not None
+            batch, heads, rows, width = layer.keys.shape
+            keys = layer.keys.new_zeros(batch, heads, source_length or rows, width)
+            self.register_buffer(f"cross_keys_{index}", keys, persistent=False)
+            # Transposed, XNNPACK reads them where they lie. With a mask, only some are read anyway.
+            values = torch.zeros_like(keys) if source_length else keys.mT.contiguous()
+            self.register_buffer(f"cross_values_{index}", values, persistent=False)
+
+    def _call(
+        self, token: Tensor, rows: Tensor, own: Any, cross: Any, mask: Tensor | None
+    ) -> Tensor:
+        cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
+        cache.cross_attention_cache = cross
+        return self.model(
+            decoder_input_ids=token,
+            encoder_outputs=BaseModelOutput(rows),  # type: ignore[arg-type]
+            attention_mask=mask,
+            use_cache=True,
+            **{self._argument: cache},
+        ).logits
+
+    def forward(self, input_ids: Tensor, encoder_output: Tensor, cache_position: Tensor) -> Tensor:
+        position, length, mask = cache_position[0], encoder_output.shape[1], None
+        count = (1 + (position == 0) * (length - 1)).item()
+        compat.assume(count >= 1)
+        compat.assume(count <= length)
+        if self._source_length:
+            compat.assume(count <= self._source_length)
+            mask = (torch.arange(self._source_length) < length).view(1, 1, 1, -1)
+        cross = cache_utils.Cache(layers=list(map(self._cross_layer, range(self._layers))))
+        return self._call(
+            input_ids, encoder_output[:, :count], self.cache.at(position), cross, mask
+        )
+
+    def _cross_layer(self, index: int) -> _CrossLayer:
+        keys, values = (getattr(self, f"cross_{name}_{index}") for name in ("keys", "values"))
+        return _CrossLayer(keys, values if self._source_length else values.mT)
+
+
+def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
+    config, encoder = model.config, Encoder(model)
+    source_length = source_shapes = encoded_shape = None
+    if model.main_input_name == "input_ids":
+        length = length_for(config, options, _TEXT_LENGTH)
+        source = some_tokens(config, length if options.disable_dynamic_shapes else min(length, 7))
+        if not options.disable_dynamic_shapes and length > 2:
+            source_length, encoded_shape = length, {1: Dim("tokens", min=1, max=length)}
+            source_shapes = (encoded_shape,)
+    elif hasattr(config, "num_mel_bins") and hasattr(config, "max_target_positions"):
+        length = length_for(config, options, config.max_target_positions)
+        shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
+        source = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+    else:
+        raise UncloneError(
+            f"hf: cannot tell what the encoder of {config.model_type} takes. "
+            "Export it in a function of your own, and give FILE.py:NAME."
+        )
+    with torch.no_grad():
+        encoded = encoder(source)
+    decoder = TextDecoder(model, length, encoded, source_length)
+    step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
+    facts = {
+        "get_max_seq_len": length,
+        "get_vocab_size": config.vocab_size,
+        "get_eos_ids": model.generation_config.eos_token_id,
+        "decoder_start_token_id": model.generation_config.decoder_start_token_id,
+    }
+    methods = {
+        "encoder": Method(encoder, (source,), source_shapes),
+        "text_decoder": Method(decoder, step, (None, encoded_shape, None)),
+    }
+    # A planned input would be copied at every token.
+    return Wrapped(methods, facts, borrows_inputs=True)

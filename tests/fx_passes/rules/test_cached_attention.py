@@ -1,0 +1,175 @@
+"""Attention over a cache reads its filled part only, and is right wherever the position goes."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from harness import assert_matches_everywhere, checked, decisions, export, instructions, module
+from parameterized import parameterized
+from torch.export import Dim
+
+from unclone.backends import Runner, lower
+from unclone.backends.runtime.runner import CallFailed
+
+pytestmark = pytest.mark.slow
+
+SLOTS, WIDTH = 192, 4
+# Starts and counts: one token, a few, several blocks, a page's edge, the end, and a reset.
+STEPS = [(0, 3), (3, 1), (4, 70), (74, 1), (127, 2), (191, 1), (0, 1), (1, 5)]
+LOWER_TRIANGLE = torch.ones(SLOTS, SLOTS, dtype=torch.bool).tril()
+
+
+def slots():
+    return torch.arange(SLOTS)
+
+
+def causal(m, at):
+    return slots() <= at[:, None]
+
+
+def window(m, at):
+    return (slots() <= at[:, None]) & (at[:, None] - slots() < 40)
+
+
+def shut_by_infinity(m, at):
+    return torch.where(slots() > at[:, None] - 2, -torch.inf, 0.0)
+
+
+def from_table(m, at):
+    return m.table[at]
+
+
+def with_holes(m, at):
+    return (slots() <= at[:, None]) & (slots() % 3 != 1)
+
+
+def by_head(m, at):
+    slopes = -torch.arange(4.0).view(4, 1, 1) / 16 * (at[:, None] - slots())
+    return slopes.masked_fill(slots() > at[:, None], torch.finfo(torch.float32).min)
+
+
+def attending(mask, slots_first=False, also=None, dtype=torch.float32, start=torch.zeros):
+    def forward(m, x, at):
+        keys, values = (c.transpose(1, 2) if slots_first else c for c in (m.keys, m.values))
+        if slots_first:
+            m.keys.index_copy_(1, at, x[:, :2].transpose(1, 2))
+            m.values.index_copy_(1, at, x[:, 2:].transpose(1, 2))
+        else:
+            keys[:, :, at], values[:, :, at] = x[:, :2], x[:, 2:]
+        result = F.scaled_dot_product_attention(x, keys, values, mask(m, at), enable_gqa=True)
+        return result + also(m) if also else result
+
+    shape = (1, SLOTS, 2, WIDTH) if slots_first else (1, 2, SLOTS, WIDTH)
+    caches = {name: start(shape).to(dtype) for name in ("keys", "values")}
+    return module(forward, **caches, table=LOWER_TRIANGLE)
+
+
+def steps(listed=STEPS, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        (torch.randn(1, 4, n, WIDTH, generator=generator).to(dtype), torch.arange(at, at + n))
+        for at, n in listed
+    ]
+
+
+def dynamic():
+    tokens = Dim("tokens", min=1, max=80)
+    return [{2: tokens}, {0: tokens}]
+
+
+def reasons(lowered):
+    return " ".join(decision.reason for decision in decisions(lowered, "rewritten"))
+
+
+def one_by_one(dtype=torch.float32):
+    return steps([(0, 1), (1, 1), (63, 1), (64, 1), (191, 1), (2, 1)], dtype)
+
+
+@parameterized.expand([("xnnpack",), ("portable",)])
+def test_any_count_of_tokens_at_any_position(backend):
+    lowered = checked(attending(causal, start=torch.randn), steps(), dynamic(), backend=backend)
+    assert "pages" in reasons(lowered)
+    # The filled part is a view. One slice is left, which drops a block's padding.
+    assert instructions(lowered).count("slice_copy") <= 3
+    assert instructions(lowered).count("empty") == 6
+
+
+@pytest.mark.version_independent
+class TestMasks:
+    @parameterized.expand([(window,), (by_head,)])
+    def test_in_blocks(self, mask):
+        assert "filled part" in reasons(
+            checked(attending(mask), steps([(0, 70), (100, 70), (5, 70)]))
+        )
+
+    @parameterized.expand(
+        [(window, True), (shut_by_infinity, True), (from_table, True), (with_holes, False)]
+    )
+    def test_for_one_token(self, mask, is_proven):
+        lowered = checked(attending(mask), one_by_one(), backend="portable")
+        assert "filled part" in reasons(lowered)
+        # Only a mask that is not understood is computed whole and searched.
+        assert (instructions(lowered).count("amax") == 1) == is_proven
+        assert len(lowered.buffer) < LOWER_TRIANGLE.numel()
+
+
+@pytest.mark.version_independent
+class TestLayouts:
+    @parameterized.expand(
+        [
+            ("slots first", {"slots_first": True, "start": torch.randn}, True),
+            ("another reader", {"also": lambda m: m.keys[0, 1, 64].sum()}, False),
+        ]
+    )
+    def test_pages_only_if_every_use_is_known(self, _, options, is_paged):
+        lowered = checked(attending(causal, **options), one_by_one())
+        assert "filled part" in reasons(lowered)
+        assert ("pages" in reasons(lowered)) == is_paged
+
+    def test_a_cache_that_the_caller_owns_keeps_its_layout(self):
+        def forward(m, x, at, keys):
+            keys[:, :, at] = x
+            return F.scaled_dot_product_attention(x, keys, keys, causal(m, at))
+
+        all_calls = [(*given, torch.randn(1, 4, SLOTS, WIDTH)) for given in one_by_one()]
+        lowered = checked(module(forward), all_calls, backend="portable", donate=["keys"])
+        assert "filled part" in reasons(lowered) and "pages" not in reasons(lowered)
+
+    def test_methods_that_share_a_cache_agree_on_its_pages(self):
+        model, (prompt, token) = attending(causal), steps([(0, 70), (70, 1)])
+        programs = {
+            name: torch.export.export(model, given) for name, given in (("a", prompt), ("b", token))
+        }
+        with pytest.warns(match="share_memory_arenas"):
+            lowered = lower(programs, backend="portable")
+        runner, model = Runner(lowered), copy.deepcopy(model)
+        assert "pages" in reasons(lowered)
+        torch.testing.assert_close(runner.run("a", *prompt), model(*prompt))
+        torch.testing.assert_close(runner.run("b", *token), model(*token))
+
+
+@pytest.mark.version_independent
+def test_half_precision_is_computed_in_single():
+    model, all_calls = attending(causal, dtype=torch.float16), one_by_one(torch.float16)
+    lowered = lower(export(model, all_calls[0]))
+    assert "pages" in reasons(lowered)
+    assert_matches_everywhere(lowered, model, all_calls, rtol=2e-3, atol=2e-3)
+
+
+def test_later_slots_are_not_read_and_one_past_the_end_fails_cleanly():
+    model = attending(causal)
+    model.keys[:, :, 64:] = torch.nan
+    runner = Runner(lower(export(model, one_by_one()[0]), backend="portable"))
+    assert runner(*one_by_one()[2]).isfinite().all()
+    with pytest.raises(CallFailed):
+        runner(*steps([(SLOTS, 1)])[0])
+
+
+@pytest.mark.version_independent
+@parameterized.expand(
+    [("exact", {"exact": True}), ("another backend", {"partitioners": [XnnpackPartitioner()]})]
+)
+def test_sizes_stay_fixed(_, options):
+    assert "filled part" not in reasons(checked(attending(causal), one_by_one(), **options))
