@@ -85,7 +85,7 @@ def schema_of(target: Any) -> torch.FunctionSchema | None:
 
 
 def tags_of(target: Any) -> Sequence[torch.Tag]:
-    return getattr(getattr(target, "_op", target), "tags", ())
+    return getattr(target, "tags", ())
 
 
 def edge_operator(namespace: str, name: str, overload: str) -> Any:

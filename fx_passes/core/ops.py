@@ -100,7 +100,10 @@ def permutation(node: Node) -> list[int]:
 
 
 def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in compat.tags_of(node.target)
+    if torch.Tag.nondeterministic_seeded not in compat.tags_of(node.target):
+        return False
+    given = arguments(node)
+    return given.get("dropout_p") != 0 and given.get("train") is not False
 
 
 def is_foreign(node: Node) -> bool:

@@ -256,7 +256,9 @@ class Rewriter:
         while pending:
             node = pending.pop()
             unused = node.op == "call_function" and not node.users and not compat.is_erased(node)
-            if unused and not node.is_impure() and not ops.written(node):
+            if not unused or node.is_impure(impure_random=False):
+                continue
+            if not ops.is_random(node) and not ops.written(node):
                 pending += node.all_input_nodes
                 self.record.forget(node.name)
                 self.graph.erase_node(node)

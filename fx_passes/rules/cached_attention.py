@@ -39,6 +39,9 @@ def attend_over_filled_part(rewriter: Rewriter) -> None:
     if not rewriter.options.expands_attention:
         return
     reaches: dict[object, _Reach] = {}
+    stored = [
+        n for n in rewriter.graph.find_nodes(op="placeholder") if n.users and n in rewriter.known
+    ]
     for node in rewriter.calls("scaled_dot_product_attention"):
         operands = operands_of(rewriter, node)
         if isinstance(operands, str) or not _reads_a_masked_cache(rewriter, node, operands):
@@ -50,6 +53,9 @@ def attend_over_filled_part(rewriter: Rewriter) -> None:
             reaches[key] = _reach(rewriter, build, mask, operands)
         result = build.cast(_attend(build, node, operands, reaches[key]), shapes.value(node).dtype)
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
+    # Such as a mask of slots by slots, which ExecuTorch would store even if nothing reads it.
+    for node in filter(lambda node: not node.users, stored):
+        rewriter.drop_constant(node)
 
 
 def _reads_a_masked_cache(rewriter: Rewriter, node: Node, operands: Operands) -> bool:

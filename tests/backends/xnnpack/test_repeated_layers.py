@@ -52,8 +52,8 @@ def test_equal_layers_are_passed_once_and_keep_their_own_weights():
 
 
 def rotated(m, x):
-    heads = x.sin().view(-1, 2, 4).transpose(0, 1)
-    return torch.cat([-heads[..., 2:], heads[..., :2]], -1).transpose(0, 1).reshape(-1, 8)
+    heads = x.sin().view(-1, 2, 4)
+    return torch.cat([-heads[..., 2:], heads[..., :2]], -1)
 
 
 def leading_rows(m, x):

@@ -63,7 +63,7 @@ def attending(mask, slots_first=False, also=None, dtype=torch.float32, start=tor
 
     shape = (1, SLOTS, 2, WIDTH) if slots_first else (1, 2, SLOTS, WIDTH)
     caches = {name: start(shape).to(dtype) for name in ("keys", "values")}
-    return module(forward, **caches, table=LOWER_TRIANGLE)
+    return module(forward, **caches, **{"table": LOWER_TRIANGLE} if mask is from_table else {})
 
 
 def steps(listed=STEPS, dtype=torch.float32):

@@ -6,6 +6,7 @@ from harness import assert_file_matches, calls, checked, export, module, ramp, t
 from parameterized import parameterized
 from torch import nn
 
+from unclone.backends import Runner, lower
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes import FoldConstants, RemoveCopies
 
@@ -72,3 +73,9 @@ def test_a_decomposed_linear_survives_the_stock_partitioner(_, strict):
     edge = to_edge(torch.export.export(layers, all_calls[0], strict=strict))
     lowered = edge.transform([RemoveCopies()]).to_backend(XnnpackPartitioner())
     assert_file_matches(lowered.to_executorch().buffer, layers.requires_grad_(False), all_calls)
+
+
+def test_a_lowered_program_draws_anew_at_each_call():
+    model = module(lambda s, x: x + torch.rand(4))
+    runner = Runner(lower(export(model, calls((4,))[0]), backend="portable"))
+    assert not torch.equal(runner(torch.zeros(4)), runner(torch.zeros(4)))

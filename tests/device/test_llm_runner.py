@@ -1,0 +1,70 @@
+"""Files from `unclone lower hf:...` in ExecuTorch's own `TextLLMRunner`."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from harness import xnnpack_nodes
+
+from unclone.scripts.cli import main
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+pytestmark = pytest.mark.slow
+
+SLOTS, LETTERS = 128, "abcdefghijklmnopqrstuvwxyz"
+chat = runpy.run_path(str(Path(__file__).resolve().parents[2] / "docs/chat.py"))
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """Each letter is a token, and no token ends the text."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": len(LETTERS)}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.5, eos_token_id=26)
+    built = transformers.LlamaForCausalLM(config).eval()
+    built.save_pretrained("model")
+    vocabulary = {letter: number for number, letter in enumerate(LETTERS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save("tokenizer.json")
+    return built
+
+
+def runner_for(*flags):
+    lowering = ["lower", "hf:model", "-o", "out.pte", "--logits", "last", "--no-verify"]
+    assert main([*lowering, "--max_seq_len", str(SLOTS), *flags]) == 0
+    return chat["TextLLMRunner"]("out.pte", "tokenizer.json")
+
+
+def continued(model, text, count):
+    tokens = torch.tensor([list(map(LETTERS.index, text))])
+    result = model.generate(tokens, do_sample=False, max_new_tokens=count)
+    return "".join(LETTERS[token] for token in result[0, len(text) :])
+
+
+def test_two_turns_and_then_a_clean_stop_at_the_end_of_the_cache(model):
+    runner, prompt = runner_for(), LETTERS * 2
+    first = chat["answer"](runner, prompt, 12)
+    assert first == continued(model, prompt, 12) and len(set(first)) > 3
+    # The runner never feeds back the last token of a turn.
+    so_far = prompt + first[:-1] + "again"
+    assert chat["answer"](runner, "again") == continued(model, so_far, SLOTS - len(so_far))
+    runner.reset()
+    assert chat["answer"](runner, prompt, 12) == first
+    # The rotary embedding is whole in a delegate, and in the order in which it is stored.
+    (rotary,) = [n for n in xnnpack_nodes(Path("out.pte").read_bytes()) if "XNNNegate" in n]
+    assert "XNNStaticTranspose" not in rotary
+
+
+@pytest.mark.version_independent
+def test_a_prompt_of_several_calls_and_a_clean_failure_past_the_cache(model):
+    runner, prompt = runner_for("--max_prompt_len", "20"), LETTERS * 2
+    assert chat["answer"](runner, prompt, 12) == continued(model, prompt, 12)
+    with pytest.raises(RuntimeError):
+        chat["answer"](runner, prompt, SLOTS)
+    runner.reset()
+    assert chat["answer"](runner, "fresh", 5) == continued(model, "fresh", 5)
