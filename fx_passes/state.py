@@ -235,12 +235,16 @@ def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
 def declare_state(program: ExportedProgram, names: set[str]) -> None:
     """Have a method write back, unchanged, the buffers that only other methods update.
 
-    Otherwise each later stage would take them for constants.
+    Otherwise each later stage would take them for constants. Those that it does not read go.
     """
     output = program.graph.output_node()
     own = set(program.graph_signature.buffers_to_mutate.values())
     for node, given in programs.inputs(program).items():
-        if given.kind == InputKind.BUFFER and (name := given.target) in names - own and node.users:
+        if given.kind != InputKind.BUFFER or (name := given.target) not in names - own:
+            continue
+        if not node.users:
+            programs.drop_input(program, node)
+        else:
             clone = _clone_before_output(program, node)
             output.args = ((clone, *output.args[0]),)
             spec = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(clone.name), name)

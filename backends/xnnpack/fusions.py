@@ -41,6 +41,8 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
     elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would quantize its input again"
+    elif "::quantize" in kind and _is_float_conv1d(source := _producer(ops.first(node))):
+        yield source, "XNNPACK's backend would give it a quantized result"
     elif kind == "constant_pad_nd" and _is_dequantized_for_real(ops.first(node)):
         if not any("quantize" in ops.kind(user) for user in node.users):
             yield ops.first(node), "XNNPACK's backend would quantize only its result"
@@ -53,16 +55,19 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
-        source = dynamically_quantized_source(node)
-        if source:
-            others = [n for n in source.users if not _belongs_to(n, node)]
-            for other in (source, *others):
+        if exact := dynamically_quantized_source(node):
+            others = [n for n in exact.users if not _belongs_to(n, node)]
+            for other in (exact, *others):
                 yield other, "this XNNPACK backend would reorder the data of its neighbours too"
 
 
 def _is_dequantized_for_real(node: Node) -> bool:
     """Not as a part of its reader, which then computes in integers."""
     return "dequantize" in ops.kind(node) and not is_tagged_as_implicit_q_dq(node)
+
+
+def _producer(node: Node) -> Node:
+    return ops.first(node) if ops.kind(node) == "getitem" else node
 
 
 def _is_normed(node: Node) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, Rule
 from unclone.fx_passes.passes import CopyPass
@@ -62,10 +62,12 @@ class HeldLinears(CopyPass):
             _library()
             read = (operand for member in members for operand in member.all_input_nodes)
             operands = [operand for operand in dict.fromkeys(read) if operand not in members]
-            slots = {node: _Slot(number) for number, node in enumerate([*operands, *members])}
+            slots: dict[Node, Any] = {
+                node: _Slot(number) for number, node in enumerate([*operands, *members])
+            }
             self._held.append(
-                [(m.target, *map_arg((m.args, m.kwargs), slots.get)) for m in members]
-            )  # type: ignore[arg-type]
+                [(m.target, *map_arg((m.args, m.kwargs), slots.__getitem__)) for m in members]
+            )
             arguments = operands, shapes.value(linear).shape[-1], len(self._held) - 1
             held = rewriter.before(linear)(torch.ops.unclone.held_linear.default, *arguments)
             rewriter.swap(linear, held)
@@ -74,13 +76,15 @@ class HeldLinears(CopyPass):
         for node in rewriter.calls(_KIND):
             operands, _, number = ops.arguments(node).values()
             build, values = rewriter.before(node), list(operands)
+            look_up = functools.partial(_value_of, values)
             for target, *arguments in self._held[number]:
-                args, kwargs = torch.fx.node.map_aggregate(
-                    arguments,
-                    lambda a, known=values: known[a.number] if isinstance(a, _Slot) else a,
-                )
+                args, kwargs = compat.pytree.tree_map_only(_Slot, look_up, arguments)
                 values.append(build(target, *args, **kwargs))
             rewriter.swap(node, values[-1])
+
+
+def _value_of(values: list[Node], slot: _Slot) -> Node:
+    return values[slot.number]
 
 
 def _members(linear: Node) -> list[Node]:

@@ -65,6 +65,15 @@ def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
             )
 
 
+def drop_input(program: ExportedProgram, node: Node) -> None:
+    """For a parameter, buffer or constant that nothing reads."""
+    specs = program.graph_signature.input_specs
+    spec = specs.pop(program.graph.find_nodes(op="placeholder").index(node))
+    program.state_dict.pop(str(spec.target), None)
+    program.constants.pop(str(spec.target), None)
+    program.graph.erase_node(node)
+
+
 def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, Any]]:
     return _outputs(program.graph, program.graph_signature)
 

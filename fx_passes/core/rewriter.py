@@ -88,13 +88,6 @@ class Rewriter:
         self.aliases.add(constant, model)
         return constant
 
-    def drop_constant(self, node: Node) -> None:
-        specs = self.program.graph_signature.input_specs
-        spec = specs.pop(self.graph.find_nodes(op="placeholder").index(node))
-        self.program.state_dict.pop(str(spec.target), None)
-        self.program.constants.pop(str(spec.target), None)
-        self.graph.erase_node(node)
-
     @cached_property
     def _names(self) -> set[str]:
         return {node.name for node in self.graph.nodes} | self.program.constants.keys()

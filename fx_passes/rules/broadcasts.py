@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch.fx import Node
 
 from unclone.fx_passes.core import builder, ops, shapes
@@ -9,13 +11,19 @@ from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules.identities import repeated_operand
 
-_FILLS = {
+FILLS = {
     **dict.fromkeys(("full", "full_like", "new_full"), None),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
 }
 # Their result is an operand broadcast, when the other one is neutral.
 _NEUTRAL = ops.BROADCASTING | {"copy"}
+
+
+def fill_of(node: Node) -> Any:
+    """The value with which one of `FILLS` fills its result."""
+    fill = FILLS[ops.kind(node)]
+    return ops.arguments(node)["fill_value"] if fill is None else fill
 
 
 def _repeats_unit_dims(node: Node) -> bool:
@@ -45,10 +53,8 @@ def _compact(rewriter: Rewriter, operand: Node, user: Node) -> Node:
         return operand
     tensor, build = shapes.value(operand), rewriter.before(user)
     source = broadcast_source(rewriter, operand)
-    if ops.kind(source) in _FILLS and rewriter.stays_valid(source, source):
-        fill = _FILLS[ops.kind(source)]
-        fill = ops.arguments(source)["fill_value"] if fill is None else fill
-        return build.full([1] * tensor.dim(), fill, tensor.dtype)
+    if ops.kind(source) in FILLS and rewriter.stays_valid(source, source):
+        return build.full([1] * tensor.dim(), fill_of(source), tensor.dtype)
     small = shapes.value(source)
     if shapes.equal(small.numel(), tensor.numel()) or not shapes.is_contiguous(small):
         return operand

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import filled_attention, ops, regions, shapes
+from unclone.fx_passes.core import filled_attention, ops, programs, regions, shapes
 from unclone.fx_passes.core.builder import Builder, Extent, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -55,7 +55,7 @@ def attend_over_filled_part(rewriter: Rewriter) -> None:
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
     # Such as a mask of slots by slots, which ExecuTorch would store even if nothing reads it.
     for node in filter(lambda node: not node.users, stored):
-        rewriter.drop_constant(node)
+        programs.drop_input(rewriter.program, node)
 
 
 def _reads_a_masked_cache(rewriter: Rewriter, node: Node, operands: Operands) -> bool:

@@ -141,9 +141,9 @@ class _Folder:
         # Named by content, since all methods' constants meet by name in a `.ptd` file.
         constant = rewriter.add_constant(f"c_folded_{digest(stored)}", stored, node)
         if not rewriter.replace(node, constant, "folded", "it depends on constants alone"):
-            rewriter.drop_constant(constant)
+            programs.drop_input(rewriter.program, constant)
 
     def _drop_unused_inputs(self) -> None:
         for node in self._storages:
             if not node.users and not self._rewriter.aliases.is_mutated(node):
-                self._rewriter.drop_constant(node)
+                programs.drop_input(self._rewriter.program, node)

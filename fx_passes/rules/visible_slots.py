@@ -12,7 +12,7 @@ from unclone.fx_passes.core import compat, ops, regions, shapes, values
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.rules import indexing
-from unclone.fx_passes.rules.broadcasts import broadcast_source
+from unclone.fx_passes.rules.broadcasts import FILLS, broadcast_source, fill_of
 
 # `a OP b` as `sign * (a - b) + constant <= 0`.
 _COMPARISONS = {"le": (1, 0), "lt": (1, 1), "ge": (-1, 0), "gt": (-1, 1)}
@@ -124,6 +124,8 @@ class _MaskReader:
         found: list[_Sum] = []
         for operand in operands:
             is_flag = shapes.is_tensor(operand) and shapes.value(operand).dtype == torch.bool
+            if is_flag and self._number(operand) == opens:
+                continue
             if not is_flag or (limits := self.limits(operand, opens)) is None:
                 return None
             found += limits
@@ -144,10 +146,8 @@ class _MaskReader:
     def _number(self, operand: object) -> float | None:
         if isinstance(operand, Node):
             operand = broadcast_source(self._rewriter, operand)
-            if ops.kind(operand) in ("zeros", "zeros_like", "new_zeros"):
-                return 0
-            if ops.kind(operand) in ("full", "full_like", "new_full"):
-                operand = ops.arguments(operand)["fill_value"]
+            if ops.kind(operand) in FILLS:
+                operand = fill_of(operand)
         known = self._rewriter.known.peek(operand)
         with compat.unset_fake_temporarily():
             is_uniform = known is not None and known.numel() and known.min() == known.max()

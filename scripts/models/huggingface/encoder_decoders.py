@@ -57,13 +57,12 @@ class TextDecoder(nn.Module):
         self.model, self._source_length = model, source_length
         self._argument = caches.cache_argument(model)
         own = caches.empty_cache(model.config, length)
-        cross = cache_utils.DynamicCache()
+        cross: Any = cache_utils.DynamicCache()
         with torch.no_grad():
             self._call(torch.zeros(1, 1, dtype=torch.int64), encoded, own, cross, None)
         self.cache = caches.CacheBuffers(own)
         self._layers = len(cross.layers)
         for index, layer in enumerate(cross.layers):
-            assert layer.keys is not None
             batch, heads, rows, width = layer.keys.shape
             keys = layer.keys.new_zeros(batch, heads, source_length or rows, width)
             self.register_buffer(f"cross_keys_{index}", keys, persistent=False)
@@ -78,7 +77,7 @@ class TextDecoder(nn.Module):
         cache.cross_attention_cache = cross
         return self.model(
             decoder_input_ids=token,
-            encoder_outputs=BaseModelOutput(rows),  # type: ignore[arg-type]
+            encoder_outputs=BaseModelOutput(rows),
             attention_mask=mask,
             use_cache=True,
             **{self._argument: cache},

@@ -123,3 +123,18 @@ def test_with_a_memory_map_state_stays_where_module_shares_it(_, banks):
 def test_a_bank_too_small_for_shared_state_is_named():
     with pytest.raises(UncloneError, match="'bank2'.*short.*share"):
         sharing(torch.ones(64), **mapped((1, 4096), (2, 128)))
+
+
+@pytest.mark.filterwarnings("ignore:Methods share")
+def test_a_method_that_ignores_shared_state_loads_beside_external_constants():
+    adding = module(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(4))
+    ignoring = module(lambda m, x: x * 3)
+    ignoring.register_buffer("total", adding.total)
+    ones = (torch.ones(4),)
+    programs = {
+        "add": torch.export.export(adding, ones),
+        "other": torch.export.export(ignoring, ones),
+    }
+    config = ExecutorchBackendConfig(external_constants=True)
+    runner = Runner(lower(programs, backend="portable", backend_config=config))
+    assert [runner.run(name, *ones)[0] for name in ("add", "other", "add")] == [2, 3, 4]

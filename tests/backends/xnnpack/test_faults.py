@@ -85,6 +85,7 @@ FAULTS = [
     ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
     ("dequantize_with_two_readers", returned_and_read, IMAGE, "all of its readers"),
     ("quantized_scalar", lambda m, x: int8_roundtrip(x, 0.05).sin(), (), "no dimensions"),
+    ("norm_before_quantize", lambda m, x: int8_roundtrip(norm(m, x), 0.05), IMAGE[:3], "quantized"),
     ("two_norms", lambda m, x: m.second_norm(norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),

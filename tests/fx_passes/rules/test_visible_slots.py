@@ -34,6 +34,8 @@ def comparison(draw):
     sides = draw.choice(
         [(slot, f"at + {shift}"), (f"at - {shift}", slot), (f"at - {slot}", shift), (slot, 64)]
     )
+    if draw.random() < 0.1:
+        return "(slots % 5 != at % 5)"
     return f"({sides[0]} {draw.choice(['<', '<=', '>', '>='])} {sides[1]})"
 
 
