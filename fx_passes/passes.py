@@ -24,6 +24,7 @@ from unclone.fx_passes.rules.clones import remove_clones
 from unclone.fx_passes.rules.constants import fold_constants
 from unclone.fx_passes.rules.early_slices import slice_early
 from unclone.fx_passes.rules.embeddings import drop_padding_indices
+from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
@@ -173,6 +174,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     until_stable(_REMOVALS),
     share_repeats,
     drop_padding_indices,
+    freeze_scales,
     pad_keys_that_may_be_none,
     attend_over_filled_part,
     slice_early,

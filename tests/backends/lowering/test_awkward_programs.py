@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fuzz_reference import quantize
 from harness import CL, calls, checked, export, module, pure
 from parameterized import parameterized
 from torch._higher_order_ops.scan import scan
@@ -173,3 +174,11 @@ def test_static_products_with_nothing_to_sum():
 def test_arithmetic_of_a_lone_element_and_a_number_keeps_its_dtype(dtype):
     model = pure(lambda x: (x[0] + 200, 3 - x[1], x[2] * 2, x[0] // 2, x[1] % 3, x[2] / 4))
     checked(model, [(torch.tensor([100, 7, 200 - call]).to(dtype),) for call in range(2)])
+
+
+def test_a_constant_that_was_quantized_by_a_dynamic_scale():
+    model = module(
+        lambda m, x: m.layer(m.zeros) + x, layer=torch.nn.Linear(4, 4), zeros=torch.zeros(2, 4)
+    )
+    all_calls = calls((2, 4))
+    checked(quantize(export(model, all_calls[0]), all_calls, is_dynamic=True), all_calls)
