@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, programs, shapes
 from unclone.fx_passes.core.compat import pytree
 
 
@@ -91,7 +91,7 @@ def _legalize_kernel(node: Node) -> None:
     for operand in operands:
         _convert_operand(node, operand, _default(operand))
     _forget_memory_format(node)
-    _convert_results(node, only_ambiguous=False)
+    _convert_results(node, [sorted(spec.dim_order) for spec in results])
 
 
 def _show_memory_order(node: Node) -> None:
@@ -110,17 +110,26 @@ def _forget_memory_format(node: Node) -> None:
 
 
 def _relabel_for_delegate(module: GraphModule, node: Node) -> None:
-    """XNNPACK compiles for a tensor that fits both orders as contiguous, then reads its label."""
-    if getattr(module, str(ops.first(node).target)).backend_id != "XnnpackBackend":
+    """XNNPACK reads a tensor's label, which must be the order that it was compiled for.
+
+    Where dimensions of size 1 allow both, that is the contiguous one, and a later trace may differ.
+    """
+    delegate = getattr(module, str(ops.first(node).target))
+    if delegate.backend_id != "XnnpackBackend":
         return
-    for operand in _tensor_operands(node):
-        if shapes.is_contiguous(shapes.value(operand)):
-            _convert_operand(node, operand, _default(operand))
-    _convert_results(node, only_ambiguous=True)
+    inner = delegate.original_module
+    for position, formal in enumerate(programs.user_inputs(inner), start=1):
+        if shapes.is_tensor(operand := node.args[position]):
+            assert isinstance(operand, Node)
+            order = shapes.dim_order(shapes.value(formal))
+            node.update_arg(position, Inserter(node).reorder(operand, order))
+    _convert_results(
+        node, [shapes.dim_order(shapes.value(n)) for n in programs.user_outputs(inner)]
+    )
 
 
-def _convert_results(node: Node, only_ambiguous: bool) -> None:
-    """Have `node` compute in the default order, and restore the order that its users expect."""
+def _convert_results(node: Node, orders: list[list[int]]) -> None:
+    """Have `node` compute in these orders, and restore the ones that its users expect."""
     outs = [node.kwargs[name] for name in outgraph.out_names(node)]
     single = shapes.is_tensor(node)
     specs, fakes = outgraph.specs(node), outgraph.fakes(node)
@@ -128,10 +137,10 @@ def _convert_results(node: Node, only_ambiguous: bool) -> None:
     containers = [node, *(out for out in ops.nodes_in(outs) if not shapes.is_tensor(out))]
     for position, (spec, fake) in enumerate(zip(specs, fakes, strict=True)):
         order = list(spec.dim_order)
-        if order == sorted(order) or (only_ambiguous and not shapes.is_contiguous(fake)):
+        if order == orders[position]:
             continue
-        fakes[position] = outgraph.fake_like(fake, fake.shape, sorted(order))
-        outgraph.relabel(spec, sorted(order))
+        fakes[position] = outgraph.fake_like(fake, fake.shape, orders[position])
+        outgraph.relabel(spec, orders[position])
         holders = [node] if single else _items(containers, position)
         for holder in holders:
             holder.meta["val"] = fakes[position]

@@ -182,3 +182,12 @@ def test_a_constant_that_was_quantized_by_a_dynamic_scale():
     )
     all_calls = calls((2, 4))
     checked(quantize(export(model, all_calls[0]), all_calls, is_dynamic=True), all_calls)
+
+
+def test_a_delegate_gets_the_layout_that_it_was_compiled_for():
+    """With a width of 1, the pooling's layout depends on strides that each trace picks anew."""
+
+    def forward(m, x):
+        return m.norm(F.avg_pool2d(torch.maximum(x, x), 2, stride=2, padding=1))
+
+    checked(module(forward, norm=torch.nn.BatchNorm2d(2)), nhwc(1, 2, 6, 1))
