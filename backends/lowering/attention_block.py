@@ -14,11 +14,10 @@ from torch.export import Dim, ExportedProgram
 from unclone.backends.xnnpack.forms import JoinPartitions
 from unclone.fx_passes.core import compat, filled_attention
 from unclone.fx_passes.passes import RemoveCopies
+from unclone.fx_passes.rules.attention import FEW_ROWS
 
 # Slot numbers are scaled by this, exactly, so that a distance of one is a bias that shuts a slot.
 STEEPNESS = 2.0**100
-# Up to so many rows, transposing the scores is cheaper than transposing the keys.
-_FEW_ROWS = 16
 EXAMPLE_PAGES = 2
 
 
@@ -85,7 +84,7 @@ class _Attention(nn.Module):
             scores = scores.view(-1, heads, page, rows).permute(1, 3, 0, 2)
         else:
             query = query.transpose(0, 1).reshape(heads, rows, -1)
-            if rows <= _FEW_ROWS:
+            if rows <= FEW_ROWS:
                 keys = filled_attention.by_heads(keys)
                 scores = torch.bmm(keys, query.transpose(1, 2)).transpose(1, 2)
             else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,15 +11,14 @@ from executorch.exir import (
     EdgeCompileConfig,
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
-    to_edge_transform_and_lower,
 )
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
 from unclone.backends.lowering import donation, refusals, requirements, trial
-from unclone.backends.lowering.edge_check import EdgeCheck
-from unclone.backends.lowering.keep_portable import can_spare, nodes_by_method, sparing
+from unclone.backends.lowering.edge_stage import to_partitioned_edge
+from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
 from unclone.backends.lowering.pipeline import (
     Pipeline,
     check,
@@ -32,9 +30,6 @@ from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.report import Donation, Report
-from unclone.backends.xnnpack import alike_partitions
-from unclone.backends.xnnpack.held_linears import HeldLinears
-from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes import passes
 from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
@@ -86,28 +81,11 @@ def lower(
     pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels)
 
     announce("Removing copies and partitioning")
-    checks = {name: EdgeCheck(compile_config, chosen[name]) for name in methods}
-    edge_passes = {
-        name: [*for_method(transform_passes, name), *pipeline.edge_passes(name), checks[name]]
-        for name in methods
-    }
-    for name, method in methods.items():
-        # Unless a pass of the user's or a record would see it.
-        is_unseen = not generate_etrecord and not for_method(transform_passes, name)
-        if is_unseen and chosen[name] and can_spare(chosen[name]):
-            edge_passes[name].append(held := HeldLinears())
-            passes.run_rules(method, [held.hold], held.record, held.options)
+    theirs = {name: for_method(transform_passes, name) for name in methods}
     with refusals.explained("lowering to Edge"):
-        edge = to_edge_transform_and_lower(
-            methods,
-            transform_passes=edge_passes,
-            partitioner={name: list(map(_sharing_passes, chosen[name])) for name in methods},
-            constant_methods=constant_methods,
-            compile_config=compat.without_verifier(copy.deepcopy(compile_config)),
-            generate_etrecord=generate_etrecord,
+        edge, objection = to_partitioned_edge(
+            methods, pipeline, theirs, compile_config, constant_methods, generate_etrecord
         )
-    for name in methods:
-        alike_partitions.name_as_xnnpack(edge.exported_program(name))
 
     announce("Planning memory")
     with refusals.explained("emitting the program"):
@@ -124,7 +102,7 @@ def lower(
         for outcome in tied_weights(method, saved):
             pipeline.planners[name].record.add(outcome)
     check(buffer, pipeline.planners)
-    if objection := next(filter(None, (one.objection for one in checks.values())), None):
+    if objection:
         announce("Trying it on the runtime")
         trial.require_runs(manager, programs, objection)
     report = _report(backend, buffer, manager, pipeline, donated)
@@ -133,11 +111,6 @@ def lower(
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
     }
     return Lowered(buffer, report, manager, signatures)
-
-
-def _sharing_passes(partitioner: Any) -> Any:
-    is_ours = type(partitioner) is CopyAwarePartitioner
-    return alike_partitions.sharing_passes(partitioner) if is_ours else partitioner
 
 
 def _report(

@@ -44,7 +44,7 @@ def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) ->
     return list(given.get(name, ()) if isinstance(given, Mapping) else given)
 
 
-def _is_xnnpack(partitioners: Sequence[Any]) -> bool:
+def is_xnnpack(partitioners: Sequence[Any]) -> bool:
     return bool(partitioners) and can_spare(list(partitioners))
 
 
@@ -77,7 +77,7 @@ class Pipeline:
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
         )
-        self._partitioners = partitioners
+        self.partitioners = partitioners
         self.planners = planners_for(methods, config, donated, common)
         self.requirements = []
         if shared and any(planner.places_state for planner in self.planners.values()):
@@ -98,21 +98,21 @@ class Pipeline:
 
     def _rewrite(self, methods: Mapping[str, ExportedProgram], ours: bool, unnamed: bool) -> None:
         for name, method in methods.items():
-            planner, partitioners = self.planners[name], self._partitioners[name]
+            planner, partitioners = self.planners[name], self.partitioners[name]
             planner.partitioners = partitioners
             # Other backends need fixed sizes, or have an attention of their own.
             expands = ours and can_spare(list(partitioners))
             options = dataclasses.replace(self._options, expands_attention=expands)
             rewrite_method(method, planner.record, options)
-            if _is_xnnpack(partitioners):
+            if is_xnnpack(partitioners):
                 run_rules(method, [mean_squares_to_linears], planner.record, options)
         if unnamed and all(planner.places_state for planner in self.planners.values()):
             page_state(methods, {name: planner.record for name, planner in self.planners.items()})
 
     def edge_passes(self, name: str) -> list[CopyPass]:
         kinds: list[type[CopyPass]] = [RemoveCopies]
-        partitioners = self._partitioners[name]
-        if _is_xnnpack(partitioners):
+        partitioners = self.partitioners[name]
+        if is_xnnpack(partitioners):
             kinds.append(JoinPartitions)
         options = self._options
         if all(isinstance(one, XnnpackPartitioner) for one in partitioners):

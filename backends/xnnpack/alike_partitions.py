@@ -20,11 +20,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from unclone.backends.xnnpack import linears
+from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import compat, ops, programs, shapes
 
 # With this, the backend runs one pass that finds nothing left to do, and serializes.
 _NO_MORE_PASSES = [CompileSpec("dqlinear_partitioner", b"")]
-# Passes compute new weights for these, or the backend traces them as a whole.
+# Passes compute new weights for these.
 _REWEIGHED = ("convolution", "prelu", "addmm", "mm")
 
 
@@ -69,8 +70,9 @@ class AlikeXnnpackPartitions(BackendDetails):
 
 
 def sharing_passes(partitioner: Any) -> Any:
-    """A copy of an XNNPACK partitioner that sends its partitions here."""
-    if partitioner.delegation_spec != DelegationSpec(XnnpackBackend.__name__, []):
+    """A copy of our partitioner that sends its partitions here. Any other stays as it is."""
+    usual = DelegationSpec(XnnpackBackend.__name__, [])
+    if type(partitioner) is not CopyAwarePartitioner or partitioner.delegation_spec != usual:
         return partitioner
     duplicate = copy.copy(partitioner)
     duplicate.delegation_spec = DelegationSpec(AlikeXnnpackPartitions.__name__, [])

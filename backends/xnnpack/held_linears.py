@@ -24,7 +24,7 @@ _KIND = "unclone::held_linear"
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Reference:
     """An operand of the held operator, or after those, an earlier step."""
 
     number: int
@@ -62,11 +62,11 @@ class HeldLinears(CopyPass):
             _library()
             read = (operand for member in members for operand in member.all_input_nodes)
             operands = [operand for operand in dict.fromkeys(read) if operand not in members]
-            slots: dict[Node, Any] = {
-                node: _Slot(number) for number, node in enumerate([*operands, *members])
+            references: dict[Node, Any] = {
+                node: _Reference(number) for number, node in enumerate([*operands, *members])
             }
             self._held.append(
-                [(m.target, *map_arg((m.args, m.kwargs), slots.__getitem__)) for m in members]
+                [(m.target, *map_arg((m.args, m.kwargs), references.__getitem__)) for m in members]
             )
             arguments = operands, shapes.value(linear).shape[-1], len(self._held) - 1
             held = rewriter.before(linear)(torch.ops.unclone.held_linear.default, *arguments)
@@ -78,13 +78,13 @@ class HeldLinears(CopyPass):
             build, values = rewriter.before(node), list(operands)
             look_up = functools.partial(_value_of, values)
             for target, *arguments in self._held[number]:
-                args, kwargs = compat.pytree.tree_map_only(_Slot, look_up, arguments)
+                args, kwargs = compat.pytree.tree_map_only(_Reference, look_up, arguments)
                 values.append(build(target, *args, **kwargs))
             rewriter.swap(node, values[-1])
 
 
-def _value_of(values: list[Node], slot: _Slot) -> Node:
-    return values[slot.number]
+def _value_of(values: list[Node], reference: _Reference) -> Node:
+    return values[reference.number]
 
 
 def _members(linear: Node) -> list[Node]:

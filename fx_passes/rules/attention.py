@@ -29,7 +29,7 @@ from unclone.fx_passes.rules.broadcasts import broadcast_source
 from unclone.fx_passes.rules.masks import Mask
 
 # With so few query rows, transposing the scores is cheaper than transposing the keys.
-_FEW_ROWS = 16
+FEW_ROWS = 16
 
 
 @rule(Dialect.ANY, exact=False, forgoes=("scaled_dot_product_attention",))
@@ -98,7 +98,7 @@ def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -
     key, value = (build.cast(n, working_dtype(node)) for n in (operands.key, operands.value))
 
     query = build.view(scaled_query(build, node, operands), [batch, stacked, width])
-    has_few_rows = isinstance(stacked, int) and stacked <= _FEW_ROWS
+    has_few_rows = isinstance(stacked, int) and stacked <= FEW_ROWS
     if has_few_rows:
         keys = build.view(key, [batch, slots, width])
         scores = _swap_last(build, build(aten.bmm.default, keys, _swap_last(build, query)))

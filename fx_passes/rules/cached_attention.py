@@ -18,7 +18,7 @@ from unclone.fx_passes.rules.broadcasts import broadcast_source
 from unclone.fx_passes.rules.visible_slots import Visible, visible_slots
 
 # Below this, the loop's own instructions cost more than the slots that it skips.
-FEWEST_SLOTS = 128
+_FEWEST_SLOTS = 128
 # So far under its row's highest, a bias leaves a weight of exactly 0 for any score below 1e29.
 _SHUT = -1e30
 _REASON = "attention over the filled part of the cache only"
@@ -64,7 +64,9 @@ def _reads_a_masked_cache(rewriter: Rewriter, node: Node, operands: Operands) ->
     if args["attn_mask"] is None or args["is_causal"] or q.dtype == torch.float64:
         return False
     is_fixed = all(isinstance(size, int) for size in (*q.shape[:-2], *k.shape, *v.shape))
-    if not is_fixed or shapes.is_data_dependent(q) or k.shape[-2] < FEWEST_SLOTS:
+    if not is_fixed or k.shape[-2] < _FEWEST_SLOTS:
+        return False
+    if shapes.is_data_dependent(q) or not shapes.is_bounded(q.shape[-2]):
         return False
     mask = broadcast_source(rewriter, args["attn_mask"])
     varies = shapes.same_sizes(shapes.value(mask).shape[-1:], [k.shape[-2]])

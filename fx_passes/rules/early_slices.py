@@ -35,9 +35,11 @@ def slice_early(rewriter: Rewriter) -> None:
         if not any(ops.kind(member) in row_wise.PRODUCTS for member in region):
             continue
         build = rewriter.before(node)
-        part = _rebuilt(rewriter, build, region, _taker(node))[source]
-        part = build(aten.squeeze.dim, part, dim) if ops.kind(node) == "select" else part
+        rows = _rebuilt(rewriter, build, region, _taker(node))[source]
+        part = build(aten.squeeze.dim, rows, dim) if ops.kind(node) == "select" else rows
         rewriter.replace(node, build.laid_out_like(part, node), "rewritten", _REASON)
+        # It still is that operator, for `keep_portable` and the search for a fault.
+        origin.inherit(rows, source)
 
 
 def _taker(node: Node) -> Take:

@@ -11,7 +11,7 @@ from torch.export import Dim
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import LOGITS, HuggingFaceOptions
 from unclone.scripts.models.huggingface.wrapping import (
-    Method,
+    Exportable,
     Wrapped,
     length_for,
     main_result,
@@ -78,4 +78,4 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         "enable_dynamic_shape": dynamic,
     }
     inputs = (some_tokens(config, count), torch.arange(count))
-    return Wrapped({"forward": Method(decoder, inputs, shapes)}, facts)
+    return Wrapped({"forward": Exportable(decoder, inputs, shapes)}, facts)

@@ -14,7 +14,7 @@ from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface import caches
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import Method, Wrapped, length_for, some_tokens
+from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped, length_for, some_tokens
 
 _TEXT_LENGTH = 512
 
@@ -130,8 +130,8 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         "decoder_start_token_id": model.generation_config.decoder_start_token_id,
     }
     methods = {
-        "encoder": Method(encoder, (source,), source_shapes),
-        "text_decoder": Method(decoder, step, (None, encoded_shape, None)),
+        "encoder": Exportable(encoder, (source,), source_shapes),
+        "text_decoder": Exportable(decoder, step, (None, encoded_shape, None)),
     }
     # A planned input would be copied at every token.
     return Wrapped(methods, facts, borrows_inputs=True)

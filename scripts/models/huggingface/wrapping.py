@@ -15,7 +15,7 @@ _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
 
 
 @dataclass
-class Method:
+class Exportable:
     module: nn.Module
     inputs: tuple[Tensor, ...]
     dynamic_shapes: Any = None
@@ -23,7 +23,7 @@ class Method:
 
 @dataclass
 class Wrapped:
-    methods: dict[str, Method]
+    methods: dict[str, Exportable]
     # What a runner may ask the program. None stands for what the model does not say.
     facts: dict[str, Any] = field(default_factory=dict)
     # Whether inputs are read where the caller has them.
@@ -31,7 +31,7 @@ class Wrapped:
 
 
 def one_method(module: nn.Module, inputs: tuple[Tensor, ...], shapes: Any = None) -> Wrapped:
-    return Wrapped({"forward": Method(module, inputs, shapes)})
+    return Wrapped({"forward": Exportable(module, inputs, shapes)})
 
 
 def main_result(outputs: Any) -> Any:

@@ -13,6 +13,7 @@ from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from unclone.backends import ArenaPlanner, Runner, SharedStateWarning, UncloneError, lower, pte
+from unclone.backends.lowering.trial import write_data
 from unclone.backends.testing import assert_matches_eager
 
 pytestmark = pytest.mark.slow
@@ -126,7 +127,7 @@ def test_a_bank_too_small_for_shared_state_is_named():
 
 
 @pytest.mark.filterwarnings("ignore:Methods share")
-def test_a_method_that_ignores_shared_state_loads_beside_external_constants():
+def test_a_method_that_ignores_shared_state_loads_beside_external_constants(tmp_path):
     adding = module(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(4))
     ignoring = module(lambda m, x: x * 3)
     ignoring.register_buffer("total", adding.total)
@@ -136,5 +137,6 @@ def test_a_method_that_ignores_shared_state_loads_beside_external_constants():
         "other": torch.export.export(ignoring, ones),
     }
     config = ExecutorchBackendConfig(external_constants=True)
-    runner = Runner(lower(programs, backend="portable", backend_config=config))
+    lowered = lower(programs, backend="portable", backend_config=config)
+    runner = Runner(lowered, data_path=write_data(lowered.manager, str(tmp_path)))
     assert [runner.run(name, *ones)[0] for name in ("add", "other", "add")] == [2, 3, 4]

@@ -119,7 +119,6 @@ def test_a_nan_in_the_mask_spoils_its_row_alone(backend):
     [
         ("exact", attend, torch.float32, {"exact": True}, "bit-exact"),
         ("dropout", lambda *a: attend(*a, dropout_p=0.1), torch.float32, {}, "dropout"),
-        ("half", attend, torch.float16, {}, "low-precision"),
         (
             "broadcast_batch",
             lambda q, k, v: attend(q, k[:1], v[:1]),
@@ -135,6 +134,19 @@ def test_is_left_alone_with_a_reason(_, function, dtype, options, reason):
     result = rewrite(export(pure(function), qkv)).exported_program
     assert kinds(result)["scaled_dot_product_attention"] == 1
     assert [reason in decision.reason for decision in rewrite.record] == [True]
+
+
+@parameterized.expand([(torch.float16,), (torch.bfloat16,)])
+def test_half_precision_is_rounded_only_at_the_end(dtype):
+    *qkv, mask = inputs(1, 6, 8, 2, boolean(6, 8))[1]
+    qkv = [t.to(dtype) for t in qkv]
+    program = RewriteAttention()(export(pure(by_idiom), (*qkv, mask))).exported_program
+    assert "scaled_dot_product_attention" not in kinds(program)
+    exact = by_idiom(*(t.double() for t in qkv), mask)
+    rounding = torch.finfo(dtype).eps / 2
+    result = program.module()(*qkv, mask)
+    assert result.dtype == dtype
+    torch.testing.assert_close(result.double(), exact, rtol=rounding, atol=1e-6)
 
 
 def padding(slots):
