@@ -138,7 +138,7 @@ def main() -> None:
         "stock": partial(_stock_for, Runtime.get().load_program(theirs)),
         "transformers": partial(_eager_for, model),
     }
-    start = tokenizer.convert_tokens_to_ids(list(_START))
+    start = [tokenizer.get_vocab()[token] for token in _START]
 
     def transcribe(begin: Callable[[Tensor], Step], _: int = 0) -> list[int]:
         return _greedy(begin(features), start, tokenizer.eos_token_id)
