@@ -85,9 +85,20 @@ def name_as_xnnpack(program: ExportedProgram) -> None:
             compat.rename_backend(module, XnnpackBackend.__name__)
 
 
+def _in_order(program: ExportedProgram) -> list[Node]:
+    """The inputs, then the rest as it is reached from the output. The graph's own order varies."""
+    seen = dict.fromkeys(program.graph.find_nodes(op="placeholder"))
+    pending = [program.graph.output_node()]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen[node] = None
+            pending += node.all_input_nodes
+    return list(seen)
+
+
 def _kind_of(program: ExportedProgram) -> Hashable:
     """All that the passes see but names and weights. None if they may compute with a weight."""
-    numbers = {node: number for number, node in enumerate(program.graph.nodes)}
+    numbers = {node: number for number, node in enumerate(_in_order(program))}
     described: list[object] = [spec.kind for spec in program.graph_signature.input_specs]
     for node in numbers:
         kind, custom = ops.kind(node), node.meta.get(compat.CUSTOM, {})
@@ -97,7 +108,8 @@ def _kind_of(program: ExportedProgram) -> Hashable:
             return None
         arguments = map_arg((node.args, node.kwargs), lambda operand: f"%{numbers[operand]}")
         marks = node.meta.get(compat.FUSED_QUANTIZATION), linears.is_part_of_linear(node)
-        described += [kind, ops.schema(node), arguments, marks, _form(node)]
+        target = str(node.target) if node.op == "call_function" else kind
+        described += [target, arguments, marks, _form(node)]
     return repr(described)
 
 
@@ -127,7 +139,7 @@ def _standing_for(
         table[str(spec.target)] = tensor
     handles = {
         old.meta.get(compat.DEBUG_HANDLE): new.meta.get(compat.DEBUG_HANDLE)
-        for old, new in zip(model.graph.nodes, program.graph.nodes, strict=True)
+        for old, new in zip(_in_order(model), _in_order(program), strict=True)
     }
     for node in result.graph.nodes:
         if (handle := handles.get(node.meta.get(compat.DEBUG_HANDLE))) is not None:

@@ -124,13 +124,13 @@ def why_wrong(node: Node, state: Collection[Node]) -> str | None:
     orders = map(shapes.dim_order, tensors if ops.is_edge(node) else ())
     if any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders):
         return "XNNPACK takes any layout but channels-last for contiguous"
-    if any(weight in state for weight in _packed_operands(node)):
+    if any(weight in state for weight in packed_operands(node)):
         return "XNNPACK would pack the state's first value as a weight"
     guard = GUARDS.get(ops.kind(node))
     return guard(node, ops.arguments(node)) if guard else None
 
 
-def _packed_operands(node: Node) -> list[Node]:
+def packed_operands(node: Node) -> list[Node]:
     """The operands that XNNPACK reads once, when it loads."""
     kind = ops.kind(node)
     if kind == "addmm":

@@ -7,12 +7,12 @@ import copy
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack import claims, fusions, linears
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.backends.xnnpack import claims, faults, fusions, linears
+from unclone.fx_passes.core import compat, ops, programs, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule, until_stable
-from unclone.fx_passes.core.values import is_plain
+from unclone.fx_passes.core.values import LITERALS, is_plain
 from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.constants import folding
@@ -83,7 +83,6 @@ def parts_to_slices(rewriter: Rewriter) -> None:
 @rule(Dialect.ATEN, exact=False, in_bodies=False)
 def mean_squares_to_linears(rewriter: Rewriter) -> None:
     """For an RMS norm, one product does what takes a pooling five operators."""
-    weights: dict[int, Node] = {}
     for node in rewriter.calls("mean"):
         square, args = ops.first(node), ops.arguments(node)
         tensor = shapes.value(square)
@@ -94,10 +93,11 @@ def mean_squares_to_linears(rewriter: Rewriter) -> None:
         width = tensor.shape[-1]
         is_plain_row = isinstance(width, int) and 0 < width <= _WIDEST_SUM
         if is_plain_row and args["keepdim"] and shapes.is_contiguous(tensor):
-            if width not in weights:
-                mean = torch.full([1, width], 1 / width)
-                weights[width] = rewriter.add_constant(f"c_mean_of_{width}", mean, node)
-            product = rewriter.before(node)(aten.linear.default, square, weights[width])
+            # One for each, so that equal layers make equal partitions.
+            mean = rewriter.add_constant(
+                f"c_mean_of_{width}", torch.full([1, width], 1 / width), node
+            )
+            product = rewriter.before(node)(aten.linear.default, square, mean)
             rewriter.replace(node, product, "rewritten", _REASON)
 
 
@@ -194,6 +194,17 @@ def pack_stored_views(rewriter: Rewriter) -> None:
                 table[name].data = tensor.detach().clone()
 
 
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def name_constants_for_each_reader(rewriter: Rewriter) -> None:
+    """The file still holds equal bytes once."""
+    if compat.DELEGATES_SHARE_CONSTANTS:
+        return
+    for node, spec, tensor in list(programs.stored(rewriter.program)):
+        is_weight = any(node in faults.packed_operands(user) for user in node.users)
+        for user in list(node.users)[1:] if is_weight and spec.kind in LITERALS else ():
+            rewriter.rewire(user, node, rewriter.add_constant(node.name, tensor, node))
+
+
 class JoinPartitions(CopyPass):
     """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
 
@@ -209,4 +220,5 @@ class JoinPartitions(CopyPass):
         restore_nchw_before_quantizing,
         claims.dequantize_for_each_reader,
         pack_stored_views,
+        name_constants_for_each_reader,
     )

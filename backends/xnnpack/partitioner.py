@@ -120,7 +120,11 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             target: _GuardedConfig(config, allows, claimed)
             for target, config in self.target_partitioner_configs.items()
         }
-        return XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep), claimed
+        groups = XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
+        # Before 1.6, a config marks them even if it then turns its operator down.
+        for node in set(ep.graph.nodes).difference(*(group for group in claimed if len(group) > 1)):
+            node.meta.pop(compat.FUSED_QUANTIZATION, None)
+        return groups, claimed
 
     def _allows(self, node: Node, state: set[Node]) -> bool:
         if node.op != "call_function":

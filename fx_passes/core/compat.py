@@ -76,6 +76,8 @@ XNNPACK_FOLDS_SHARED_NORMS = _SINCE_1_6
 XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY = _SINCE_1_6
 # Before 1.6, for a weight that is a view it stores the start of the viewed tensor.
 XNNPACK_STORES_VIEWS = _SINCE_1_6
+# Before 1.6, a tensor constant with three readers in two delegates is lost.
+DELEGATES_SHARE_CONSTANTS = _SINCE_1_6
 # Before 1.6, its weight cache, which phones use, frees even the constants that were not packed.
 XNNPACK_KEEPS_UNPACKED_CONSTANTS = _SINCE_1_6
 

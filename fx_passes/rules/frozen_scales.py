@@ -5,24 +5,31 @@ The kernel chooses otherwise for a narrow range, and the stored integers then me
 
 from __future__ import annotations
 
-from unclone.fx_passes.core import compat, ops, values
+import torch
+from torch.fx import Node
+
+from unclone.fx_passes.core import compat, ops
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
+_CHOOSE = "quantized_decomposed::choose_qparams"
 _REASON = "it was chosen at export, when the integers that it scales were stored"
 
 
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
 def freeze_scales(rewriter: Rewriter) -> None:
-    for node in rewriter.calls("quantized_decomposed::choose_qparams"):
-        readers = [reader for item in node.users for reader in item.users]
-        if ops.first(node) not in rewriter.known or any(
-            "::quantize" in ops.kind(r) for r in readers
-        ):
+    for node in rewriter.calls("quantized_decomposed::dequantize_per_tensor"):
+        integers, scale, _, *rest = node.args
+        if ops.first(node).op != "placeholder" or not isinstance(scale, Node):
+            continue
+        choice = ops.first(scale) if ops.kind(scale) == "getitem" else scale
+        if ops.kind(choice) != _CHOOSE or ops.first(choice) not in rewriter.known:
             continue
         with compat.unset_fake_temporarily():
-            chosen = node.target(rewriter.known.compute(ops.first(node)), *node.args[1:])  # type: ignore[operator]
-        for item in list(node.users):
-            tensor = chosen[item.args[1]].reshape(item.meta["val"].shape).to(item.meta["val"].dtype)
-            stored = rewriter.add_constant(f"c_chosen_{values.digest(tensor)}", tensor, item)
-            rewriter.replace(item, stored, "folded", _REASON)
+            exact = rewriter.known.compute(ops.first(choice))
+            step, zero = choice.target(exact, *choice.args[1:])  # type: ignore[operator]
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+        args = integers, float(step), int(zero), *rest
+        rewriter.replace(
+            node, rewriter.before(node)(dequantize, *args, **node.kwargs), "folded", _REASON
+        )

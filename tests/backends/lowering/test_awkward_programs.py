@@ -191,3 +191,11 @@ def test_a_delegate_gets_the_layout_that_it_was_compiled_for():
         return m.norm(F.avg_pool2d(torch.maximum(x, x), 2, stride=2, padding=1))
 
     checked(module(forward, norm=torch.nn.BatchNorm2d(2)), nhwc(1, 2, 6, 1))
+
+
+def test_a_folded_weight_serves_several_delegates():
+    def forward(m, x):
+        weight = m.weight * 2
+        return F.linear(F.linear(F.linear(x, weight).cumsum(0), weight), weight)
+
+    checked(module(forward, weight=torch.eye(4).roll(1)), calls((4, 4)))
