@@ -28,7 +28,7 @@ from unclone.backends import lower
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
-HEADLINE = ("minilm", "dinov2", "whisper", "smollm2-6")
+HEADLINE = ("minilm", "dinov2", "whisper")
 _STOCK = ("stock", "stock, reinplace")
 _DECODER_CALLS = 96
 _MB = 1e6
