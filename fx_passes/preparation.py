@@ -93,14 +93,14 @@ def rewrite_method(method: ExportedProgram, record: Record, options: Options) ->
     state.separate_lookalike_views(method)
 
 
-def page_state(methods: Mapping[str, ExportedProgram], records: Mapping[str, Record]) -> None:
+def page_state(
+    methods: Mapping[str, ExportedProgram], records: Mapping[str, Record], options: Options
+) -> None:
     """After `rewrite_method`, for state that only these methods can see."""
     if any(ops.kind(n) == filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
-        page_caches(
-            [Rewriter(m, m.graph_module, records[n], Options()) for n, m in methods.items()]
-        )
+        page_caches([Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()])
         for name, method in methods.items():
-            passes.run_rules(method, passes.AFTER_PAGING, records[name], Options())
+            passes.run_rules(method, passes.AFTER_PAGING, records[name], options)
 
 
 def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:

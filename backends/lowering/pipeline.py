@@ -107,7 +107,8 @@ class Pipeline:
             if is_xnnpack(partitioners):
                 run_rules(method, [mean_squares_to_linears], planner.record, options)
         if unnamed and all(planner.places_state for planner in self.planners.values()):
-            page_state(methods, {name: planner.record for name, planner in self.planners.items()})
+            records = {name: planner.record for name, planner in self.planners.items()}
+            page_state(methods, records, self._options)
 
     def edge_passes(self, name: str) -> list[CopyPass]:
         kinds: list[type[CopyPass]] = [RemoveCopies]

@@ -55,9 +55,9 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
-        if exact := dynamically_quantized_source(node):
-            others = [n for n in exact.users if not _belongs_to(n, node)]
-            for other in (exact, *others):
+        if unquantized := dynamically_quantized_source(node):
+            others = [n for n in unquantized.users if not _belongs_to(n, node)]
+            for other in (unquantized, *others):
                 yield other, "this XNNPACK backend would reorder the data of its neighbours too"
 
 

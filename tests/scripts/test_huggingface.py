@@ -61,7 +61,11 @@ class TestQuantization:
     )
     def test_shrinks_the_file(self, flags):
         # Embeddings and the head alone: a layer would only make this slower.
-        save("LlamaForCausalLM", **{**TEXT, "vocab_size": 4096, "num_hidden_layers": 0})
+        save(
+            "LlamaForCausalLM",
+            **{**TEXT, "vocab_size": 4096, "num_hidden_layers": 0},
+            pad_token_id=2,
+        )
         arguments = (
             "hf:model",
             "-o",
@@ -166,3 +170,10 @@ def test_object_detector(unclone):
     image = torch.randn(1, 3, 16, 16)
     expected = model(image)
     torch.testing.assert_close(Runner("out.pte")(image), (expected.logits, expected.pred_boxes))
+
+
+def test_large_logits_bring_advice_until_a_choice_is_made(unclone):
+    save("LlamaForCausalLM", **{**TEXT, "vocab_size": 4096, "num_hidden_layers": 0})
+    arguments = ("lower", "hf:model", "-o", "out.pte", "--no-verify")
+    assert "--logits last" in unclone.succeeds(*arguments)
+    assert "--logits last" not in unclone.succeeds(*arguments, "--logits", "all")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import ExecutorchBackendConfig
 from harness import assert_matches_everywhere, checked, decisions, export, instructions, module
 from parameterized import parameterized
 from torch.export import Dim
@@ -173,3 +174,12 @@ def test_later_slots_are_not_read_and_one_past_the_end_fails_cleanly():
 )
 def test_sizes_stay_fixed(_, options):
     assert "filled part" not in reasons(checked(attending(causal), one_by_one(), **options))
+
+
+@pytest.mark.version_independent
+def test_weights_for_a_separate_file_are_not_folded_after_paging():
+    model = attending(causal, also=lambda m: m.weight.sin())
+    model.weight = torch.nn.Parameter(torch.ones(WIDTH), requires_grad=False)
+    config = ExecutorchBackendConfig(external_constants=True)
+    lowered = lower(export(model, one_by_one()[0]), backend="portable", backend_config=config)
+    assert "pages" in reasons(lowered) and "sin" in instructions(lowered)

@@ -23,7 +23,7 @@ def rewritten(model, example):
     """The program with our operator and paged caches, and that operator's arguments."""
     methods = preparation.functional_methods({"forward": torch.export.export(model, example)})
     preparation.rewrite_method(methods["forward"], Record(), Options(expands_attention=True))
-    preparation.page_state(methods, {"forward": Record()})
+    preparation.page_state(methods, {"forward": Record()}, Options())
     graph = methods["forward"].graph
     found = [ops.arguments(node) for node in graph.nodes if ops.kind(node) == filled_attention.KIND]
     return methods["forward"].module(), found
