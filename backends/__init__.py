@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from unclone.backends.runtime.runner import Runner
     from unclone.backends.verify.diagnosis import lower_verified
     from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
-    from unclone.backends.xnnpack.forms import JoinPartitions
+    from unclone.backends.xnnpack.forms.passes import JoinPartitions
     from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 
 __all__ = [
@@ -52,7 +52,7 @@ _MODULES = {
     "AtenCopyConfig": "xnnpack.copy_config",
     "CopyAwarePartitioner": "xnnpack.partitioner",
     "CopyConfig": "xnnpack.copy_config",
-    "JoinPartitions": "xnnpack.forms",
+    "JoinPartitions": "xnnpack.forms.passes",
     "Lowered": "lowered",
     "Report": "report",
     "Runner": "runtime.runner",

@@ -25,6 +25,7 @@ from unclone.fx_passes.rules.constants import fold_constants
 from unclone.fx_passes.rules.early_slices import slice_early
 from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
+from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
@@ -161,6 +162,7 @@ class RemoveCopies(CopyPass):
     # Each removal can expose another: a clone between two permutes hides that they cancel.
     rules = (
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
+        hoist_invariants,
         fold_constants,
     )
 
@@ -172,6 +174,8 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     make_traceable,
     # Attention looks through what these leave, and they find more in what it builds.
     until_stable(_REMOVALS),
+    hoist_invariants,
+    project_all_turns_at_once,
     share_repeats,
     drop_padding_indices,
     freeze_scales,

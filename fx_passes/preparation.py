@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import overload
 
 import torch
@@ -52,7 +52,10 @@ def prepare(
     return methods if several else methods["forward"]
 
 
-def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
+def functional_methods(
+    programs: Mapping[str, ExportedProgram], looping: Collection[str] = ()
+) -> dict[str, ExportedProgram]:
+    """In the `looping` methods, recurrent layers become loops even if their length is fixed."""
     for program in programs.values():
         passes.require_program(program)
         if program.dialect == "EDGE":
@@ -61,7 +64,10 @@ def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, Exp
                 "Pass the result of torch.export.export."
             )
     inputs = {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
-    methods = {name: state.functionalize(program, inputs) for name, program in programs.items()}
+    methods = {
+        name: state.functionalize(program, inputs, name in looping)
+        for name, program in programs.items()
+    }
     share_state(methods)
     return methods
 

@@ -16,7 +16,16 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from unclone.fx_passes.core import alias, compat, decompositions, ops, origin, programs, shapes
+from unclone.fx_passes.core import (
+    alias,
+    compat,
+    counted_loops,
+    decompositions,
+    ops,
+    origin,
+    programs,
+    shapes,
+)
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError
@@ -33,7 +42,9 @@ def is_functional(program: ExportedProgram) -> bool:
     )
 
 
-def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) -> ExportedProgram:
+def functionalize(
+    program: ExportedProgram, other_inputs: Collection[str] = (), prefers_loops: bool = False
+) -> ExportedProgram:
     """A functional copy of an ATen-dialect program, with next to no operator decomposed.
 
     `other_inputs` are the names of the inputs of the methods that may share its state.
@@ -46,12 +57,13 @@ def functionalize(program: ExportedProgram, other_inputs: Collection[str] = ()) 
     _separate_results(program)
     separate_lookalike_views(program)
     _separate_views_at_run_time_offsets(program)
+    _separate_masks_for_bodies(program)
     if not compat.BODIES_MAY_HOLD_LITERALS:
         _fill_literals_in_bodies(program)
+    counted_loops.make_scans(program)
     with torch.no_grad():
-        program = compat.copy_program(
-            program.run_decompositions(decompositions.table_for(program.graph_module))
-        )
+        table = decompositions.table_for(program.graph_module, prefers_loops)
+        program = compat.copy_program(program.run_decompositions(table))
     origin.stamp(program.graph_module)
     # Again, for updates that a `no_grad` block was hiding.
     _make_updated_tensors_buffers(program)
@@ -205,6 +217,20 @@ def _separate_views_at_run_time_offsets(program: ExportedProgram) -> None:
         if free_unbacked_symbols(shapes.value(result).storage_offset()):
             if aliases.is_mutated(result):
                 output.replace_input_with(result, _clone_before_output(program, result))
+    programs.sync_outputs(program)
+
+
+def _separate_masks_for_bodies(program: ExportedProgram) -> None:
+    """Torch loses track of a boolean operand of a `cond` or a loop after a write to its storage."""
+    for module in programs.graph_modules(program.graph_module):
+        signature = program.graph_signature if module is program.graph_module else None
+        aliases = AliasAnalysis(module.graph, signature)
+        for node in [n for n in module.graph.nodes if ops.kind(n) in ops.CONTROL_FLOW]:
+            for operand in filter(shapes.is_tensor, node.all_input_nodes):
+                if shapes.value(operand).dtype == torch.bool and aliases.is_mutated(operand):
+                    clone = Builder(node, False, aliases.add)(aten.clone.default, operand)
+                    origin.mark_as_added(clone)
+                    node.replace_input_with(operand, clone)
     programs.sync_outputs(program)
 
 

@@ -11,7 +11,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from unclone.backends.xnnpack.forms import JoinPartitions
+from unclone.backends.xnnpack.forms.passes import JoinPartitions
 from unclone.fx_passes.core import compat, filled_attention
 from unclone.fx_passes.passes import RemoveCopies
 from unclone.fx_passes.rules.attention import FEW_ROWS

@@ -25,6 +25,7 @@ from unclone.backends.lowering.pipeline import (
     default_partitioners,
     for_method,
     intents_of,
+    prefers_loops,
 )
 from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.pte.stats import inspect_pte
@@ -72,12 +73,14 @@ def lower(
     dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
     announce = progress or (lambda _: None)
 
-    announce("Rewriting updates and attention")
-    with refusals.explained("making the program functional"):
-        methods = functional_methods(programs)
     config = backend_config or ExecutorchBackendConfig()
     given = own_partitioners if partitioners is None else partitioners
-    chosen = {name: sparing(for_method(given, name), spared[name]) for name in methods}
+    chosen = {name: sparing(for_method(given, name), spared[name]) for name in programs}
+
+    announce("Rewriting updates and attention")
+    with refusals.explained("making the program functional"):
+        looping = [name for name in programs if prefers_loops(chosen[name], exact)]
+        methods = functional_methods(programs, looping)
     pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels)
 
     announce("Removing copies and partitioning")

@@ -17,9 +17,11 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends import checker
 from unclone.backends.lowering import donation
 from unclone.backends.lowering.attention_loops import expand_attention
+from unclone.backends.lowering.keep_portable import can_spare
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import ArenaPlanner, Request
+from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 
@@ -55,6 +57,8 @@ class MethodPlanner:
 
     def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
         self._planner.enable_non_cpu_memory_planning = self.enable_non_cpu_memory_planning
+        if self.partitioners and can_spare(list(self.partitioners)):
+            relayout_delegates(module)
         if self.is_ours:
             expand_attention(module, self.partitioners)
             self._request.attach_to(module)

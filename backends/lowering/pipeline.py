@@ -13,12 +13,13 @@ from torch.export import ExportedProgram
 
 from unclone.backends import checker
 from unclone.backends.lowering import refusals, requirements
+from unclone.backends.lowering.bodies import DelegateBodies
 from unclone.backends.lowering.keep_portable import can_spare
 from unclone.backends.lowering.method_planner import MethodPlanner, planners_for
 from unclone.backends.memory.planner import Request
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack import linears
-from unclone.backends.xnnpack.forms import JoinPartitions, mean_squares_to_linears
+from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import values
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
@@ -46,6 +47,11 @@ def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) ->
 
 def is_xnnpack(partitioners: Sequence[Any]) -> bool:
     return bool(partitioners) and can_spare(list(partitioners))
+
+
+def prefers_loops(partitioners: Sequence[Any], exact: bool) -> bool:
+    """Whether recurrent layers of a fixed length become loops too. Other backends have none."""
+    return not exact and can_spare(list(partitioners))
 
 
 class Pipeline:
@@ -105,22 +111,23 @@ class Pipeline:
             options = dataclasses.replace(self._options, expands_attention=expands)
             rewrite_method(method, planner.record, options)
             if is_xnnpack(partitioners):
-                run_rules(method, [mean_squares_to_linears], planner.record, options)
+                run_rules(method, BEFORE_EDGE, planner.record, options)
         if unnamed and all(planner.places_state for planner in self.planners.values()):
             records = {name: planner.record for name, planner in self.planners.items()}
             page_state(methods, records, self._options)
 
     def edge_passes(self, name: str) -> list[CopyPass]:
-        kinds: list[type[CopyPass]] = [RemoveCopies]
         partitioners = self.partitioners[name]
-        if is_xnnpack(partitioners):
-            kinds.append(JoinPartitions)
         options = self._options
         if all(isinstance(one, XnnpackPartitioner) for one in partitioners):
             options = dataclasses.replace(
                 options, matched_by_label=linears.SOURCES if partitioners else ()
             )
-        return [kind(record=self.planners[name].record, _options=options) for kind in kinds]
+        settings: dict[str, Any] = {"record": self.planners[name].record, "_options": options}
+        passes: list[CopyPass] = [RemoveCopies(**settings)]
+        if is_xnnpack(partitioners):
+            passes += [JoinPartitions(**settings), DelegateBodies(partitioners, **settings)]
+        return passes
 
 
 def intents_of(planners: Mapping[str, MethodPlanner]) -> dict[str, checker.Intent]:

@@ -19,7 +19,13 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from unclone.backends.lowering import refusals
-from unclone.backends.lowering.pipeline import Pipeline, check, default_partitioners, for_method
+from unclone.backends.lowering.pipeline import (
+    Pipeline,
+    check,
+    default_partitioners,
+    for_method,
+    prefers_loops,
+)
 from unclone.backends.xnnpack.copy_config import CopyConfig
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes import passes, preparation, state
@@ -187,7 +193,8 @@ class _Hooks:
         passes.require_program(program)
         refusals.refuse_what_cannot_run(program)
         with refusals.explained("making the program functional"):
-            functional = state.functionalize(program)
+            loops = prefers_loops(for_method(self._partitioners, name), self._exact)
+            functional = state.functionalize(program, prefers_loops=loops)
         self._collected.pop(name, None)
         self._collected[name] = functional
         return functional

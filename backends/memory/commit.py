@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate
@@ -14,7 +14,8 @@ from unclone.backends.memory.moves import is_interchangeable
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.sharing import Storage
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import compat, ops, origin, shapes
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.facts import Copy
 
 Address = tuple[int, int]
@@ -22,6 +23,42 @@ Address = tuple[int, int]
 
 def commit(plan: Plan, addresses: Mapping[Storage, Address]) -> None:
     _Writer(plan, dict(addresses)).write()
+
+
+def _size_loop_results(step: Step) -> None:
+    """A loop leaves its carries, and the rows that it stacks, at their largest sizes."""
+    add, carries = Inserter(step.node), sum(len(body.carries) for body in step.bodies)
+    given = [
+        (node, dim, size)
+        for node in filter(shapes.is_tensor, step.node.all_input_nodes)
+        for dim, size in enumerate(shapes.value(node).shape)
+    ]
+
+    def at_run_time(size: shapes.Size) -> int | Node:
+        if isinstance(size, int):
+            return size
+        for node, dim, other in given:
+            if shapes.equal(size, other):
+                return add.raw(aten.sym_size.int, [node, dim], {}, size, None)
+        raise UncloneError(
+            f"Cannot lower {origin.describe(step.node)}: a result has a dynamic size that none of "
+            "the loop's operands has. Reshape that result after the loop instead."
+        )
+
+    for position, result in enumerate(step.results):
+        if not all(isinstance(size, int) for size in result.fake.shape[position >= carries :]):
+            sizes, out = (
+                list(map(at_run_time, result.fake.shape)),
+                add.alloc(result.fake, result.spec),
+            )
+            add.raw(aten.empty.out, [sizes], {"out": out}, result.fake, result.spec)
+
+
+def _sizes_of(add: Inserter, node: Node) -> list[int | Node]:
+    return [
+        size if isinstance(size, int) else add.raw(aten.sym_size.int, [node, dim], {}, size, None)
+        for dim, size in enumerate(shapes.value(node).shape)
+    ]
 
 
 class _Writer:
@@ -61,7 +98,13 @@ class _Writer:
                     address = self._address(result)
                     assert address is not None
                     self._addresses[inner.sharing.storage[own]] = address
+            for result, carry in zip(step.results, inner.sharing.body.carries, strict=False):
+                address = self._address(result)
+                assert address is not None
+                self._addresses[inner.sharing.storage[carry]] = address
             _Writer(inner, self._addresses).write()
+        if ops.kind(step.node) in ("scan", "map_impl"):
+            _size_loop_results(step)
         if any(map(self._sharing.is_elided, step.moves)):
             self._replace_moves(step)
             return
@@ -175,10 +218,7 @@ class _Writer:
         for position, node in enumerate(results):
             if isinstance(node, Node) and id(node.meta.get(compat.SPEC)) in inputs:
                 add, fake = Inserter(self._output, node), shapes.value(node)
-                sizes: Sequence[int | Node] = shapes.view_sizes(fake.shape) or [
-                    add.raw(aten.sym_size.int, [node, dim], {}, size, None)
-                    for dim, size in enumerate(fake.shape)
-                ]
+                sizes = shapes.view_sizes(fake.shape) or _sizes_of(add, node)
                 spec = outgraph.new_spec(fake, outgraph.label(node))
                 results[position] = add.view(node, sizes, fake, spec)
         self._output.args = (tuple(results),)

@@ -20,10 +20,11 @@ class Home(enum.Enum):
     STATE = "state"
     MUTATED_INPUT = "a mutated input"
     BRANCH_RESULT = "a `cond` result"
+    CARRY = "a loop's carried value"
 
     @property
     def is_planned(self) -> bool:
-        return self in (Home.STATE, Home.MUTATED_INPUT, Home.BRANCH_RESULT)
+        return self in (Home.STATE, Home.MUTATED_INPUT, Home.BRANCH_RESULT, Home.CARRY)
 
 
 @dataclass(eq=False)
@@ -102,6 +103,8 @@ class Body:
     steps: list[Step] = field(default_factory=list)
     results: list[Value | None] = field(default_factory=list)
     donated: list[Value] = field(default_factory=list)
+    # The first results of a `scan`'s body are the next values of these.
+    carries: list[Value] = field(default_factory=list)
     # A C++ caller may pass a result straight into the next call, whose inputs are then copied into
     # the arena one by one. These are the planned inputs with their turns, and for each such result
     # the last input that could take it.

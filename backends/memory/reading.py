@@ -15,7 +15,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.fx_passes.core import compat, facts, ops
+from unclone.fx_passes.core import bodies, compat, facts, ops
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ def read_body(module: GraphModule, boundary: Boundary, in_place_kernels: bool) -
 
 def _body_boundary(call: Node, module: GraphModule) -> Boundary:
     """A body reads its operands where they are, except the slices that a loop copies out."""
-    placeholders = module.graph.find_nodes(op="placeholder")
+    placeholders = bodies.inputs(module)
     first = len(call.args[1]) if ops.kind(call) == "scan" else 0  # type: ignore[arg-type]
     sliced = {"scan": 2, "map_impl": 1}.get(ops.kind(call))
     count = len(call.args[sliced]) if sliced else 0  # type: ignore[arg-type]
-    borrowed = placeholders[:first] + placeholders[first + count :]
+    homes = dict.fromkeys(placeholders[:first], Home.CARRY)
+    homes |= dict.fromkeys(placeholders[first + count :], Home.READ_ONLY)
     result_home = Home.BRANCH_RESULT if ops.kind(call) == "cond" else None
-    return Boundary(dict.fromkeys(borrowed, Home.READ_ONLY), result_home)
+    return Boundary(homes, result_home)
 
 
 class _Reader:
@@ -84,6 +85,8 @@ class _Reader:
         for spec in outgraph.specs(node):
             value = self._define(spec, node.meta["val"], node)
             value.home = self._boundary.homes.get(node)
+            if value.home is Home.CARRY:
+                self._body.carries.append(value)
             if node in self._boundary.donated:
                 self._body.donated.append(value)
             if node in self._boundary.planned_inputs:

@@ -18,7 +18,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
 from unclone.backends.xnnpack import overlap
-from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 
 # Values are indexed by spans of this many steps, so that long chains merge in linear time.
@@ -114,6 +114,7 @@ class Sharing:
         chances += [chance for _, chance in sorted(sized, key=lambda pair: -pair[0])]
         chances += moves if pieces else whole
         return [
+            *(partial(self._carry_in_place, at) for at in range(len(self.body.carries))),
             *(
                 partial(self._elide, c) if isinstance(c, Move) else partial(self._reuse, c)
                 for c in chances
@@ -136,6 +137,21 @@ class Sharing:
                 continue
             if refusal := self._merge(operand, step.results[0], 0):
                 self.refusals[step] = refusal
+
+    def _carry_in_place(self, position: int) -> None:
+        """The loop still copies the next value to its carry, but then onto itself."""
+        carry, following = self.body.carries[position], self.body.results[position]
+        if following is None or not _fits_exactly(carry, following):
+            return
+        # The views in between go first, or each would count as a write.
+        value = following
+        while value.producer and ops.kind(value.producer.node) == "view" and value.producer.moves:
+            self._elide(value.producer.moves[0])
+            value = value.producer.moves[0].source
+        for move in (m for step in carry.readers for m in step.moves):
+            if ops.kind(move.step.node) == "view":
+                self._elide(move)
+        self._merge(carry, following, 0)
 
     def _lay_on_taker(self, result: Value) -> None:
         """Lying exactly on its last taker, a result needs no place apart from it."""
@@ -225,6 +241,9 @@ class Sharing:
     def _may_return_from(self, anchor: Value, value: Value) -> bool:
         if anchor.home is Home.BRANCH_RESULT or anchor.producer:
             return False
+        if anchor.home is Home.CARRY:
+            places = [at for at, result in enumerate(self.body.results) if result is value]
+            return places == [self.body.carries.index(anchor)] and _fits_exactly(anchor, value)
         is_new_contents = any(
             step.is_write_back and step.results[0].original() is anchor for step in value.readers
         )
@@ -308,7 +327,9 @@ def _fits_exactly(operand: Value, result: Value) -> bool:
 
 def _delegate_may_overwrite(step: Step, operand: Value, result: Value) -> bool:
     assert step.blob is not None
-    given = [s for node in (*outgraph.operands(step.node), step.node) for s in outgraph.specs(node)]
+    # A literal in a body has no spec, but takes its place among the arguments.
+    given = [node.meta.get(compat.SPEC) for node in ops.nodes_in(step.node.args[1:])]
+    given += outgraph.specs(step.node)
     inputs, outputs = ([i for i, s in enumerate(given) if s is v.spec] for v in (operand, result))
     return overlap.may_overwrite(step.blob, inputs, outputs)
 

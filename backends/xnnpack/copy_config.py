@@ -14,9 +14,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import facts, ops, shapes
 
 _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}
+DELEGATED_KINDS = frozenset(facts.kind_of(f"aten::{name.split('.')[0]}") for name in _DELEGATED)
 
 
 class CopyConfig(XNNPartitionerConfig):

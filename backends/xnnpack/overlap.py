@@ -18,7 +18,7 @@ from unclone.backends.pte.delegate_blobs import xnnpack_graph
 # XNNPACK reads a little past the end of its inputs.
 PADDING = 64
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """Abs Add ApproxGelu Ceiling Clamp Cos Div ELU Exp Floor Gelu Hardswish LeakyReLU Log Maximum
     Minimum Multiply Negate ReciprocalSquareRoot Sigmoid Sin Square SquareRoot Subtract Tanh
     """.split()
@@ -41,7 +41,7 @@ def _read(blob: bytes) -> _Flow:
         kind, fields = entry["xnode_union_type"].removeprefix("XNN"), entry["xnode_union"]
         for name, value in fields.items():
             if name.endswith("_id") and not name.startswith("output"):
-                flow.results[value].append(fields["output_id"] if kind in _ELEMENTWISE else None)
+                flow.results[value].append(fields["output_id"] if kind in ELEMENTWISE else None)
     return flow
 
 

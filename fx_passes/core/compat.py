@@ -201,6 +201,16 @@ def rename_backend(delegate: Any, name: str) -> None:
     delegate._backend_id = name
 
 
+def replace_blob(delegate: Any, blob: bytes) -> None:
+    delegate._processed_bytes = blob
+
+
 def share_between_calls(delegate: Any) -> None:
     """Load a delegate once, however many instructions call it. Before 1.6, that is the rule."""
     delegate._share_handle_across_calls = True
+
+
+def interpret(module: GraphModule, *inputs: Any) -> Any:
+    """Run it so that a trace gives each new node the metadata of the one that it comes from."""
+    with torch.fx.traceback.preserve_node_meta():
+        return torch.fx.Interpreter(module).run(*inputs)

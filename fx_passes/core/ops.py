@@ -22,6 +22,7 @@ SCATTERS = facts.kinds(lambda known: known.is_scatter)
 CONTROL_FLOW = facts.kinds(lambda known: known.has_bodies)
 BROADCASTING = facts.kinds(lambda known: known.broadcasts)
 ELEMENTWISE = facts.kinds(lambda known: known.in_place is InPlace.ANY)
+SCALAR_READS = ("item", "_local_scalar_dense")
 
 _SCALAR_MODULES = ("_operator", "builtins", "math", "torch")
 _MUTATION_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")

@@ -86,6 +86,7 @@ class Rewriter:
         self.program.constants[name] = tensor
         origin.inherit(constant, model)
         self.aliases.add(constant, model)
+        self.known.add(constant, tensor)
         return constant
 
     @cached_property
@@ -151,10 +152,11 @@ class Rewriter:
 
     def _is_seen_by_as_strided(self, node: Node) -> bool:
         """Whether `node` is a view through which `as_strided` reaches the rest of its base."""
-        if self.edge or not self.observes_strides or not ops.aliased(node):
-            return False
-        users = (user for alias in self.aliases.aliases(node) for user in alias.users)
-        return any(ops.kind(user).startswith("as_strided") for user in users)
+        return not self.edge and bool(ops.aliased(node)) and self._reaches_as_strided(node)
+
+    def _reaches_as_strided(self, node: Node) -> bool:
+        aliases = self.aliases.aliases(node) if self.observes_strides else ()
+        return any(ops.kind(user).startswith("as_strided") for n in aliases for user in n.users)
 
     def forward(self, node: Node, source: Node, reason: str) -> bool:
         """Let `node`'s users read `source`, which holds the same elements, if that is safe."""
@@ -167,7 +169,7 @@ class Rewriter:
         return True
 
     def why_not_alias(self, node: Node, source: Node) -> Refusal | None:
-        if self.observes_strides and not self.aliases.shares_storage(node, source):
+        if self._reaches_as_strided(node) and not self.aliases.shares_storage(node, source):
             return SEEN_BY_AS_STRIDED
         return self.aliases.why_not_share(node, source)
 

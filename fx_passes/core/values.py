@@ -71,6 +71,9 @@ class KnownValues:
                 self._values[node] = tensor.detach()
                 self._is_known[node] = True
 
+    def add(self, node: Node, tensor: Tensor) -> None:
+        self._values[node], self._is_known[node] = tensor, True
+
     def _can_compute(self, node: Node) -> bool:
         if node.op != "call_function" or ops.is_foreign(node) or ops.is_random(node):
             return False

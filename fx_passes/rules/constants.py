@@ -8,7 +8,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from unclone.fx_passes.core import labels, programs, shapes
+from unclone.fx_passes.core import labels, ops, programs, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, Rule, rule
@@ -16,6 +16,8 @@ from unclone.fx_passes.core.values import digest, is_dense_tensor
 
 # An instruction with its arguments takes at least this much of the file.
 _INSTRUCTION_BYTES = 64
+_SMALL_INDEX_BYTES = 64 << 10
+_GATHERS = ("index", "index_select", "gather")
 _TOO_LARGE = Refusal(
     "it is constant, but folding it would grow the file or duplicate a weight",
     "store the tensor in the form in which it is used",
@@ -35,6 +37,15 @@ def folding(growth: float) -> Rule:
 
 # A lowering folds twice, and allows 2% in all.
 fold_constants = folding(growth=0.009)
+
+
+@rule(Dialect.ANY, exact=True, in_bodies=False)
+def drop_unused_weights(rewriter: Rewriter) -> None:
+    for node in reversed(rewriter.graph.nodes):
+        rewriter.erase_unused(node)
+    for node, *_ in list(programs.stored(rewriter.program)):
+        if not node.users and node in rewriter.known:
+            programs.drop_input(rewriter.program, node)
 
 
 class _Folder:
@@ -125,7 +136,7 @@ class _Folder:
                 if operand.op == "placeholder":
                     weights.add(operand)
         freed = {n for n in gone & weights if self._holders[self._storages[n]] == 1}
-        stored = sum(map(shapes.nbytes, ends))
+        stored = sum(shapes.nbytes(node) for node in ends if not _is_small_index(node))
         growth = stored - sum(map(shapes.nbytes, freed)) - _INSTRUCTION_BYTES * len(gone - weights)
         tied = [n for n in weights - freed if self._specs[n].kind == InputKind.PARAMETER]
         duplicates = any(shapes.nbytes(weight) <= stored for weight in tied)
@@ -147,3 +158,9 @@ class _Folder:
         for node in self._storages:
             if not node.users and not self._rewriter.aliases.is_mutated(node):
                 programs.drop_input(self._rewriter.program, node)
+
+
+def _is_small_index(node: Node) -> bool:
+    """It is stored whatever the budget: computed at run time, it would take as much arena."""
+    is_small = shapes.value(node).dtype == torch.int64 and shapes.nbytes(node) <= _SMALL_INDEX_BYTES
+    return is_small and all(ops.kind(u) in _GATHERS and u.args[0] is not node for u in node.users)

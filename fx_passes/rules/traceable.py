@@ -9,13 +9,13 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from unclone.fx_passes.core import ops, regions, shapes
+from unclone.fx_passes.core import bodies, ops, origin, programs, regions, shapes
 from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules import indexing
 
-_SCALAR_READS = ("item", "_local_scalar_dense")
 _SCALARS = (*torch.types.py_sym_types, int, float, type(None))
 
 
@@ -28,10 +28,44 @@ def make_traceable(rewriter: Rewriter) -> None:
             split_into_slices(rewriter, node, "a split would fix its dynamic size")
     for node in rewriter.calls("scan", "map_impl"):
         _loop_over_contiguous(rewriter, node)
-    for node in rewriter.calls(*_SCALAR_READS):
+    for node in rewriter.calls(*ops.SCALAR_READS):
+        if rewriter.is_body:
+            _compute_with_the_tensor(rewriter, node)
         _drop_idle_checks(rewriter, node)
     for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
         _add_one_by_one(rewriter, node)
+    if rewriter.is_body:
+        _refuse_numbers_from_carries(rewriter)
+
+
+def _compute_with_the_tensor(rewriter: Rewriter, scalar: Node) -> None:
+    source = regions.index_source(scalar)
+    for user in list(scalar.users) if source is not scalar else ():
+        overload = getattr(getattr(aten, ops.kind(user), None), "Tensor", None)
+        is_plain = shapes.is_tensor(user) and user.args[1:] == (scalar,) and not user.kwargs
+        if overload and is_plain and ops.kind(user) in ops.BROADCASTING:
+            build = rewriter.before(user)
+            new = build(overload, ops.first(user), build.view(source, []))
+            rewriter.replace(user, new, "rewritten", "its number is a tensor")
+
+
+def _refuse_numbers_from_carries(rewriter: Rewriter) -> None:
+    """ExecuTorch fails on them, or takes a constant first value for all turns."""
+    for module in programs.graph_modules(rewriter.program.graph_module):
+        for node in (n for n in module.graph.nodes if ops.kind(n) == "scan"):
+            call = bodies.Call(node, module)
+            if call.bodies != [rewriter.module]:
+                continue
+            changing = set(bodies.inputs(rewriter.module)[: call.carries])
+            for inner in rewriter.graph.nodes:
+                if changing.isdisjoint(inner.all_input_nodes):
+                    continue
+                changing.add(inner)
+                if ops.kind(inner) in ops.SCALAR_READS and inner.users:
+                    raise UncloneError(
+                        f"Cannot lower {origin.describe(inner)}: ExecuTorch cannot trace a loop "
+                        "that computes with a carried value as a Python number. Keep it a tensor."
+                    )
 
 
 def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
@@ -41,7 +75,9 @@ def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
         return
     given, size = shapes.scalar(index), shapes.value(base).shape[dim]
     fits = isinstance(size, int) or statically_known_true(given < size)
-    if fits and statically_known_true(given >= 0):
+    # In a loop, ExecuTorch cannot trace any number that is read from a tensor.
+    is_read = rewriter.is_body and regions.index_source(index) is not index
+    if fits and statically_known_true(given >= 0) and not is_read:
         return
     build = rewriter.before(node)
     position = indexing.as_index(build, regions.index_source(index))

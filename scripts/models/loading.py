@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.recurrence import recurrent_loops
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
@@ -140,7 +142,8 @@ def _export(module: nn.Module, inputs: Any, dynamic_shapes: Any = None) -> Model
             "Give a tuple of arguments, or a dict of keyword arguments."
         )
     try:
-        with torch.no_grad():
+        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+        with torch.no_grad(), recurrent_loops() if is_recurrent else contextlib.nullcontext():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise UncloneError(

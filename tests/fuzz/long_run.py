@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
 import arm_host
 from fast_tracing import speed_up_tracing
-from fuzz_features import FEATURES, features, is_basic
+from fuzz_features import FEATURES, FORM_FEATURES, features, is_basic
 from fuzz_generator import generate
 from fuzz_hosts import NATIVE
 from fuzz_oracle import lower_with
@@ -110,7 +110,8 @@ def _run(options: argparse.Namespace, worker: Worker) -> tuple[list[Outcome], Co
     for number in itertools.count(options.start):
         if counted == options.count:
             break
-        program = replace(generate(random.Random(f"{options.seed}:{number}")), host=options.host)
+        rng = random.Random(f"{options.seed}:{number}")
+        program = replace(generate(rng, options.forms), host=options.host)
         if program.source() in seen:
             continue
         seen.add(program.source())
@@ -141,7 +142,7 @@ def _summarize(outcomes: list[Outcome], covered: Counter[str]) -> None:
         for kind, count in kinds.most_common():
             print(f"  {count:4} {kind}")
     print(f"Programs: {len(counted)}")
-    for feature in (_BASIC, *FEATURES):
+    for feature in (_BASIC, *FEATURES, *FORM_FEATURES):
         print(f"  {covered[feature]:4} {feature}")
     for label, count in (
         ("A copy removed", sum(o.removed_copy for o in counted)),
@@ -168,6 +169,7 @@ def main() -> int:
     )
     parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="for the scripts")
     parser.add_argument("--start", type=int, default=0, help="the first program's number")
+    parser.add_argument("--forms", action="store_true", help="gathers, norms and recurrent layers")
     parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
     options = parser.parse_args()
     if options.count < 1:

@@ -8,7 +8,7 @@ from fuzz_activations import activate
 from fuzz_scope import Scope, Unfit, Value
 
 
-def _is_image(value: Value) -> bool:
+def is_image(value: Value) -> bool:
     """A batch of channels with one or two spatial dimensions."""
     return value.is_float and value.rank in (3, 4) and value.shape[1] in range(1, 17)
 
@@ -41,7 +41,7 @@ def _convolve(scope: Scope, x: Value) -> Value:
     return scope.assign(f"{scope.new_layer(made, x.dtype)}({x}{scope.one_of('', '', '', ' * 5')})")
 
 
-def _normalize(scope: Scope, x: Value) -> Value:
+def normalize(scope: Scope, x: Value) -> Value:
     made = f"nn.BatchNorm{x.rank - 2}d({x.shape[1]}, affine={scope.chance(0.85)})"
     return scope.assign(f"{scope.new_layer(f'as_if_trained({made})', x.dtype)}({x})")
 
@@ -100,7 +100,7 @@ def _residual(scope: Scope, x: Value) -> Value:
 
 
 _NEIGHBOURS = (
-    _normalize,
+    normalize,
     _pad,
     _pool,
     _pool,
@@ -112,22 +112,22 @@ _NEIGHBOURS = (
 )
 
 
-def _maybe(scope: Scope, probability: float, step, x: Value) -> Value:
+def maybe(scope: Scope, probability: float, step, x: Value) -> Value:
     with contextlib.suppress(Unfit):
-        if _is_image(x) and scope.chance(probability):
+        if is_image(x) and scope.chance(probability):
             return step(scope, x)
     return x
 
 
 def convolution(scope: Scope) -> None:
-    x = _maybe(scope, 0.25, scope.one_of(_pad, _pad, _normalize), scope.pick(_is_image))
+    x = maybe(scope, 0.25, scope.one_of(_pad, _pad, normalize), scope.pick(is_image))
     x = _convolve(scope, x)
     scope.features.add("convolution")
-    x = _maybe(scope, 0.35, _normalize, x)
-    x = _maybe(scope, 0.3, _residual, x)
-    x = _maybe(scope, 0.45, activate, x)
-    _maybe(scope, 0.5, scope.one_of(*_NEIGHBOURS), x)
+    x = maybe(scope, 0.35, normalize, x)
+    x = maybe(scope, 0.3, _residual, x)
+    x = maybe(scope, 0.45, activate, x)
+    maybe(scope, 0.5, scope.one_of(*_NEIGHBOURS), x)
 
 
 def image_operator(scope: Scope) -> None:
-    scope.one_of(*_NEIGHBOURS)(scope, scope.pick(_is_image))
+    scope.one_of(*_NEIGHBOURS)(scope, scope.pick(is_image))

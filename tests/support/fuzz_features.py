@@ -15,6 +15,7 @@ STATEMENT_FEATURES = (
     "folded constant",
     "control flow",
 )
+FORM_FEATURES = ("gather", "norm", "recurrent layer")
 
 
 def _buffers(program: Program) -> Counter[str]:

@@ -24,8 +24,9 @@ def programs() -> st.SearchStrategy[Program]:
     return st.randoms(use_true_random=True).map(generate)
 
 
-def generate(rng: random.Random) -> Program:
-    recipe = draw_recipe(rng)
+def generate(rng: random.Random, forms: bool = False) -> Program:
+    """With `forms`, of the operators that have a form for XNNPACK, which they always get."""
+    recipe = draw_recipe(rng, forms)
     scope = Scope(
         rng,
         channels_last=rng.random() < (0.4 if recipe.theme in ("convolution", "state") else 0.15),
@@ -33,7 +34,7 @@ def generate(rng: random.Random) -> Program:
         odd_strides=recipe.variant == "strides",
         zero_state=not recipe.is_basic and rng.random() < 0.35,
     )
-    shape = _image_shape(scope) if recipe.theme == "convolution" else _main_shape(scope)
+    shape = _image_shape(scope) if recipe.theme in ("convolution", "forms") else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
     methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
     donates = scope.chance(0.45 if recipe.is_basic else 0.3)
@@ -158,6 +159,8 @@ def _quantization(scope: Scope) -> dict[str, bool]:
 def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     delegates = recipe.variant == "quantized" or scope.chance(0.8 if recipe.theme else 0.6)
     options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
+    if recipe.theme == "forms":
+        options |= {"backend": "xnnpack", "all_forms": True}
     if recipe.variant == "methods" and scope.chance(0.4):
         options["external_constants"] = True
     if scope.chance(0.15):

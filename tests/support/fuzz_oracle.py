@@ -3,10 +3,12 @@
 Every reproduction carries a copy of this file, and of the `fuzz_` files that it imports.
 """
 
+import contextlib
 import tempfile
 import warnings
 from typing import NamedTuple
 
+from fuzz_every_form import every_form
 from fuzz_hosts import NATIVE, fed_back, load, write_external_constants
 from fuzz_reference import Discarded, export_method, quantized, run_eager
 from fuzz_tolerance import HalfNoise, QuantizationNoise, difference, tolerances
@@ -50,7 +52,13 @@ def prepare(program):
 
 
 def lower_with(
-    exported, *, alloc_graph_input=True, skip_dim_order=False, external_constants=False, **options
+    exported,
+    *,
+    alloc_graph_input=True,
+    skip_dim_order=False,
+    external_constants=False,
+    all_forms=False,
+    **options,
 ):
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=alloc_graph_input),
@@ -58,7 +66,8 @@ def lower_with(
     )
     compile_config = EdgeCompileConfig(_skip_dim_order=True) if skip_dim_order else None
     try:
-        return lower(exported, compile_config=compile_config, backend_config=config, **options)
+        with every_form() if all_forms else contextlib.nullcontext():
+            return lower(exported, compile_config=compile_config, backend_config=config, **options)
     except UncloneError as error:
         raise Refused(str(error)) from error
 

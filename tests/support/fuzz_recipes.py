@@ -10,6 +10,7 @@ import fuzz_activations
 import fuzz_attention
 import fuzz_control_flow
 import fuzz_convolutions
+import fuzz_forms
 import fuzz_old_state
 import fuzz_updates
 import fuzz_values
@@ -50,6 +51,15 @@ _THEME_STEPS = {
         fuzz_weights.reuse_layer: 10,
         fuzz_weights.fold_constant: 5,
     },
+    "forms": {
+        fuzz_forms.gather: 16,
+        fuzz_forms.rearrange_image: 16,
+        fuzz_forms.norm: 14,
+        fuzz_forms.special_convolution: 20,
+        fuzz_forms.recur: 4,
+        fuzz_convolutions.convolution: 12,
+        fuzz_convolutions.image_operator: 8,
+    },
     "state": {fuzz_old_state.read_around_update: 40, fuzz_activations.activated_arithmetic: 3},
 }
 _BASIC_SHARE_IN_A_THEME = 0.25
@@ -72,9 +82,11 @@ class Recipe:
         return self.theme is None and self.variant is None
 
 
-def draw_recipe(rng: random.Random) -> Recipe:
+def draw_recipe(rng: random.Random, forms: bool = False) -> Recipe:
     theme = variant = None
-    if rng.random() < 0.5:
+    if forms:
+        theme, variant = "forms", weighted(rng, {**_VARIANTS, None: 250})
+    elif rng.random() < 0.5:
         theme = weighted(rng, _THEMES)
         variants = dict(_VARIANTS)
         if theme not in ("convolution", "activation"):

@@ -21,7 +21,9 @@ REWRITTEN = """
     index_fill index_put index_select instance_norm le logical_and logical_or logical_xor lt
     masked_fill mv narrow ne ones_like reciprocal remainder repeat repeat_interleave rms_norm roll
     rsub scaled_dot_product_attention select select_scatter slice_scatter split split_with_sizes
-    squeeze t transpose var_mean where zeros_like
+    squeeze t transpose var_mean where zeros_like gather group_norm interpolate.nearest
+    interpolate.nearest-exact layer_norm pad.circular pad.reflect pad.replicate pixel_shuffle
+    pixel_unshuffle unfold upsample_nearest
 """.split()
 _OTHER_VARIANTS = ("triton_optimized", "without_cudnn", "complex")
 # With every operand stored, nothing is left to the input, and a few samples say it all.

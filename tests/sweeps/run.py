@@ -7,6 +7,7 @@ python tests/sweeps/run.py pairs --stock
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import gc
 import importlib
@@ -31,6 +32,7 @@ import sweep_operators
 import sweep_pairs
 import torch
 from fast_tracing import speed_up_tracing
+from fuzz_every_form import every_form
 from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case
 
 _TIMEOUT_SECONDS = 300
@@ -41,7 +43,8 @@ def _builder(options):
         if options.stock:
             buffer = lower_stock(program, backend=options.backend).buffer
         else:
-            buffer = lower(program, backend=options.backend).buffer
+            with every_form() if options.every_form else contextlib.nullcontext():
+                buffer = lower(program, backend=options.backend).buffer
 
         def runners():
             yield "x86", Runner(buffer)
@@ -108,6 +111,7 @@ def _parse():
     add = parser.add_argument
     add("sweep", choices=("operators", "pairs"))
     add("--stock", action="store_true", help="lower with stock ExecuTorch instead")
+    add("--every-form", action="store_true", help="use XNNPACK's forms even where they do not pay")
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack")
     add("--dtype", choices=("float32", "float16"), default="float32")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack import claims, faults, fusions, linears
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.backends.xnnpack import linears
+from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
+from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
-from unclone.fx_passes.core.rule import Dialect, rule, until_stable
-from unclone.fx_passes.core.values import LITERALS, is_plain
-from unclone.fx_passes.passes import CopyPass
-from unclone.fx_passes.rules.chains import merge_chains
-from unclone.fx_passes.rules.constants import folding
+from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules.traceable import split_into_slices
 
-_REASON = "this form can stay inside a delegate"
 # A product adds up in one run, so its rounding grows with the width.
 _WIDEST_SUM = 8192
 _WITH_TENSOR = {
@@ -58,7 +52,7 @@ def scalars_to_tensors(rewriter: Rewriter) -> None:
     for node in rewriter.calls(*_WITH_TENSOR, "rsub", "pow", "reciprocal"):
         if ops.is_edge(node) and shapes.is_tensor(node.args[0]) and _is_float32(node):
             if new := _arithmetic(rewriter.before(node), node):
-                rewriter.replace(node, new, "rewritten", _REASON)
+                rewriter.replace(node, new, "rewritten", STAYS_INSIDE)
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -75,9 +69,11 @@ def parts_to_slices(rewriter: Rewriter) -> None:
         if ops.kind(node) == "select":
             build, start = rewriter.before(node), args["index"] % tensor.shape[dim]
             part = build(aten.slice.Tensor, source, dim, start, start + 1)
-            rewriter.replace(node, build.view(part, shapes.value(node).shape), "rewritten", _REASON)
+            rewriter.replace(
+                node, build.view(part, shapes.value(node).shape), "rewritten", STAYS_INSIDE
+            )
         else:
-            split_into_slices(rewriter, node, _REASON)
+            split_into_slices(rewriter, node, STAYS_INSIDE)
 
 
 @rule(Dialect.ATEN, exact=False, in_bodies=False)
@@ -98,7 +94,7 @@ def mean_squares_to_linears(rewriter: Rewriter) -> None:
                 f"c_mean_of_{width}", torch.full([1, width], 1 / width), node
             )
             product = rewriter.before(node)(aten.linear.default, square, mean)
-            rewriter.replace(node, product, "rewritten", _REASON)
+            rewriter.replace(node, product, "rewritten", STAYS_INSIDE)
 
 
 @rule(Dialect.EDGE, exact=False)
@@ -116,7 +112,7 @@ def row_means_to_pooling(rewriter: Rewriter) -> None:
         build = rewriter.before(node)
         images = build(aten.reshape.default, source, [-1, 1, 1, tensor.shape[-1]])
         means = build(aten.mean.dim, images, [2, 3], True)
-        rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", _REASON)
+        rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", STAYS_INSIDE)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -134,91 +130,10 @@ def products_to_batches(rewriter: Rewriter) -> None:
             build = rewriter.before(node)
             product = build(aten.bmm.default, *(build.with_rank(n, 3) for n in operands))
             matrix = build.view(product, shapes.value(node).shape)
-            rewriter.replace(node, matrix, "rewritten", _REASON)
+            rewriter.replace(node, matrix, "rewritten", STAYS_INSIDE)
 
 
 def _is_weight_like(rewriter: Rewriter, node: Node) -> bool:
     while ops.kind(node) in ("view", "permute"):
         node = ops.first(node)
     return node in rewriter.known or "dequantize" in ops.kind(node)
-
-
-@rule(Dialect.EDGE, exact=True)
-def pack_convolution_weights(rewriter: Rewriter) -> None:
-    """XNNPACK refuses channels-last weights, though it reorders them itself."""
-    for node in rewriter.calls("convolution"):
-        image, weight, *rest = node.args
-        assert isinstance(weight, Node)
-        if shapes.is_contiguous(shapes.value(weight)) or weight not in rewriter.known:
-            continue
-        packed = rewriter.clone(weight, node, order=list(range(shapes.value(weight).dim())))
-        result = rewriter.before(node)(node.target, image, packed, *rest)
-        if not shapes.same_layout(shapes.value(result), shapes.value(node)):
-            result = rewriter.clone(result, node)
-        rewriter.replace(node, result, "rewritten", _REASON)
-
-
-@rule(Dialect.EDGE, exact=True)
-def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
-    """The backend would reorder NHWC data for a linear after its dynamic quantization, and fail.
-
-    A view has it do so before.
-    """
-    quantized = {n: fusions.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
-    if not any(quantized.values()):
-        return
-    nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
-    for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
-        assert source is not None
-        readers = sorted(
-            n for n in source.users if "quantize" in ops.kind(n) or "qparams" in ops.kind(n)
-        )
-        tensor, build = shapes.value(source), rewriter.before(readers[0])
-        if sizes := shapes.view_sizes(tensor.shape):
-            restored = build(aten.reshape.default, source, sizes)
-        else:
-            restored = rewriter.clone(source, readers[0], list(range(tensor.dim())))
-        for reader in readers:
-            reader.replace_input_with(source, restored)
-
-
-@rule(Dialect.EDGE, exact=True, in_bodies=False)
-def pack_stored_views(rewriter: Rewriter) -> None:
-    """Give a weight that is part of a larger tensor storage of its own."""
-    if compat.XNNPACK_STORES_VIEWS:
-        return
-    for table in (rewriter.program.state_dict, rewriter.program.constants):
-        for name, tensor in table.items():
-            if is_plain(tensor) and tensor.nbytes != tensor.untyped_storage().nbytes():
-                table[name] = copy.copy(tensor)
-                table[name].data = tensor.detach().clone()
-
-
-@rule(Dialect.EDGE, exact=True, in_bodies=False)
-def name_constants_for_each_reader(rewriter: Rewriter) -> None:
-    """The file still holds equal bytes once."""
-    if compat.DELEGATES_SHARE_CONSTANTS:
-        return
-    for node, spec, tensor in list(programs.stored(rewriter.program)):
-        is_weight = any(node in faults.packed_operands(user) for user in node.users)
-        for user in list(node.users)[1:] if is_weight and spec.kind in LITERALS else ():
-            rewriter.rewire(user, node, rewriter.add_constant(node.name, tensor, node))
-
-
-class JoinPartitions(CopyPass):
-    """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
-
-    rules = (
-        scalars_to_tensors,
-        parts_to_slices,
-        row_means_to_pooling,
-        products_to_batches,
-        pack_convolution_weights,
-        until_stable([merge_chains]),
-        # The other folds have used up the budget; scalars need none.
-        folding(growth=0),
-        restore_nchw_before_quantizing,
-        claims.dequantize_for_each_reader,
-        pack_stored_views,
-        name_constants_for_each_reader,
-    )

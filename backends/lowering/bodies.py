@@ -1,0 +1,184 @@
+"""Delegates the bodies of `cond`, `map` and `scan`, each as a program of its own.
+
+In a body a weight is just an operand, and XNNPACK takes a layer only if it can pack its weight.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from executorch.exir.backend.backend_api import to_backend
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+
+from unclone.backends.xnnpack import linears
+from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS, CopyConfig
+from unclone.backends.xnnpack.forms.passes import JoinPartitions
+from unclone.fx_passes.core import (
+    bodies,
+    builder,
+    compat,
+    labels,
+    ops,
+    origin,
+    programs,
+    shapes,
+    values,
+)
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, Rule
+from unclone.fx_passes.passes import CopyPass, RemoveCopies, run_rules
+from unclone.fx_passes.rules.constants import drop_unused_weights
+
+Weights = dict[Node, tuple[InputSpec, Any]]
+
+
+class DelegateBodies(CopyPass):
+    """After `JoinPartitions`."""
+
+    def __init__(self, partitioners: Sequence[Any], **settings: Any) -> None:
+        super().__init__(**settings)
+        self._partitioners = list(map(_without_copy_nodes, partitioners))
+        delegate = Rule(self._delegate_all, Dialect.EDGE, exact=True, in_bodies=False)
+        self.rules = (delegate, drop_unused_weights)  # type: ignore[misc]
+
+    def _delegate_all(self, rewriter: Rewriter) -> None:
+        for node in rewriter.calls(*bodies.KINDS):
+            call = bodies.Call(node, rewriter.module)
+            if not call.is_editable:
+                continue
+            weights = _weights(rewriter, call)
+            for position in range(len(call.bodies)):
+                if _may_gain(call.bodies[position]):
+                    self._delegate(rewriter, call, position, weights)
+            call.drop_unused()
+
+    def _delegate(
+        self, rewriter: Rewriter, call: bodies.Call, position: int, weights: Weights
+    ) -> None:
+        body = call.bodies[position]
+        stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
+        program = _as_program(rewriter.program, body, stored, weights)
+        for rules in (RemoveCopies.rules, JoinPartitions.rules, self.rules):
+            run_rules(program, rules, self.record, self.options)
+        for partitioner in self._partitioners:
+            program = to_backend(program, partitioner)
+
+        free = (at for at, formal in enumerate(bodies.inputs(body)) if formal not in stored)
+        places = dict(zip(programs.user_inputs(program), free, strict=True))
+        result = next(iter(call.node.users))
+        outer = {id(tensor): node for node, (_, tensor) in weights.items()}
+        for node, _, tensor in programs.stored(program):
+            if node.users:
+                held = outer.get(id(tensor)) or rewriter.add_constant(node.name, tensor, result)
+                places[node] = call.add_operand(held)
+        graph = Graph()
+        formals = [graph.node_copy(formal) for formal in bodies.inputs(body)]
+        for formal in formals:
+            formal.target = formal.name
+        copies: dict[Node, Any] = dict.fromkeys(programs.inputs(program))
+        copies |= {node: formals[at] for node, at in places.items()}
+        results = graph.graph_copy(program.graph, copies)
+        graph.output(results).meta.update(body.graph.output_node().meta)
+        call.set_body(position, GraphModule(program.graph_module, graph))
+
+
+def _weights(rewriter: Rewriter, call: bodies.Call) -> Weights:
+    """The operands that are stored, or computed from what is."""
+    found = {
+        node: (spec, tensor)
+        for node, spec, tensor in programs.stored(rewriter.program)
+        if node in call.operands and not rewriter.aliases.is_mutated(node)
+    }
+    for node in call.operands:
+        if (
+            node not in found
+            and node in rewriter.known
+            and shapes.is_contiguous(shapes.value(node))
+        ):
+            spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name)
+            found[node] = spec, rewriter.known.compute(node).contiguous()
+    return found
+
+
+def _without_copy_nodes(partitioner: Any) -> Any:
+    """A body's results are clones only to keep them apart, which the planner does for less."""
+    duplicate = copy.copy(partitioner)
+    configs = partitioner.target_partitioner_configs.items()
+    duplicate.target_partitioner_configs = {
+        target: config for target, config in configs if not isinstance(config, CopyConfig)
+    }
+    return duplicate
+
+
+def _may_gain(body: GraphModule) -> bool:
+    results = body.graph.output_node().args[0]
+    given = [node.meta.get("val") for node in bodies.inputs(body)]
+    if not isinstance(results, (list, tuple)) or not all(map(shapes.is_tensor, results)):
+        return False
+    if not all(isinstance(value, (torch.Tensor, torch.SymInt)) for value in given):
+        return False
+    return any(
+        ops.kind(node) in DELEGATED_KINDS and not ops.is_copy(node)
+        for node in programs.all_nodes(body)
+        if shapes.is_tensor(node) and shapes.value(node).is_floating_point()
+    )
+
+
+def _as_program(
+    outer: ExportedProgram, body: GraphModule, stored: dict[Node, Node], weights: Weights
+) -> ExportedProgram:
+    """`stored` has the outer placeholder for each of the body's inputs that is a weight."""
+    graph, specs, copies = Graph(), [], {}
+    tables: dict[bool, dict[str, Any]] = {True: {}, False: {}}
+    for weight in dict.fromkeys(stored.values()):
+        (spec, tensor), copies[weight] = weights[weight], graph.placeholder(weight.name)
+        copies[weight].meta = {key: weight.meta[key] for key in ("val", compat.CUSTOM)}
+        specs.append(replace(spec, arg=TensorArgument(copies[weight].name)))
+        tables[spec.target in outer.state_dict][str(spec.target)] = tensor
+    for node in body.graph.find_nodes(op="get_attr"):
+        if isinstance(literal := getattr(body, str(node.target)), torch.Tensor):
+            copies[node] = lifted = graph.placeholder(f"c_literal_{values.digest(literal)}")
+            lifted.meta.update(node.meta, val=builder.fake_of(literal, bodies.inputs(body)[0]))
+            origin.inherit(lifted, next(iter(node.users), node))
+            specs.append(
+                InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(lifted.name), lifted.name)
+            )
+            tables[False][lifted.name] = literal
+    for formal in bodies.inputs(body):
+        copies[formal] = copies[stored[formal]] if formal in stored else graph.node_copy(formal)
+        if formal not in stored:
+            kind = TensorArgument if shapes.is_tensor(formal) else SymIntArgument
+            specs.append(InputSpec(InputKind.USER_INPUT, kind(copies[formal].name), None))
+    for node in graph.nodes:
+        node.target = node.name
+    results: Any = graph.graph_copy(body.graph, copies)
+    graph.output(tuple(results)).meta.update(body.graph.output_node().meta)
+    labels.unlabel(graph, graph.nodes, linears.SOURCES)
+    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in results]
+    signature = ExportGraphSignature(specs, outputs)
+    trees = map(pytree.tree_structure, [(signature.user_inputs, {}), signature.user_outputs])
+    return ExportedProgram(
+        root=GraphModule(body, graph),
+        graph=graph,
+        graph_signature=signature,
+        state_dict=tables[True],
+        range_constraints=dict(outer.range_constraints),
+        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *trees))],
+        constants=tables[False],
+        verifiers=[outer.verifier],
+    )

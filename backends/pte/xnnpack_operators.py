@@ -1,0 +1,124 @@
+"""An XNNPACK delegate's operators and tensors, and which of the operators only copy."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from unclone.backends.pte.delegate_blobs import xnnpack_graph
+
+BACKEND = "XnnpackBackend"
+NO_TENSOR = 2**32 - 1
+TRANSPOSE, RESHAPE, SLICE, PAD = (
+    f"Static{name}" for name in ("Transpose", "Reshape", "Slice", "ConstantPad")
+)
+JOIN = "Concatenate"
+_ITEM_SIZES = {"fp32": 4, "pfp32": 4, "int32": 4, "qint32": 4, "qcint32": 4, "fp16": 2, "bf16": 2}
+_FOLD_PADDING = ("Conv2d", "DepthwiseConv2d")
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`dims` are in memory order, and at their upper bounds."""
+
+    fields: dict[str, Any]
+    quantization: dict[str, Any]
+
+    @property
+    def dims(self) -> list[int]:
+        return self.fields.get("dims", [])
+
+    @property
+    def nbytes(self) -> int:
+        dtype = self.fields["datatype"].removeprefix("xnn_datatype_")
+        return math.prod(self.dims) * _ITEM_SIZES.get(dtype, 1)
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.fields["constant_buffer_idx"])
+
+    @property
+    def is_external(self) -> bool:
+        return self.fields["external_id"] != NO_TENSOR
+
+
+@dataclass(eq=False)
+class Operator:
+    kind: str
+    # By the name of the field that holds each.
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    settings: dict[str, Any]
+    debug_handle: int
+    limits: dict[str, float] | None = None
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return list(self.inputs.values())
+
+    @property
+    def result(self) -> Tensor:
+        return next(iter(self.outputs.values()))
+
+
+Readers = dict[Tensor, list[Operator]]
+
+
+class Graph:
+    def __init__(self, blob: bytes | memoryview) -> None:
+        self.fields = xnnpack_graph(blob)
+        self.tensors = [_tensor(entry["xvalue_union"]) for entry in self.fields.pop("xvalues", [])]
+        by_id = {tensor.fields["id_out"]: tensor for tensor in self.tensors}
+        self.operators = [_operator(entry, by_id) for entry in self.fields.pop("xnodes", [])]
+
+    def copies(self) -> list[Operator]:
+        readers = readers_of(self.operators)
+        return [operator for operator in self.operators if is_copy(operator, readers)]
+
+
+def _tensor(entry: dict[str, Any]) -> Tensor:
+    fields = entry.pop("tensor_value", entry)
+    return Tensor(fields, {} if fields is entry else entry)
+
+
+def _operator(entry: dict[str, Any], by_id: dict[int, Tensor]) -> Operator:
+    kind, settings = entry["xnode_union_type"].removeprefix("XNN"), entry["xnode_union"]
+    names = [name for name, value in settings.items() if name.endswith("_id") and value in by_id]
+    if kind.startswith(JOIN):
+        names = ["output_id", *(f"input{number + 1}_id" for number in range(int(kind[-1])))]
+    outputs = {name: by_id[settings.pop(name)] for name in names if name.startswith("output")}
+    inputs = {name: by_id[settings.pop(name)] for name in names if name not in outputs}
+    handle, limits = entry["debug_handle"], entry.get("output_min_max")
+    return Operator(kind, inputs, outputs, settings, handle, limits)
+
+
+def readers_of(operators: list[Operator]) -> Readers:
+    readers: Readers = defaultdict(list)
+    for operator in operators:
+        for operand in dict.fromkeys(operator.operands):
+            readers[operand].append(operator)
+    return readers
+
+
+def is_copy(operator: Operator, readers: Readers) -> bool:
+    """Whether XNNPACK moves bytes for it, rather than share them or fold it into its reader."""
+    kind, result = operator.kind, operator.result
+    if kind not in (TRANSPOSE, RESHAPE, PAD, "Copy"):
+        return kind == SLICE or kind.startswith(JOIN)
+    (source,) = operator.operands
+    reader = readers[result][0] if len(readers[result]) == 1 and not result.is_external else None
+    if reader is None:
+        return True
+    if kind == PAD:
+        pads = operator.settings["pre_paddings"], operator.settings["post_paddings"]
+        is_border = not any(side[0] or side[-1] for side in pads)
+        is_zero = operator.settings["padding_value"] == 0
+        return not (reader.kind in _FOLD_PADDING and is_border and is_zero)
+    if kind == TRANSPOSE:
+        *batch, rows, columns = [0, 0, *operator.settings["perm"]][-max(len(source.dims), 2) :]
+        swaps_last_two = rows > columns and batch == list(range(len(batch)))
+        is_right = reader.kind == "BatchMatrixMultiply" and reader.operands[0] is not result
+        return not (swaps_last_two and is_right)
+    return source.is_external or source.is_constant or len(readers[source]) > 1

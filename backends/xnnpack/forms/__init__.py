@@ -1,0 +1,1 @@
+"""Equal forms of operators, in which XNNPACK takes them or runs them faster."""

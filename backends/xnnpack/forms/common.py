@@ -1,0 +1,86 @@
+"""What the forms share: when one applies, whether it pays, and how it is put in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.fx import Node
+
+from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.values import digest
+
+STAYS_INSIDE = "this form can stay inside a delegate"
+# Costs count in elements that a delegate copies in the same time.
+OPERATOR = 2_000
+_DELEGATE_CALL = 20_000
+# These become delegated operators, or cost nothing.
+_WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select
+    flip upsample_nearest2d""".split()
+
+
+def pays(saved: float, spent: float) -> bool:
+    return saved > spent
+
+
+def elements(node: Node) -> int:
+    return shapes.nbytes(node) // shapes.value(node).element_size()
+
+
+def calls_saved(source: Node, result: Node) -> int:
+    """The cost of the delegate call that is spared, or added, by delegating what lies between."""
+    while ops.kind(source) in ops.RESHAPES:
+        source = ops.first(source)
+    return _DELEGATE_CALL * (_is_delegated(source) + _feeds_a_delegate(result) - 1)
+
+
+def _is_delegated(node: Node) -> bool:
+    return ops.kind(node) in (*DELEGATED_KINDS, *_WILL_JOIN)
+
+
+def _feeds_a_delegate(node: Node) -> bool:
+    return any(
+        _feeds_a_delegate(user) if ops.kind(user) in ops.RESHAPES else _is_delegated(user)
+        for user in node.users
+    )
+
+
+def is_plain_float(rewriter: Rewriter, source: Node, result: Node) -> bool:
+    """Whether what lies between them is in float32, and no part of a quantized pattern."""
+    tensors = [shapes.value(source), shapes.value(result)]
+    if any("quantize" in ops.kind(neighbour) for neighbour in (source, *result.users)):
+        return False
+    if any(t.dtype != torch.float32 or shapes.is_data_dependent(t) for t in tensors):
+        return False
+    can_convert = compat.uses_dim_order(rewriter.program)
+    fits = shapes.is_standard if can_convert else shapes.is_contiguous
+    return all(map(fits, tensors)) and elements(source) > 0 and elements(result) > 0
+
+
+def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node) -> Node:
+    # Named by content, since all methods' constants meet by name in a `.ptd` file.
+    packed = tensor.to(torch.float32).clone(memory_format=torch.contiguous_format)
+    return rewriter.add_constant(f"c_form_{digest(packed)}", packed, model)
+
+
+def in_order(build: Builder, node: Node, order: list[int]) -> Node:
+    if shapes.is_dense(shapes.value(node), order):
+        return node
+    return build(torch.ops.dim_order_ops._to_dim_order_copy.default, node, dim_order=order)
+
+
+def replace(
+    rewriter: Rewriter,
+    source: Node,
+    result: Node,
+    form: Callable[[Builder, Node], Node],
+    reason: str = STAYS_INSIDE,
+) -> None:
+    """`form` computes `result` from `source`, which it gets contiguous."""
+    build = rewriter.before(result)
+    new = form(build, in_order(build, source, list(range(shapes.value(source).dim()))))
+    new = in_order(build, new, shapes.dim_order(shapes.value(result)))
+    rewriter.replace(result, new, "rewritten", reason)

@@ -1,0 +1,167 @@
+"""Operators that only move data to fixed places, as what XNNPACK can move.
+
+Each is run once on its operand's element numbers, which shows where every element goes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from unclone.backends.xnnpack.faults import MOST_DIMS
+from unclone.backends.xnnpack.forms import common, takes
+from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+
+# What a portable kernel spends on an element, where it copies runs and where it does not.
+_BY_RUNS = dict.fromkeys(("index_select", "slice", "expand", "repeat"), 3)
+_BY_ELEMENTS = dict.fromkeys(
+    """index gather flip roll unfold as_strided diagonal upsample_nearest2d reflection_pad1d
+    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    """.split(),
+    24,
+)
+_COSTS = _BY_RUNS | _BY_ELEMENTS
+_PER_RUN = 32
+# Larger numbers are not all float32 values.
+MOST_ELEMENTS = 1 << 24
+_MOST_INDICES = 1 << 16
+
+
+class Gather(NamedTuple):
+    """Takes along each dimension of `source_shape`, and then sorts the result's dimensions."""
+
+    source_shape: list[int]
+    plans: list[tuple[int, takes.Plan]]
+    # The result's dimensions larger than 1, in the order in which the takes leave them.
+    dims: list[int]
+    shape: list[int]
+
+    @property
+    def cost(self) -> float:
+        transposed = 2 * math.prod(self.shape) if self.dims != sorted(self.dims) else 0
+        return sum(plan.cost for _, plan in self.plans) + transposed
+
+    def __call__(self, build: Builder, source: Node) -> Node:
+        taken = build.view(source, self.source_shape)
+        for dim, plan in self.plans:
+            taken = takes.take(build, taken, dim, plan)
+        if self.dims != sorted(self.dims):
+            taken = build.view(taken, [self.shape[dim] for dim in self.dims])
+            taken = build.permute(taken, [self.dims.index(dim) for dim in sorted(self.dims)])
+        return build.view(taken, self.shape)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def spell_out_gathers(rewriter: Rewriter) -> None:
+    state = programs.inputs(rewriter.program).keys() - programs.user_inputs(rewriter.program).keys()
+    for node in rewriter.calls(*_COSTS):
+        source = ops.first(node)
+        if source in state or not _is_fixed(rewriter, node):
+            continue
+        numbers = _element_numbers(rewriter, node)
+        shape = list(shapes.value(source).shape)
+        gather = numbers is not None and plan_gather(numbers, shape, not rewriter.options.exact)
+        if gather and gather.cost:
+            saved = _portable_cost(node, gather) + common.calls_saved(source, node)
+            if common.pays(saved, gather.cost):
+                common.replace(rewriter, source, node, gather)
+
+
+def _is_fixed(rewriter: Rewriter, node: Node) -> bool:
+    source, others = ops.first(node), ops.nodes_in([node.args[1:], node.kwargs])
+    if ops.kind(node) == "slice" and ops.arguments(node)["step"] == 1:
+        return False
+    if not all(shapes.is_static(shapes.value(n)) for n in (source, node)):
+        return False
+    if ops.kind(node) == "as_strided" and not shapes.is_contiguous(shapes.value(source)):
+        return False
+    return (
+        common.is_plain_float(rewriter, source, node)
+        and max(map(common.elements, (source, node))) <= MOST_ELEMENTS
+        and source not in rewriter.known
+        and all(other in rewriter.known for other in others)
+    )
+
+
+def numbered(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape), dtype=torch.float32).view(list(shape))
+
+
+def _element_numbers(rewriter: Rewriter, node: Node) -> Tensor | None:
+    rest, kwargs = map_arg((node.args[1:], node.kwargs), rewriter.known.compute)
+    with compat.unset_fake_temporarily():
+        try:
+            return node.target(numbered(shapes.value(ops.first(node)).shape), *rest, **kwargs)  # type: ignore[operator]
+        except (IndexError, RuntimeError):
+            # An index is out of range, which the runtime will report.
+            return None
+
+
+def _portable_cost(node: Node, gather: Gather) -> float:
+    run = math.prod(gather.source_shape[max((dim for dim, _ in gather.plans), default=-1) + 1 :])
+    return common.elements(node) * max(_COSTS[ops.kind(node)], _PER_RUN / run)
+
+
+def plan_gather(numbers: Tensor, source_shape: list[int], may_multiply: bool) -> Gather | None:
+    """`numbers` says which of the source's elements each of the result's is."""
+    with compat.unset_fake_temporarily():
+        for shape in (source_shape, [math.prod(source_shape)]):
+            if found := _indices_by_dim(numbers.int(), shape):
+                return _plan(shape, *found, list(numbers.shape), may_multiply)
+    return None
+
+
+def _indices_by_dim(numbers: Tensor, shape: list[int]) -> tuple[list[Tensor], list[int]] | None:
+    """None unless each of the result's dimensions walks along one of the source's."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    owners: dict[int, int] = {}
+    steps: dict[int, float] = {}
+    for dim in (dim for dim in range(numbers.dim()) if numbers.shape[dim] > 1 and shape):
+        line = numbers[tuple(slice(None) if at == dim else 0 for at in range(numbers.dim()))]
+        moving = [at for at, step in enumerate(strides) if (line // step % shape[at]).diff().any()]
+        # A dimension of repeats goes with the one before it.
+        owners[dim] = moving[0] if moving else [0, *owners.values()][-1]
+        steps[dim] = abs(int(line[1] - line[0])) or (0 if steps else math.inf)
+    dims = sorted(owners, key=lambda dim: (owners[dim], -steps[dim]))
+    if not dims or (dims != sorted(dims) and len(dims) > MOST_DIMS):
+        return None
+    counts = [
+        math.prod(numbers.shape[d] for d in dims if owners[d] == at) for at in range(len(shape))
+    ]
+    grid = numbers.squeeze().permute([sorted(dims).index(dim) for dim in dims]).reshape(counts)
+    indices, rebuilt = [], torch.zeros([], dtype=torch.int32)
+    for at, step in enumerate(strides):
+        line = grid[tuple(slice(None) if dim == at else 0 for dim in range(len(shape)))]
+        indices.append(line // step % shape[at])
+        rebuilt = rebuilt[..., None] + indices[-1] * step
+    return (indices, dims) if torch.equal(rebuilt, grid) else None
+
+
+def _plan(
+    source_shape: list[int],
+    indices: list[Tensor],
+    dims: list[int],
+    shape: list[int],
+    may_multiply: bool,
+) -> Gather | None:
+    sizes, plans = list(source_shape), []
+    # What shrinks comes first; among equals, the inner dimension, whose runs are short.
+    for dim in sorted(range(len(sizes)), key=lambda dim: (len(indices[dim]) / sizes[dim], -dim)):
+        around = [math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])]
+        fits = len(indices[dim]) <= _MOST_INDICES or bool((indices[dim].diff() == 1).all())
+        plan = takes.plan_take(indices[dim].numpy(), around, may_multiply) if fits else None
+        if plan is None:
+            return None
+        if plan.operators:
+            plans.append((dim, plan))
+        sizes[dim] = len(indices[dim])
+    return Gather(source_shape, plans, dims, shape)

@@ -1,0 +1,38 @@
+"""The order of the forms."""
+
+from __future__ import annotations
+
+from unclone.backends.xnnpack import claims
+from unclone.backends.xnnpack.forms import arithmetic, convolutions, folds, gathers, norms, repairs
+from unclone.fx_passes.core.rule import until_stable
+from unclone.fx_passes.passes import CopyPass
+from unclone.fx_passes.rules.chains import merge_chains
+from unclone.fx_passes.rules.constants import drop_unused_weights, folding
+
+BEFORE_EDGE = (arithmetic.mean_squares_to_linears, folds.folds_to_sums)
+
+
+class JoinPartitions(CopyPass):
+    """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
+
+    rules = (
+        convolutions.convolve_parts,
+        convolutions.split_large_depthwise,
+        convolutions.convolve_as_product,
+        norms.spell_out_layer_norms,
+        norms.spell_out_group_norms,
+        gathers.spell_out_gathers,
+        drop_unused_weights,
+        arithmetic.scalars_to_tensors,
+        arithmetic.parts_to_slices,
+        arithmetic.row_means_to_pooling,
+        arithmetic.products_to_batches,
+        repairs.pack_convolution_weights,
+        until_stable([merge_chains]),
+        # The other folds have used up the budget; scalars need none.
+        folding(growth=0),
+        repairs.restore_nchw_before_quantizing,
+        claims.dequantize_for_each_reader,
+        repairs.pack_stored_views,
+        repairs.name_constants_for_each_reader,
+    )

@@ -1,0 +1,77 @@
+"""Equal forms for what XNNPACK's backend refuses, or gets wrong, as it is written."""
+
+from __future__ import annotations
+
+import copy
+
+from torch.fx import Node
+
+from unclone.backends.xnnpack import faults, fusions
+from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
+from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.values import LITERALS, is_plain
+
+
+@rule(Dialect.EDGE, exact=True)
+def pack_convolution_weights(rewriter: Rewriter) -> None:
+    """XNNPACK refuses channels-last weights, though it reorders them itself."""
+    for node in rewriter.calls("convolution"):
+        image, weight, *rest = node.args
+        assert isinstance(weight, Node)
+        if shapes.is_contiguous(shapes.value(weight)) or weight not in rewriter.known:
+            continue
+        packed = rewriter.clone(weight, node, order=list(range(shapes.value(weight).dim())))
+        result = rewriter.before(node)(node.target, image, packed, *rest)
+        if not shapes.same_layout(shapes.value(result), shapes.value(node)):
+            result = rewriter.clone(result, node)
+        rewriter.replace(node, result, "rewritten", STAYS_INSIDE)
+
+
+@rule(Dialect.EDGE, exact=True)
+def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
+    """The backend would reorder NHWC data for a linear after its dynamic quantization, and fail.
+
+    A view has it do so before.
+    """
+    quantized = {n: fusions.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
+    if not any(quantized.values()):
+        return
+    nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
+    for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
+        assert source is not None
+        readers = sorted(
+            n for n in source.users if "quantize" in ops.kind(n) or "qparams" in ops.kind(n)
+        )
+        tensor, build = shapes.value(source), rewriter.before(readers[0])
+        if sizes := shapes.view_sizes(tensor.shape):
+            restored = build(aten.reshape.default, source, sizes)
+        else:
+            restored = rewriter.clone(source, readers[0], list(range(tensor.dim())))
+        for reader in readers:
+            reader.replace_input_with(source, restored)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def pack_stored_views(rewriter: Rewriter) -> None:
+    """Give a weight that is part of a larger tensor storage of its own."""
+    if compat.XNNPACK_STORES_VIEWS:
+        return
+    for table in (rewriter.program.state_dict, rewriter.program.constants):
+        for name, tensor in table.items():
+            if is_plain(tensor) and tensor.nbytes != tensor.untyped_storage().nbytes():
+                table[name] = copy.copy(tensor)
+                table[name].data = tensor.detach().clone()
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def name_constants_for_each_reader(rewriter: Rewriter) -> None:
+    """The file still holds equal bytes once."""
+    if compat.DELEGATES_SHARE_CONSTANTS:
+        return
+    for node, spec, tensor in list(programs.stored(rewriter.program)):
+        is_weight = any(node in faults.packed_operands(user) for user in node.users)
+        for user in list(node.users)[1:] if is_weight and spec.kind in LITERALS else ():
+            rewriter.rewire(user, node, rewriter.add_constant(node.name, tensor, node))

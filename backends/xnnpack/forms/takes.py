@@ -1,0 +1,219 @@
+"""Takes constant indices along one dimension with slices, joins, transposes and broadcasts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from unclone.backends.xnnpack.forms.common import OPERATOR
+from unclone.fx_passes.core import shapes
+from unclone.fx_passes.core.builder import Builder, aten
+
+# Takes along the middle dimension of three.
+Step = Callable[[Builder, Node], Node]
+
+_MOST_PIECES = 12
+_MOST_OPERATORS = 48
+_MOST_LEVELS = 5
+_MOST_JOINED_AT_ONCE = 5
+# A kernel's cost for each run of elements.
+_PER_RUN = 16
+_TRANSPOSE = 2
+
+
+class Plan(NamedTuple):
+    cost: float
+    operators: int
+    step: Step
+
+
+class _Job(NamedTuple):
+    indices: bytes
+    # The source's sizes.
+    outer: int
+    size: int
+    inner: int
+    levels: int
+
+
+def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> Plan | None:
+    """The cheapest way found, for a source of three `sizes`. Repeating multiplies by one."""
+    search, (outer, size, inner) = _Search(may_multiply), sizes
+    plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
+    if outer > 1 and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
+
+        def as_outermost(build: Builder, x: Node) -> Node:
+            rows = build.view(build.permute(x, [1, 0, 2]), [1, size, outer * inner])
+            return build.permute(
+                build.view(turned.step(build, rows), [len(indices), outer, inner]), [1, 0, 2]
+            )
+
+        moved = _TRANSPOSE * (size + len(indices)) * outer * inner + 2 * OPERATOR
+        plans.append(Plan(turned.cost + moved, turned.operators + 2, as_outermost))
+    return _cheapest(iter(plans))
+
+
+def take(build: Builder, source: Node, dim: int, plan: Plan) -> Node:
+    shape = list(shapes.value(source).shape)
+    before, after = shape[:dim], shape[dim + 1 :]
+    taken = plan.step(build, build.view(source, [math.prod(before), shape[dim], math.prod(after)]))
+    return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
+
+
+def _cheapest(plans: Iterator[Plan | None]) -> Plan | None:
+    usable = (plan for plan in plans if plan and plan.operators <= _MOST_OPERATORS)
+    return min(usable, key=lambda plan: plan.cost, default=None)
+
+
+def _copy(job: _Job, rows: int, run: int) -> float:
+    return OPERATOR + job.outer * rows * job.inner * (1 + _PER_RUN / (run * job.inner))
+
+
+def _part(job: _Job, start: int, stop: int) -> Plan:
+    """Past the source's end, zeros."""
+    excess, stop = max(stop - job.size, 0), min(stop, job.size)
+    steps = [(start, stop) != (0, job.size), excess > 0]
+
+    def step(build: Builder, x: Node) -> Node:
+        x = build(aten.slice.Tensor, x, 1, start, stop) if steps[0] else x
+        return build(aten.constant_pad_nd.default, x, [0, 0, 0, excess], 0.0) if excess else x
+
+    return Plan(sum(steps) * _copy(job, stop - start, stop - start), sum(steps), step)
+
+
+class _Search:
+    def __init__(self, may_multiply: bool) -> None:
+        self._may_multiply = may_multiply
+        self._solve = functools.cache(lambda job: _cheapest(self._plans(job)))
+
+    def best(
+        self, indices: np.ndarray, outer: int, size: int, inner: int, levels: int
+    ) -> Plan | None:
+        return self._solve(_Job(indices.astype(np.int64).tobytes(), outer, size, inner, levels))
+
+    def _plans(self, job: _Job) -> Iterator[Plan | None]:
+        indices = np.frombuffer(job.indices, np.int64)
+        if (np.diff(indices) == 1).all():
+            yield _part(job, int(indices[0]), int(indices[-1]) + 1)
+            return
+        if self._may_multiply and not np.diff(indices).any():
+            yield _repeated(job, int(indices[0]), len(indices))
+            return
+        if not job.levels:
+            return
+        for width in (w for w in range(1, len(indices)) if len(indices) % w == 0):
+            rows = indices.reshape(-1, width)
+            if all((np.diff(some - some[:, :1], axis=0) == 0).all() for some in (rows[:2], rows)):
+                yield self._by_blocks(job, rows)
+                if width > 1 and np.ptp(rows[0]) >= np.gcd.reduce(rows[:, 0] - rows[0, 0]) > 0:
+                    yield self._swapped(job, rows)
+                    yield self._side_by_side(job, rows)
+        yield self._joined(job, indices)
+
+    def _by_blocks(self, job: _Job, rows: np.ndarray) -> Plan | None:
+        """Each row takes the same places in one of some equal blocks."""
+        starts, within = rows.min(axis=1), rows[0] - rows[0].min()
+        first, span = int(starts.min()), int(within.max()) + 1
+        width = int(np.gcd.reduce(starts - first)) or span
+        if span > width or (width == 1 and len(within) == 1):
+            return None
+        early = min(first % width, width - span)
+        blocks, count = (starts - first) // width, int(starts.max() - first) // width + 1
+        part = _part(job, first - early, first - early + count * width)
+        outer, inner, levels = job.outer, job.inner, job.levels - 1
+        inside = self.best(within + early, outer * count, width, inner, levels)
+        across = inside and self.best(blocks, outer, count, len(within) * inner, levels)
+        if not inside or not across:
+            return None
+
+        def step(build: Builder, x: Node) -> Node:
+            x = inside.step(build, build.view(part.step(build, x), [outer * count, width, inner]))
+            x = across.step(build, build.view(x, [outer, count, len(within) * inner]))
+            return build.view(x, [outer, rows.size, inner])
+
+        return _together([part, inside, across], step)
+
+    def _swapped(self, job: _Job, rows: np.ndarray) -> Plan | None:
+        """Rows that overlap or interleave are taken column by column."""
+        columns = self.best(
+            rows.T.flatten(), job.outer, job.size, job.inner, min(job.levels - 1, 2)
+        )
+        if not columns:
+            return None
+
+        def step(build: Builder, x: Node) -> Node:
+            x = build.view(columns.step(build, x), [job.outer, *rows.T.shape, job.inner])
+            return build.view(build.permute(x, [0, 2, 1, 3]), [job.outer, rows.size, job.inner])
+
+        own = min(_copy(job, rows.size, 1), _TRANSPOSE * _copy(job, rows.size, rows.size))
+        return Plan(columns.cost + own, columns.operators + 1, step)
+
+    def _side_by_side(self, job: _Job, rows: np.ndarray) -> Plan | None:
+        """Windows that overlap, in strips that do not."""
+        step = abs(int(rows[1, 0] - rows[0, 0])) or 1
+        if rows.shape[1] <= step or rows.shape[1] > _MOST_PIECES * step:
+            return None
+        return self._join(job, np.split(rows, range(step, rows.shape[1], step), axis=1))
+
+    def _joined(self, job: _Job, indices: np.ndarray) -> Plan | None:
+        pieces = _pieces(indices)
+        return self._join(job, [p[None] for p in pieces]) if len(pieces) <= _MOST_PIECES else None
+
+    def _join(self, job: _Job, strips: list[np.ndarray]) -> Plan | None:
+        outer, inner, rows = job.outer, job.inner, len(strips[0])
+        found = [self.best(s.flatten(), outer, job.size, inner, job.levels - 1) for s in strips]
+        plans = [plan for plan in found if plan]
+        if len(plans) < len(strips):
+            return None
+
+        def step(build: Builder, x: Node) -> Node:
+            taken = [plan.step(build, x) for plan in plans]
+            parts = [
+                build.view(t, [outer * rows, s.shape[1], inner])
+                for t, s in zip(taken, strips, strict=True)
+            ]
+            joined = build(aten.cat.default, parts, 1)
+            return build.view(joined, [outer, sum(strip.size for strip in strips), inner])
+
+        passes = 1 + (len(strips) > _MOST_JOINED_AT_ONCE)
+        own = passes * sum(_copy(job, strip.size, strip.shape[1]) for strip in strips)
+        return _together([*plans, Plan(own, 1, step)], step)
+
+
+def _together(plans: list[Plan], step: Step) -> Plan:
+    return Plan(sum(plan.cost for plan in plans), sum(plan.operators for plan in plans), step)
+
+
+def _repeated(job: _Job, index: int, count: int) -> Plan:
+    part = _part(job, index, index + 1)
+
+    def step(build: Builder, x: Node) -> Node:
+        return build(aten.mul.Tensor, part.step(build, x), build.full([count, 1], 1, torch.float32))
+
+    run = count if job.inner == 1 else 1
+    return Plan(part.cost + _copy(job, count, run), part.operators + 1, step)
+
+
+def _pieces(indices: np.ndarray) -> list[np.ndarray]:
+    """At least two evenly spaced runs. Where two could have an index, the longer one gets it."""
+    steps = np.diff(indices)
+    if (steps == steps[0]).all():
+        # Without its first index, a run of prime length divides into blocks.
+        return np.split(indices, len(indices) if len(indices) <= _MOST_JOINED_AT_ONCE else [1])
+    changes = np.flatnonzero(np.diff(steps)) + 1
+    if len(changes) > 2 * _MOST_PIECES:
+        return [indices] * (_MOST_PIECES + 1)
+    free, cuts = np.ones(len(indices), bool), {0, len(indices)}
+    spans = itertools.pairwise([0, *changes, len(steps)])
+    for start, end in sorted(spans, key=lambda span: (span[0] - span[1], steps[span[0]] != 1)):
+        if len(own := start + np.flatnonzero(free[start : end + 1])):
+            free[own] = False
+            cuts |= {int(own[0]), int(own[-1]) + 1}
+    return np.split(indices, sorted(cuts)[1:-1])

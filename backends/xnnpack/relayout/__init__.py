@@ -1,0 +1,1 @@
+"""Cancels transposes in a finished XNNPACK delegate, the backend's own NHWC conversions too."""

@@ -1,0 +1,115 @@
+"""Finds the regions of each delegate, and keeps a region's rewrite if it moves less."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import GraphModule
+
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.backends.pte.xnnpack_operators import Operator, Tensor
+from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.relayout import costs
+from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
+from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_of
+from unclone.backends.xnnpack.relayout.writing import serialize
+from unclone.fx_passes.core import compat, programs, shapes
+
+
+def relayout_delegates(module: GraphModule) -> None:
+    for delegate in module.modules():
+        if getattr(delegate, "backend_id", None) == xnn.BACKEND:
+            blob = relayout(delegate.processed_bytes, _dynamic_sizes(delegate))
+            compat.replace_blob(delegate, blob)
+
+
+def _dynamic_sizes(delegate: Any) -> list[list[bool]]:
+    given = map(shapes.value, programs.user_inputs(delegate.original_module))
+    return [[not isinstance(t.shape[dim], int) for dim in shapes.dim_order(t)] for t in given]
+
+
+def relayout(blob: bytes, dynamic_sizes: Sequence[Sequence[bool]]) -> bytes:
+    """`dynamic_sizes` marks the sizes of each input, in memory order."""
+    graph = xnn.Graph(blob)
+    known = shapes_of(graph, dynamic_sizes)
+    if known is None:
+        return blob
+    readers = xnn.readers_of(graph.operators)
+    replaced: dict[Operator, list[Operator]] = {}
+    renamed: dict[Tensor, Tensor] = {}
+    for region in _regions(graph.operators):
+        if rewrite := _best_rewrite(region, readers, known):
+            replaced |= rewrite.operators
+            renamed |= rewrite.exits
+    if not replaced:
+        return blob
+    graph.operators = [
+        new for old in graph.operators for new in replaced.get(old, [_reading(old, renamed)])
+    ]
+    graph.tensors = [renamed.get(t, t) for t in graph.tensors if t.is_external]
+    return serialize(graph, blob)
+
+
+def _reading(operator: Operator, renamed: dict[Tensor, Tensor]) -> Operator:
+    return replace(
+        operator, inputs={name: renamed.get(t, t) for name, t in operator.inputs.items()}
+    )
+
+
+def _takes_any_layout(operator: Operator) -> bool:
+    tensors = [*operator.operands, operator.result]
+    if any(
+        t.quantization.get("quant_params_type", "PerTensorQuant") != "PerTensorQuant"
+        for t in tensors
+    ):
+        return False
+    if all(operand.is_constant for operand in operator.operands):
+        return False
+    # A tensor declared as [1] may have no dimensions at run time.
+    if operator.kind in ELEMENTWISE:
+        return any(t.dims != [1] and not t.is_constant for t in operator.operands)
+    is_copy = operator.kind in (*VIEWS, xnn.SLICE, xnn.PAD) or operator.kind.startswith(xnn.JOIN)
+    types = {repr((t.fields["datatype"], t.quantization)) for t in tensors}
+    return is_copy and len(types) == 1 and all(t.dims != [1] for t in tensors)
+
+
+def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
+    """Those with a view, connected through any tensor but a constant."""
+    free = {operator: at for at, operator in enumerate(operators) if _takes_any_layout(operator)}
+    touching: dict[Tensor, list[Operator]] = defaultdict(list)
+    for operator in free:
+        for tensor in (*operator.operands, operator.result):
+            if not tensor.is_constant:
+                touching[tensor].append(operator)
+    regions, seen = [], set()
+    for start in (operator for operator in free if operator.kind in VIEWS):
+        members, pending = [], [start]
+        while pending:
+            if (operator := pending.pop()) not in seen:
+                seen.add(operator)
+                members.append(operator)
+                pending += (o for t in (*operator.operands, operator.result) for o in touching[t])
+        if members:
+            regions.append(sorted(members, key=free.__getitem__))
+    return regions
+
+
+def _best_rewrite(region: list[Operator], readers: xnn.Readers, known: Shapes) -> Rewrite | None:
+    members = set(region)
+    tensors = dict.fromkeys(t for one in region for t in (*one.operands, one.result))
+    outside = list(dict.fromkeys(o for t in tensors for o in readers[t] if o not in members))
+    results = (operator.result for operator in region)
+    exits = {t for t in results if t.is_external or not members.issuperset(readers[t])}
+    best, least = None, costs.of_operators(region, readers)
+    for policy in Policy:
+        with contextlib.suppress(Infeasible):
+            rewrite = Rewrite(region, exits, known, policy)
+            new = [operator for listed in rewrite.operators.values() for operator in listed]
+            others = [_reading(operator, rewrite.exits) for operator in outside]
+            if (cost := costs.of_operators(new, xnn.readers_of(new + others))) < least:
+                best, least = rewrite, cost
+    return best

@@ -1,0 +1,87 @@
+"""Which sizes in a delegate are dynamic. Its graph holds only their upper bounds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.relayout.layouts import ONE, Shape, Size
+
+Shapes = dict[xnn.Tensor, Shape]
+_WINDOWED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "AvgPooling2d", "MaxPooling2d")
+_SAME_SHAPE = ("Softmax", "Convert", "Copy", "PReLU")
+
+
+def shapes_of(graph: xnn.Graph, inputs: Sequence[Sequence[bool]]) -> Shapes | None:
+    """`inputs` marks the dynamic sizes of each argument. None if the graph's sizes do not add up.
+
+    The runtime infers sizes anew, so it would not mind that, but a rewrite would.
+    """
+    shapes: Shapes = {}
+    for tensor in graph.tensors:
+        position = tensor.fields["external_id"]
+        marks = inputs[position] if position < len(inputs) else ()
+        shapes[tensor] = _marked(tensor.dims, [*marks, *[False] * len(tensor.dims)])
+    for operator in graph.operators:
+        operands, dims = [shapes[operand] for operand in operator.operands], operator.result.dims
+        inferred = _inferred(operator, operands)
+        if inferred is None or [size.bound for size in inferred] != dims:
+            return None
+        shapes[operator.result] = _marked(dims, [size.is_dynamic for size in inferred])
+    return shapes
+
+
+def _marked(dims: Sequence[int], marks: Sequence[bool]) -> Shape:
+    return tuple(Size(dim, mark and dim > 1) for dim, mark in zip(dims, marks, strict=False))
+
+
+def enclosing(shapes: Sequence[Shape]) -> Shape:
+    """The largest size in each dimension, counted from the last."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=ONE)
+    sizes = [Size(max(column).bound, any(s.is_dynamic for s in column)) for column in columns]
+    return tuple(reversed(sizes))
+
+
+def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
+    kind, settings, first = operator.kind, operator.settings, operands[0]
+    declared = tuple(map(Size, operator.result.dims))
+    if kind in ELEMENTWISE:
+        whole = enclosing(operands)
+        pairs = (pair for one in operands for pair in zip(one[::-1], whole[::-1], strict=False))
+        return whole if all(size in (ONE, most) for size, most in pairs) else None
+    if kind == xnn.RESHAPE:
+        if math.prod(operator.operands[0].dims) != math.prod(operator.result.dims):
+            return None
+        varies = any(size.is_dynamic for size in first)
+        pairs = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
+        return tuple(Size(given or dim, varies and not given) for given, dim in pairs)
+    if kind in _SAME_SHAPE:
+        return first
+    if kind == "FullyConnected":
+        return (*first[:-1], declared[-1])
+    if kind == "BatchMatrixMultiply":
+        return (*enclosing([shape[:-2] for shape in operands]), first[-2], operands[1][-1])
+    if len(first) != len(declared):
+        return None
+    if kind == xnn.TRANSPOSE:
+        return tuple(first[dim] for dim in settings["perm"])
+    if kind == xnn.SLICE:
+        return None if any(s.is_dynamic for s in first) else tuple(map(Size, settings["sizes"]))
+    if kind == xnn.PAD:
+        pads = zip(first, settings["pre_paddings"], settings["post_paddings"], strict=False)
+        return tuple(size._replace(bound=size.bound + pre + post) for size, pre, post in pads)
+    if kind.startswith(xnn.JOIN):
+        axis, whole = settings["axis"], enclosing(operands)
+        if len({shape[:axis] + shape[axis + 1 :] for shape in operands}) > 1:
+            return None
+        joined = whole[axis]._replace(bound=sum(shape[axis].bound for shape in operands))
+        return (*whole[:axis], joined, *whole[axis + 1 :])
+    if kind in _WINDOWED:
+        inner = [Size(declared[dim].bound, first[dim].is_dynamic) for dim in (1, 2)]
+        return (first[0], *inner, first[3] if "Pooling" in kind else declared[3])
+    if kind in ("GlobalAvgPooling2d", "StaticResizeBilinear2D"):
+        return (first[0], *declared[1:3], first[3])
+    return None

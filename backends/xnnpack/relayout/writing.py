@@ -1,0 +1,60 @@
+"""Turns an edited graph back into a delegate's blob."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
+    XNNHeader,
+    serialize_xnnpack_binary,
+)
+
+from unclone.backends.pte.xnnpack_operators import Graph, Operator, Tensor
+
+
+def serialize(graph: Graph, old_blob: bytes) -> bytes:
+    """With `graph.tensors`, and any other that an operator uses. A new one has no id yet."""
+    used = (t for one in graph.operators for t in (*one.operands, *one.outputs.values()))
+    tensors = list(dict.fromkeys([*graph.tensors, *used]))
+    unused_ids = itertools.count(1 + max(tensor.fields["id_out"] or 0 for tensor in tensors))
+    for tensor in tensors:
+        if tensor.fields["id_out"] is None:
+            tensor.fields["id_out"] = next(unused_ids)
+    constants = [schema.ConstantDataOffset(**entry) for entry in graph.fields["constant_data"]]
+    typed = schema.XNNGraph(
+        xnodes=list(map(_node, graph.operators)),
+        xvalues=list(map(_value, sorted(tensors, key=lambda tensor: tensor.fields["id_out"]))),
+        **{**graph.fields, "constant_data": constants},
+    )
+    header = XNNHeader.from_bytes(old_blob[: XNNHeader.EXPECTED_LENGTH])
+    return serialize_xnnpack_binary(typed, bytearray(old_blob[header.constant_data_offset :]))
+
+
+def _for_json(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
+
+
+def _node(operator: Operator) -> schema.XNode:
+    ids = {name: t.fields["id_out"] for name, t in (operator.inputs | operator.outputs).items()}
+    return schema.XNode(
+        getattr(schema, f"XNN{operator.kind}")(**_for_json(operator.settings), **ids),
+        operator.debug_handle,
+        operator.limits and schema.OutputMinMax(**_for_json(operator.limits)),
+    )
+
+
+def _value(tensor: Tensor) -> schema.XValue:
+    datatype = schema.XNNDatatype[tensor.fields["datatype"]]
+    plain = schema.XNNTensorValue(**{**tensor.fields, "datatype": datatype})
+    if not tensor.quantization:
+        return schema.XValue(plain)
+    kind = getattr(schema, tensor.quantization["quant_params_type"])
+    return schema.XValue(
+        schema.XNNQuantizedTensorValue(plain, kind(**tensor.quantization["quant_params"]))
+    )

@@ -1,0 +1,107 @@
+"""Edits the operands that a `cond`, `map` or `scan` hands to its bodies."""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule, Node
+
+from unclone.fx_passes.core import ops, origin
+
+KINDS = ("cond", "map_impl", "scan")
+
+
+class Call:
+    """A body takes its carries, then a slice of each sequence, then the fixed operands."""
+
+    def __init__(self, node: Node, module: GraphModule) -> None:
+        self.node = node
+        self._holders = [n for n in ops.nodes_in(node.args) if n.op == "get_attr"]
+        self._module = module
+        kind = ops.kind(node)
+        self._sequences_at = {"scan": 2, "map_impl": 1}.get(kind)
+        self.carries = len(self._listed(1)) if kind == "scan" else 0
+
+    @property
+    def bodies(self) -> list[GraphModule]:
+        return [getattr(self._module, str(holder.target)) for holder in self._holders]
+
+    @property
+    def is_editable(self) -> bool:
+        """Its bodies are its own, and write to none of their operands."""
+        holders = self._module.graph.find_nodes(op="get_attr")
+        names = {holder.target for holder in self._holders}
+        uses = sum(len(holder.users) for holder in holders if holder.target in names)
+        is_own = uses == len(names) == len(self._holders) and not self.node.kwargs
+        is_pure = not any(ops.written(n) for body in self.bodies for n in body.graph.nodes)
+        return is_own and is_pure and all(isinstance(n, Node) for n in self._listed(-1))
+
+    def _listed(self, position: int) -> list[Node]:
+        return list(self.node.args[position])  # type: ignore[arg-type]
+
+    @property
+    def sequences(self) -> list[Node]:
+        return self._listed(self._sequences_at) if self._sequences_at else []
+
+    @property
+    def operands(self) -> list[Node]:
+        return self._listed(-1)
+
+    def slices_in(self, body: GraphModule) -> dict[Node, Node]:
+        return dict(zip(inputs(body)[self.carries :], self.sequences, strict=False))
+
+    def operands_in(self, body: GraphModule) -> dict[Node, Node]:
+        first = self.carries + len(self.sequences)
+        return dict(zip(inputs(body)[first:], self.operands, strict=True))
+
+    def set_body(self, position: int, body: GraphModule) -> None:
+        setattr(self._module, str(self._holders[position].target), body)
+
+    def add_operand(self, operand: Node) -> int:
+        """Its position among each body's inputs."""
+        first = self.carries + len(self.sequences)
+        if operand not in self.operands:
+            for body in self.bodies:
+                _add_input(body, len(inputs(body)), operand)
+            self._set(-1, [*self.operands, operand])
+        return first + self.operands.index(operand)
+
+    def add_sequence(self, sequence: Node, model: Node) -> Node:
+        """The body's new input, a slice like `model`."""
+        assert self._sequences_at
+        added = _add_input(self.bodies[0], self.carries + len(self.sequences), model)
+        self._set(self._sequences_at, [*self.sequences, sequence])
+        return added
+
+    def drop_unused(self) -> None:
+        columns = list(zip(*map(inputs, self.bodies), strict=True))[self.carries :]
+        is_used = [any(formal.users for formal in column) for column in columns]
+        count = len(self.sequences)
+        # A loop counts its turns by its first sequence.
+        if count and not any(is_used[:count]):
+            is_used[0] = True
+        given = list(zip([*self.sequences, *self.operands], is_used, strict=True))
+        self._set(-1, [node for node, used in given[count:] if used])
+        if self._sequences_at:
+            self._set(self._sequences_at, [node for node, used in given[:count] if used])
+        for column, used in zip(columns, is_used, strict=True):
+            for formal in () if used else column:
+                formal.graph.erase_node(formal)
+        for body in self.bodies:
+            body.recompile()
+
+    def _set(self, position: int, nodes: list[Node]) -> None:
+        position %= len(self.node.args)
+        is_list = isinstance(self.node.args[position], list)
+        self.node.update_arg(position, nodes if is_list else tuple(nodes))
+
+
+def inputs(body: GraphModule) -> list[Node]:
+    return [node for node in body.graph.nodes if node.op == "placeholder"]
+
+
+def _add_input(body: GraphModule, position: int, model: Node) -> Node:
+    nodes = list(body.graph.nodes)
+    with body.graph.inserting_before(nodes[position]):
+        added = body.graph.placeholder(f"given_{model.name}")
+    added.target, added.meta["val"] = added.name, model.meta["val"]
+    origin.inherit(added, model)
+    return added

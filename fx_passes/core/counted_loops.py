@@ -1,0 +1,145 @@
+"""A `while_loop` whose number of turns is known when it starts, as a `scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from unclone.fx_passes.core import bodies, compat, ops, programs, shapes
+from unclone.fx_passes.core.alias import AliasAnalysis
+from unclone.fx_passes.core.values import LITERALS, KnownValues
+
+_SAME_VALUE = ("clone", "detach", "detach_", "alias", "item", "_local_scalar_dense")
+# The side on which each comparison has the smaller value, and whether the two may be equal.
+_COMPARISONS = {"lt": (0, 0), "le": (0, 1), "gt": (1, 0), "ge": (1, 1)}
+
+
+class Count(NamedTuple):
+    """The carry at `position` goes from `start` by `step`, as long as it stays before `stop`."""
+
+    position: int
+    start: int
+    step: int
+    # A number or a size, or a tensor and one of its dimensions.
+    stop: Any
+    stop_dim: int | None
+    includes_stop: int
+
+
+def count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count | None:
+    """None unless the loop only counts, and takes at least one turn."""
+    condition, body = (getattr(module, str(holder.target)) for holder in loop.args[:2])  # type: ignore[union-attr]
+    carries, operands = (list(given) for given in loop.args[2:4])  # type: ignore[arg-type]
+    given = dict(zip(bodies.inputs(condition), [*carries, *operands], strict=True))
+    (test,) = condition.graph.output_node().all_input_nodes or [loop]
+    if ops.kind(test := _before_copies(test)) not in _COMPARISONS:
+        return None
+    smaller, includes_stop = _COMPARISONS[ops.kind(test)]
+    for side in (0, 1):
+        counter, stop = _before_copies(test.args[side]), _before_copies(test.args[1 - side])
+        if counter not in list(given)[: len(carries)]:
+            continue
+        position, stop_dim = list(given).index(counter), None
+        if isinstance(stop, Node) and ops.kind(stop) == "sym_size":
+            stop, stop_dim = given.get(ops.first(stop)), stop.args[1]
+        else:
+            fixed = dict(list(given.items())[len(carries) :])
+            stop = fixed.get(stop) if isinstance(stop, Node) else stop
+            stop = _number(program, module, stop) if shapes.is_tensor(stop) else stop
+        start, step = _number(program, module, carries[position]), _step(body, position)
+        if start is None or stop is None or not step or (step > 0) != (side == smaller):
+            continue
+        value = shapes.scalar(stop) if stop_dim is None else shapes.value(stop).shape[stop_dim]
+        count = Count(position, start, step, stop, stop_dim, includes_stop)  # type: ignore[arg-type]
+        if isinstance(value, (int, torch.SymInt)) and statically_known_true(
+            _turns(count, value) > 0
+        ):
+            return count
+    return None
+
+
+def _before_copies(value: Any) -> Any:
+    while isinstance(value, Node) and ops.kind(value) in _SAME_VALUE:
+        value = ops.first(value)
+    return value
+
+
+def _number(program: ExportedProgram, module: GraphModule, value: Any) -> int | None:
+    if shapes.is_tensor(value) and shapes.value(value).dtype in (torch.int32, torch.int64):
+        is_top = module is program.graph_module
+        aliases = AliasAnalysis(module.graph, program.graph_signature if is_top else None)
+        if ops.kind(value) == "detach_" and len(value.users) == len(ops.first(value).users) == 1:
+            value = ops.first(value)
+        value = ops.first(value) if ops.kind(value) == "clone" and len(value.users) == 1 else value
+        tensor = KnownValues(program if is_top else None, aliases, LITERALS).peek(value)
+        return int(tensor) if tensor is not None and tensor.numel() == 1 else None
+    return value if type(value) is int else None
+
+
+def _step(body: GraphModule, position: int) -> int | None:
+    following = _before_copies(body.graph.output_node().args[0][position])  # type: ignore[index]
+    if not isinstance(following, Node) or ops.kind(following) not in ("add", "sub"):
+        return None
+    counter, step, *others = following.args
+    if others or following.kwargs or type(step) is not int:
+        return None
+    if _before_copies(counter) is not bodies.inputs(body)[position]:
+        return None
+    return step if ops.kind(following) == "add" else -step
+
+
+def _turns(count: Count, stop: Any) -> Any:
+    distance = stop - count.start if count.step > 0 else count.start - stop
+    return (distance + count.includes_stop + abs(count.step) - 1) // abs(count.step)
+
+
+def make_scans(program: ExportedProgram) -> None:
+    """Each becomes a call of a function, which the next trace of the program writes out."""
+    for module in reversed(list(programs.graph_modules(program.graph_module))):
+        for node in module.graph.nodes:
+            if ops.kind(node) == "while_loop" and (count := count_of(program, module, node)):
+                holders = ops.nodes_in(node.args[:2])
+                node.target = _scanning(getattr(module, str(holders[1].target)))
+                node.args = (tuple(count), *node.args[2:])
+                for holder in (holder for holder in holders if not holder.users):
+                    module.graph.erase_node(holder)
+    programs.sync_outputs(program)
+
+
+def _scanning(body: GraphModule) -> Callable[..., Any]:
+    def counted_loop(count: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
+        return _scan(Count(*count), body, *arguments)
+
+    return counted_loop
+
+
+def _scan(
+    count: Count, body: GraphModule, carries: Sequence[Any], operands: Sequence[Any]
+) -> tuple[Any, ...]:
+    turns = _turns(
+        count, count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
+    )
+    # A scan carries tensors only.
+    is_number = [not isinstance(carry, torch.Tensor) for carry in carries]
+
+    def as_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+        pairs = zip(values, is_number, strict=True)
+        return [torch.scalar_tensor(v, dtype=torch.int64) if number else v for v, number in pairs]
+
+    def as_given(tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return [t.item() if number else t for t, number in zip(tensors, is_number, strict=False)]
+
+    def step(*given: Any) -> list[torch.Tensor]:
+        following = as_tensors(compat.interpret(body, *as_given(given), *given[len(carries) + 1 :]))
+        following[count.position] = given[count.position] + count.step
+        return following
+
+    # Tracing knows a literal's value, even through a clone, and would write it into the body.
+    first = [torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in as_tensors(carries)]
+    clock = torch.zeros(turns, dtype=torch.bool)
+    return tuple(as_given(torch.ops.higher_order.scan(step, first, [clock], operands)))

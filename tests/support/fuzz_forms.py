@@ -1,0 +1,111 @@
+"""Operators that have a form for XNNPACK: fixed gathers, norms, some convolutions, and loops."""
+
+from __future__ import annotations
+
+from fuzz_activations import activate
+from fuzz_convolutions import is_image, maybe, normalize
+from fuzz_scope import Scope, Unfit, Value, least
+
+
+def _indices(scope: Scope, size: int) -> list[int]:
+    start, count, step = scope.rng.randrange(size), scope.one_of(2, 3, 4, 6), scope.one_of(1, 2, -1)
+    return scope.one_of(
+        [scope.rng.randrange(size) for _ in range(count)],
+        [(start + step * at) % size for at in range(size)],
+        [at // 2 for at in range(2 * size)],
+        [at + offset for at in range(max(size - 2, 1)) for offset in range(min(size, 3))],
+    )
+
+
+def gather(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank)
+    dim, other = scope.dim(x, static=True), scope.dim(x)
+    size, before = least(x.shape[dim]), ":, " * dim
+    indices = f"torch.tensor({_indices(scope, size)})"
+    repeats = [scope.one_of(1, 1, 2, 3) for _ in range(x.rank)]
+    expression = scope.one_of(
+        f"{x}.flip({sorted({dim, other})})",
+        f"{x}.roll({scope.one_of(1, -2, 3)}, {dim})",
+        f"{x}.index_select({dim}, {indices})",
+        f"{x}[{before}{indices}]",
+        f"{x}[{before}{scope.one_of(0, 1)}::{scope.one_of(2, 3)}] * 0.5",
+        f"{x}.unfold({dim}, {scope.one_of(1, 2, 3)}, {scope.one_of(1, 2, 3)}) * 0.5",
+        f"{x}.repeat({repeats})",
+        f"{x}.repeat_interleave(2, {dim})",
+        f"{x}.clone().as_strided([2, {size}], [{scope.one_of(0, 1, 2)}, 1]) * 0.5",
+    )
+    scope.assign(expression)
+    scope.features.add("gather")
+
+
+def _nearest(scope: Scope, x: Value) -> str:
+    return f"F.interpolate({x}, scale_factor={scope.one_of(2.0, 2.0, 3.0, 4.0, 1.5, 0.5)})"
+
+
+def rearrange_image(scope: Scope) -> None:
+    x = scope.pick(is_image)
+    sides = [scope.one_of(0, 1, 2, 3) for _ in range(2 * (x.rank - 2))]
+    window = f"{scope.one_of(1, 2, 3)}, stride={scope.one_of(1, 2)}, padding={scope.one_of(0, 1)}"
+    expression = scope.one_of(
+        _nearest(scope, x),
+        f"F.pad({x}, {sides}, {scope.one_of('reflect', 'replicate', 'circular')!r})",
+        f"F.pixel_shuffle({x}, 2)",
+        f"F.pixel_unshuffle({x}, 2)",
+        f"F.unfold({x}, {window})",
+        f"F.fold(F.unfold({x}, {window}), {x}.shape[-2:], {window})",
+    )
+    scope.assign(expression)
+    scope.features.add("gather")
+
+
+def norm(scope: Scope) -> None:
+    x = scope.pick(is_image)
+    channels, affine = x.shape[1], scope.chance(0.7)
+    row = list(x.shape[-scope.one_of(1, 1, 2) :])
+    made = scope.one_of(
+        f"nn.GroupNorm({scope.one_of(1, 2, channels)}, {channels}, 0.1, {affine})",
+        f"nn.InstanceNorm{x.rank - 2}d({channels}, 0.1, affine={affine})",
+        f"nn.LayerNorm({row}, 0.1, {affine}, {scope.chance(0.7)})",
+    )
+    if "Layer" in made and not all(isinstance(size, int) for size in row):
+        raise Unfit
+    x = scope.assign(f"{scope.new_layer(f'as_if_trained({made})', x.dtype)}({x})")
+    scope.features.add("norm")
+    if "Layer" in made and scope.chance(0.6):
+        x = scope.assign(f"{x}.roll(1, 1)") if scope.chance(0.3) else x
+        scope.assign(f"{scope.new_layer(f'nn.Linear({row[-1]}, 4)', x.dtype)}({x})")
+
+
+def special_convolution(scope: Scope) -> None:
+    x = scope.pick(is_image)
+    rank, way = x.rank - 2, scope.one_of("depthwise", "patches", "upsampled", "joined", "joined")
+    if way == "upsampled" or (way == "joined" and scope.chance(0.5)):
+        x = scope.assign(_nearest(scope, x))
+    if way == "joined":
+        parts = [x.text, scope.like(x.shape, x.dtype).text]
+        scope.rng.shuffle(parts)
+        x = scope.assign(f"torch.cat([{', '.join(parts)}], 1)")
+    channels, taps = x.shape[1], scope.one_of(1, 2, 3, 3)
+    arguments = f"{channels}, 4, {taps}, padding={scope.one_of(0, 1, 1, 2)}"
+    if way == "patches":
+        arguments += f", stride={taps}"
+    elif way == "depthwise":
+        kernel = scope.one_of((7, 7), (6, 5), (3, 9), (9, 9)) if rank == 2 else (31,)
+        padding = tuple(taps // 2 - scope.one_of(0, 0, 0, 1) for taps in kernel)
+        stride = scope.one_of(1, 1, 2)
+        arguments = f"{channels}, {channels}, {kernel}, {stride}, {padding}, groups={channels}"
+    made = f"nn.Conv{rank}d({arguments}, bias={scope.chance(0.7)})"
+    x = scope.assign(f"{scope.new_layer(made, x.dtype)}({x})")
+    scope.features.add("convolution")
+    maybe(scope, 0.4, activate, maybe(scope, 0.4, normalize, x))
+
+
+def recur(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank == 3 and v.is_static and v.shape[-1] <= 16)
+    if scope.depth:
+        raise Unfit
+    options = f"batch_first={scope.chance(0.5)}, bidirectional={scope.chance(0.2)}"
+    kind = scope.one_of("LSTM", "GRU", "RNN")
+    made = f"nn.{kind}({x.shape[-1]}, 4, bias={scope.chance(0.8)}, {options})"
+    scope.assign(f"{scope.new_layer(made, x.dtype)}({x})[0]")
+    scope.features.add("recurrent layer")
