@@ -16,6 +16,7 @@ class Budget:
     copies: int | None = None
     copied_bytes: int | None = None
     arena: int | None = None
+    delegate_copied_bytes: int | None = None
 
     def overrun(self, report: Report) -> str | None:
         """What exceeds the budget and which copies remain, or None if everything fits."""
@@ -26,6 +27,11 @@ class Budget:
                 ("copies", stats.copies, self.copies),
                 ("copied bytes", stats.bytes_copied, self.copied_bytes),
                 ("arena bytes", stats.arena, self.arena),
+                (
+                    "bytes copied in delegates",
+                    stats.delegate_bytes_copied,
+                    self.delegate_copied_bytes,
+                ),
             )
             if limit is not None and actual > limit
         ]

@@ -79,12 +79,15 @@ def assert_within_budget(
     copies: int | None = None,
     copied_bytes: int | None = None,
     arena: int | None = None,
+    delegate_copied_bytes: int | None = None,
 ) -> None:
     """Fail, listing the remaining copies with their source lines, if a limit is exceeded."""
     __tracebackhide__ = True
-    budget = Budget(copies, copied_bytes, arena)
+    budget = Budget(copies, copied_bytes, arena, delegate_copied_bytes)
     if budget == Budget():
-        raise ValueError("Give at least one of copies, copied_bytes and arena.")
+        raise ValueError(
+            "Give at least one of copies, copied_bytes, arena and delegate_copied_bytes."
+        )
     if overrun := budget.overrun(lowered.report):
         raise AssertionError(overrun)
 

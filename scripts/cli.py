@@ -10,13 +10,10 @@ import sys
 from collections.abc import Sequence
 from decimal import Decimal
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unclone.fx_passes.core import collector
 from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, QEMBEDDINGS, QLINEARS, TASKS
-
-if TYPE_CHECKING:
-    pass
 
 _MODEL_HELP = """\
 MODEL is one of:
@@ -114,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(
             name,
             help=summary,
-            description=summary.capitalize() + ".",
+            description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
@@ -137,12 +134,25 @@ def _parser() -> argparse.ArgumentParser:
     budgets.add_argument("--max-copies", type=_count, metavar="N", help="copy instructions")
     budgets.add_argument("--max-copied-bytes", type=_size, metavar="SIZE", help="such as 64KiB")
     budgets.add_argument("--max-arena", type=_size, metavar="SIZE", help="such as 1.5MB")
+    budgets.add_argument(
+        "--max-delegate-copied-bytes", type=_size, metavar="SIZE", help="inside XNNPACK delegates"
+    )
 
     explain = command("explain", "list the copies that remain, and why", _MODEL_HELP)
     explain.add_argument("--top", type=_positive, metavar="N", help="only the N largest entries")
     _add_model_options(explain)
 
-    inspect = command("inspect", "show the instructions, bytes copied and arena of any .pte")
+    profile = command("profile", "time a .pte or a model by operator, with its memory", _MODEL_HELP)
+    add = profile.add_argument
+    add("--top", type=_positive, metavar="N", help="the N slowest operators; default: 20")
+    add("--json", action="store_true", help="print the whole profile as JSON")
+    add("--method", metavar="NAME", help="only this method")
+    add("--inputs", metavar="FILE.pt", help="a tuple of inputs, saved with torch.save")
+    add("--data", metavar="FILE.ptd", help="the .pte's weights, if they are in a separate file")
+    _add_model_options(profile, "FILE.pte|MODEL")
+    profile.set_defaults(changed_model_options=_changed_model_options)
+
+    inspect = command("inspect", "show the methods, instructions, copies and size of any .pte")
     inspect.add_argument("file", metavar="FILE.pte")
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--instructions", action="store_true", help="list every instruction")
@@ -153,9 +163,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_model_options(parser: argparse.ArgumentParser) -> None:
+def _changed_model_options(options: argparse.Namespace) -> list[str]:
+    """The flags given that say how to lower a model."""
+    parser = argparse.ArgumentParser()
+    _add_model_options(parser)
+    defaults = vars(parser.parse_args(["MODEL"]))
+    changed = [name for name, value in defaults.items() if getattr(options, name) != value]
+    return [f"--{name.replace('_', '-')}" for name in changed if name not in ("model", "html")]
+
+
+def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="see below")
+    add("model", metavar=metavar, help="see below")
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack", help="default: xnnpack")
     add(
         "--donate",

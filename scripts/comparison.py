@@ -1,12 +1,14 @@
-"""Lowers a model with stock ExecuTorch too, and times both programs."""
+"""Lowers a model with stock ExecuTorch too, and measures both programs."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from unclone.backends.profiling.measure import memory_of, profile
+from unclone.backends.profiling.results import Memory, Profile
 from unclone.backends.pte.stats import Stats, inspect_pte
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.runtime.samples import Variety, clone_input, sample_inputs
@@ -33,6 +35,8 @@ class Comparison:
     stock_seconds: float | None = None
     our_seconds: float | None = None
     problems: tuple[str, ...] = ()
+    stock_memory: Memory | None = None
+    our_profile: Profile | None = None
 
 
 def lower_with_stock(model: Model, backend: str) -> Comparison:
@@ -45,10 +49,32 @@ def lower_with_stock(model: Model, backend: str) -> Comparison:
         return Comparison(problems=(f"Stock ExecuTorch cannot lower this model: {cause(error)}",))
 
 
+def example_inputs(model: Model) -> dict[str, list[Any]]:
+    example = Variety(sizes=False, integers="kept")
+    return {name: sample_inputs(program, 0, example) for name, program in model.programs.items()}
+
+
+def measure_both(
+    comparison: Comparison, lowered: Lowered, model: Model, with_profile: bool
+) -> None:
+    """Fill in the memory of each program that `time_both` could run."""
+    inputs = example_inputs(model)
+    try:
+        if comparison.our_seconds is not None:
+            comparison.our_profile = (
+                profile(lowered, inputs)
+                if with_profile
+                else Profile([], memory_of(lowered.buffer, inputs))
+            )
+        if comparison.buffer is not None and comparison.stock_seconds is not None:
+            comparison.stock_memory = memory_of(comparison.buffer, inputs)
+    except UncloneError as error:
+        comparison.problems += (f"Cannot measure memory in a fresh process. {error}",)
+
+
 def time_both(comparison: Comparison, lowered: Lowered, model: Model) -> None:
     """Fill in the median time for one call of each method, from runs that take turns."""
-    example = Variety(sizes=False, integers="kept")
-    inputs = {name: sample_inputs(program, 0, example) for name, program in model.programs.items()}
+    inputs = example_inputs(model)
     runners: dict[str, Runner] = {}
     times: dict[str, list[float]] = {"ours": [], "stock": []}
     programs: dict[str, Lowered | bytes] = {"ours": lowered}

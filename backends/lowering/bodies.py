@@ -171,14 +171,16 @@ def _as_program(
     labels.unlabel(graph, graph.nodes, linears.SOURCES)
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in results]
     signature = ExportGraphSignature(specs, outputs)
-    trees = map(pytree.tree_structure, [(signature.user_inputs, {}), signature.user_outputs])
+    in_spec, out_spec = map(
+        pytree.tree_structure, [(signature.user_inputs, {}), signature.user_outputs]
+    )
     return ExportedProgram(
         root=GraphModule(body, graph),
         graph=graph,
         graph_signature=signature,
         state_dict=tables[True],
         range_constraints=dict(outer.range_constraints),
-        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *trees))],
+        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec))],
         constants=tables[False],
         verifiers=[outer.verifier],
     )

@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.backends.xnnpack import provenance
 from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.facts import Copy
@@ -20,7 +22,7 @@ from unclone.fx_passes.core.rewriter import decision
 _REARRANGES = Refusal("it rearranges elements", "produce the data in the order in which it is used")
 _STRIDED = Refusal(
     "the part is not one run of bytes at a fixed place",
-    "slice or join along the outermost dimension, with static sizes",
+    "slice or join along the outermost dimension",
 )
 _BROADCAST = Refusal("a consumer needs the repeated data in full")
 _BY_WAY = {
@@ -31,7 +33,7 @@ _BY_WAY = {
     Copy.JOIN: _STRIDED,
     Copy.REPEAT: _BROADCAST,
     Copy.FILL: _BROADCAST,
-    Copy.PAD: Refusal("it pads", "let the convolution or pooling do the padding"),
+    Copy.PAD: Refusal("it pads", "let the convolution do the padding"),
     Copy.RESHAPE: Refusal("its dynamic shape cannot be written as a view"),
     Copy.SAME_SHAPE: Refusal(
         "it converts the dtype or the layout, or broadcasts", "keep one dtype and memory format"
@@ -39,6 +41,8 @@ _BY_WAY = {
     None: Refusal("it is a custom operator"),
 }
 _TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
+_WANTS_ANOTHER_LAYOUT = Refusal("XNNPACK changes the layout around this operator")
+_RESHAPES_A_SHARED_VALUE = Refusal("XNNPACK copies to reshape what something else reads too")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
 
@@ -113,16 +117,39 @@ def _kept(
     if known and not (refusal and refusal.write) and ops.kind(node) not in ops.SCATTERS:
         return replace(known, op=ops.name(node), bytes=size)
     why = refusal or _BY_WAY.get(ops.facts_of(node).copy, _SELECTS)
-    return decision(
-        node, "kept", why.reason, bytes=size, hint=why.hint, write=why.write, read=why.read
-    )
+    hint = _hint(node, why)
+    return decision(node, "kept", why.reason, bytes=size, hint=hint, write=why.write, read=why.read)
+
+
+def _hint(node: Node, why: Refusal) -> str | None:
+    """The refusal's hint, if it applies to this very operator."""
+    if why is _STRIDED:
+        operands = filter(shapes.is_tensor, [node, *node.all_input_nodes])
+        if not all(shapes.is_static(shapes.value(operand)) for operand in operands):
+            return f"{why.hint}, with static sizes"
+    if why is _BY_WAY[Copy.PAD]:
+        is_zero = ops.kind(node) == "constant_pad_nd" and not ops.arguments(node)["value"]
+        if not is_zero or not all(ops.kind(user) == "convolution" for user in node.users):
+            return None
+    return why.hint
 
 
 def _inside_delegate(
     plan: Plan, step: Step, earlier: dict[str | None, Decision]
 ) -> Iterator[Decision]:
     lowered = getattr(plan.sharing.body.module, str(ops.first(step.node).target))
-    for node in lowered.original_module.graph.nodes:
-        if ops.is_copy(node) and ops.kind(node) not in ops.RESHAPES:
-            kept = _kept(node, shapes.nbytes(node), None, earlier)
-            yield replace(kept, reason=f"{kept.reason} (inside {lowered.backend_id})")
+    inside = f"(inside {lowered.backend_id})"
+    if lowered.backend_id == xnn.BACKEND:
+        graph = xnn.Graph(lowered.processed_bytes)
+        nodes = provenance.of_operators(lowered, graph)
+        copies = [(nodes[copy], copy.result.nbytes) for copy in graph.copies()]
+    else:
+        calls = filter(ops.is_copy, lowered.original_module.graph.nodes)
+        copies = [(n, shapes.nbytes(n)) for n in calls if ops.kind(n) not in ops.RESHAPES]
+    for node, size in copies:
+        is_own = ops.is_copy(node) and ops.kind(node) not in ops.RESHAPES
+        other = (
+            _RESHAPES_A_SHARED_VALUE if ops.kind(node) in ops.RESHAPES else _WANTS_ANOTHER_LAYOUT
+        )
+        kept = _kept(node, size, None, earlier) if is_own else _kept(node, size, other, {})
+        yield replace(kept, reason=f"{kept.reason} {inside}")

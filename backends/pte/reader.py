@@ -132,16 +132,18 @@ def read_program(buffer: bytes) -> Program:
         raise InvalidProgram("the program is truncated or damaged") from error
 
 
-def _read_program(data: memoryview) -> Program:
-    segment_base = 0
+def segments_of(data: memoryview) -> list[tuple[int, memoryview]]:
+    """Each segment's place in the file, and its bytes."""
+    base = 0
     if data[8:12] == b"eh00":
-        program_size, segment_base = struct.unpack_from("<QQ", data, 16)
+        program_size, base = struct.unpack_from("<QQ", data, 16)
         cut(data, 0, program_size)
-    root = Table(data, 0)
-    segments = [
-        cut(data, segment_base + segment.scalar(0, "Q"), segment.scalar(1, "Q"))
-        for segment in root.tables(4)
-    ]
+    places = [(base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in Table(data, 0).tables(4)]
+    return [(start, cut(data, start, size)) for start, size in places]
+
+
+def _read_program(data: memoryview) -> Program:
+    root, segments = Table(data, 0), [segment for _, segment in segments_of(data)]
     constants = [inline.blob(0) for inline in root.tables(2)]
     if root.has(5) and len(offsets := root.table(5).scalars(1, "Q")) > 1:
         segment = segments[root.table(5).scalar(0, "I")]

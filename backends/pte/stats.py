@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from unclone.backends.pte import calls
+from unclone.backends.pte import calls, xnnpack_operators
 from unclone.backends.pte.lifetimes import Lifetimes
 from unclone.backends.pte.reader import Method, Tensor, read_program
 from unclone.fx_passes.core import facts
@@ -28,6 +30,9 @@ class MethodStats:
     arenas: dict[int, int]  # by mem_id
     peak_live: int  # the most distinct arena bytes live at once
     operators: dict[str, OperatorStats]  # a delegate goes by its backend's name
+    # Inside XNNPACK delegates, and no part of `copies` and `bytes_copied`.
+    delegate_copies: int = 0
+    delegate_bytes_copied: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Stats:
     arena: int
     file_size: int
     methods: list[MethodStats]
+    delegate_copies: int = 0
+    delegate_bytes_copied: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,17 +66,24 @@ class InstructionInfo:
 
 def inspect_pte(buffer: bytes) -> Stats:
     """Measure a .pte from any producer. Raises `InvalidProgram` if it is not one."""
-    methods = [_method_stats(method) for method in read_program(buffer).methods.values()]
-    mem_ids = {mem_id for method in methods for mem_id in method.arenas}
+    described = read_program(buffer).methods.values()
+    methods = list(map(_method_stats, described))
     return Stats(
         instructions=sum(method.instructions for method in methods),
         delegate_calls=sum(method.delegate_calls for method in methods),
         copies=sum(method.copies for method in methods),
         bytes_copied=sum(method.bytes_copied for method in methods),
-        arena=sum(max(method.arenas.get(mem_id, 0) for method in methods) for mem_id in mem_ids),
+        arena=arena_of(described),
         file_size=len(buffer),
         methods=methods,
+        delegate_copies=sum(method.delegate_copies for method in methods),
+        delegate_bytes_copied=sum(method.delegate_bytes_copied for method in methods),
     )
+
+
+def arena_of(methods: Collection[Method]) -> int:
+    mem_ids = {mem_id for method in methods for mem_id in method.arenas}
+    return sum(max(method.arenas.get(mem_id, 0) for method in methods) for mem_id in mem_ids)
 
 
 def list_instructions(buffer: bytes, method: str = "forward") -> list[InstructionInfo]:
@@ -97,6 +111,12 @@ def _method_stats(method: Method) -> MethodStats:
             so_far.count + 1, so_far.bytes + info.bytes, info.is_copy
         )
     copies = [stats for stats in operators.values() if stats.is_copy]
+    inside = [
+        size
+        for call in method.instructions
+        if call.op == xnnpack_operators.BACKEND
+        for size in _copies_inside(bytes(method.delegates[call.target].blob))
+    ]
     return MethodStats(
         name=method.name,
         instructions=len(method.instructions),
@@ -107,7 +127,14 @@ def _method_stats(method: Method) -> MethodStats:
         arenas=method.arenas,
         peak_live=Lifetimes(method).peak().nbytes,
         operators=operators,
+        delegate_copies=len(inside),
+        delegate_bytes_copied=sum(inside),
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _copies_inside(blob: bytes) -> list[int]:
+    return [operator.result.nbytes for operator in xnnpack_operators.Graph(blob).copies()]
 
 
 def _describe(method: Method) -> list[InstructionInfo]:

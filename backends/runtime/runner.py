@@ -42,10 +42,14 @@ class CallFailed(UncloneError):
     """The runtime took the arguments, and a kernel or a delegate then failed."""
 
 
+def kernel_libraries(namespaces: Iterable[str]) -> list[str]:
+    return sorted({_KERNEL_LIBRARIES[name] for name in namespaces if name in _KERNEL_LIBRARIES})
+
+
 def load_kernels(namespaces: Iterable[str]) -> None:
     """Register the kernels of these operator namespaces, where the wheel has them."""
-    for namespace in _KERNEL_LIBRARIES.keys() & set(namespaces):
-        importlib.import_module(_KERNEL_LIBRARIES[namespace])
+    for library in kernel_libraries(namespaces):
+        importlib.import_module(library)
 
 
 class Runner:

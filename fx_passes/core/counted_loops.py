@@ -35,18 +35,19 @@ def count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count
     """None unless the loop only counts, and takes at least one turn."""
     condition, body = (getattr(module, str(holder.target)) for holder in loop.args[:2])  # type: ignore[union-attr]
     carries, operands = (list(given) for given in loop.args[2:4])  # type: ignore[arg-type]
-    given = dict(zip(bodies.inputs(condition), [*carries, *operands], strict=True))
+    given: dict[Node, Any] = dict(zip(bodies.inputs(condition), [*carries, *operands], strict=True))
     (test,) = condition.graph.output_node().all_input_nodes or [loop]
     if ops.kind(test := _before_copies(test)) not in _COMPARISONS:
         return None
     smaller, includes_stop = _COMPARISONS[ops.kind(test)]
     for side in (0, 1):
         counter, stop = _before_copies(test.args[side]), _before_copies(test.args[1 - side])
+        stop_dim: Any = None
         if counter not in list(given)[: len(carries)]:
             continue
-        position, stop_dim = list(given).index(counter), None
+        position = list(given).index(counter)
         if isinstance(stop, Node) and ops.kind(stop) == "sym_size":
-            stop, stop_dim = given.get(ops.first(stop)), stop.args[1]
+            stop_dim, stop = stop.args[1], given.get(ops.first(stop))
         else:
             fixed = dict(list(given.items())[len(carries) :])
             stop = fixed.get(stop) if isinstance(stop, Node) else stop
@@ -55,7 +56,7 @@ def count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count
         if start is None or stop is None or not step or (step > 0) != (side == smaller):
             continue
         value = shapes.scalar(stop) if stop_dim is None else shapes.value(stop).shape[stop_dim]
-        count = Count(position, start, step, stop, stop_dim, includes_stop)  # type: ignore[arg-type]
+        count = Count(position, start, step, stop, stop_dim, includes_stop)
         if isinstance(value, (int, torch.SymInt)) and statically_known_true(
             _turns(count, value) > 0
         ):

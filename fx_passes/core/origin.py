@@ -19,6 +19,7 @@ _GUARD = "unclone_guard"
 # Set on a node that the user did not write: tracing or one of our repairs added it.
 _ADDED = "unclone_added"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -69,6 +70,11 @@ def of(node: Node) -> Origin:
 def describe(node: Node) -> str:
     source = of(node).source
     return f"{ops.name(node)} at {source}" if source else f"{ops.name(node)} ({of(node).node})"
+
+
+def is_in_a_library(node: Node) -> bool:
+    """Whether it comes from an installed package, which the user will not edit."""
+    return bool(_INSTALLED.search(of(node).source or ""))
 
 
 def _store(node: Node, origin: Origin) -> None:

@@ -28,6 +28,8 @@ SEEN_BY_AS_STRIDED = Refusal("`as_strided` may see where its elements lie")
 def decision(node: Node, action: str, reason: str, **details: Any) -> Decision:
     source, module, original = origin.of(node)
     details.setdefault("bytes", shapes.nbytes(node))
+    if origin.is_in_a_library(node):
+        details.pop("hint", None)
     return Decision(
         ops.name(node), action, reason, source=source, module=module, node=original, **details
     )

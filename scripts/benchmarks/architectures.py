@@ -103,7 +103,11 @@ def segformer() -> Example:
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
     return _example(
-        SegformerForSemanticSegmentation(SegformerConfig(num_labels=19)), 1, 3, 256, 256
+        SegformerForSemanticSegmentation(SegformerConfig(id2label={n: str(n) for n in range(19)})),
+        1,
+        3,
+        256,
+        256,
     )
 
 

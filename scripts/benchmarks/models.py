@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from architectures import ARCHITECTURES
 from torch import Tensor, nn
 
 from unclone.scripts.huggingface import Decoder
@@ -103,6 +104,12 @@ def _int8_cnn(name: str) -> Workload:
     return Workload(convert_pt2e(observed), workload.inputs, quantized=True)
 
 
+def _architecture(name: str) -> Workload:
+    torch.manual_seed(0)
+    module, (example,) = ARCHITECTURES[name]()
+    return Workload(module, _floats(*example.shape))
+
+
 CNNS = ("mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x1_0", "squeezenet1_1", "resnet18")
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -118,4 +125,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet18-int8": partial(_int8_cnn, "resnet18"),
     "smollm2-6-8da4w": partial(_decoder, SMOLLM, 6, "8da4w"),
     **{name: partial(_cnn, name) for name in CNNS},
+    **{name: partial(_architecture, name) for name in ARCHITECTURES},
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,18 +13,8 @@ from executorch.runtime import Runtime
 # isort: split
 import torch
 
+from unclone.backends.profiling.resident import resident, restart_peak
 from unclone.backends.runtime.runner import load_kernels
-
-
-def resident(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
-
-
-def restart_peak() -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    return resident("VmRSS")
 
 
 def peak_of(model: Path, calls: Sequence[tuple[torch.Tensor, ...]]) -> int:

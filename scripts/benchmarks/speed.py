@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from executorch.runtime import Runtime
 
@@ -20,7 +20,7 @@ from executorch.runtime import Runtime
 import onnxruntime
 import torch
 from custom_attention import CustomDecoder
-from models import CNNS, WORKLOADS, Workload
+from models import WORKLOADS, Workload
 from peak_memory import peak_of
 from timing import interleaved, print_table, quiet, set_threads
 
@@ -28,7 +28,6 @@ from unclone.backends import lower
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
-HEADLINE = ("minilm", "dinov2", "whisper")
 _STOCK = ("stock", "stock, reinplace")
 _DECODER_CALLS = 96
 _MB = 1e6
@@ -36,10 +35,8 @@ _MB = 1e6
 Call = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
 
 
-def _lower_all(
-    name: str, workload: Workload, folder: Path, without: list[str]
-) -> dict[str, dict[str, Any]]:
-    """Write each contender's file, and return what is known of it so far."""
+def _lower_all(workload: Workload, folder: Path, without: list[str]) -> dict[str, dict[str, Any]]:
+    """Write each contender's file, unless the folder has it, and return what is known of it."""
     program = workload.export()
     jobs: dict[str, Callable[[], Any]] = {
         "unclone": partial(lower, program),
@@ -50,30 +47,28 @@ def _lower_all(
         decoder: Any = workload.module
         if decoder.model.config.model_type == "llama":
             custom = Workload(CustomDecoder(decoder), workload.inputs)
-            jobs["stock, custom ops"] = partial(lower_stock, custom.export())
-            jobs["unclone, custom ops"] = partial(lower, custom.export())
+            jobs["stock, custom ops"] = lambda: lower_stock(custom.export())
     facts = {}
-    for position, (contender, job) in enumerate(jobs.items()):
-        if contender in without:
-            continue
-        gc.collect()
-        start = time.perf_counter()
-        buffer = job().buffer
-        seconds, stats = time.perf_counter() - start, inspect_pte(buffer)
-        path = folder / f"{position}.pte"
-        path.write_bytes(buffer)
+    for contender in (contender for contender in jobs if contender not in without):
+        path, seconds = folder / f"{contender}.pte", folder / f"{contender}.seconds"
+        if not seconds.exists():
+            gc.collect()
+            start = time.process_time()
+            path.write_bytes(jobs[contender]().buffer)
+            seconds.write_text(f"{time.process_time() - start:.1f}")
+        stats = inspect_pte(path.read_bytes())
         facts[contender] = {
             "path": path,
-            "copied MB": f"{stats.bytes_copied / _MB:.3f}",
-            "delegates": stats.delegate_calls,
+            "copied MB": f"{stats.bytes_copied / _MB:.2f}",
+            "in delegates": f"{stats.delegate_bytes_copied / _MB:.2f}",
+            "calls": stats.delegate_calls,
             "arena MB": f"{stats.arena / _MB:.2f}",
             "file MB": f"{stats.file_size / _MB:.1f}",
-            "lowering s": f"{seconds:.1f}",
+            "lowering s": seconds.read_text(),
         }
-    is_encoder = not (workload.stateful or workload.quantized or name in CNNS)
-    if is_encoder and "ONNX Runtime" not in without:
-        path = folder / "model.onnx"
-        torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False)
+    if not (workload.stateful or workload.quantized or "ONNX Runtime" in without):
+        if not (path := folder / "model.onnx").exists():
+            torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False)
         facts["ONNX Runtime"] = {"path": path}
     return facts
 
@@ -112,14 +107,23 @@ def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
     return worst
 
 
-def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, float]:
-    """Print one model's table, and return our speed-up over stock by thread count."""
+class Ratios(NamedTuple):
+    """Ours over stock's."""
+
+    speed: dict[int, float]
+    peak: float
+
+
+def measure(name: str, options: argparse.Namespace, folder: Path) -> Ratios | None:
+    """Print one model's table."""
     workload = WORKLOADS[name]()
-    facts = _lower_all(name, workload, folder, options.without)
+    facts = _lower_all(workload, folder, options.without)
+    if not options.rounds:
+        return None
     paths = {contender: known.pop("path") for contender, known in facts.items()}
     # Spread over the cache, since the custom attention reads only as far as the position.
     inputs = [workload.inputs(16 + 32 * (13 * step % 32)) for step in range(32)]
-    rows = {contender: {name: contender} for contender in (*facts, "eager")}
+    rows = {contender: {name: contender} for contender in facts}
     speedups = {}
     for threads in options.threads:
         set_threads(threads)
@@ -127,7 +131,8 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, f
             calls = {contender: _load(path, threads) for contender, path in paths.items()}
             for contender, error in _errors(workload, calls).items():
                 facts[contender]["error"] = f"{error:.0e}"
-            calls["eager"] = lambda given: workload.module(*given)
+            if "eager" not in options.without:
+                calls["eager"] = lambda given: workload.module(*given)
             timed = {
                 contender: partial(lambda call, step: call(inputs[step % len(inputs)]), call)
                 for contender, call in calls.items()
@@ -135,23 +140,25 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[int, f
             seconds = interleaved(timed, options.rounds)
         stock = min(seconds[contender] for contender in _STOCK if contender in seconds)
         for contender, taken in seconds.items():
-            rows[contender][f"ms, {threads} thr"] = f"{taken * 1e3:.1f} ({stock / taken:.2f}×)"
+            row = rows.setdefault(contender, {name: contender})
+            row[f"ms, {threads} thr"] = f"{taken * 1e3:.2f} ({stock / taken:.2f}×)"
         speedups[threads] = stock / seconds["unclone"]
         del calls, timed
-    for contender, path in paths.items():
-        rows[contender] |= facts[contender] | {
-            "peak MB": f"{peak_of(path, [workload.inputs(0)] * 2) / _MB:.0f}"
-        }
+    peaks = {who: peak_of(path, [workload.inputs(0)] * 2) for who, path in paths.items()}
+    for contender, peak in peaks.items():
+        rows[contender] |= facts[contender] | {"peak MB": f"{peak / _MB:.1f}"}
     print_table(list(rows.values()))
-    return speedups
+    return Ratios(speedups, peaks["unclone"] / min(peaks[who] for who in _STOCK if who in peaks))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--without", action="append", default=[], help="a contender to leave out")
+    add = parser.add_argument
+    add("models", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    add("--rounds", type=int, default=7, help="0 only lowers, which is of use with --keep")
+    add("--threads", type=int, nargs="+", default=[2])
+    add("--without", action="append", default=[], help="a contender to leave out")
+    add("--keep", type=Path, help="a folder for the files; those that it holds are used again")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - WORKLOADS.keys():
         parser.error(f"unknown model: {', '.join(sorted(unknown))}")
@@ -159,13 +166,19 @@ def main() -> None:
     # The first lowering in a process pays for imports and caches.
     warm_up = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(1, 4),))
     lower(warm_up), lower_stock(warm_up)
-    speedups = []
-    for name in arguments.models or HEADLINE:
-        with tempfile.TemporaryDirectory() as folder:
-            speedups.append(measure(name, arguments, Path(folder)))
-    for threads in arguments.threads:
-        mean = statistics.geometric_mean(speedup[threads] for speedup in speedups)
-        print(f"Geometric mean over stock at {threads} threads: {mean:.2f}×")
+    results = []
+    for name in arguments.models or WORKLOADS:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = (arguments.keep or Path(temporary)) / name
+            folder.mkdir(parents=True, exist_ok=True)
+            if ratios := measure(name, arguments, folder):
+                results.append(ratios)
+    for threads in arguments.threads if results else ():
+        speed = statistics.geometric_mean(ratios.speed[threads] for ratios in results)
+        peak = statistics.geometric_mean(ratios.peak for ratios in results)
+        print(
+            f"Geometric mean over stock at {threads} threads: {speed:.2f}× speed, {peak:.2f}× peak"
+        )
 
 
 if __name__ == "__main__":

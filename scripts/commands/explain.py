@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 from unclone.scripts.commands import shared
 from unclone.scripts.display import tables
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
-
-if TYPE_CHECKING:
-    pass
 
 
 def run(options: Namespace, terminal: Terminal) -> int:

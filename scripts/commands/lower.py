@@ -31,11 +31,13 @@ def run(options: Namespace, terminal: Terminal) -> int:
     write_all(outputs)
 
     if stock and options.compare:
-        from unclone.scripts.comparison import time_both
+        from unclone.scripts.comparison import measure_both, time_both
 
         with terminal.working():
             terminal.step("timing both programs")
             time_both(stock, lowered, model)
+            terminal.step("measuring their memory")
+            measure_both(stock, lowered, model, with_profile=bool(options.html))
         if options.html:
             write_all({options.html: shared.page(options, lowered, stock)})
 
@@ -55,7 +57,12 @@ def run(options: Namespace, terminal: Terminal) -> int:
 def _require_budget(options: Namespace, lowered: Lowered) -> None:
     from unclone.backends.budget import Budget
 
-    budget = Budget(options.max_copies, options.max_copied_bytes, options.max_arena)
+    budget = Budget(
+        options.max_copies,
+        options.max_copied_bytes,
+        options.max_arena,
+        options.max_delegate_copied_bytes,
+    )
     if overrun := budget.overrun(lowered.report):
         raise UncloneError(f"Over budget, so nothing was written.\n{overrun}")
 

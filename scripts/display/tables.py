@@ -25,6 +25,8 @@ _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("Delegate calls", "delegate_calls", _count),
     ("Copies", "copies", _count),
     ("Bytes copied", "bytes_copied", size),
+    ("Copies in delegates", "delegate_copies", _count),
+    ("Bytes copied in them", "delegate_bytes_copied", size),
     ("Arena", "arena", size),
     ("File size", "file_size", size),
 )
@@ -50,6 +52,10 @@ def before_and_after(ours: Stats, stock: Comparison) -> list[list[str]]:
         (label, getattr(stock.stats, key, None), getattr(ours, key), show)
         for label, key, show in _FIGURES
     ]
+    memories = stock.stock_memory, stock.our_profile and stock.our_profile.memory
+    if any(memories):
+        before, after = (memory.peak if memory else None for memory in memories)
+        measures.append(("Peak memory", before, after, size))
     if stock.our_seconds is not None or stock.stock_seconds is not None:
         measures.append(("Latency", stock.stock_seconds, stock.our_seconds, duration))
     rows = [["", "stock", "unclone", "change"]]
@@ -76,8 +82,6 @@ def tally(report: Report) -> str:
     if not counts:
         return "There were no copies to remove."
     listed = ", ".join(f"{count:,} {action}" for action, count in counts.most_common())
-    if report.stats.delegate_calls and counts["kept"] > report.stats.copies:
-        return f"Decisions: {listed}. The table leaves out the copies kept inside delegates."
     return f"Decisions: {listed}."
 
 

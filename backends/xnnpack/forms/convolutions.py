@@ -69,8 +69,8 @@ def _convolutions(rewriter: Rewriter) -> Iterator[tuple[Node, _Convolution]]:
             continue
         if all(operand in rewriter.known for operand in ops.nodes_in(node.args[1:])):
             weight, bias = (args[n] and rewriter.known.compute(args[n]) for n in ("weight", "bias"))
-            geometry = [(args[name] * rank)[:rank] for name in ("stride", "padding", "dilation")]
-            yield node, _Convolution(weight, bias, *geometry, args["groups"])
+            geometry = {n: (args[n] * rank)[:rank] for n in ("stride", "padding", "dilation")}
+            yield node, _Convolution(weight, bias, groups=args["groups"], **geometry)
 
 
 def _with_its_norm(rewriter: Rewriter, node: Node, conv: _Convolution) -> tuple[Node, _Convolution]:
@@ -157,7 +157,7 @@ def _every_nth_tap(
         image = build(aten.constant_pad_nd.default, image, pads, 0.0)
     part = replace(
         conv,
-        weight=conv.weight[(..., *map(slice, firsts, conv.kernel, steps))],
+        weight=conv.weight[tuple(map(slice, [0, 0, *firsts], conv.weight.shape, [1, 1, *steps]))],
         bias=None if any(firsts) else conv.bias,
         padding=both_sides,
         dilation=[old * step for old, step in zip(conv.dilation, steps, strict=True)],
@@ -193,7 +193,7 @@ def convolve_parts(rewriter: Rewriter) -> None:
         if not (is_join or any(scales)) or not common.pays(saved, sums):
             continue
         result, conv = _with_its_norm(rewriter, node, whole)
-        terms = []
+        terms: list[Node] = []
         for part, scale, weight in zip(parts, scales, conv.weight.split(widths, 1), strict=True):
             own = replace(conv, weight=weight, bias=None if terms else conv.bias)
             own, part = (_before_upsampling(own, scale), ops.first(part)) if scale else (own, part)
@@ -293,5 +293,5 @@ def _multiply_windows(
     if any(pads):
         image = build(aten.constant_pad_nd.default, image, pads, 0.0)
     batch, _, *positions = shapes.value(node).shape
-    columns = build.view(windows(build, image), [batch, product.weight.shape[1], *positions])
+    columns = build.view(windows.apply(build, image), [batch, product.weight.shape[1], *positions])
     return product.apply(rewriter, node, columns)

@@ -50,7 +50,7 @@ class Gather(NamedTuple):
         transposed = 2 * math.prod(self.shape) if self.dims != sorted(self.dims) else 0
         return sum(plan.cost for _, plan in self.plans) + transposed
 
-    def __call__(self, build: Builder, source: Node) -> Node:
+    def apply(self, build: Builder, source: Node) -> Node:
         taken = build.view(source, self.source_shape)
         for dim, plan in self.plans:
             taken = takes.take(build, taken, dim, plan)
@@ -73,7 +73,7 @@ def spell_out_gathers(rewriter: Rewriter) -> None:
         if gather and gather.cost:
             saved = _portable_cost(node, gather) + common.calls_saved(source, node)
             if common.pays(saved, gather.cost):
-                common.replace(rewriter, source, node, gather)
+                common.replace(rewriter, source, node, gather.apply)
 
 
 def _is_fixed(rewriter: Rewriter, node: Node) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import Node
@@ -102,7 +102,7 @@ def _group_norm(node: Node, build: Builder, source: Node) -> Node:
     return _view(build, build(aten.sub.Tensor, scaled, by_channel(excess)), list(shape))
 
 
-def _view(build: Builder, node: Node, shape: list[shapes.Size]) -> Node:
+def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
     if shapes.same_sizes(shapes.value(node).shape, shape):
         return node
     return build(aten.reshape.default, node, shapes.view_sizes(shape))

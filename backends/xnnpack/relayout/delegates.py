@@ -21,6 +21,7 @@ from unclone.fx_passes.core import compat, programs, shapes
 
 
 def relayout_delegates(module: GraphModule) -> None:
+    delegate: Any
     for delegate in module.modules():
         if getattr(delegate, "backend_id", None) == xnn.BACKEND:
             blob = relayout(delegate.processed_bytes, _dynamic_sizes(delegate))

@@ -56,8 +56,8 @@ def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
         if math.prod(operator.operands[0].dims) != math.prod(operator.result.dims):
             return None
         varies = any(size.is_dynamic for size in first)
-        pairs = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
-        return tuple(Size(given or dim, varies and not given) for given, dim in pairs)
+        sizes = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
+        return tuple(Size(given or dim, varies and not given) for given, dim in sizes)
     if kind in _SAME_SHAPE:
         return first
     if kind == "FullyConnected":

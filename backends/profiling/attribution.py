@@ -1,0 +1,124 @@
+"""Says of each timed event what it is, where it comes from, and why it is not delegated."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch.fx import Node
+
+from unclone.backends import pte
+from unclone.backends.lowered import Lowered
+from unclone.backends.profiling.results import ARITHMETIC, MOVEMENT, OVERHEAD, OperatorTime
+from unclone.backends.pte import calls as instructions
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.backends.pte.etdump import Event
+from unclone.backends.xnnpack import provenance
+from unclone.backends.xnnpack.reasons import why_portable
+from unclone.fx_passes.core import facts, origin
+
+PORTABLE = "portable"
+# One name for an operator in XNNPACK's profile and in a delegate's graph.
+_FAMILIES = {
+    "product": "conv|fullyconnected",
+    "join": "^copy|concatenate",
+    "mean": "^mean|globalavg",
+    "pool": "pooling",
+    "resize": "resize",
+    "pad": "pad",
+}
+_MOVING = ("join", "transpose", "slice", "pad", "reshape")
+_BOOKKEEPING = ("sym_size", "sym_numel", "empty", "_empty_dim_order", "_local_scalar_dense")
+
+
+def operator_times(
+    method: pte.Method, calls: list[list[Event]], lowered: Lowered | None
+) -> list[OperatorTime]:
+    """The median over the calls, largest first."""
+    labels = _Labels(method, lowered)
+    totals: dict[OperatorTime, list[float]] = defaultdict(lambda: [0.0] * len(calls))
+    counts: Counter[OperatorTime] = Counter()
+    for number, events in enumerate(calls):
+        for label, seconds in labels.of(events):
+            totals[label][number] += seconds
+            counts[label] += 1
+    timed = [
+        replace(label, calls=round(counts[label] / len(calls)), seconds=statistics.median(seconds))
+        for label, seconds in totals.items()
+    ]
+    return sorted(timed, key=lambda operator: -operator.seconds)
+
+
+class _Labels:
+    def __init__(self, method: pte.Method, lowered: Lowered | None) -> None:
+        self._method = method
+        self._calls = {call.position: call for call in instructions.decode(method)}
+        self._nodes = provenance.of_instructions(lowered.manager, method.name) if lowered else {}
+        self._delegates = (
+            provenance.delegates_by_blob(lowered.manager, method.name) if lowered else {}
+        )
+        self._known: dict[tuple[int, tuple[str, ...]], list[OperatorTime]] = {}
+
+    def of(self, events: list[Event]) -> Iterator[tuple[OperatorTime, float]]:
+        inner: list[Event] = []
+        for event in events:
+            if event.inner:
+                inner.append(event)
+                continue
+            key = event.instruction, tuple(str(one.inner).rpartition(" #")[0] for one in inner)
+            if key not in self._known:
+                self._known[key] = self._label(*key)
+            seconds = [one.seconds for one in inner]
+            yield from zip(
+                self._known[key], [*seconds, max(event.seconds - sum(seconds), 0)], strict=True
+            )
+            inner = []
+
+    def _label(self, position: int, inner: tuple[str, ...]) -> list[OperatorTime]:
+        """One for each operator inside the instruction, and one for the rest of its time."""
+        call, node = self._calls[position], self._nodes.get(position)
+        name = call.instruction.op
+        if call.instruction.kind != "delegate":
+            kind = facts.kind_of(*name.partition(".")[::2])
+            if kind in _BOOKKEEPING or kind.startswith("executorch_prim"):
+                return [OperatorTime("sizes, views and counters", PORTABLE, OVERHEAD, 0, 0)]
+            reason = (node and origin.guard_of(node)) or why_portable(self._method, call)
+            work = MOVEMENT if facts.is_copy(kind) else ARITHMETIC
+            return [OperatorTime(name, PORTABLE, work, 0, 0, _source(node), reason)]
+        if not inner:
+            return [OperatorTime("delegate call", name, ARITHMETIC, 0, 0)]
+        nodes = self._nodes_inside(call.instruction, inner)
+        labels = [
+            OperatorTime(
+                op, name, MOVEMENT if _family(op) in _MOVING else ARITHMETIC, 0, 0, _source(n)
+            )
+            for op, n in zip(inner, nodes, strict=True)
+        ]
+        return [*labels, OperatorTime("starting a delegate call", name, OVERHEAD, 0, 0)]
+
+    def _nodes_inside(self, call: pte.Instruction, names: tuple[str, ...]) -> list[Node | None]:
+        """XNNPACK's profile has names alone, after fusion, so they are matched in order."""
+        nodes: list[Node | None] = [None] * len(names)
+        delegate = self._delegates.get(bytes(self._method.delegates[call.target].blob))
+        if delegate is None or call.op != xnn.BACKEND:
+            return nodes
+        graph = xnn.Graph(delegate.processed_bytes)
+        written = provenance.of_operators(delegate, graph)
+        families = list(map(_family, names)), [_family(one.kind) for one in graph.operators]
+        for ran, at, count in difflib.SequenceMatcher(None, *families, False).get_matching_blocks():
+            nodes[ran : ran + count] = [written[one] for one in graph.operators[at : at + count]]
+        return nodes
+
+
+def _family(name: str) -> str:
+    plain = re.sub(r"\(.*|static| ", "", name.lower())
+    found = (family for family, pattern in _FAMILIES.items() if re.search(pattern, plain))
+    return plain if plain == "convert" else next(found, plain)
+
+
+def _source(node: Node | None) -> str | None:
+    return origin.of(node).source if node else None

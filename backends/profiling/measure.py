@@ -1,0 +1,104 @@
+"""Runs the probe, and turns its findings into a profile."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unclone.backends.runtime.runner import kernel_libraries
+
+# isort: split
+import torch
+
+from unclone.backends import pte
+from unclone.backends.lowered import Lowered
+from unclone.backends.profiling import probe
+from unclone.backends.profiling.attribution import operator_times
+from unclone.backends.profiling.results import Memory, MethodProfile, Profile
+from unclone.backends.pte import etdump
+from unclone.backends.pte.stats import arena_of
+from unclone.fx_passes.core.errors import UncloneError
+
+Inputs = Mapping[str, Sequence[Any]]
+_RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
+
+
+def invented_inputs(method: pte.Method) -> list[Any]:
+    """At their largest sizes. Integers are zero, which is a valid index."""
+    generator = torch.Generator().manual_seed(0)
+    inputs: list[Any] = []
+    for value in (method.values[index] for index in method.inputs):
+        if isinstance(value, pte.Tensor):
+            dtype = getattr(torch, value.dtype)
+            tensor = torch.empty_permuted(value.shape, value.dim_order, dtype=dtype).zero_()
+            inputs.append(
+                tensor.uniform_(generator=generator) if dtype.is_floating_point else tensor
+            )
+        else:
+            inputs.append(value)
+    return inputs
+
+
+def profile(program: Lowered | bytes, inputs: Inputs, data_path: str | None = None) -> Profile:
+    """Of the methods that `inputs` has flat inputs for. A `Lowered` gives source lines."""
+    lowered, buffer = (program, program.buffer) if isinstance(program, Lowered) else (None, program)
+    described = pte.read_program(buffer)
+    findings, dump = _probe(buffer, described, inputs, data_path, times=True)
+    calls, methods = etdump.read_calls(dump), []
+    for name, count in findings["calls"].items():
+        calls = calls[probe.WARM_UP_CALLS :]
+        operators = operator_times(described.methods[name], calls[:count], lowered)
+        methods.append(MethodProfile(name, findings["seconds"][name], operators))
+        calls = calls[count:]
+    return Profile(methods, _memory(findings, described))
+
+
+def memory_of(buffer: bytes, inputs: Inputs) -> Memory | None:
+    described = pte.read_program(buffer)
+    return _memory(_probe(buffer, described, inputs, None, times=False)[0], described)
+
+
+def _memory(findings: dict[str, Any], program: pte.Program) -> Memory | None:
+    if (found := findings["memory"]) is None:
+        return None
+    # Memory that the process had freed earlier is reused unseen, so a small part may come short.
+    arena = arena_of(program.methods.values())
+    weights, delegates = max(found["loaded"] - arena, 0), max(found["running"], 0)
+    peak = max(found["peak"], weights + arena + delegates)
+    return Memory(peak, weights, arena, delegates, peak - weights - arena - delegates)
+
+
+def _probe(
+    buffer: bytes, program: pte.Program, inputs: Inputs, data_path: str | None, times: bool
+) -> tuple[dict[str, Any], bytes]:
+    operators = {i.op for method in program.methods.values() for i in method.instructions}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "model.pte").write_bytes(buffer)
+        job = {
+            "path": str(folder / "model.pte"),
+            "data_path": data_path,
+            "inputs": {method: list(given) for method, given in inputs.items()},
+            "libraries": kernel_libraries(op.partition("::")[0] for op in operators),
+            "times": times,
+        }
+        torch.save(job, folder / probe.JOB)
+        # From that folder, so that no file of the user's stands in for a module.
+        command = [sys.executable, "-m", probe.__name__, name]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=name)
+        if not (folder / probe.FINDINGS).exists():
+            raise UncloneError(f"The program does not run: {_cause(done)}")
+        dump = (folder / probe.EVENTS).read_bytes() if times else b""
+        return json.loads((folder / probe.FINDINGS).read_text()), dump
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    errors = re.findall(r"^\w+Error: (.*)$", done.stderr, re.MULTILINE)
+    reasons = _RUNTIME_LOG.findall(done.stderr)[:1] or errors[-1:]
+    return f"{reasons[0].rstrip('.')}." if reasons else f"it ended with status {done.returncode}."
