@@ -24,7 +24,8 @@ NAMES = {
     "unclone.backends.verify": "Mismatch verify",
     "unclone.fx_passes": """
         Decision DonationWarning FoldConstants MergeChains Record RemoveBroadcasts RemoveClones
-        RemoveCopies RemoveIdentities RewriteAttention RewriteUpdates UncloneError prepare""",
+        RemoveCopies RemoveIdentities RewriteAttention RewriteUpdates UncloneError prepare
+        recurrent_loops""",
     "unclone.scripts.cli": "main",
     "unclone.scripts.examples": "minilm shufflenet streaming",
     "unclone.scripts.huggingface": "Decoder",

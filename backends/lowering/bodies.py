@@ -58,7 +58,7 @@ class DelegateBodies(CopyPass):
 
     def _delegate_all(self, rewriter: Rewriter) -> None:
         for node in rewriter.calls(*bodies.KINDS):
-            call = bodies.Call(node, rewriter.module)
+            call = bodies.ControlFlow(node, rewriter.module)
             if not call.is_editable:
                 continue
             weights = _weights(rewriter, call)
@@ -68,7 +68,7 @@ class DelegateBodies(CopyPass):
             call.drop_unused()
 
     def _delegate(
-        self, rewriter: Rewriter, call: bodies.Call, position: int, weights: Weights
+        self, rewriter: Rewriter, call: bodies.ControlFlow, position: int, weights: Weights
     ) -> None:
         body = call.bodies[position]
         stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
@@ -97,22 +97,25 @@ class DelegateBodies(CopyPass):
         call.set_body(position, GraphModule(program.graph_module, graph))
 
 
-def _weights(rewriter: Rewriter, call: bodies.Call) -> Weights:
-    """The operands that are stored, or computed from what is."""
+def _weights(rewriter: Rewriter, call: bodies.ControlFlow) -> Weights:
+    """The operands that are stored, or are only a transpose of what is."""
     found = {
         node: (spec, tensor)
         for node, spec, tensor in programs.stored(rewriter.program)
         if node in call.operands and not rewriter.aliases.is_mutated(node)
     }
-    for node in call.operands:
-        if (
-            node not in found
-            and node in rewriter.known
-            and shapes.is_contiguous(shapes.value(node))
-        ):
-            spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name)
-            found[node] = spec, rewriter.known.compute(node).contiguous()
+    for node in (node for node in call.operands if _is_rearranged_weight(rewriter, node)):
+        spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name)
+        found[node] = spec, rewriter.known.compute(node).contiguous()
     return found
+
+
+def _is_rearranged_weight(rewriter: Rewriter, node: Node) -> bool:
+    source = node
+    while ops.kind(source) in ops.PERMUTES | ops.RESHAPES:
+        source = ops.first(source)
+    is_stored = source is not node and source.op == "placeholder" and node in rewriter.known
+    return is_stored and shapes.is_contiguous(shapes.value(node))
 
 
 def _without_copy_nodes(partitioner: Any) -> Any:

@@ -31,7 +31,7 @@ class EdgeCheck(ExportedProgramPassBase):
         preserved = [op for one in self._partitioners for op in _preserved(one, exported_program)]
         try:
             EXIREdgeDialectVerifier(self._config, preserve_ops=preserved)(exported_program)
-        except compat.SpecViolationError as error:
+        except (compat.SpecViolationError, AssertionError) as error:
             self.objection = error
         return ExportedProgramPassResult(exported_program, False)
 

@@ -140,7 +140,7 @@ def _inside_delegate(
     lowered = getattr(plan.sharing.body.module, str(ops.first(step.node).target))
     inside = f"(inside {lowered.backend_id})"
     if lowered.backend_id == xnn.BACKEND:
-        graph = xnn.Graph(lowered.processed_bytes)
+        graph = xnn.XnnGraph(lowered.processed_bytes)
         nodes = provenance.of_operators(lowered, graph)
         copies = [(nodes[copy], copy.result.nbytes) for copy in graph.copies()]
     else:

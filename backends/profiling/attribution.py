@@ -57,7 +57,7 @@ class _Labels:
     def __init__(self, method: pte.Method, lowered: Lowered | None) -> None:
         self._method = method
         self._calls = {call.position: call for call in instructions.decode(method)}
-        self._nodes = provenance.of_instructions(lowered.manager, method.name) if lowered else {}
+        self._nodes = provenance.of_instructions(lowered.manager, method) if lowered else {}
         self._delegates = (
             provenance.delegates_by_blob(lowered.manager, method.name) if lowered else {}
         )
@@ -106,7 +106,7 @@ class _Labels:
         delegate = self._delegates.get(bytes(self._method.delegates[call.target].blob))
         if delegate is None or call.op != xnn.BACKEND:
             return nodes
-        graph = xnn.Graph(delegate.processed_bytes)
+        graph = xnn.XnnGraph(delegate.processed_bytes)
         written = provenance.of_operators(delegate, graph)
         families = list(map(_family, names)), [_family(one.kind) for one in graph.operators]
         for ran, at, count in difflib.SequenceMatcher(None, *families, False).get_matching_blocks():

@@ -17,7 +17,7 @@ REST = "instructions, tensor descriptions and padding"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredBytes:
     part: str
     name: str
     bytes: int
@@ -30,7 +30,7 @@ class Contents:
     # Bytes by part. They add up to the file's size.
     parts: dict[str, int]
     # Largest first.
-    stored: list[Stored]
+    stored: list[StoredBytes]
 
 
 def contents_of(buffer: bytes) -> Contents:
@@ -48,7 +48,7 @@ def contents_of(buffer: bytes) -> Contents:
         seen.add(place)
         first = names.setdefault(hashlib.sha256(data).digest(), name)
         is_duplicate = first is not name and len(data) >= _SMALLEST_DUPLICATE
-        stored.append(Stored(part, name, len(data), first if is_duplicate else None))
+        stored.append(StoredBytes(part, name, len(data), first if is_duplicate else None))
         parts[part] += len(data)
     parts[REST] = len(buffer) - sum(parts.values())
     return Contents(dict(parts), sorted(stored, key=lambda entry: -entry.bytes))

@@ -13,7 +13,7 @@ _MOST_SHOWN = 16
 
 
 @dataclass(frozen=True)
-class Slot:
+class Port:
     # Such as "float32[1,3]", "int" or "list".
     type: str
     # The sizes are upper bounds.
@@ -26,28 +26,28 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Signature:
-    inputs: list[Slot]
-    outputs: list[Slot]
+class Interface:
+    inputs: list[Port]
+    outputs: list[Port]
 
 
-def signature_of(program: Program, method: Method) -> Signature:
+def signature_of(program: Program, method: Method) -> Interface:
     is_constant = not method.instructions and not method.inputs
-    return Signature(
-        [_slot(program, method, index, False) for index in method.inputs],
-        [_slot(program, method, index, is_constant) for index in method.outputs],
+    return Interface(
+        [_port(program, method, index, False) for index in method.inputs],
+        [_port(program, method, index, is_constant) for index in method.outputs],
     )
 
 
-def _slot(program: Program, method: Method, index: int, is_constant: bool) -> Slot:
+def _port(program: Program, method: Method, index: int, is_constant: bool) -> Port:
     value = method.values[index]
     if isinstance(value, ValueList):
-        items = [_slot(program, method, item, is_constant).value for item in value.items]
-        return Slot("list", value=items if is_constant else None)
+        items = [_port(program, method, item, is_constant).value for item in value.items]
+        return Port("list", value=items if is_constant else None)
     if not isinstance(value, Tensor):
         name = "list" if isinstance(value, tuple) else type(value).__name__
-        return Slot(name, value=value if is_constant else None)
-    return Slot(
+        return Port(name, value=value if is_constant else None)
+    return Port(
         f"{value.dtype}[{','.join(map(str, value.shape))}]",
         value.dynamic,
         list(value.dim_order) != sorted(value.dim_order),

@@ -134,7 +134,7 @@ def _method_stats(method: Method) -> MethodStats:
 
 @functools.lru_cache(maxsize=16)
 def _copies_inside(blob: bytes) -> list[int]:
-    return [operator.result.nbytes for operator in xnnpack_operators.Graph(blob).copies()]
+    return [operator.result.nbytes for operator in xnnpack_operators.XnnGraph(blob).copies()]
 
 
 def _describe(method: Method) -> list[InstructionInfo]:

@@ -20,7 +20,7 @@ _FOLD_PADDING = ("Conv2d", "DepthwiseConv2d")
 
 
 @dataclass(eq=False)
-class Tensor:
+class XnnTensor:
     """`dims` are in memory order, and at their upper bounds."""
 
     fields: dict[str, Any]
@@ -48,25 +48,25 @@ class Tensor:
 class Operator:
     kind: str
     # By the name of the field that holds each.
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, XnnTensor]
+    outputs: dict[str, XnnTensor]
     settings: dict[str, Any]
     debug_handle: int
     limits: dict[str, float] | None = None
 
     @property
-    def operands(self) -> list[Tensor]:
+    def operands(self) -> list[XnnTensor]:
         return list(self.inputs.values())
 
     @property
-    def result(self) -> Tensor:
+    def result(self) -> XnnTensor:
         return next(iter(self.outputs.values()))
 
 
-Readers = dict[Tensor, list[Operator]]
+Readers = dict[XnnTensor, list[Operator]]
 
 
-class Graph:
+class XnnGraph:
     def __init__(self, blob: bytes | memoryview) -> None:
         self.fields = xnnpack_graph(blob)
         self.tensors = [_tensor(entry["xvalue_union"]) for entry in self.fields.pop("xvalues", [])]
@@ -78,12 +78,12 @@ class Graph:
         return [operator for operator in self.operators if is_copy(operator, readers)]
 
 
-def _tensor(entry: dict[str, Any]) -> Tensor:
+def _tensor(entry: dict[str, Any]) -> XnnTensor:
     fields = entry.pop("tensor_value", entry)
-    return Tensor(fields, {} if fields is entry else entry)
+    return XnnTensor(fields, {} if fields is entry else entry)
 
 
-def _operator(entry: dict[str, Any], by_id: dict[int, Tensor]) -> Operator:
+def _operator(entry: dict[str, Any], by_id: dict[int, XnnTensor]) -> Operator:
     kind, settings = entry["xnode_union_type"].removeprefix("XNN"), entry["xnode_union"]
     names = [name for name, value in settings.items() if name.endswith("_id") and value in by_id]
     if kind.startswith(JOIN):

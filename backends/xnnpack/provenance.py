@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterator
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
+from unclone.backends import pte
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.fx_passes.core import compat, ops, programs
+from unclone.fx_passes.core import bodies, compat, facts, ops
 
 
-def of_instructions(manager: ExecutorchProgramManager, method: str) -> dict[int, Node]:
-    nodes = programs.all_nodes(manager.exported_program(method).graph_module)
-    by_handle = {node.meta.get(compat.DEBUG_HANDLE): node for node in nodes if ops.schema(node)}
-    handles = manager.debug_handle_map.get(method, {}).items()
-    return {int(at): by_handle[h] for at, h in handles if isinstance(h, int) and h in by_handle}
+def of_instructions(manager: ExecutorchProgramManager, method: pte.Method) -> dict[int, Node]:
+    """By their order, since the emitter numbers the instructions of each body from zero."""
+    nodes = list(_in_emitted_order(manager.exported_program(method.name).graph_module))
+    kinds = [facts.kind_of(*one.op.partition(".")[::2]) for one in method.instructions]
+    matcher = difflib.SequenceMatcher(None, kinds, list(map(ops.kind, nodes)), autojunk=False)
+    blocks = matcher.get_matching_blocks()
+    return {at + n: nodes[first + n] for at, first, count in blocks for n in range(count)}
+
+
+def _in_emitted_order(module: GraphModule) -> Iterator[Node]:
+    for node in module.graph.nodes:
+        if ops.kind(node) in bodies.KINDS:
+            for body in bodies.ControlFlow(node, module).bodies:
+                yield from _in_emitted_order(body)
+        elif ops.schema(node):
+            yield node
 
 
 def delegates_by_blob(manager: ExecutorchProgramManager, method: str) -> dict[bytes, Any]:
@@ -23,7 +37,7 @@ def delegates_by_blob(manager: ExecutorchProgramManager, method: str) -> dict[by
     return {one.processed_bytes: one for one in modules if hasattr(one, "processed_bytes")}
 
 
-def of_operators(delegate: Any, graph: xnn.Graph) -> dict[xnn.Operator, Node]:
+def of_operators(delegate: Any, graph: xnn.XnnGraph) -> dict[xnn.Operator, Node]:
     """What the backend added, such as a change of layout, goes with its reader or its source."""
     calls = [node for node in delegate.original_module.graph.nodes if ops.schema(node)]
     by_handle = {node.meta.get(compat.DEBUG_HANDLE): node for node in calls}
@@ -32,7 +46,7 @@ def of_operators(delegate: Any, graph: xnn.Graph) -> dict[xnn.Operator, Node]:
     for operator in reversed(graph.operators):
         for reader in (reader for reader in readers[operator.result] if reader in found):
             found.setdefault(operator, found[reader])
-    writers: dict[xnn.Tensor, Node] = {}
+    writers: dict[xnn.XnnTensor, Node] = {}
     for operator in graph.operators:
         source = next((writers[t] for t in operator.operands if t in writers), calls[0])
         writers[operator.result] = found.setdefault(operator, source)

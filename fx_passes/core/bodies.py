@@ -9,7 +9,7 @@ from unclone.fx_passes.core import ops, origin
 KINDS = ("cond", "map_impl", "scan")
 
 
-class Call:
+class ControlFlow:
     """A body takes its carries, then a slice of each sequence, then the fixed operands."""
 
     def __init__(self, node: Node, module: GraphModule) -> None:

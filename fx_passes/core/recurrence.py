@@ -12,6 +12,8 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
+_MOST_UNROLLED_STEPS = 8
+_MOST_UNROLLED_BYTES = 2 << 20
 # From the projections of the input and of the hidden state, and the state: the next state.
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 
@@ -93,12 +95,22 @@ def _run(
         hidden = linear(hidden, others[0]) if others else hidden
         return [hidden, *rest, hidden.clone()]
 
-    if isinstance(x.shape[0], int) and x.shape[0] == 1:
-        *state, output = step(*state, projected[0], *fixed)
-        return output[None], state
+    if _is_faster_unrolled(x.shape[0], fixed[0]):
+        rows = []
+        for given in projected:
+            *state, row = step(*state, given, *fixed)
+            rows.append(row)
+        return torch.stack(rows), state
     carries = [tensor.clone(memory_format=torch.contiguous_format) for tensor in state]
     *state, outputs = torch.ops.higher_order.scan(step, carries, [projected], tuple(fixed))
     return outputs, state
+
+
+def _is_faster_unrolled(steps: int | torch.SymInt, weight: Tensor) -> bool:
+    """That spares a few calls for each step, but every step packs the weight anew."""
+    if not isinstance(steps, int) or steps > _MOST_UNROLLED_STEPS:
+        return False
+    return steps == 1 or steps * weight.numel() * weight.itemsize <= _MOST_UNROLLED_BYTES
 
 
 class _Loops(TorchFunctionMode):

@@ -14,7 +14,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 class _Outside:
     """Computes a body's values before its call, where they depend on fixed operands alone."""
 
-    def __init__(self, rewriter: Rewriter, call: bodies.Call, body: GraphModule) -> None:
+    def __init__(self, rewriter: Rewriter, call: bodies.ControlFlow, body: GraphModule) -> None:
         self._build = rewriter.before(call.node)
         # A branch may not be taken, so only what can be folded is worth having outside.
         self._copies = {
@@ -43,12 +43,12 @@ def _is_movable(node: Node) -> bool:
     return is_pure and not shapes.is_data_dependent(shapes.value(node))
 
 
-def _calls(rewriter: Rewriter, *kinds: str) -> list[bodies.Call]:
-    calls = (bodies.Call(node, rewriter.module) for node in rewriter.calls(*kinds))
+def _calls(rewriter: Rewriter, *kinds: str) -> list[bodies.ControlFlow]:
+    calls = (bodies.ControlFlow(node, rewriter.module) for node in rewriter.calls(*kinds))
     return [call for call in calls if call.is_editable]
 
 
-def _finish(rewriter: Rewriter, call: bodies.Call) -> None:
+def _finish(rewriter: Rewriter, call: bodies.ControlFlow) -> None:
     for body in call.bodies:
         for node in reversed(body.graph.nodes):
             if _is_movable(node) and not node.users:
@@ -110,7 +110,7 @@ def project_all_turns_at_once(rewriter: Rewriter) -> None:
         _finish(rewriter, call)
 
 
-def _projects_a_slice(node: Node, call: bodies.Call, outside: _Outside) -> bool:
+def _projects_a_slice(node: Node, call: bodies.ControlFlow, outside: _Outside) -> bool:
     if ops.kind(node) not in ("linear", "matmul", "mm") or node.kwargs:
         return False
     (body,), (rows, weight, *bias) = call.bodies, ops.nodes_in(node.args)

@@ -53,7 +53,7 @@ def _refuse_numbers_from_carries(rewriter: Rewriter) -> None:
     """ExecuTorch fails on them, or takes a constant first value for all turns."""
     for module in programs.graph_modules(rewriter.program.graph_module):
         for node in (n for n in module.graph.nodes if ops.kind(n) == "scan"):
-            call = bodies.Call(node, module)
+            call = bodies.ControlFlow(node, module)
             if call.bodies != [rewriter.module]:
                 continue
             changing = set(bodies.inputs(rewriter.module)[: call.carries])

@@ -10,11 +10,6 @@ import torch
 from architectures import ARCHITECTURES
 from torch import Tensor, nn
 
-from unclone.scripts.huggingface import Decoder
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize
-
-CACHE_LENGTH = 1024
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -22,7 +17,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Workload:
     module: nn.Module
     inputs: Callable[[int], tuple[Tensor, ...]]
-    stateful: bool = False
     quantized: bool = False
 
     def export(self) -> torch.export.ExportedProgram:
@@ -52,11 +46,6 @@ def _padded_text(call: int) -> tuple[Tensor, ...]:
     return tokens, (torch.arange(128) < 120 - 7 * (call % 16)).long()[None]
 
 
-def _next_token(call: int) -> tuple[Tensor, ...]:
-    token = torch.randint(1000, 20000, (1, 1), generator=_seeded(call))
-    return token, torch.tensor([call % CACHE_LENGTH])
-
-
 def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload:
     from transformers import AutoModel
 
@@ -64,17 +53,6 @@ def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload
     if model.config.is_encoder_decoder:
         model = model.get_encoder()
     return Workload(Encoder(model).eval().requires_grad_(False), inputs)
-
-
-def _decoder(name: str, layers: int | None = None, qlinear: str | None = None) -> Workload:
-    from transformers import AutoModelForCausalLM
-
-    depth = {"num_hidden_layers": layers} if layers else {}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **depth)
-    model.eval().requires_grad_(False)
-    if qlinear:
-        quantize(model, HuggingFaceOptions(qlinear=qlinear))
-    return Workload(Decoder(model, CACHE_LENGTH), _next_token, True, bool(qlinear))
 
 
 def _cnn(name: str) -> Workload:
@@ -116,14 +94,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "minilm": partial(_encoder, "sentence-transformers/all-MiniLM-L6-v2", _padded_text),
     "dinov2": partial(_encoder, "facebook/dinov2-small", _floats(1, 3, 224, 224)),
     "whisper": partial(_encoder, "openai/whisper-tiny", _floats(1, 80, 3000)),
-    "smollm2-6": partial(_decoder, SMOLLM, 6),
-    "smollm2-30": partial(_decoder, SMOLLM),
     "distilbert": partial(_encoder, "distilbert/distilbert-base-uncased", _padded_text),
     "vit": partial(_encoder, "google/vit-base-patch16-224", _floats(1, 3, 224, 224)),
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
-    "distilgpt2": partial(_decoder, "distilbert/distilgpt2"),
     "resnet18-int8": partial(_int8_cnn, "resnet18"),
-    "smollm2-6-8da4w": partial(_decoder, SMOLLM, 6, "8da4w"),
     **{name: partial(_cnn, name) for name in CNNS},
     **{name: partial(_architecture, name) for name in ARCHITECTURES},
 }

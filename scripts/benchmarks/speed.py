@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import gc
 import statistics
 import sys
@@ -19,7 +18,6 @@ from executorch.runtime import Runtime
 # isort: split
 import onnxruntime
 import torch
-from custom_attention import CustomDecoder
 from models import WORKLOADS, Workload
 from peak_memory import peak_of
 from timing import interleaved, print_table, quiet, set_threads
@@ -28,8 +26,6 @@ from unclone.backends import lower
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
-_STOCK = ("stock", "stock, reinplace")
-_DECODER_CALLS = 96
 _MB = 1e6
 
 Call = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
@@ -42,14 +38,8 @@ def _lower_all(workload: Workload, folder: Path, without: list[str]) -> dict[str
         "unclone": partial(lower, program),
         "stock": partial(lower_stock, program),
     }
-    if workload.stateful:  # Reinplace only rewrites `index_put`, which no encoder has.
-        jobs["stock, reinplace"] = partial(lower_stock, program, reinplace=True)
-        decoder: Any = workload.module
-        if decoder.model.config.model_type == "llama":
-            custom = Workload(CustomDecoder(decoder), workload.inputs)
-            jobs["stock, custom ops"] = lambda: lower_stock(custom.export())
     facts = {}
-    for contender in (contender for contender in jobs if contender not in without):
+    for contender in jobs:
         path, seconds = folder / f"{contender}.pte", folder / f"{contender}.seconds"
         if not seconds.exists():
             gc.collect()
@@ -66,7 +56,7 @@ def _lower_all(workload: Workload, folder: Path, without: list[str]) -> dict[str
             "file MB": f"{stats.file_size / _MB:.1f}",
             "lowering s": seconds.read_text(),
         }
-    if not (workload.stateful or workload.quantized or "ONNX Runtime" in without):
+    if not workload.quantized and "ONNX Runtime" not in without:
         if not (path := folder / "model.onnx").exists():
             torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False)
         facts["ONNX Runtime"] = {"path": path}
@@ -89,19 +79,14 @@ def _load(path: Path, threads: int) -> Call:
 
 def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
     """The largest difference from eager, relative to the output's largest value."""
-    reference = copy.deepcopy(workload.module) if workload.stateful else workload.module
     worst = dict.fromkeys(calls, 0.0)
-    for step in range(_DECODER_CALLS if workload.stateful else 3):
-        expected = reference(*workload.inputs(step))
+    for step in range(3):
+        expected = workload.module(*workload.inputs(step))
         for name, call in calls.items():
             error = (call(workload.inputs(step)) - expected).abs().max() / expected.abs().max()
             worst[name] = max(worst[name], error.nan_to_num(1.0).item())
     # Rounding can flip a quantization step, which later layers magnify.
-    limit = (
-        max(0.02, *(1.5 * worst[name] for name in _STOCK if name in worst))
-        if workload.quantized
-        else 1e-3
-    )
+    limit = max(0.02, 1.5 * worst["stock"]) if workload.quantized else 1e-3
     if worst["unclone"] > limit:
         sys.exit(f"The result differs from eager by {worst['unclone']:.1e} of its largest value.")
     return worst
@@ -121,8 +106,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Ratios | No
     if not options.rounds:
         return None
     paths = {contender: known.pop("path") for contender, known in facts.items()}
-    # Spread over the cache, since the custom attention reads only as far as the position.
-    inputs = [workload.inputs(16 + 32 * (13 * step % 32)) for step in range(32)]
+    inputs = [workload.inputs(step) for step in range(8)]
     rows = {contender: {name: contender} for contender in facts}
     speedups = {}
     for threads in options.threads:
@@ -138,7 +122,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Ratios | No
                 for contender, call in calls.items()
             }
             seconds = interleaved(timed, options.rounds)
-        stock = min(seconds[contender] for contender in _STOCK if contender in seconds)
+        stock = seconds["stock"]
         for contender, taken in seconds.items():
             row = rows.setdefault(contender, {name: contender})
             row[f"ms, {threads} thr"] = f"{taken * 1e3:.2f} ({stock / taken:.2f}×)"
@@ -148,7 +132,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Ratios | No
     for contender, peak in peaks.items():
         rows[contender] |= facts[contender] | {"peak MB": f"{peak / _MB:.1f}"}
     print_table(list(rows.values()))
-    return Ratios(speedups, peaks["unclone"] / min(peaks[who] for who in _STOCK if who in peaks))
+    return Ratios(speedups, peaks["unclone"] / peaks["stock"])
 
 
 def main() -> None:
@@ -157,7 +141,7 @@ def main() -> None:
     add("models", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     add("--rounds", type=int, default=7, help="0 only lowers, which is of use with --keep")
     add("--threads", type=int, nargs="+", default=[2])
-    add("--without", action="append", default=[], help="a contender to leave out")
+    add("--without", action="append", default=[], choices=("ONNX Runtime", "eager"))
     add("--keep", type=Path, help="a folder for the files; those that it holds are used again")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - WORKLOADS.keys():

@@ -85,7 +85,8 @@ def _greedy(step: Step, start: list[int], end: int) -> list[int]:
     for position in range(_MOST_TOKENS):
         logits = step(torch.tensor([[tokens[position]]]), torch.tensor([position]))
         if position + 1 == len(tokens):
-            tokens.append(int(logits[0, -1].argmax()))
+            # torch's would wake its own threads, which then spin beside the runtime's.
+            tokens.append(int(logits.numpy()[0, -1].argmax()))
         if tokens[-1] == end:
             break
     return tokens

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unclone.backends import pte
 from unclone.backends.pte.contents import Contents, contents_of
-from unclone.backends.pte.signatures import Slot, signature_of
+from unclone.backends.pte.signatures import Port, signature_of
 from unclone.backends.pte.stats import MethodStats, inspect_pte, list_instructions
 from unclone.scripts.display import tables
 from unclone.scripts.display.terminal import Terminal
@@ -38,12 +38,12 @@ def run(options: Namespace, terminal: Terminal) -> int:
     for method in stats.methods:
         signature = signatures[method.name]
         if not method.instructions and not signature.inputs:
-            constants.append([method.name, ", ".join(map(_slot, signature.outputs))])
+            constants.append([method.name, ", ".join(map(_port, signature.outputs))])
             continue
         arenas = " + ".join(size(arena) for arena in method.arenas.values()) or size(0)
         terminal.show("", f"{method.name}: arena {arenas}, at most {size(method.peak_live)} live")
-        for label, slots in (("input", signature.inputs), ("output", signature.outputs)):
-            terminal.show(*(f"  {label} {at}: {_slot(slot)}" for at, slot in enumerate(slots)))
+        for label, ports in (("input", signature.inputs), ("output", signature.outputs)):
+            terminal.show(*(f"  {label} {at}: {_port(port)}" for at, port in enumerate(ports)))
         if options.instructions:
             terminal.show("", tables.table(_instructions(buffer, method.name), (1, 2, 3, 5)))
         elif method.instructions:
@@ -54,15 +54,15 @@ def run(options: Namespace, terminal: Terminal) -> int:
     return 0
 
 
-def _slot(slot: Slot) -> str:
-    if slot.value is not None:
-        return repr(slot.value)
+def _port(port: Port) -> str:
+    if port.value is not None:
+        return repr(port.value)
     notes = {
-        "at most": slot.dynamic,
-        "channels last": slot.channels_last,
-        "in the caller's memory": slot.unplanned,
+        "at most": port.dynamic,
+        "channels last": port.channels_last,
+        "in the caller's memory": port.unplanned,
     }
-    return ", ".join([slot.type, *(note for note, applies in notes.items() if applies)])
+    return ", ".join([port.type, *(note for note, applies in notes.items() if applies)])
 
 
 def _contents(contents: Contents) -> list[list[str]]:

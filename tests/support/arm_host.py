@@ -190,7 +190,7 @@ class ArmRunner(Runner):
 
 
 def arm_runners(lowered, **options):
-    """A runner for each processor and each kind of arena that the report allows."""
+    """Runners that cover each processor and each kind of arena that the report allows."""
     methods = pte.read_program(lowered.buffer).methods.values()
     # The wheel has the LLM operators only in a library that needs torch.
     if why_unavailable() or any(
@@ -199,5 +199,7 @@ def arm_runners(lowered, **options):
         return
     needs = {requirement.kind for requirement in lowered.report.requirements}
     arenas = ["shared"] if "shared_arenas" in needs else ["default", *["garbage"] * (not needs)]
-    for processor, arena in itertools.product(PROCESSORS, arenas):
+    pairs = zip(PROCESSORS, itertools.cycle(reversed(arenas)))
+    every_pair = itertools.product(PROCESSORS, arenas)
+    for processor, arena in every_pair if os.environ.get("UNCLONE_TEST_ALL") else pairs:
         yield f"{processor}, {arena} arena", ArmRunner(lowered, processor, arena, **options)

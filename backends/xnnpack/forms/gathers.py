@@ -40,7 +40,7 @@ class Gather(NamedTuple):
     """Takes along each dimension of `source_shape`, and then sorts the result's dimensions."""
 
     source_shape: list[int]
-    plans: list[tuple[int, takes.Plan]]
+    plans: list[tuple[int, takes.Take]]
     # The result's dimensions larger than 1, in the order in which the takes leave them.
     dims: list[int]
     shape: list[int]

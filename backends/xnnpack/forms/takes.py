@@ -28,7 +28,7 @@ _PER_RUN = 16
 _TRANSPOSE = 2
 
 
-class Plan(NamedTuple):
+class Take(NamedTuple):
     cost: float
     operators: int
     step: Step
@@ -43,7 +43,7 @@ class _Job(NamedTuple):
     levels: int
 
 
-def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> Plan | None:
+def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> Take | None:
     """The cheapest way found, for a source of three `sizes`. Repeating multiplies by one."""
     search, (outer, size, inner) = _Search(may_multiply), sizes
     plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
@@ -56,18 +56,18 @@ def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> 
             )
 
         moved = _TRANSPOSE * (size + len(indices)) * outer * inner + 2 * OPERATOR
-        plans.append(Plan(turned.cost + moved, turned.operators + 2, as_outermost))
+        plans.append(Take(turned.cost + moved, turned.operators + 2, as_outermost))
     return _cheapest(iter(plans))
 
 
-def take(build: Builder, source: Node, dim: int, plan: Plan) -> Node:
+def take(build: Builder, source: Node, dim: int, plan: Take) -> Node:
     shape = list(shapes.value(source).shape)
     before, after = shape[:dim], shape[dim + 1 :]
     taken = plan.step(build, build.view(source, [math.prod(before), shape[dim], math.prod(after)]))
     return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
 
 
-def _cheapest(plans: Iterator[Plan | None]) -> Plan | None:
+def _cheapest(plans: Iterator[Take | None]) -> Take | None:
     usable = (plan for plan in plans if plan and plan.operators <= _MOST_OPERATORS)
     return min(usable, key=lambda plan: plan.cost, default=None)
 
@@ -76,7 +76,7 @@ def _copy(job: _Job, rows: int, run: int) -> float:
     return OPERATOR + job.outer * rows * job.inner * (1 + _PER_RUN / (run * job.inner))
 
 
-def _part(job: _Job, start: int, stop: int) -> Plan:
+def _part(job: _Job, start: int, stop: int) -> Take:
     """Past the source's end, zeros."""
     excess, stop = max(stop - job.size, 0), min(stop, job.size)
     steps = [(start, stop) != (0, job.size), excess > 0]
@@ -85,7 +85,7 @@ def _part(job: _Job, start: int, stop: int) -> Plan:
         x = build(aten.slice.Tensor, x, 1, start, stop) if steps[0] else x
         return build(aten.constant_pad_nd.default, x, [0, 0, 0, excess], 0.0) if excess else x
 
-    return Plan(sum(steps) * _copy(job, stop - start, stop - start), sum(steps), step)
+    return Take(sum(steps) * _copy(job, stop - start, stop - start), sum(steps), step)
 
 
 class _Search:
@@ -95,10 +95,10 @@ class _Search:
 
     def best(
         self, indices: np.ndarray, outer: int, size: int, inner: int, levels: int
-    ) -> Plan | None:
+    ) -> Take | None:
         return self._solve(_Job(indices.astype(np.int64).tobytes(), outer, size, inner, levels))
 
-    def _plans(self, job: _Job) -> Iterator[Plan | None]:
+    def _plans(self, job: _Job) -> Iterator[Take | None]:
         indices = np.frombuffer(job.indices, np.int64)
         if (np.diff(indices) == 1).all():
             yield _part(job, int(indices[0]), int(indices[-1]) + 1)
@@ -117,7 +117,7 @@ class _Search:
                     yield self._side_by_side(job, rows)
         yield self._joined(job, indices)
 
-    def _by_blocks(self, job: _Job, rows: np.ndarray) -> Plan | None:
+    def _by_blocks(self, job: _Job, rows: np.ndarray) -> Take | None:
         """Each row takes the same places in one of some equal blocks."""
         starts, within = rows.min(axis=1), rows[0] - rows[0].min()
         first, span = int(starts.min()), int(within.max()) + 1
@@ -140,7 +140,7 @@ class _Search:
 
         return _together([part, inside, across], step)
 
-    def _swapped(self, job: _Job, rows: np.ndarray) -> Plan | None:
+    def _swapped(self, job: _Job, rows: np.ndarray) -> Take | None:
         """Rows that overlap or interleave are taken column by column."""
         columns = self.best(
             rows.T.flatten(), job.outer, job.size, job.inner, min(job.levels - 1, 2)
@@ -153,20 +153,20 @@ class _Search:
             return build.view(build.permute(x, [0, 2, 1, 3]), [job.outer, rows.size, job.inner])
 
         own = min(_copy(job, rows.size, 1), _TRANSPOSE * _copy(job, rows.size, rows.size))
-        return Plan(columns.cost + own, columns.operators + 1, step)
+        return Take(columns.cost + own, columns.operators + 1, step)
 
-    def _side_by_side(self, job: _Job, rows: np.ndarray) -> Plan | None:
+    def _side_by_side(self, job: _Job, rows: np.ndarray) -> Take | None:
         """Windows that overlap, in strips that do not."""
         step = abs(int(rows[1, 0] - rows[0, 0])) or 1
         if rows.shape[1] <= step or rows.shape[1] > _MOST_PIECES * step:
             return None
         return self._join(job, np.split(rows, range(step, rows.shape[1], step), axis=1))
 
-    def _joined(self, job: _Job, indices: np.ndarray) -> Plan | None:
+    def _joined(self, job: _Job, indices: np.ndarray) -> Take | None:
         pieces = _pieces(indices)
         return self._join(job, [p[None] for p in pieces]) if len(pieces) <= _MOST_PIECES else None
 
-    def _join(self, job: _Job, strips: list[np.ndarray]) -> Plan | None:
+    def _join(self, job: _Job, strips: list[np.ndarray]) -> Take | None:
         outer, inner, rows = job.outer, job.inner, len(strips[0])
         found = [self.best(s.flatten(), outer, job.size, inner, job.levels - 1) for s in strips]
         plans = [plan for plan in found if plan]
@@ -184,21 +184,21 @@ class _Search:
 
         passes = 1 + (len(strips) > _MOST_JOINED_AT_ONCE)
         own = passes * sum(_copy(job, strip.size, strip.shape[1]) for strip in strips)
-        return _together([*plans, Plan(own, 1, step)], step)
+        return _together([*plans, Take(own, 1, step)], step)
 
 
-def _together(plans: list[Plan], step: Step) -> Plan:
-    return Plan(sum(plan.cost for plan in plans), sum(plan.operators for plan in plans), step)
+def _together(plans: list[Take], step: Step) -> Take:
+    return Take(sum(plan.cost for plan in plans), sum(plan.operators for plan in plans), step)
 
 
-def _repeated(job: _Job, index: int, count: int) -> Plan:
+def _repeated(job: _Job, index: int, count: int) -> Take:
     part = _part(job, index, index + 1)
 
     def step(build: Builder, x: Node) -> Node:
         return build(aten.mul.Tensor, part.step(build, x), build.full([count, 1], 1, torch.float32))
 
     run = count if job.inner == 1 else 1
-    return Plan(part.cost + _copy(job, count, run), part.operators + 1, step)
+    return Take(part.cost + _copy(job, count, run), part.operators + 1, step)
 
 
 def _pieces(indices: np.ndarray) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.pte.xnnpack_operators import Operator, Tensor
+from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
 from unclone.backends.xnnpack.relayout import costs
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
@@ -35,13 +35,13 @@ def _dynamic_sizes(delegate: Any) -> list[list[bool]]:
 
 def relayout(blob: bytes, dynamic_sizes: Sequence[Sequence[bool]]) -> bytes:
     """`dynamic_sizes` marks the sizes of each input, in memory order."""
-    graph = xnn.Graph(blob)
+    graph = xnn.XnnGraph(blob)
     known = shapes_of(graph, dynamic_sizes)
     if known is None:
         return blob
     readers = xnn.readers_of(graph.operators)
     replaced: dict[Operator, list[Operator]] = {}
-    renamed: dict[Tensor, Tensor] = {}
+    renamed: dict[XnnTensor, XnnTensor] = {}
     for region in _regions(graph.operators):
         if rewrite := _best_rewrite(region, readers, known):
             replaced |= rewrite.operators
@@ -55,7 +55,7 @@ def relayout(blob: bytes, dynamic_sizes: Sequence[Sequence[bool]]) -> bytes:
     return serialize(graph, blob)
 
 
-def _reading(operator: Operator, renamed: dict[Tensor, Tensor]) -> Operator:
+def _reading(operator: Operator, renamed: dict[XnnTensor, XnnTensor]) -> Operator:
     return replace(
         operator, inputs={name: renamed.get(t, t) for name, t in operator.inputs.items()}
     )
@@ -81,7 +81,7 @@ def _takes_any_layout(operator: Operator) -> bool:
 def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
     """Those with a view, connected through any tensor but a constant."""
     free = {operator: at for at, operator in enumerate(operators) if _takes_any_layout(operator)}
-    touching: dict[Tensor, list[Operator]] = defaultdict(list)
+    touching: dict[XnnTensor, list[Operator]] = defaultdict(list)
     for operator in free:
         for tensor in (*operator.operands, operator.result):
             if not tensor.is_constant:

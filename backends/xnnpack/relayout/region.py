@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.pte.xnnpack_operators import Operator, Tensor
+from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
 from unclone.backends.xnnpack.relayout import costs, frames, layouts
 from unclone.backends.xnnpack.relayout.frames import Frame
@@ -35,8 +35,8 @@ class Policy(enum.Enum):
     AS_WRITTEN = enum.auto()
 
 
-class _Stored(NamedTuple):
-    tensor: Tensor
+class _Version(NamedTuple):
+    tensor: XnnTensor
     layout: Layout
 
 
@@ -51,37 +51,45 @@ class Rewrite:
     """`exits` are the results that are read outside the region."""
 
     def __init__(
-        self, region: Sequence[Operator], exits: Collection[Tensor], shapes: Shapes, policy: Policy
+        self,
+        region: Sequence[Operator],
+        exits: Collection[XnnTensor],
+        shapes: Shapes,
+        policy: Policy,
     ) -> None:
         self._shapes, self._policy = shapes, policy
-        self._stored: dict[Tensor, list[_Stored]] = {}
-        self._views: dict[tuple[Any, ...], Tensor] = {}
-        self._made: set[Tensor] = set()
+        self._stored: dict[XnnTensor, list[_Version]] = {}
+        self._views: dict[tuple[Any, ...], XnnTensor] = {}
+        self._made: set[XnnTensor] = set()
         self._wishes = _wishes(region, exits, shapes)
         # What takes the place of each operator, and of each exit.
         self.operators: dict[Operator, list[Operator]] = {operator: [] for operator in region}
-        self.exits: dict[Tensor, Tensor] = {}
+        self.exits: dict[XnnTensor, XnnTensor] = {}
         for self._at in region:
             result = self._at.result
             self._stored[result] = self._view() if self._at.kind in VIEWS else [self._compute()]
             if result in exits:
                 self._leave(result)
 
-    def _versions(self, value: Tensor) -> list[_Stored]:
-        return self._stored.setdefault(value, [_Stored(value, layouts.packed(self._shapes[value]))])
+    def _versions(self, value: XnnTensor) -> list[_Version]:
+        return self._stored.setdefault(
+            value, [_Version(value, layouts.packed(self._shapes[value]))]
+        )
 
-    def _view(self) -> list[_Stored]:
+    def _view(self) -> list[_Version]:
         (source,), shape = self._at.operands, self._shapes[self._at.result]
         if self._at.kind == xnn.TRANSPOSE:
             order = self._at.settings["perm"]
-            return [_Stored(t, layouts.transposed(old, order)) for t, old in self._versions(source)]
+            return [
+                _Version(t, layouts.transposed(old, order)) for t, old in self._versions(source)
+            ]
         viewed = [(t, layouts.reshaped(old, shape)) for t, old in self._versions(source)]
-        if found := [_Stored(tensor, layout) for tensor, layout in viewed if layout is not None]:
+        if found := [_Version(tensor, layout) for tensor, layout in viewed if layout is not None]:
             return found
         packed = self._fetch(source, layouts.packed(self._shapes[source]), shape)
-        return [_Stored(packed, layouts.packed(shape))]
+        return [_Version(packed, layouts.packed(shape))]
 
-    def _compute(self) -> _Stored:
+    def _compute(self) -> _Version:
         operator = self._at
         layout, frame = self._choose()
         inputs = {}
@@ -99,7 +107,7 @@ class Rewrite:
         )
         own = layouts.resized(layout, self._shapes[operator.result])
         assert own is not None
-        return _Stored(result, own)
+        return _Version(result, own)
 
     def _choose(self) -> tuple[Layout, Frame]:
         operator, wish = self._at, self._wishes.get(self._at.result)
@@ -134,7 +142,7 @@ class Rewrite:
             raise Infeasible
         return min(options, key=lambda option: option[0])[1:]
 
-    def _leave(self, value: Tensor) -> None:
+    def _leave(self, value: XnnTensor) -> None:
         shape = self._shapes[value]
         tensor = self._fetch(value, layouts.packed(shape), shape, is_output=value.is_external)
         if value.is_external:
@@ -147,12 +155,12 @@ class Rewrite:
 
     def _fetch(
         self,
-        value: Tensor,
+        value: XnnTensor,
         layout: Layout,
         shape: Shape,
         may_be_shorter: bool = False,
         is_output: bool = False,
-    ) -> Tensor:
+    ) -> XnnTensor:
         versions = self._versions(value)
         ready = [stored.tensor for stored in versions if stored.layout == layout]
         for tensor in ready:
@@ -163,10 +171,12 @@ class Rewrite:
             tensor = self._reshaped(ready[0], shape)
         else:
             tensor = self._transposed(value, layout, shape, is_output)
-        versions.append(_Stored(tensor, layout))
+        versions.append(_Version(tensor, layout))
         return tensor
 
-    def _transposed(self, value: Tensor, layout: Layout, shape: Shape, is_output: bool) -> Tensor:
+    def _transposed(
+        self, value: XnnTensor, layout: Layout, shape: Shape, is_output: bool
+    ) -> XnnTensor:
         for source, old in self._versions(value):
             axes, had = layouts.move(old, layout), self._shapes[source]
             for before, order in frames.transposes(axes, had, shape, is_output) if axes else ():
@@ -179,7 +189,7 @@ class Rewrite:
                     return self._reshaped(moved, shape)
         raise Infeasible
 
-    def _reshaped(self, source: Tensor, shape: Shape) -> Tensor:
+    def _reshaped(self, source: XnnTensor, shape: Shape) -> XnnTensor:
         if self._shapes[source] == shape:
             return source
         if source.is_constant:
@@ -191,7 +201,9 @@ class Rewrite:
             xnn.RESHAPE, source, shape, {"num_dims": len(sizes), "new_shape": sizes}
         )
 
-    def _viewed(self, kind: str, source: Tensor, shape: Shape, settings: dict[str, Any]) -> Tensor:
+    def _viewed(
+        self, kind: str, source: XnnTensor, shape: Shape, settings: dict[str, Any]
+    ) -> XnnTensor:
         key = (kind, source, repr(settings))
         if key not in self._views:
             result = self._views[key] = self._new(source, shape)
@@ -199,10 +211,10 @@ class Rewrite:
             self._add(Operator(kind, *ends, {**settings, "flags": 0}, self._at.debug_handle))
         return self._views[key]
 
-    def _new(self, model: Tensor, shape: Shape) -> Tensor:
+    def _new(self, model: XnnTensor, shape: Shape) -> XnnTensor:
         dims = [size.bound for size in shape]
         own = {"dims": dims, "num_dims": len(dims), "external_id": xnn.NO_TENSOR, "flags": 0}
-        tensor = Tensor({**model.fields, **own, "id_out": None}, model.quantization)
+        tensor = XnnTensor({**model.fields, **own, "id_out": None}, model.quantization)
         self._shapes[tensor] = shape
         return tensor
 
@@ -237,8 +249,8 @@ def _settings(operator: Operator, frame: Frame) -> dict[str, Any]:
 
 
 def _wishes(
-    region: Sequence[Operator], exits: Collection[Tensor], shapes: Shapes
-) -> dict[Tensor, _Wish]:
+    region: Sequence[Operator], exits: Collection[XnnTensor], shapes: Shapes
+) -> dict[XnnTensor, _Wish]:
     wishes = {value: _Wish(0, layouts.packed(shapes[value]), shapes[value]) for value in exits}
     for operator in reversed(region):
         wish = wishes.get(operator.result)

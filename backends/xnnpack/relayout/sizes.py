@@ -10,12 +10,12 @@ from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
 from unclone.backends.xnnpack.relayout.layouts import ONE, Shape, Size
 
-Shapes = dict[xnn.Tensor, Shape]
+Shapes = dict[xnn.XnnTensor, Shape]
 _WINDOWED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "AvgPooling2d", "MaxPooling2d")
 _SAME_SHAPE = ("Softmax", "Convert", "Copy", "PReLU")
 
 
-def shapes_of(graph: xnn.Graph, inputs: Sequence[Sequence[bool]]) -> Shapes | None:
+def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes | None:
     """`inputs` marks the dynamic sizes of each argument. None if the graph's sizes do not add up.
 
     The runtime infers sizes anew, so it would not mind that, but a rewrite would.

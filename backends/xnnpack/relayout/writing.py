@@ -12,10 +12,10 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     serialize_xnnpack_binary,
 )
 
-from unclone.backends.pte.xnnpack_operators import Graph, Operator, Tensor
+from unclone.backends.pte.xnnpack_operators import Operator, XnnGraph, XnnTensor
 
 
-def serialize(graph: Graph, old_blob: bytes) -> bytes:
+def serialize(graph: XnnGraph, old_blob: bytes) -> bytes:
     """With `graph.tensors`, and any other that an operator uses. A new one has no id yet."""
     used = (t for one in graph.operators for t in (*one.operands, *one.outputs.values()))
     tensors = list(dict.fromkeys([*graph.tensors, *used]))
@@ -49,7 +49,7 @@ def _node(operator: Operator) -> schema.XNode:
     )
 
 
-def _value(tensor: Tensor) -> schema.XValue:
+def _value(tensor: XnnTensor) -> schema.XValue:
     datatype = schema.XNNDatatype[tensor.fields["datatype"]]
     plain = schema.XNNTensorValue(**{**tensor.fields, "datatype": datatype})
     if not tensor.quantization:

@@ -9,7 +9,7 @@ from unclone.backends import UncloneError, lower
 
 pytestmark = pytest.mark.slow
 
-REFUSED = {"while_swaps_carries": "while_loop", "bitcast_then_mutate": "view_copy.dtype"}
+REFUSED = {"bitcast_then_mutate": "view_copy.dtype"}
 
 
 @parameterized.expand(

@@ -199,3 +199,12 @@ def test_a_folded_weight_serves_several_delegates():
         return F.linear(F.linear(F.linear(x, weight).cumsum(0), weight), weight)
 
     checked(module(forward, weight=torch.eye(4).roll(1)), calls((4, 4)))
+
+
+def test_a_view_of_an_updated_mask_as_a_cond_operand():
+    def forward(self, at, flag):
+        self.mask[0, at] = ~self.mask[0, at]
+        return torch.cond(flag, lambda m: m.clone(), lambda m: ~m, (self.mask[0:],))
+
+    given = [(torch.tensor([at]), torch.tensor(at < 2)) for at in (3, 1, 2)]
+    checked(module(forward, mask=torch.zeros(1, 4, dtype=torch.bool)), given)

@@ -90,9 +90,9 @@ def test_the_batch_may_be_dynamic_too():
     assert_matches_everywhere(lower(program), model, given)
 
 
-@parameterized.expand([("one_step", 1, {}), ("exact", 2, {"exact": True})])
+@parameterized.expand([("one_step", 1, {}), ("a_few", 3, {}), ("exact", 9, {"exact": True})])
 def test_no_loop(_, length, options):
-    lowered = checked(recurrent(nn.LSTM(5, 4)), sequences(length, length), **options)
+    lowered = checked(recurrent(nn.RNN(5, 4)), sequences(length, length), **options)
     assert "jump_false" not in instructions(lowered)
 
 

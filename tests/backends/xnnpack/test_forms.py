@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from unclone.backends import Runner, lower, pte
-from unclone.backends.pte.xnnpack_operators import Graph
+from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.stock import lower_stock
 from unclone.backends.xnnpack.forms import takes
 
@@ -76,7 +76,9 @@ def test_it_stays_in_the_delegate(_, middle, after):
 def test_only_the_input_and_the_output_are_transposed(_, middle):
     lowered = lower(export(between_convolutions(middle), calls((1, 3, 32, 32))[0]))
     (delegate,) = pte.read_program(lowered.buffer).methods["forward"].delegates
-    moved = [o.result.dims for o in Graph(delegate.blob).operators if o.kind == "StaticTranspose"]
+    moved = [
+        o.result.dims for o in XnnGraph(delegate.blob).operators if o.kind == "StaticTranspose"
+    ]
     assert sum(math.prod(dims) > 8 for dims in moved) == 2
 
 

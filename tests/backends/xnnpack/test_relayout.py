@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from unclone.backends import lower, pte
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
-from unclone.backends.pte.xnnpack_operators import Graph
+from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.stock import lower_stock
 from unclone.backends.xnnpack.relayout.delegates import relayout
 from unclone.backends.xnnpack.relayout.writing import serialize
@@ -75,7 +75,7 @@ def test_a_graph_is_written_back_as_it_was_read():
         lambda x: F.pad(torch.cat([x, x.relu()], 1), (1, 0), value=-torch.inf).clamp(max=2)
     )
     (blob,) = blobs(lower(export(model, calls((2, 3))[0])))
-    assert xnnpack_graph(serialize(Graph(blob), blob)) == xnnpack_graph(blob)
+    assert xnnpack_graph(serialize(XnnGraph(blob), blob)) == xnnpack_graph(blob)
 
 
 def _factors(rng, count):

@@ -82,7 +82,8 @@ def test_on_portable_kernels(_, function, batch, rows, slots, shared, mask):
 
 
 def test_tiled_heads_are_not_taken_for_groups():
-    assert "repeat" in instructions(checked(pure(tiled), inputs(1, 24, 40, 2, None)))
+    lowered = checked(pure(tiled), inputs(1, 24, 40, 2, None), backend="portable")
+    assert "repeat" in instructions(lowered)
 
 
 @parameterized.expand(
