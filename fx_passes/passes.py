@@ -27,6 +27,7 @@ from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
+from unclone.fx_passes.rules.kernel_limits import unfold_numbers_as_vectors, widen_indices
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
@@ -178,6 +179,8 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     project_all_turns_at_once,
     share_repeats,
     drop_padding_indices,
+    widen_indices,
+    unfold_numbers_as_vectors,
     freeze_scales,
     pad_keys_that_may_be_none,
     attend_over_filled_part,

@@ -97,7 +97,24 @@ def special_convolution(scope: Scope) -> None:
     made = f"nn.Conv{rank}d({arguments}, bias={scope.chance(0.7)})"
     x = scope.assign(f"{scope.new_layer(made, x.dtype)}({x})")
     scope.features.add("convolution")
-    maybe(scope, 0.4, activate, maybe(scope, 0.4, normalize, x))
+    x = maybe(scope, 0.4, activate, maybe(scope, 0.4, normalize, x))
+    if scope.chance(0.3):
+        _halves(scope, x, 1)
+
+
+def _halves(scope: Scope, x: Value, dim: int) -> None:
+    first, second = (f"{x}.narrow({dim}, {start}, 2)" for start in (0, scope.one_of(2, 2, 1)))
+    scope.assign(scope.one_of(f"{first} * {second}", f"{first}.tanh()", f"F.glu({x}, {dim})"))
+
+
+def linear_in_parts(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank and v.shape[-1] in range(1, 17))
+    joined = f"torch.cat([{x}, {scope.like(x.shape, x.dtype)}], -1)"
+    rows, width = (joined, 2 * x.shape[-1]) if scope.chance(0.5) else (x, x.shape[-1])
+    layer = scope.new_layer(f"nn.Linear({width}, 4, {scope.chance(0.7)})", x.dtype)
+    x = maybe(scope, 0.4, activate, scope.assign(f"{layer}({rows})"))
+    if scope.chance(0.6):
+        _halves(scope, x, -1)
 
 
 def recur(scope: Scope) -> None:

@@ -56,6 +56,7 @@ _THEME_STEPS = {
         fuzz_forms.rearrange_image: 16,
         fuzz_forms.norm: 14,
         fuzz_forms.special_convolution: 20,
+        fuzz_forms.linear_in_parts: 8,
         fuzz_forms.recur: 4,
         fuzz_convolutions.convolution: 12,
         fuzz_convolutions.image_operator: 8,

@@ -16,6 +16,7 @@ from unclone.fx_passes.core.values import digest
 STAYS_INSIDE = "this form can stay inside a delegate"
 # Costs count in elements that a delegate copies in the same time.
 OPERATOR = 2_000
+PRODUCTS_PER_COPY = 16
 _DELEGATE_CALL = 20_000
 # These become delegated operators, or cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select

@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common, takes
+from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.fx_passes.core import compat, ops, programs, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -63,16 +64,17 @@ class Gather(NamedTuple):
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def spell_out_gathers(rewriter: Rewriter) -> None:
     state = programs.inputs(rewriter.program).keys() - programs.user_inputs(rewriter.program).keys()
-    for node in rewriter.calls(*_COSTS):
-        source = ops.first(node)
-        if source in state or not _is_fixed(rewriter, node):
-            continue
-        numbers = _element_numbers(rewriter, node)
+    fixed = [
+        n for n in rewriter.calls(*_COSTS) if n.args[0] not in state and _is_fixed(rewriter, n)
+    ]
+    limit = LoadLimit(rewriter.graph, set(fixed))
+    for node in fixed:
+        source, numbers = ops.first(node), _element_numbers(rewriter, node)
         shape = list(shapes.value(source).shape)
         gather = numbers is not None and plan_gather(numbers, shape, not rewriter.options.exact)
         if gather and gather.cost:
             saved = _portable_cost(node, gather) + common.calls_saved(source, node)
-            if common.pays(saved, gather.cost):
+            if common.pays(saved, gather.cost) and limit.joins_at(node):
                 common.replace(rewriter, source, node, gather.apply)
 
 

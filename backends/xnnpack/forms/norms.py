@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
+from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -54,6 +55,7 @@ def _inverse_deviation(build: Builder, variance: Node, eps: float) -> Node:
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def spell_out_group_norms(rewriter: Rewriter) -> None:
+    limit = LoadLimit(rewriter.graph)
     for node, result in _results(rewriter, "native_group_norm", "_native_batch_norm_legit"):
         source, args = ops.first(node), ops.arguments(node)
         batch, channels, *image = shapes.value(source).shape
@@ -65,7 +67,7 @@ def spell_out_group_norms(rewriter: Rewriter) -> None:
         if len(image) != 2 and shapes.view_sizes([batch, *image]) is None:
             continue
         saved = _GROUP_GAIN * common.elements(source) + common.calls_saved(source, result)
-        if common.pays(saved, _GROUP_OPERATORS * common.OPERATOR):
+        if common.pays(saved, _GROUP_OPERATORS * common.OPERATOR) and limit.joins_at(node):
             common.replace(rewriter, source, result, functools.partial(_group_norm, node))
 
 
@@ -110,6 +112,7 @@ def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def spell_out_layer_norms(rewriter: Rewriter) -> None:
+    limit = LoadLimit(rewriter.graph)
     for node, result in _results(rewriter, "native_layer_norm"):
         source, row = ops.first(node), ops.arguments(node)["normalized_shape"]
         if ops.nodes_in(row) or shapes.view_sizes(shapes.value(source).shape) is None:
@@ -118,7 +121,7 @@ def spell_out_layer_norms(rewriter: Rewriter) -> None:
         lanes = max(n for n in range(1, _MOST_LANES + 1) if width % n == 0)
         saved = _ROW_GAIN * count / width + common.calls_saved(source, result)
         spent = _LANE_LOSS * count / lanes + _ROW_OPERATORS * common.OPERATOR
-        if width <= _LONGEST_LANE * lanes and common.pays(saved, spent):
+        if width <= _LONGEST_LANE * lanes and common.pays(saved, spent) and limit.joins_at(node):
             _move_affine_into_readers(rewriter, node, result)
             mean = common.constant(rewriter, torch.full([1, lanes, 1, 1], 1 / lanes), node)
             common.replace(rewriter, source, result, functools.partial(_layer_norm, node, mean))
@@ -163,7 +166,8 @@ def _move_affine_into_readers(rewriter: Rewriter, node: Node, result: Node) -> N
         if shift is not None:
             moved = value(weight).double() @ value(shift).double()
             bias = common.constant(rewriter, moved if bias is None else moved + value(bias), linear)
-        linear.args = (rows, common.constant(rewriter, value(weight) * value(scale), linear), bias)
+        weight = common.constant(rewriter, value(weight) * value(scale), linear)
+        linear.args = tuple(ops.nodes_in([rows, weight, bias]))
         linear.kwargs = {}
     node.update_arg(2, None)
     node.update_arg(3, None)

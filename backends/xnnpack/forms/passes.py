@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from unclone.backends.xnnpack import claims
-from unclone.backends.xnnpack.forms import arithmetic, convolutions, folds, gathers, norms, repairs
+from unclone.backends.xnnpack.forms import (
+    arithmetic,
+    convolutions,
+    folds,
+    gathers,
+    norms,
+    parts,
+    repairs,
+)
 from unclone.fx_passes.core.rule import until_stable
 from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rules.chains import merge_chains
@@ -16,7 +24,10 @@ class JoinPartitions(CopyPass):
     """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
 
     rules = (
-        convolutions.convolve_parts,
+        arithmetic.parts_to_slices,
+        parts.slice_weights,
+        parts.convolve_parts,
+        parts.multiply_parts,
         convolutions.split_large_depthwise,
         convolutions.convolve_as_product,
         norms.spell_out_layer_norms,
@@ -24,7 +35,6 @@ class JoinPartitions(CopyPass):
         gathers.spell_out_gathers,
         drop_unused_weights,
         arithmetic.scalars_to_tensors,
-        arithmetic.parts_to_slices,
         arithmetic.row_means_to_pooling,
         arithmetic.products_to_batches,
         repairs.pack_convolution_weights,

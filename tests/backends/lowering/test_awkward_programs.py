@@ -208,3 +208,10 @@ def test_a_view_of_an_updated_mask_as_a_cond_operand():
 
     given = [(torch.tensor([at]), torch.tensor(at < 2)) for at in (3, 1, 2)]
     checked(module(forward, mask=torch.zeros(1, 4, dtype=torch.bool)), given)
+
+
+def test_arguments_that_the_kernels_refuse():
+    def forward(x, index):
+        return x.gather(0, index), x.scatter(0, index, 2.0), x.sum().unfold(0, 1, 1) * 2
+
+    checked(pure(forward), [(torch.randn(4), torch.tensor([3, 1], dtype=torch.int32))])

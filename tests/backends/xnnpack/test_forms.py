@@ -265,3 +265,44 @@ def test_a_concatenation_becomes_weights_where_that_copies_less(_, outputs, is_j
 def test_windows_that_hardly_overlap_are_multiplied(_, make, shape, fires):
     lowered = checked(make().eval(), calls(shape, count=2))
     assert any("a product is faster" in d.reason for d in decisions(lowered, "rewritten")) == fires
+
+
+@parameterized.expand([("narrow_result", 4, False), ("wide_result", 64, True)])
+def test_a_concatenation_becomes_a_linear_layers_weights_too(_, outputs, is_joined):
+    model = module(
+        lambda self, x, y: self.layer(torch.cat([x, y], -1)), layer=nn.Linear(48, outputs)
+    )
+    lowered = checked(model, calls((256, 32), (256, 16), count=2))
+    assert ("Concatenate2" in nodes(lowered)) == is_joined
+
+
+@parameterized.expand(
+    [
+        ("halves", lambda y: y.chunk(2, 1), True),
+        ("overlapping", lambda y: (y[:, :16], y[:, 8:24]), False),
+        ("read_whole_too", lambda y: (y[:, :16], y.mean(1, keepdim=True)), False),
+        ("of_rows", lambda y: y.chunk(2, 2), False),
+    ]
+)
+def test_slices_of_a_layers_outputs_become_its_weights(_, split, fires):
+    def forward(self, x):
+        first, second = split(F.silu(self.norm(self.layer(x))))
+        return first * second
+
+    model = module(forward, layer=nn.Conv2d(8, 32, 1), norm=trained(nn.BatchNorm2d(32)))
+    assert ("StaticSlice" not in nodes(checked(model, calls((2, 8, 32, 32), count=2)))) == fires
+
+
+def test_a_gated_linear_layer_is_two_layers():
+    model = module(lambda self, x: F.glu(self.layer(x)), layer=nn.Linear(8, 64))
+    assert nodes(checked(model, calls((512, 8), count=2))).count("FullyConnected") == 2
+
+
+@parameterized.expand([("light", 64, 0), ("heavy", 1200, 1)])
+def test_a_norm_stays_between_layers_too_heavy_to_load_together(_, width, portable):
+    model = nn.Sequential(
+        nn.Linear(width, 1024), nn.LayerNorm(1024, bias=False), nn.Linear(1024, width, False)
+    )
+    with every_form():
+        lowered = checked(model.eval(), calls((2, width), count=1))
+    assert instructions(lowered).count("native_layer_norm") == portable

@@ -1,0 +1,93 @@
+"""A convolution with its weights at hand, from which a form makes others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.fx import Node
+
+from unclone.backends.xnnpack.forms import common
+from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.rewriter import Rewriter
+
+_BATCH_NORM = "_native_batch_norm_legit_no_training"
+
+
+@dataclass(frozen=True)
+class Convolution:
+    weight: Tensor
+    bias: Tensor | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    transposed: bool = False
+
+    @property
+    def kernel(self) -> list[int]:
+        return list(self.weight.shape[2:])
+
+    def apply(self, rewriter: Rewriter, model: Node, image: Node) -> Node:
+        weight = common.constant(rewriter, self.weight, model)
+        bias = None if self.bias is None else common.constant(rewriter, self.bias, model)
+        geometry = (
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.transposed,
+            [0] * len(self.kernel),
+        )
+        return rewriter.before(model)(
+            aten.convolution.default, image, weight, bias, *geometry, self.groups
+        )
+
+
+def convolutions_of(rewriter: Rewriter) -> Iterator[tuple[Node, Convolution]]:
+    for node in rewriter.calls("convolution"):
+        args, rank = ops.arguments(node), shapes.value(node).dim() - 2
+        if (
+            args["transposed"]
+            or rank > 2
+            or not common.is_plain_float(rewriter, args["input"], node)
+        ):
+            continue
+        if all(operand in rewriter.known for operand in ops.nodes_in(node.args[1:])):
+            weight, bias = (args[n] and rewriter.known.compute(args[n]) for n in ("weight", "bias"))
+            geometry = {n: (args[n] * rank)[:rank] for n in ("stride", "padding", "dilation")}
+            yield node, Convolution(weight, bias, groups=args["groups"], **geometry)
+
+
+def norm_after(rewriter: Rewriter, node: Node) -> Node | None:
+    """The result of a batch norm with stored statistics, if that alone reads `node`."""
+    norm, *others = node.users
+    if others or ops.kind(norm) != _BATCH_NORM or len(norm.users) != 1:
+        return None
+    (result,) = norm.users
+    is_stored = all(operand in rewriter.known for operand in ops.nodes_in(norm.args[1:]))
+    return result if is_stored and result.args[1] == 0 else None
+
+
+def with_its_norm(rewriter: Rewriter, node: Node, conv: Convolution) -> tuple[Node, Convolution]:
+    """The backend folds a batch norm into a convolution, but not into a sum of several."""
+    if (result := norm_after(rewriter, node)) is None:
+        return node, conv
+    norm = ops.first(result)
+    args = ops.arguments(norm)
+    given = {
+        name: rewriter.known.compute(n) for name, n in args.items() if n in norm.all_input_nodes[1:]
+    }
+    scale = given.get("weight", 1) / (given["running_var"].double() + args["eps"]).sqrt()
+    bias = ((0 if conv.bias is None else conv.bias) - given["running_mean"].double()) * scale
+    weight = conv.weight * scale.view(-1, *[1] * (conv.weight.dim() - 1))
+    return result, replace(conv, weight=weight, bias=bias + given.get("bias", 0))
+
+
+def replace_by_sum(rewriter: Rewriter, result: Node, terms: list[Node], reason: str) -> None:
+    build = rewriter.before(result)
+    total = functools.reduce(functools.partial(build, aten.add.Tensor), terms)
+    total = common.in_order(build, total, shapes.dim_order(shapes.value(result)))
+    rewriter.replace(result, total, "rewritten", reason)

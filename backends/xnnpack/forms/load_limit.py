@@ -1,0 +1,36 @@
+"""A delegate holds its weights twice while it loads, so joining two calls can raise the peak."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch.fx import Graph, Node
+
+from unclone.backends.xnnpack import faults
+from unclone.fx_passes.core import ops, shapes
+
+_NORMS = ("native_layer_norm", "native_group_norm", "_native_batch_norm_legit")
+_ALWAYS_ALLOWED = 8 << 20
+
+
+class LoadLimit:
+    """Norms and the given `gathers` cut a graph into stretches, each with its weights."""
+
+    def __init__(self, graph: Graph, gathers: Collection[Node] = ()) -> None:
+        self._weights, self._cuts = [0], {}
+        for node in graph.nodes:
+            if ops.kind(node) in _NORMS or node in gathers:
+                self._cuts[node] = len(self._weights)
+                self._weights.append(0)
+            elif ops.schema(node):
+                stored = (n for n in faults.packed_operands(node) if n.op == "placeholder")
+                self._weights[-1] += sum(map(shapes.nbytes, stored))
+        self._limit = max(_ALWAYS_ALLOWED, *self._weights)
+
+    def joins_at(self, node: Node) -> bool:
+        """Join the stretches around `node`, unless they would be the largest. Ask in order."""
+        after = self._cuts[node]
+        joined = self._weights[after - 1] + self._weights[after]
+        if joined <= self._limit:
+            self._weights[after] = joined
+        return joined <= self._limit

@@ -1,0 +1,240 @@
+"""Joining, upsampling and slicing, taken over by the weights of the layer beside them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from unclone.backends.xnnpack.forms import common
+from unclone.backends.xnnpack.forms.layers import (
+    Convolution,
+    convolutions_of,
+    norm_after,
+    replace_by_sum,
+    with_its_norm,
+)
+from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+
+_INTO_WEIGHTS = "a layer's weights take it over"
+_POINTWISE = ops.ELEMENTWISE | {"silu", "hardswish"}
+# XNNPACK computes this many outputs at a time.
+_TILE = 16
+
+
+@rule(Dialect.EDGE, exact=False, in_bodies=False)
+def convolve_parts(rewriter: Rewriter) -> None:
+    """Convolve each part of a concatenation on its own, and an upsampled one before upsampling."""
+    for node, whole in convolutions_of(rewriter):
+        image = ops.first(node)
+        is_join = (
+            ops.kind(image) == "cat"
+            and ops.arguments(image)["dim"] % shapes.value(image).dim() == 1
+        )
+        parts = ops.nodes_in(image.args[0]) if is_join else [image]
+        if whole.groups != 1 or len(image.users) != 1 or len(parts) != len(set(parts)):
+            continue
+        if not _are_plain(rewriter, parts, node):
+            continue
+        widths = [shapes.value(part).shape[1] for part in parts]
+        scales = [_upsampling(part, whole) for part in parts]
+        saved = float(common.elements(image) * is_join)
+        for width, scale in zip(widths, scales, strict=True):
+            taps = math.prod(whole.kernel) - _taps_before_upsampling(whole, scale) if scale else 0
+            saved += common.elements(node) * width * taps / common.PRODUCTS_PER_COPY
+        if not (is_join or any(scales)) or not common.pays(saved, _cost_of_sums(parts, node)):
+            continue
+        result, conv = with_its_norm(rewriter, node, whole)
+        terms: list[Node] = []
+        for part, scale, weight in zip(parts, scales, conv.weight.split(widths, 1), strict=True):
+            own = replace(conv, weight=weight, bias=None if terms else conv.bias)
+            own, part = (_before_upsampling(own, scale), ops.first(part)) if scale else (own, part)
+            terms.append(own.apply(rewriter, result, part))
+        replace_by_sum(rewriter, result, terms, _INTO_WEIGHTS)
+
+
+def _upsampling(part: Node, conv: Convolution) -> list[int] | None:
+    """The whole factors of a nearest upsampling that a transposed convolution can take over."""
+    if ops.kind(part) != "upsample_nearest2d" or len(part.users) != 1:
+        return None
+    if {*conv.stride, *conv.dilation} != {1} or max(conv.kernel) == 1:
+        return None
+    if any(pad >= taps for pad, taps in zip(conv.padding, conv.kernel, strict=True)):
+        return None
+    old, new = (shapes.value(n).shape[2:] for n in (ops.first(part), part))
+    scale = [shapes.upper_bound(b) // shapes.upper_bound(a) for a, b in zip(old, new, strict=True)]
+    if not shapes.same_sizes([size * n for size, n in zip(old, scale, strict=True)], new):
+        return None
+    # With other factors, rounding decides which pixel is the nearest.
+    if not set(scale) <= {1, 2, 4, 8} or ops.arguments(part).get("scale_factors") not in (
+        None,
+        scale,
+    ):
+        return None
+    # The kernel grows, which the tensor that is spared has to outweigh.
+    weights = len(conv.weight) * shapes.value(part).shape[1]
+    taps = _taps_before_upsampling(conv, scale) * math.prod(scale) - math.prod(conv.kernel)
+    return scale if common.pays(common.elements(part), 2 * weights * taps) else None
+
+
+def _taps_before_upsampling(conv: Convolution, scale: Sequence[int]) -> float:
+    return math.prod((taps + n - 1) / n for taps, n in zip(conv.kernel, scale, strict=True))
+
+
+def _before_upsampling(conv: Convolution, scale: list[int]) -> Convolution:
+    flipped = conv.weight.double().flip(2, 3).transpose(0, 1)
+    shifted = (
+        torch.nn.functional.pad(flipped, [x, scale[1] - 1 - x, y, scale[0] - 1 - y])
+        for y, x in itertools.product(*map(range, scale))
+    )
+    padding = [taps - 1 - pad for taps, pad in zip(conv.kernel, conv.padding, strict=True)]
+    weight = functools.reduce(torch.add, shifted)
+    return replace(conv, weight=weight, stride=scale, padding=padding, transposed=True)
+
+
+def _linears(rewriter: Rewriter) -> Iterator[tuple[Node, Tensor, Tensor | None]]:
+    """Those whose weight nothing else reads, with the weight and the bias."""
+    for node in rewriter.calls("linear"):
+        rows, weight, bias = ops.arguments(node).values()
+        is_stored = all(operand in rewriter.known for operand in ops.nodes_in([weight, bias]))
+        if is_stored and len(weight.users) == 1 and common.is_plain_float(rewriter, rows, node):
+            yield node, rewriter.known.compute(weight), bias and rewriter.known.compute(bias)
+
+
+def _linear(
+    rewriter: Rewriter, model: Node, rows: Node, weight: Tensor, bias: Tensor | None
+) -> Node:
+    # The backend fails on a bias that is given as None.
+    stored = [common.constant(rewriter, t, model) for t in (weight, bias) if t is not None]
+    return rewriter.before(model)(aten.linear.default, rows, *stored)
+
+
+@rule(Dialect.EDGE, exact=False, in_bodies=False)
+def multiply_parts(rewriter: Rewriter) -> None:
+    for node, weight, bias in _linears(rewriter):
+        rows, rank = ops.first(node), shapes.value(node).dim()
+        if ops.kind(rows) != "cat" or len(rows.users) != 1:
+            continue
+        parts = ops.nodes_in(rows.args[0])
+        if ops.arguments(rows)["dim"] % rank != rank - 1 or not _are_plain(rewriter, parts, node):
+            continue
+        if not all(shapes.is_contiguous(shapes.value(part)) for part in parts):
+            continue
+        if common.pays(common.elements(rows), _cost_of_sums(parts, node)):
+            weights = weight.split([shapes.value(part).shape[-1] for part in parts], 1)
+            biases = [bias, *[None] * (len(parts) - 1)]
+            terms = list(map(functools.partial(_linear, rewriter, node), parts, weights, biases))
+            replace_by_sum(rewriter, node, terms, _INTO_WEIGHTS)
+
+
+def _are_plain(rewriter: Rewriter, parts: list[Node], layer: Node) -> bool:
+    rank = shapes.value(layer).dim()
+    return all(
+        common.is_plain_float(rewriter, part, layer) and shapes.value(part).dim() == rank
+        for part in parts
+    )
+
+
+def _cost_of_sums(parts: list[Node], layer: Node) -> int:
+    return (len(parts) - 1) * 2 * (common.elements(layer) + common.OPERATOR)
+
+
+@rule(Dialect.EDGE, exact=False, in_bodies=False)
+def slice_weights(rewriter: Rewriter) -> None:
+    """A layer whose outputs are only read in slices becomes one layer for each slice."""
+    for node, conv in convolutions_of(rewriter):
+        if conv.groups == 1 and len(ops.arguments(node)["weight"].users) == 1:
+            result = norm_after(rewriter, node) or node
+            part = functools.partial(_some_channels, rewriter, node, conv)
+            _split(rewriter, node, result, 1, conv.weight, part)
+    for node, weight, bias in _linears(rewriter):
+        part = functools.partial(_some_columns, rewriter, node, weight, bias)
+        _split(rewriter, node, node, shapes.value(node).dim() - 1, weight, part)
+
+
+def _some_channels(rewriter: Rewriter, node: Node, conv: Convolution, some: slice) -> Node:
+    _, conv = with_its_norm(rewriter, node, conv)
+    own = replace(
+        conv, weight=conv.weight[some], bias=None if conv.bias is None else conv.bias[some]
+    )
+    return own.apply(rewriter, node, ops.first(node))
+
+
+def _some_columns(
+    rewriter: Rewriter, node: Node, weight: Tensor, bias: Tensor | None, some: slice
+) -> Node:
+    return _linear(
+        rewriter, node, ops.first(node), weight[some], None if bias is None else bias[some]
+    )
+
+
+def _split(
+    rewriter: Rewriter,
+    layer: Node,
+    result: Node,
+    dim: int,
+    weight: Tensor,
+    compute: Callable[[slice], Node],
+) -> None:
+    stretch = _activation(result)
+    last = stretch[-1]
+    if not shapes.is_contiguous(shapes.value(last)):
+        return
+    slices = {user: _range_along(user, dim) for user in last.users}
+    ranges = [some for some in slices.values() if some]
+    taken = sorted(itertools.chain(*ranges))
+    if len(ranges) < len(slices) or len(set(taken)) < len(taken):
+        return
+    rows = common.elements(layer) / len(weight)
+    tiles = sum(math.ceil(len(some) / _TILE) for some in ranges) - math.ceil(len(weight) / _TILE)
+    spent = rows * tiles * _TILE * weight[0].numel() / common.PRODUCTS_PER_COPY
+    spent += (len(ranges) - 1) * (
+        len(stretch) * common.OPERATOR + common.elements(ops.first(layer)) / 4
+    )
+    if not common.pays(rows * len(taken), spent):
+        return
+    for part, some in zip(slices, ranges, strict=True):
+        new, build = {result: compute(slice(some.start, some.stop))}, rewriter.before(part)
+        for node in stretch[1:]:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda n, new=new: new.get(n, n))  # type: ignore[misc]
+            new[node] = build(node.target, *args, **kwargs)
+            origin.inherit(new[node], node)
+        rewriter.replace(part, new[last], "rewritten", _INTO_WEIGHTS)
+
+
+def _activation(result: Node) -> list[Node]:
+    """`result`, and the pointwise operators on it alone that lead to one value."""
+    stretch = [result]
+    while readers := sorted({u for node in stretch for u in node.users}.difference(stretch)):
+        others = [n for n in readers[0].all_input_nodes if n not in stretch]
+        is_alone = all(
+            shapes.is_tensor(n) and shapes.equal(shapes.value(n).numel(), 1) for n in others
+        )
+        if ops.kind(readers[0]) not in _POINTWISE or not is_alone:
+            break
+        stretch.append(readers[0])
+    is_closed = all(user in stretch for node in stretch[:-1] for user in node.users)
+    return (
+        stretch
+        if is_closed and shapes.value(stretch[-1]).dim() == shapes.value(result).dim()
+        else [result]
+    )
+
+
+def _range_along(node: Node, dim: int) -> range | None:
+    if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
+        return None
+    args, shape = ops.arguments(node), shapes.value(ops.first(node)).shape
+    if args["dim"] % len(shape) != dim or args["step"] != 1:
+        return None
+    return range(shape[dim])[args["start"] : args["end"]]
