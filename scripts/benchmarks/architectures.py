@@ -139,17 +139,27 @@ def style() -> Example:
     return _example(nn.Sequential(*layers, layer(32, 3, 9)[0]), 1, 3, 128, 128)
 
 
+class _Recurrent(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.lstm(x.permute(2, 0, 1))[0].permute(1, 2, 0)
+
+
 def encodec() -> Example:
-    """The encoder of the streaming audio codec, on half a second at 24 kHz."""
-    from transformers import EncodecConfig, EncodecModel
+    """The causal encoder of the audio codec of Défossez et al., 2022, on 0.2 s at 24 kHz."""
 
-    encoder = EncodecModel(EncodecConfig()).encoder
-    for module in encoder.modules():
-        if nn.utils.parametrize.is_parametrized(module):
-            nn.utils.parametrize.remove_parametrizations(module, "weight")
-    return _example(encoder, 1, 1, 12000)
+    def layer(old: int, new: int, taps: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.ELU(), nn.ReflectionPad1d((taps - stride, 0)), nn.Conv1d(old, new, taps, stride)]
+
+    layers = layer(1, 32, 7)[1:]
+    for width, stride in ((32, 2), (64, 4), (128, 5), (256, 8)):
+        layers.append(_Residual(*layer(width, width // 2, 3), *layer(width // 2, width, 1)))
+        layers += layer(width, 2 * width, 2 * stride, stride)
+    return _example(nn.Sequential(*layers, _Recurrent(512), *layer(512, 128, 7)), 1, 1, 4800)
 
 
-TUNED_ON = (unet, swin, convnext, lstm, wav2vec2)
-OTHERS = (ssdlite, segformer, espcn, style, encodec)
-ARCHITECTURES: dict[str, Callable[[], Example]] = {f.__name__: f for f in (*TUNED_ON, *OTHERS)}
+_ALL = (unet, swin, convnext, lstm, wav2vec2, ssdlite, segformer, espcn, style, encodec)
+ARCHITECTURES: dict[str, Callable[[], Example]] = {f.__name__: f for f in _ALL}

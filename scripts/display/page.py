@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from unclone.backends.report import Report
     from unclone.scripts.comparison import Comparison
 
-_MOST_OPERATORS = 30
+_MOST_OPERATORS = 15
+_WIDE_ENOUGH_FOR_A_LABEL = 0.15
 
 
 def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) -> str:
@@ -77,10 +78,12 @@ def _profile(profile: Profile) -> Iterable[Markup]:
 
 
 def _bar(shares: dict[str, float]) -> Markup:
-    parts = (
-        tag("span", kind, class_=kind.split()[-1], style=f"width: {share:.2%}", title=kind)
-        for kind, share in shares.items()
-    )
+    parts = []
+    for kind, share in shares.items():
+        label = kind if share >= _WIDE_ENOUGH_FOR_A_LABEL else ""
+        parts.append(
+            tag("span", label, class_=kind.split()[-1], style=f"width: {share:.2%}", title=kind)
+        )
     return tag("div", *parts, class_="bar")
 
 
