@@ -27,7 +27,11 @@ from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
-from unclone.fx_passes.rules.kernel_limits import unfold_numbers_as_vectors, widen_indices
+from unclone.fx_passes.rules.kernel_limits import (
+    crop_by_slicing,
+    unfold_numbers_as_vectors,
+    widen_indices,
+)
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
@@ -162,6 +166,7 @@ class RemoveCopies(CopyPass):
 
     # Each removal can expose another: a clone between two permutes hides that they cancel.
     rules = (
+        crop_by_slicing,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         hoist_invariants,
         fold_constants,

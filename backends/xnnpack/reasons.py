@@ -14,7 +14,7 @@ _LIMITS = {
     "avg_pool2d": "XNNPACK has no `ceil_mode`, and counts no padding",
     "cat": "XNNPACK joins two or more different tensors",
     "clone _to_copy copy_": "a plain copy is no faster in a delegate",
-    "constant_pad_nd": "XNNPACK cannot pad by a negative or run-time amount",
+    "constant_pad_nd": "XNNPACK pads by fixed amounts only",
     "convolution": "XNNPACK needs a stored weight, and one or two spatial dimensions",
     "max max_pool2d_with_indices": "XNNPACK gives no indices, and pools over images only",
     "mean": "XNNPACK averages over the height and width of an image only",

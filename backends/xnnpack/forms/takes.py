@@ -108,13 +108,12 @@ class _Search:
             return
         if not job.levels:
             return
-        for width in (w for w in range(1, len(indices)) if len(indices) % w == 0):
+        for width in _periods(indices):
             rows = indices.reshape(-1, width)
-            if all((np.diff(some - some[:, :1], axis=0) == 0).all() for some in (rows[:2], rows)):
-                yield self._by_blocks(job, rows)
-                if width > 1 and np.ptp(rows[0]) >= np.gcd.reduce(rows[:, 0] - rows[0, 0]) > 0:
-                    yield self._swapped(job, rows)
-                    yield self._side_by_side(job, rows)
+            yield self._by_blocks(job, rows)
+            if width > 1 and np.ptp(rows[0]) >= np.gcd.reduce(rows[:, 0] - rows[0, 0]) > 0:
+                yield self._swapped(job, rows)
+                yield self._side_by_side(job, rows)
         yield self._joined(job, indices)
 
     def _by_blocks(self, job: _Job, rows: np.ndarray) -> Take | None:
@@ -185,6 +184,22 @@ class _Search:
         passes = 1 + (len(strips) > _MOST_JOINED_AT_ONCE)
         own = passes * sum(_copy(job, strip.size, strip.shape[1]) for strip in strips)
         return _together([*plans, Take(own, 1, step)], step)
+
+
+def _periods(indices: np.ndarray) -> list[int]:
+    """The lengths of row at which all rows are alike, and a new step starts."""
+    widths = [width for width in range(1, len(indices)) if len(indices) % width == 0]
+    if (np.diff(indices) == -1).all():
+        return [width for width in widths if width <= _MOST_JOINED_AT_ONCE][-1:]
+    periods = [1]
+    for width in widths[1:]:
+        steps = np.diff(indices.reshape(-1, width), axis=1)
+        goes_on = (indices[periods[-1]] - indices[0]) * width == (
+            indices[width] - indices[0]
+        ) * periods[-1]
+        if not goes_on and (steps == steps[0]).all():
+            periods.append(width)
+    return periods
 
 
 def _together(plans: list[Take], step: Step) -> Take:

@@ -212,6 +212,7 @@ def test_a_view_of_an_updated_mask_as_a_cond_operand():
 
 def test_arguments_that_the_kernels_refuse():
     def forward(x, index):
-        return x.gather(0, index), x.scatter(0, index, 2.0), x.sum().unfold(0, 1, 1) * 2
+        cropped = torch.nn.functional.pad(x.view(2, 2), (-1, 2, 1, -1), value=0.5)
+        return x.gather(0, index), x.scatter(0, index, 2.0), x.sum().unfold(0, 1, 1) * 2, cropped
 
     checked(pure(forward), [(torch.randn(4), torch.tensor([3, 1], dtype=torch.int32))])
