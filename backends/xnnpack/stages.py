@@ -9,10 +9,13 @@ from collections.abc import Collection, Iterable, Iterator
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from unclone.backends.xnnpack.faults import packed_operands
 from unclone.fx_passes.core import alias, ops, programs, shapes
 
 # While a delegate loads, all its weights are in memory twice: as stored, and packed.
 _LARGE_WEIGHT = 32 << 20
+_LARGE_SHARE = 0.3
+LIGHT_CALL = 8 << 20
 # Below this, copying the new state costs less than another delegate call.
 _LARGE_STATE = 8 << 10
 
@@ -25,6 +28,38 @@ def assign_stages(
     A group's nodes stay together, and the pairs in `apart` do not. A group joins the earliest call
     that it can, and moves to a later one if fewer bytes then have to wait in between.
     """
+    pairs = list(apart)
+    stages = _stages(program, groups, pairs, set())
+    cuts = set(_cuts_of_heavy_calls(stages))
+    return _stages(program, groups, pairs, cuts) if cuts else stages
+
+
+def _cuts_of_heavy_calls(stages: list[list[Node]]) -> Iterator[Node]:
+    """The layers that start a new call, where one call would hold much of the model."""
+    weights = [sum(map(packed_bytes, stage)) for stage in stages]
+    for stage, own in zip(stages, weights, strict=True):
+        held = 0
+        for node in stage if own > max(_LARGE_WEIGHT, _LARGE_SHARE * sum(weights)) else ():
+            if held and packed_bytes(node) and held + packed_bytes(node) > LIGHT_CALL:
+                held = 0
+                yield node
+            held += packed_bytes(node)
+
+
+def packed_bytes(node: Node) -> int:
+    """Of float layers. A batch norm is not counted, since it belongs with its convolution."""
+    is_layer = ops.kind(node) in ("linear", "convolution", "mm", "addmm")
+    return sum(
+        shapes.nbytes(n) for n in packed_operands(node) if is_layer and n.op == "placeholder"
+    )
+
+
+def _stages(
+    program: ExportedProgram,
+    groups: list[list[Node]],
+    apart: list[tuple[Node, Node]],
+    cuts: set[Node],
+) -> list[list[Node]]:
     graph = program.graph
     leader = {node: group[0] for group in groups for node in group}
     for node in graph.nodes:
@@ -60,7 +95,7 @@ def assign_stages(
                 earlier, later = later, earlier
             link(earlier, later)
             barriers.add((earlier, later))
-    openers = {group[0] for group in groups if _needs_a_new_call(group)}
+    openers = {group[0] for group in groups if _needs_a_new_call(group) or cuts.intersection(group)}
 
     def gap(earlier: Node, later: Node) -> int:
         """1 if `later` must be in a later call than `earlier`."""

@@ -6,11 +6,10 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from unclone.backends.xnnpack import faults
-from unclone.fx_passes.core import ops, shapes
+from unclone.backends.xnnpack import stages
+from unclone.fx_passes.core import ops
 
 _NORMS = ("native_layer_norm", "native_group_norm", "_native_batch_norm_legit")
-_ALWAYS_ALLOWED = 8 << 20
 
 
 class LoadLimit:
@@ -22,10 +21,9 @@ class LoadLimit:
             if ops.kind(node) in _NORMS or node in gathers:
                 self._cuts[node] = len(self._weights)
                 self._weights.append(0)
-            elif ops.schema(node):
-                stored = (n for n in faults.packed_operands(node) if n.op == "placeholder")
-                self._weights[-1] += sum(map(shapes.nbytes, stored))
-        self._limit = max(_ALWAYS_ALLOWED, *self._weights)
+            else:
+                self._weights[-1] += stages.packed_bytes(node)
+        self._limit = max(stages.LIGHT_CALL, *self._weights)
 
     def joins_at(self, node: Node) -> bool:
         """Join the stretches around `node`, unless they would be the largest. Ask in order."""

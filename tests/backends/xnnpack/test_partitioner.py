@@ -15,8 +15,10 @@ from harness import (
     xnnpack_nodes,
 )
 from parameterized import parameterized
+from torch import nn
 
-from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner
+from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, lower
+from unclone.backends.testing import assert_matches_eager
 from unclone.backends.xnnpack import stages
 
 DELEGATE = "XnnpackBackend"
@@ -183,3 +185,11 @@ def test_state_is_not_packed_as_a_weight():
         return y
 
     assert "mm" in instructions(checked(module(forward, weight=torch.eye(4)), calls((3, 4))))
+
+
+@parameterized.expand([("light", 4, 1), ("heavy", 9, 5)])
+def test_a_call_with_most_of_a_large_model_is_cut(_, layers, count):
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers))).eval()
+    lowered = lower(export(model, calls((1, 1024))[0]))
+    assert_matches_eager(lowered, model, calls((1, 1024)))
+    assert lowered.report.stats.delegate_calls == count
