@@ -35,7 +35,7 @@ from unclone.fx_passes.rules.kernel_limits import (
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
-from unclone.fx_passes.rules.repeats import share_repeats
+from unclone.fx_passes.rules.repeats import share_masks, share_repeats
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
 from unclone.fx_passes.rules.updates import rewrite_updates
@@ -190,6 +190,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     pad_keys_that_may_be_none,
     attend_over_filled_part,
     slice_early,
+    share_masks,
     rewrite_attention,
     multiply_vectors_as_matrices,
     until_stable([*_BROADCASTS, *_REMOVALS]),

@@ -1,11 +1,12 @@
-"""Computes once the positions and the views that each layer of a decoder computes anew."""
+"""Computes once the positions, views and masks that each layer of a model computes anew."""
 
 from __future__ import annotations
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, shapes, values
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -29,3 +30,38 @@ def share_repeats(rewriter: Rewriter) -> None:
         if earlier is not node and is_stable and not rewriter.aliases.is_returned(node):
             if not rewriter.why_not_alias(node, earlier):
                 rewriter.forward(node, earlier, "the same value is already computed")
+
+
+@rule(Dialect.ATEN, exact=True, beside_as_strided=False)
+def share_masks(rewriter: Rewriter) -> None:
+    layers = list(rewriter.calls("scaled_dot_product_attention"))
+    masks = {node: ops.arguments(node)["attn_mask"] for node in layers}
+    if len(set(filter(None, masks.values()))) < 2:
+        return
+    firsts: dict[Node, Node] = {}
+    seen: dict[str, Node] = {}
+    for node in rewriter.graph.nodes:
+        firsts[node] = seen.setdefault(_recipe(rewriter, node, firsts), node)
+    for layer, mask in masks.items():
+        if mask and firsts[mask] is not mask and mask not in layer.args[:3]:
+            rewriter.rewire(layer, mask, firsts[mask])
+    for mask in filter(None, masks.values()):
+        rewriter.erase_unused(mask)
+
+
+def _recipe(rewriter: Rewriter, node: Node, firsts: dict[Node, Node]) -> str:
+    """The same for two nodes that are certain to have one value."""
+    if not shapes.is_tensor(node) or any(
+        map(rewriter.aliases.is_mutated, [node, *node.all_input_nodes])
+    ):
+        return node.name
+    if node.op == "placeholder" and node in rewriter.known and not shapes.value(node).dim():
+        return f"={values.digest(rewriter.known.compute(node))}"
+    if (
+        not ops.schema(node)
+        or ops.is_foreign(node)
+        or ops.is_random(node)
+        or "empty" in ops.kind(node)
+    ):
+        return node.name
+    return repr((node.target, map_arg((node.args, node.kwargs), firsts.__getitem__)))

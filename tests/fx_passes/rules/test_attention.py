@@ -187,3 +187,15 @@ def test_a_nan_in_a_masked_out_key_reaches_the_other_rows():
     causal = pure(lambda *a: attend(*a, is_causal=True))
     runner = Runner(lower(export(causal, (query, key, value)), backend="portable"))
     assert runner(query, key, value).isnan().all()
+
+
+@parameterized.expand([("same", -9.0, 1), ("different", -8.0, 2)])
+def test_layers_that_compute_the_same_mask_share_it(_, second_fill, count):
+    def layers(x, bias):
+        for fill in (-9.0, second_fill):
+            mask = torch.where(bias > 0, bias, torch.tensor(fill))
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+    lowered = checked(pure(layers), calls((1, 2, 5, 4), (5, 5)))
+    assert instructions(lowered).count("where") == count
