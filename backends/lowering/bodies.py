@@ -59,7 +59,8 @@ class DelegateBodies(CopyPass):
     def _delegate_all(self, rewriter: Rewriter) -> None:
         for node in rewriter.calls(*bodies.KINDS):
             call = bodies.ControlFlow(node, rewriter.module)
-            if not call.is_editable:
+            is_spared = any(origin.of(node).node in one.keep_portable for one in self._partitioners)
+            if is_spared or not call.is_editable:
                 continue
             weights = _weights(rewriter, call)
             for position in range(len(call.bodies)):

@@ -150,6 +150,11 @@ def test_bodies_are_delegated(_, forward):
     assert not {"addmm", "mm", "relu", "sigmoid", "tanh"} & set(instructions(lowered))
 
 
+def test_keep_portable_covers_a_body():
+    model = module(_branches, first=nn.Linear(4, 4), second=nn.Linear(4, 4))
+    assert "addmm" in instructions(checked(model, calls((3, 4), (4,)), keep_portable=["cond"]))
+
+
 def test_state_that_a_body_reads_is_not_packed_as_a_weight():
     def forward(self, xs):
         self.weight.add_(1)
