@@ -38,6 +38,50 @@ class Requirement:
 
 
 @dataclass(frozen=True)
+class TiledStretch:
+    """Operators that run in pieces. `first` and `last` are module paths, or names of nodes."""
+
+    first: str
+    last: str
+    # The line that makes the stretch's largest tensor.
+    source: str | None
+    operators: int
+    pieces: int
+    # That tensor's shape, and the dimension along which it is cut.
+    shape: list[int]
+    dim: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What `fit` did to one method, and at what price."""
+
+    method: str
+    budget: int | str
+    arena_before: int
+    arena: int
+    added_instructions: int
+    # Bytes of the runtime's method allocator, on a 64-bit target.
+    added_method_memory: int
+    stretches: list[TiledStretch]
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """An input or output that `quantized_io` left in integers: `(integer - zero_point) * scale`."""
+
+    method: str
+    # input or output
+    kind: str
+    position: int
+    dtype: str
+    scale: float
+    zero_point: int
+    quant_min: int
+    quant_max: int
+
+
+@dataclass(frozen=True)
 class Verification:
     calls: int
     # False when the program draws random numbers, so that only shapes and dtypes were compared.
@@ -55,6 +99,8 @@ class Report:
     decisions: list[Decision] = field(default_factory=list)
     donations: list[Donation] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    fits: list[Fit] = field(default_factory=list)
+    quantized_io: list[QuantizedTensor] = field(default_factory=list)
 
     def remaining_copies(self) -> list[Decision]:
         """The copies that the program still makes, largest first."""

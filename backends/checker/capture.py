@@ -28,6 +28,7 @@ from unclone.backends.checker.intent import (
     Slot,
     Statement,
     delegate_name,
+    require_form,
 )
 from unclone.backends.checker.terms import Operand, make_form
 
@@ -87,6 +88,7 @@ def capture_intent(
             if spec.kind == OutputKind.USER_INPUT_MUTATION
         },
         mutating_ops=reader.mutating_ops,
+        scratch_arguments=reader.scratch_arguments,
         random_ops=frozenset(reader.random_ops),
         delegate_inputs=reader.delegate_inputs,
     )
@@ -172,6 +174,7 @@ def _schema_of(target: Any) -> _Schema:
 class _GraphReader:
     def __init__(self, write_backs: frozenset[Node]) -> None:
         self.mutating_ops: dict[str, tuple[int, ...]] = {}
+        self.scratch_arguments: dict[str, tuple[int, ...]] = {}
         self.random_ops: set[str] = set()
         self.delegate_inputs: dict[str, int] = {}
         self._write_backs = write_backs
@@ -252,14 +255,20 @@ class _GraphReader:
     def _kernel(self, node: Node, schema: _Schema) -> Statement:
         args: list[Any] = []
         given, named = node.args, node.kwargs
+        scratch = []
         for position, (name, default, kind) in enumerate(schema.inputs):
             value = given[position] if position < len(given) else named.get(name, default)
             if value is None and kind == "Tensor":
                 args.append(_NO_TENSOR)
+            elif getattr(value, "target", None) is memory.alloc and value not in self._values:
+                scratch.append(position)
+                args.append(Operand((), require_form(_declare_results(value)[0])))
             elif value and "List[float]" in kind:
                 args.append(tuple(map(float, self.argument(value))))
             else:
                 args.append(self.argument(value))
+        if scratch:
+            self.scratch_arguments[schema.op] = tuple(scratch)
         if schema.mutates:
             self.mutating_ops[schema.op] = schema.mutates
         if schema.random:

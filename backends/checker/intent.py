@@ -59,6 +59,7 @@ class Intent:
     write_backs: tuple[tuple[Slot, Slot], ...]  # (placeholder, new value)
     returned_inputs: dict[int, Slot]  # output position -> the mutated input that it stands for
     mutating_ops: dict[str, tuple[int, ...]]
+    scratch_arguments: dict[str, tuple[int, ...]]  # memory that a kernel may use during the call
     random_ops: frozenset[str]
     delegate_inputs: dict[str, int]  # how many of a delegate's arguments are inputs
 

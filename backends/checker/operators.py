@@ -47,6 +47,28 @@ _ROWWISE = names("""
 _SCATTERS = names("index_put scatter scatter_add select_scatter slice_scatter masked_scatter")
 
 
+# The Cortex-M backend's kernels of which the same holds as of `_ELEMENTWISE`.
+_CORTEX_M_ELEMENTWISE = names("quantized_add quantized_mul quantized_activation")
+
+# How many of a Cortex-M kernel's last arguments are scratch. A file does not say.
+_CORTEX_M_SCRATCH = {
+    **dict.fromkeys(
+        names("quantized_conv2d quantized_depthwise_conv2d quantized_avg_pool2d"), 1
+    ),
+    "quantized_batch_matmul": 1,
+    "quantized_transpose_conv2d": 2,
+}
+
+
+def _cortex_m_name(op: str) -> str:
+    namespace, _, name = op.partition("::")
+    return name.removesuffix(".out").removesuffix("_nhwc") if namespace == "cortex_m" else ""
+
+
+def known_scratch(op: str, arguments: int) -> range:
+    return range(arguments - _CORTEX_M_SCRATCH.get(_cortex_m_name(op), 0), arguments)
+
+
 @functools.lru_cache(maxsize=1024)
 def short_name(op: str) -> str:
     """The name that the tables use. A custom operator keeps its whole name, and so matches none."""
@@ -59,4 +81,6 @@ def short_name(op: str) -> str:
 def tolerates_overlap(op: str, position: int) -> bool:
     """Whether the kernel's first result may lie exactly on this argument."""
     name = short_name(op)
+    if _cortex_m_name(op) in _CORTEX_M_ELEMENTWISE:
+        return True
     return name in _ELEMENTWISE or (position == 0 and (name in _ROWWISE or name in _SCATTERS))

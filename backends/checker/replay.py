@@ -207,11 +207,24 @@ class Replay:
             return [place for item in value.items if item >= 0 for place in self._places_in(item)]
         return places(value) if isinstance(value, Place | Choice) else []
 
+    def _scratch_arguments(self, call: Decoded) -> dict[int, Place]:
+        """By position. The kernel may write them, and reads nothing that they held."""
+        positions = (
+            self._intent.scratch_arguments.get(call.op, ())
+            if self._intent
+            else operators.known_scratch(call.op, len(call.inputs))
+        )
+        given = {at: self._machine.values[call.inputs[at]] for at in positions if 0 <= at < len(call.inputs)}
+        return {at: value for at, value in given.items() if isinstance(value, Place)}
+
     def _call(self, call: Decoded) -> None:
         machine, name = self._machine, call.instruction.op
         shape_only = operators.short_name(call.op) in operators.SHAPE_ONLY
+        lent = self._scratch_arguments(call)
         args = [
-            machine.read(machine.values[index])
+            Operand((), lent[position].form)
+            if position in lent
+            else machine.read(machine.values[index])
             if shape_only and not position
             else self.read(index, name)
             for position, index in enumerate(call.inputs)
@@ -224,13 +237,13 @@ class Replay:
             (position, place)
             for position, index in enumerate(call.inputs)
             if position or not (shape_only or call.in_place)
-            if position not in mutated
+            if position not in mutated and position not in lent
             for place in self._places_in(index)
         ]
         # A scalar that the intent lacks is harmless until a tensor is computed from it.
         if self._intent and any(targets):
             self._require_meant(outcome, name, reads)
-        scratch = [_scratch_place(*entry) for entry in call.instruction.scratch]
+        scratch = [_scratch_place(*entry) for entry in call.instruction.scratch] + [*lent.values()]
         targets += [self._places_in(call.inputs[position]) for position in mutated]
         self._check_accesses(call, outcome, reads, targets + [[place] for place in scratch])
         # The file alone does not say which other tensors are meant to see an update in place.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from executorch.exir import (
     EdgeCompileConfig,
@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
-from unclone.backends.lowering import donation, refusals, requirements, trial
+from unclone.backends.lowering import donation, refusals, requirements, trial, user_passes
+from unclone.backends.lowering import quantized_io as integers
 from unclone.backends.lowering.edge_stage import to_partitioned_edge
 from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
 from unclone.backends.lowering.pipeline import (
@@ -30,7 +31,7 @@ from unclone.backends.lowering.pipeline import (
 from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.pte.tied_weights import store_once
-from unclone.backends.report import Donation, Report
+from unclone.backends.report import Donation, QuantizedTensor, Report
 from unclone.fx_passes import passes
 from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
@@ -47,7 +48,7 @@ def lower(
     exact: bool = False,
     constant_methods: dict[str, Any] | None = None,
     partitioners: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
-    transform_passes: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
+    transform_passes: Any = (),
     compile_config: EdgeCompileConfig | None = None,
     backend_config: ExecutorchBackendConfig | None = None,
     generate_etrecord: bool = False,
@@ -55,10 +56,13 @@ def lower(
     store_zero_state: bool = False,
     in_place_kernels: bool = True,
     keep_portable: Iterable[str] = (),
+    fit: int | Literal["min"] | None = None,
+    quantized_io: bool = False,
 ) -> Lowered:
     """Lower one program, or several methods by name. The programs are left unchanged.
 
     `partitioners` replace the backend's own. `transform_passes` run before ours.
+    `fit` is a budget for the arena, in bytes.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
     own_partitioners = default_partitioners(backend)
@@ -68,6 +72,15 @@ def lower(
     for method in programs.values():
         passes.require_program(method)
         refusals.refuse_what_cannot_run(method)
+    refusals.refuse_bad_budget(fit)
+    theirs = user_passes.by_method(transform_passes, programs)
+    if any(map(user_passes.target_cortex_m, theirs.values())):
+        own_partitioners, backend = [], "portable"
+        compile_config = compile_config or user_passes.cortex_m_config()
+    integer_ends: list[QuantizedTensor] = []
+    if quantized_io:
+        programs, integer_ends = integers.without_float_ends(programs)
+        constant_methods = integers.constant_methods(integer_ends) | (constant_methods or {})
     donated = donation.resolve(programs, donate)
     spared = nodes_by_method(programs, keep_portable)
     dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
@@ -81,16 +94,15 @@ def lower(
     with refusals.explained("making the program functional"):
         looping = [name for name in programs if prefers_loops(chosen[name], exact)]
         methods = functional_methods(programs, looping)
-    pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels)
+    pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels, fit)
 
     announce("Removing copies and partitioning")
-    theirs = {name: for_method(transform_passes, name) for name in methods}
     with refusals.explained("lowering to Edge"):
         edge, objection = to_partitioned_edge(
             methods, pipeline, theirs, compile_config, constant_methods, generate_etrecord
         )
 
-    announce("Planning memory")
+    announce("Planning memory" if fit is None else "Tiling and planning memory")
     with refusals.explained("emitting the program"):
         manager = edge.to_executorch(pipeline.config)
 
@@ -108,7 +120,8 @@ def lower(
     if objection:
         announce("Trying it on the runtime")
         trial.require_runs(manager, programs, objection)
-    report = _report(backend, buffer, manager, pipeline, donated)
+    report = _report(backend, buffer, manager, pipeline, donated, integer_ends)
+    refusals.refuse_overrun(report.stats.arena, fit)
     _tell_of_unusable(report.donations, strict_donation)
     signatures = {
         name: _signature(programs[name], manager.exported_program(name)) for name in programs
@@ -122,6 +135,7 @@ def _report(
     manager: ExecutorchProgramManager,
     pipeline: Pipeline,
     donated: Mapping[str, list[int]],
+    integer_ends: list[QuantizedTensor],
 ) -> Report:
     planners = pipeline.planners
     return Report(
@@ -146,6 +160,8 @@ def _report(
             )
         ],
         [*pipeline.requirements, *requirements.cleared_arena(buffer, intents_of(planners))],
+        [planner.fit for planner in planners.values() if planner.fit],
+        integer_ends,
     )
 
 

@@ -21,6 +21,7 @@ from unclone.backends.lowering.keep_portable import can_spare
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import ArenaPlanner, Request
+from unclone.backends.report import Fit
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
@@ -49,6 +50,10 @@ class MethodPlanner:
     @property
     def plan(self) -> Plan | None:
         return self._request.plan
+
+    @property
+    def fit(self) -> Fit | None:
+        return self._request.fit
 
     def _observe(
         self, module: GraphModule, signature: ExportGraphSignature, donated: list[str]
@@ -113,12 +118,15 @@ def planners_for(
     for name, method in methods.items():
         key = id(theirs[name])
         copied = donation.copied_outputs(method)
-        own = replace(common, record=Record(), donated=donated[name], copied_outputs=copied)
+        goal = common.goal and replace(common.goal, method=name)
+        own = replace(
+            common, record=Record(), donated=donated[name], copied_outputs=copied, goal=goal
+        )
         planners[name] = MethodPlanner(distinct[key], own, last[key] == name)
-        if donated[name] and not planners[name].is_ours:
+        if (donated[name] or goal) and not planners[name].is_ours:
             raise UncloneError(
-                "Donation needs unclone's planner. Leave out your own `memory_planning_pass`, "
-                "or derive it from ArenaPlanner."
+                f"{'`fit`' if goal else 'Donation'} needs unclone's planner. Leave out your own "
+                "`memory_planning_pass`, or derive it from ArenaPlanner."
             )
     return planners
 

@@ -17,13 +17,14 @@ from unclone.backends.lowering.bodies import DelegateBodies
 from unclone.backends.lowering.keep_portable import can_spare
 from unclone.backends.lowering.method_planner import MethodPlanner, planners_for
 from unclone.backends.memory.planner import Request
+from unclone.backends.memory.tiling.fitting import Budget, Goal
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import values
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
-from unclone.fx_passes.core.programs import operator_namespaces
+from unclone.fx_passes.core.programs import operator_namespaces, stored
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options
 from unclone.fx_passes.passes import CopyPass, RemoveCopies, run_rules
@@ -54,6 +55,17 @@ def prefers_loops(partitioners: Sequence[Any], exact: bool) -> bool:
     return not exact and can_spare(list(partitioners))
 
 
+def _sizes_of_state(methods: Mapping[str, ExportedProgram]) -> list[int]:
+    updated = updated_buffers(methods)
+    sizes = {
+        spec.target: tensor.nbytes
+        for method in methods.values()
+        for _, spec, tensor in stored(method)
+        if spec.target in updated
+    }
+    return list(sizes.values())
+
+
 class Pipeline:
     """Rewrites functional methods in place, and supplies what their later stages need."""
 
@@ -66,6 +78,7 @@ class Pipeline:
         exact: bool,
         store_zero_state: bool = False,
         in_place_kernels: bool = True,
+        fit: Budget | None = None,
     ) -> None:
         namespaces = set().union(*(operator_namespaces(m.graph_module) for m in methods.values()))
         load_kernels(namespaces)
@@ -82,6 +95,7 @@ class Pipeline:
             else shared,
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
+            goal=None if fit is None else Goal("", fit, exact, _sizes_of_state(methods)),
         )
         self.partitioners = partitioners
         self.planners = planners_for(methods, config, donated, common)

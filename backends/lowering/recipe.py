@@ -11,14 +11,11 @@ from typing import Any
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
-from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.export import ExportRecipe, LoweringRecipe, QuantizationRecipe, StageType
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_manager import PassManager
 
-from unclone.backends.lowering import refusals
+from unclone.backends.lowering import refusals, user_passes
 from unclone.backends.lowering.pipeline import (
     Pipeline,
     check,
@@ -220,7 +217,7 @@ class _Hooks:
 
     def _their_edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
         made = (make(name, program) for make in self._their_passes)
-        return [one for given in made for one in _as_list(given)]
+        return [one for given in made for one in user_passes.as_list(given)]
 
     def _prepare(self, methods: dict[str, ExportedProgram]) -> None:
         self.folds.refuse_folded(preparation.updated_buffers(methods))
@@ -230,18 +227,3 @@ class _Hooks:
         self._pipeline = Pipeline(methods, self._their_config, partitioners, undonated, self._exact)
         for setting, value in vars(self._pipeline.config).items():
             setattr(self.config, setting, value)
-
-
-class _RunManager(ExportedProgramPassBase):
-    def __init__(self, manager: ExportedProgramPassManager) -> None:
-        self._manager = manager
-
-    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        return self._manager(exported_program)
-
-
-def _as_list(given: Any) -> list[Any]:
-    """The session would run a pass manager in place of all other passes, ours included."""
-    if isinstance(given, ExportedProgramPassManager):
-        return [_RunManager(given)]
-    return [given] if isinstance(given, PassManager) else list(given)

@@ -35,6 +35,20 @@ def refuse_what_cannot_run(program: ExportedProgram) -> None:
                 )
 
 
+def refuse_bad_budget(fit: object) -> None:
+    if fit is not None and fit != "min" and (type(fit) is not int or fit <= 0):
+        raise UncloneError(f"`fit` takes a positive number of bytes, or 'min', not {fit!r}.")
+
+
+def refuse_overrun(arena: int, fit: int | str | None) -> None:
+    """Each method fits by now, but one may need most of one memory and another most of the next."""
+    if isinstance(fit, int) and arena > fit:
+        raise UncloneError(
+            f"Each method fits in {fit:,} bytes, but the memories that they share need {arena:,} "
+            "in all. Give a smaller budget, or lower the methods into separate files."
+        )
+
+
 def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:
     for node in filter(shapes.is_tensor, program.graph.find_nodes(op="placeholder")):
         for dim, size in enumerate(shapes.value(node).shape):

@@ -105,7 +105,7 @@ class _Writer:
             _Writer(inner, self._addresses).write()
         if ops.kind(step.node) in ("scan", "map_impl"):
             _size_loop_results(step)
-        if any(map(self._sharing.is_elided, step.moves)):
+        if any(move.is_by_address or self._sharing.is_elided(move) for move in step.moves):
             self._replace_moves(step)
             return
         in_place = self._sharing.reused(step)

@@ -44,6 +44,8 @@ class Value:
     outlives_call: bool = False
     # A returned copy: it may share neither state nor a donated input.
     stands_apart: bool = False
+    # A move reaches into it by address, so it must lie in an arena.
+    needs_address: bool = False
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -66,12 +68,14 @@ class Move:
     size: int
     source_offset: int = 0
     target_offset: int = 0
-    # Set when the copy is what keeps an output apart from an input or another output.
+    # Why the copy must stay, such as to keep an output apart from an input or another output.
     required: str | None = None
     # The sizes with which a view can stand for the target at run time, if there are any.
     view_sizes: list[Any] | None = None
     # For a leading part of dynamic length: the sizes to which that view is then cut down.
     cut_sizes: list[Any] | None = None
+    # Its kernel would be wrong in this dim order. It is placement, or a copy between addresses.
+    is_by_address: bool = False
 
 
 @dataclass(eq=False)

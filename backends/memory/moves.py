@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 from torch.fx import Node
 
+from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Move, Step, Value
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.facts import Copy
@@ -15,6 +17,34 @@ from unclone.fx_passes.core.regions import Region
 
 def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     """`operands` are the step's tensor arguments, in order."""
+    is_of_bands = outgraph.is_piece(step.node) and ops.kind(step.node) in ("slice", "cat")
+    if not is_of_bands:
+        return _moves(step, operands)
+    order = list(operands[0].spec.dim_order)
+    moves = _moves(step, operands) if order == sorted(order) else _by_address(step, operands)
+    for position in outgraph.kept_copies(step.node) if moves else ():
+        moves[position].required = "tiling keeps these rows for the next band"
+    return moves
+
+
+def _by_address(step: Step, operands: list[Value]) -> list[Move]:
+    """Tiling slices and joins channels-last tensors along their outermost dimension alone."""
+    result, args = step.results[0], ops.arguments(step.node)
+    if ops.kind(step.node) == "slice":
+        start = result.nbytes // result.fake.shape[args["dim"]] * args["start"]
+        moves = [Move(step, operands[0], result, result.nbytes, source_offset=start)]
+    else:
+        starts = itertools.accumulate((part.nbytes for part in operands), initial=0)
+        moves = [
+            Move(step, part, result, part.nbytes, target_offset=start)
+            for part, start in zip(operands, starts, strict=False)
+        ]
+    for move in moves:
+        move.is_by_address = move.source.needs_address = move.target.needs_address = True
+    return moves
+
+
+def _moves(step: Step, operands: list[Value]) -> list[Move]:
     kind, way = ops.kind(step.node), ops.facts_of(step.node).copy
     if way is None or not operands or not step.results:
         return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,10 @@ from torch.fx import Node
 from unclone.fx_passes.core import compat, ops, origin, shapes
 
 aten = torch.ops.aten
+
+# Keys of `meta` on the nodes that tiling adds.
+_PIECE = "unclone_piece"
+_KEPT_COPIES = "unclone_kept_copies"
 
 
 def specs(node: Node) -> list[TensorSpec]:
@@ -50,6 +54,34 @@ def operands(node: Node) -> list[Node]:
     return ops.nodes_in([node.args, [v for k, v in node.kwargs.items() if k not in outs]])
 
 
+def scratch(node: Node) -> list[Node]:
+    """The operands that nothing has written: memory for the kernel's own use during the call."""
+    return [n for n in operands(node) if is_alloc(n) and all(n in operands(u) for u in n.users)]
+
+
+def is_piece(node: Node | None) -> bool:
+    return node is not None and _PIECE in node.meta
+
+
+def mark_whole(node: Node) -> None:
+    for holder in (node, *filter(is_alloc, node.all_input_nodes)):
+        holder.meta[_PIECE] = False
+
+
+def is_band(node: Node | None) -> bool:
+    """A piece that is not the joined result of its stretch."""
+    return node is not None and node.meta.get(_PIECE, False)
+
+
+def keep_copies(node: Node, positions: Iterable[int]) -> None:
+    """These operands of a slice or a join must be copied, even if they could be placed."""
+    node.meta[_KEPT_COPIES] = frozenset(positions)
+
+
+def kept_copies(node: Node) -> frozenset[int]:
+    return node.meta.get(_KEPT_COPIES, frozenset())
+
+
 def fake_like(
     model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int], **kw: Any
 ) -> Tensor:
@@ -75,14 +107,15 @@ def relabel(spec: TensorSpec, order: Sequence[int]) -> None:
 class Inserter:
     """Adds nodes before `position` on behalf of `model`, whose origin they take."""
 
-    def __init__(self, position: Node, model: Node | None = None) -> None:
+    def __init__(self, position: Node, model: Node | None = None, is_piece: bool = False) -> None:
         self._position = position
+        self._marks = {_PIECE: True} if is_piece else {}
         self._model = model or position
 
     def raw(self, op: Any, args: Any, kwargs: Any, fake: Any, spec: Any) -> Node:
         with self._position.graph.inserting_before(self._position):
             node = self._position.graph.call_function(op, tuple(args), kwargs)
-        node.meta.update({"val": fake, compat.SPEC: spec})
+        node.meta.update({"val": fake, compat.SPEC: spec, **self._marks})
         origin.inherit(node, self._model)
         return node
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from unclone.backends.memory import schedules
+from unclone.backends.memory import outgraph, schedules
 from unclone.backends.memory.model import Body, Home, Step, Value
-from unclone.backends.memory.packing.packer import Extent, Item, most_live
+from unclone.backends.memory.packing.geometry import loads
+from unclone.backends.memory.packing.packer import Extent, Item, most_live, shape_of
 from unclone.backends.memory.sharing import Sharing, Storage
 from unclone.fx_passes.core import ops, origin
+
+# Bands go to the fast memory ahead of whole tensors.
+_BANDS_FIRST = 1 << 16
 
 
 @dataclass(eq=False)
@@ -25,14 +29,12 @@ class Plan:
 
     def items(self, clock: int = 0) -> Iterator[tuple[Storage, int, Item]]:
         """Each storage that needs arena space, its lowest offset, and its shape in time."""
-        begins, ends = [clock], [clock]
-        for step in [*self.sharing.schedule, None]:
-            clock += 1
-            begins.append(clock)
-            for plan in self.nested.get(step, ()) if step else ():
-                yield from plan.items(clock + 1)
-                clock += plan.duration
-            ends.append(clock)
+        begins, ends = self._ticks(clock)
+        for step in filter(self.nested.__contains__, self.sharing.schedule):
+            start = begins[self.sharing.time[step]] + 1
+            for plan in self.nested[step]:
+                yield from plan.items(start)
+                start += plan.duration
         sharing = self.sharing
         for storage in sharing.storages():
             home = storage.anchor.home if storage.anchor else None
@@ -45,8 +47,25 @@ class Plan:
                 for start, end in self._times(value, home is Home.STATE, begins, ends)
             ]
             accesses = sum(v.nbytes * (1 + len(v.readers)) for v in storage.values)
+            if all(outgraph.is_band(value.producer and value.producer.node) for value in storage.values):
+                accesses *= _BANDS_FIRST
             name = _name(max(storage.values, key=lambda value: value.nbytes))
             yield storage, lowest, Item(name, tuple(extents), accesses, storage.mem_id)
+
+    def _ticks(self, clock: int) -> tuple[list[int], list[int]]:
+        """When the call, each step and the return begin, and when they end."""
+        begins, ends = [clock], [clock]
+        for step in [*self.sharing.schedule, None]:
+            begins.append(ends[-1] + 1)
+            inside = self.nested.get(step, ()) if step else ()
+            ends.append(begins[-1] + sum(plan.duration for plan in inside))
+        return begins, ends
+
+    def live_during_steps(self) -> list[int]:
+        begins, ends = self._ticks(0)
+        shapes = [shape_of(item, 1) for _, _, item in self.items()]
+        live = loads(shapes, max([ends[-1], *(box.stop for shape in shapes for box in shape)]) + 1)
+        return [max(live[begin : end + 1]) for begin, end in zip(begins[1:-1], ends[1:], strict=False)]
 
     def _times(
         self, value: Value, is_state: bool, begins: list[int], ends: list[int]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from executorch.exir.banked_memory_planning import TargetMemoryMap
 from executorch.exir.passes import MemoryPlanningPass
@@ -22,10 +23,12 @@ from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.legalize.empty_products import zero_empty_products
 from unclone.backends.memory.legalize.layouts import legalize_layouts
 from unclone.backends.memory.legalize.pooling import split_pools
-from unclone.backends.memory.model import Home
+from unclone.backends.memory.model import Body, Home
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.reading import Boundary, read_body
 from unclone.backends.memory.shared_state import SharedState
+from unclone.backends.memory.tiling.fitting import Fitter, Goal
+from unclone.backends.report import Fit
 from unclone.fx_passes.core import collector, compat, ops, origin, programs
 from unclone.fx_passes.core.errors import PlannerWarning, UncloneError
 from unclone.fx_passes.core.record import Decision, Record
@@ -48,7 +51,9 @@ class Request:
     left_to_clearing: Collection[str] = ()
     store_zero_state: bool = False
     in_place_kernels: bool = True
+    goal: Goal | None = None
     plan: Plan | None = field(default=None, init=False)
+    fit: Fit | None = field(default=None, init=False)
 
     def attach_to(self, module: GraphModule) -> None:
         """It travels with the graph, since a subclass may override `run`."""
@@ -111,8 +116,9 @@ class ArenaPlanner(MemoryPlanningPass):
             store_zeros = self.store_zero_state or request.store_zero_state
             keep_initial_state(module, signature, store_zeros, request.left_to_clearing)
         if obstacle := _why_stock_must_plan(module, signature):
-            if request.donated:
-                raise UncloneError("Donation needs an inference program with tensors on the CPU.")
+            if request.donated or request.goal:
+                what = "Donation" if request.donated else "`fit`"
+                raise UncloneError(f"{what} needs an inference program with tensors on the CPU.")
             reason = f"{obstacle}, so ExecuTorch's own planner places its tensors"
             request.record.add(Decision("arena", "left to stock", reason, 0))
             warnings.warn(f"In this program {reason}.", PlannerWarning, stacklevel=2)
@@ -122,12 +128,15 @@ class ArenaPlanner(MemoryPlanningPass):
         origin.stamp(module)
         normalize.restore_output_order(module, signature)
         self._normalize(module, is_body=False, is_branch=False)
+        if request.goal:
+            request.fit = self._fit(module, signature, request, request.goal)
+        split_pools(module, self.alignment)
         origin.verify_if_asked(module)
-        boundary = self._boundary(module, signature, request)
         if request.observe:
-            request.observe(module, signature, [node.name for node in boundary.donated])
+            donated = self._boundary(module, signature, request).donated
+            request.observe(module, signature, [node.name for node in donated])
 
-        body = read_body(module, boundary, self.in_place_kernels and request.in_place_kernels)
+        body = self._read(module, signature, request)
         shared = self._shared.admit(module, signature, body) if self.share_mutable_buffers else {}
         packed = arenas.pack_body(body, self.alignment, self._shared.remaining_map(), shared)
         for decision in audit(packed.plan, request.record.take_refusals()):
@@ -142,6 +151,17 @@ class ArenaPlanner(MemoryPlanningPass):
         request.plan = packed.plan
         return PassResult(module, True)
 
+    def _read(self, module: GraphModule, signature: ExportGraphSignature, request: Request) -> Body:
+        in_place_kernels = self.in_place_kernels and request.in_place_kernels
+        return read_body(module, self._boundary(module, signature, request), in_place_kernels)
+
+    def _fit(
+        self, module: GraphModule, signature: ExportGraphSignature, request: Request, goal: Goal
+    ) -> Fit:
+        goal = goal if self.share_mutable_buffers else replace(goal, shared_state=())
+        read = partial(self._read, signature=signature, request=request)
+        return Fitter(module, goal, read, self.alignment, self._shared.remaining_map()).fit()
+
     def run_multimethod(self) -> None:
         super().run_multimethod()
         self._shared.finish()
@@ -151,7 +171,9 @@ class ArenaPlanner(MemoryPlanningPass):
         for node in module.graph.nodes:
             for inner in normalize.bodies(module, node):
                 self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
+                split_pools(inner, self.alignment)
         normalize.undo_views(module)
+        normalize.separate_scratch(module)
         normalize.separate_write_backs(module)
         if is_body:
             placeholders = set(module.graph.find_nodes(op="placeholder"))
@@ -162,7 +184,6 @@ class ArenaPlanner(MemoryPlanningPass):
         zero_empty_products(module)
         legalize_layouts(module)
         normalize.wrap_negative_indices(module)
-        split_pools(module, self.alignment)
 
     def _boundary(
         self, module: GraphModule, signature: ExportGraphSignature, request: Request

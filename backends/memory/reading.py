@@ -104,7 +104,8 @@ class _Reader:
 
     def _step(self, step: Step) -> None:
         node = step.node
-        given = outgraph.operands(node)
+        scratch = outgraph.scratch(node)
+        given = [operand for operand in outgraph.operands(node) if operand not in scratch]
         operands = [self._latest[id(spec)] for n in given for spec in outgraph.specs(n)]
         # A write-back reads nothing of what it overwrites.
         step.reads = list(dict.fromkeys(operands[1:] if step.is_write_back else operands))
@@ -118,7 +119,7 @@ class _Reader:
             if id(spec) not in self._latest:
                 is_single = isinstance(node.meta[compat.SPEC], TensorSpec)
                 step.results.append(self._define(spec, fake, node if is_single else None))
-        for spec in compat.delegate_scratch(node):
+        for spec in [*compat.delegate_scratch(node), *(n.meta[compat.SPEC] for n in scratch)]:
             step.results.append(self._define(spec, torch.empty(0, device="meta"), None))
         for operand in changed:
             for spec in outgraph.specs(operand):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
@@ -20,6 +21,11 @@ from unclone.fx_passes.core.errors import UncloneError
 _MEM_ID = 2
 # Where state waits until `finish` knows how much of arena 2 the methods' other tensors take.
 _PENDING = -1
+
+
+def room_for(sizes: Collection[int], alignment: int) -> int:
+    """The size of the arena that holds state of these sizes."""
+    return sum(align_up(size, alignment) for size in sizes) + overlap.PADDING if sizes else 0
 
 
 class SharedState:

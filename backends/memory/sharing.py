@@ -225,6 +225,8 @@ class Sharing:
         """Unplanned memory has no offsets: a tensor can only take over its pointer."""
         if value.producer is None or value.producer.bodies or len(value.producer.moves) > 1:
             return False
+        if value.needs_address:
+            return False
         if is_interchangeable(anchor, value):
             return True
         moves = self._moves_into[value]

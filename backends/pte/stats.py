@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from unclone.backends.pte import calls, xnnpack_operators
 from unclone.backends.pte.lifetimes import Lifetimes
+from unclone.backends.pte.method_memory import method_memory
 from unclone.backends.pte.reader import Method, Tensor, read_program
 from unclone.fx_passes.core import facts
 
@@ -33,6 +34,7 @@ class MethodStats:
     # Inside XNNPACK delegates, and no part of `copies` and `bytes_copied`.
     delegate_copies: int = 0
     delegate_bytes_copied: int = 0
+    method_memory: int = 0  # what loading takes from the method allocator
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Stats:
     methods: list[MethodStats]
     delegate_copies: int = 0
     delegate_bytes_copied: int = 0
+    method_memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def inspect_pte(buffer: bytes) -> Stats:
         methods=methods,
         delegate_copies=sum(method.delegate_copies for method in methods),
         delegate_bytes_copied=sum(method.delegate_bytes_copied for method in methods),
+        method_memory=sum(method.method_memory for method in methods),
     )
 
 
@@ -129,6 +133,7 @@ def _method_stats(method: Method) -> MethodStats:
         operators=operators,
         delegate_copies=len(inside),
         delegate_bytes_copied=sum(inside),
+        method_memory=method_memory(method),
     )
 
 

@@ -80,6 +80,8 @@ XNNPACK_STORES_VIEWS = _SINCE_1_6
 DELEGATES_SHARE_CONSTANTS = _SINCE_1_6
 # Before 1.6, its weight cache, which phones use, frees even the constants that were not packed.
 XNNPACK_KEEPS_UNPACKED_CONSTANTS = _SINCE_1_6
+# Before 1.6, every integer argument of every instruction is a value of its own.
+EMITTER_POOLS_INTEGERS = _SINCE_1_6
 
 
 def schema_of(target: Any) -> torch.FunctionSchema | None:
@@ -136,7 +138,7 @@ def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any
 def copy_program(program: ExportedProgram) -> ExportedProgram:
     """A program whose graph, signature and tables can be edited. Weights are shared."""
     duplicate = copy.copy(program)
-    duplicate._graph_module = _copy_module(program.graph_module)
+    duplicate._graph_module = copy_module(program.graph_module)
     duplicate._graph_signature = copy.deepcopy(program.graph_signature)
     duplicate._state_dict = dict(program.state_dict)
     duplicate._constants = dict(program.constants)
@@ -144,7 +146,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     return duplicate
 
 
-def _copy_module(module: GraphModule) -> GraphModule:
+def copy_module(module: GraphModule) -> GraphModule:
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:
@@ -157,10 +159,21 @@ def _copy_module(module: GraphModule) -> GraphModule:
     }
     for name, attribute in attributes.items():
         if isinstance(attribute, GraphModule):
-            attributes[name] = _copy_module(attribute)
+            attributes[name] = copy_module(attribute)
     duplicate = GraphModule(attributes, graph)
     duplicate.meta.update(module.meta)
     return duplicate
+
+
+def forget_example_inputs(program: ExportedProgram) -> None:
+    program._example_inputs = None
+
+
+def transform(program: ExportedProgram, manager: Any) -> ExportedProgram:
+    """Run a pass manager for graph modules, as `EdgeProgramManager.transform` does."""
+    from executorch.exir.program._program import _transform_with_pass_manager
+
+    return _transform_with_pass_manager(program, manager)
 
 
 def without_verifier(config: EdgeCompileConfig | None) -> EdgeCompileConfig:

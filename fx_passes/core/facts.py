@@ -114,6 +114,11 @@ _declare(
     trunc""",
     in_place=InPlace.ANY,
 )
+# CMSIS-NN loads each element of these before it stores that of the result.
+_declare(
+    "cortex_m::quantized_add cortex_m::quantized_mul cortex_m::quantized_activation",
+    in_place=InPlace.ANY,
+)
 # Not `_log_softmax`: the optimized kernel declares its pointers `restrict`.
 _declare(
     "_softmax cumsum native_layer_norm native_group_norm _native_batch_norm_legit_no_training",
@@ -134,7 +139,7 @@ _declare("cond map_impl scan while_loop", has_bodies=True)
 
 _OWN_NAMESPACES = ("aten", "dim_order_ops")
 # Their operators are pure functions, though the table does not list them.
-PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::", "unclone::")
+PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::", "unclone::", "cortex_m::")
 _SYNONYMS = {
     "_clone_dim_order": "clone",
     "lift_fresh_copy": "clone",

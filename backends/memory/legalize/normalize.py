@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 
 import torch
@@ -56,6 +57,15 @@ def undo_views(module: GraphModule) -> None:
         elif ops.schema(node) and not outgraph.out_names(node) and len(ops.aliased(node)) == 1:
             # An in-place result is its argument; 1.5 gives it a spec of its own.
             node.meta[compat.SPEC] = ops.aliased(node)[0].meta[compat.SPEC]
+
+
+def separate_scratch(module: GraphModule) -> None:
+    """Scratch holds nothing from one call to the next, so each call gets its own."""
+    for node in list(module.graph.nodes):
+        for scratch in outgraph.scratch(node):
+            if len(scratch.users) > 1:
+                own = copy.copy(scratch.meta[compat.SPEC])
+                node.replace_input_with(scratch, Inserter(node).alloc(scratch.meta["val"], own))
 
 
 def separate_write_backs(module: GraphModule) -> None:

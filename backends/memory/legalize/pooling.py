@@ -21,23 +21,37 @@ _SMALLEST_INDICES = 16 * 1024
 
 def split_pools(module: GraphModule, alignment: int) -> None:
     for node in list(module.graph.nodes):
-        if ops.kind(node) != "max_pool2d_with_indices":
-            continue
-        if any(user.users for user in node.users if user.args[1] == 1):
-            continue
-        source, (pooled, indices) = shapes.value(ops.first(node)), outgraph.fakes(node)
-        if not shapes.is_static(source) or indices.nbytes < _SMALLEST_INDICES:
-            continue
-        if outgraph.label(ops.first(node)) != list(range(source.dim())):
-            continue
-        dim = next((dim for dim in range(source.dim() - 2) if source.shape[dim] > 1), None)
-        if dim is None:
-            continue
-        count = source.shape[dim]
-        for width in range(-(-count // _SLICES), count):
-            if not any(tensor.nbytes // count * width % alignment for tensor in (source, pooled)):
-                _split(node, dim, width)
-                break
+        if slices := _slices(node, alignment):
+            _split(node, *slices)
+
+
+def spared_indices(node: Node, alignment: int) -> int:
+    """The bytes that `split_pools` will take off this instruction."""
+    if not (slices := _slices(node, alignment)):
+        return 0
+    indices, (dim, width) = outgraph.fakes(node)[1], slices
+    return indices.nbytes - indices.nbytes // indices.shape[dim] * width
+
+
+def _slices(node: Node, alignment: int) -> tuple[int, int] | None:
+    """The dimension to slice, and the width of a slice."""
+    if ops.kind(node) != "max_pool2d_with_indices" or outgraph.is_piece(node):
+        return None
+    if any(user.users for user in node.users if user.args[1] == 1):
+        return None
+    source, (pooled, indices) = shapes.value(ops.first(node)), outgraph.fakes(node)
+    if not shapes.is_static(source) or indices.nbytes < _SMALLEST_INDICES:
+        return None
+    if outgraph.label(ops.first(node)) != list(range(source.dim())):
+        return None
+    dim = next((dim for dim in range(source.dim() - 2) if source.shape[dim] > 1), None)
+    if dim is None:
+        return None
+    count = source.shape[dim]
+    for width in range(-(-count // _SLICES), count):
+        if not any(tensor.nbytes // count * width % alignment for tensor in (source, pooled)):
+            return dim, width
+    return None
 
 
 def _split(node: Node, dim: int, width: int) -> None:

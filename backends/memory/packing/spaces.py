@@ -22,6 +22,10 @@ MOST_RETRIES = 6
 MOST_ITEMS_RETRIED = 3_000
 
 
+class NoRoom(UncloneError):
+    """The banks are too small for the items."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """The (mem_id, offset) of each item, and the bytes of each arena with its padding."""
@@ -124,7 +128,7 @@ class _Banks:
         for bank in self._banks:
             arena = self._pack(bank, self._pins[bank.mem_id])
             if isinstance(arena, _Overflow):
-                raise UncloneError(self._explain(arena, pins_alone=True))
+                raise NoRoom(self._explain(arena, pins_alone=True))
             pinned.append(arena)
 
         overflows: list[_Overflow] = []
@@ -134,7 +138,7 @@ class _Banks:
                 return arenas
             overflows.append(arenas)
         nearest = min(overflows, key=lambda overflow: overflow.shortfall)
-        raise UncloneError(self._explain(nearest, pins_alone=False))
+        raise NoRoom(self._explain(nearest, pins_alone=False))
 
     def _weightings(self, overflows: Sequence[_Overflow]) -> Iterator[list[int]]:
         """What each item is worth in a fast bank. After an overflow, fitting outranks speed."""
@@ -197,13 +201,7 @@ class _Banks:
             f"Bank {bank.name!r} (mem_id {bank.mem_id}) is {overflow.shortfall:,} bytes short: it "
             f"has {bank.size:,} and needs {overflow.needed:,}. At its peak it holds:"
         ]
-        for index, size in culprits[:MOST_NAMES_IN_AN_ERROR]:
-            item = self._items[index]
-            lines.append(
-                f"  {item.name}: {size:,} bytes{'' if item.mem_id is None else ', pinned'}"
-            )
-        if unnamed := culprits[MOST_NAMES_IN_AN_ERROR:]:
-            lines.append(f"  {len(unnamed):,} more: {sum(size for _, size in unnamed):,} bytes")
+        lines += _listed(self._items, culprits)
         if self._padding:
             lines.append(f"  padding: {self._padding:,} bytes")
         if pins_alone:
@@ -211,6 +209,21 @@ class _Banks:
         else:
             lines.append("Give a bank more room, or declare another bank.")
         return "\n".join(lines)
+
+
+def describe_peak(items: Sequence[Item]) -> str:
+    """A line for each of the largest items in use when the most bytes are."""
+    return "\n".join(_listed(items, _live_at_peak([shape_of(item, 1) for item in items])))
+
+
+def _listed(items: Sequence[Item], culprits: Sequence[tuple[int, int]]) -> list[str]:
+    lines = [
+        f"  {items[index].name}: {size:,} bytes{'' if items[index].mem_id is None else ', pinned'}"
+        for index, size in culprits[:MOST_NAMES_IN_AN_ERROR]
+    ]
+    if unnamed := culprits[MOST_NAMES_IN_AN_ERROR:]:
+        lines.append(f"  {len(unnamed):,} more: {sum(size for _, size in unnamed):,} bytes")
+    return lines
 
 
 def _live_at_peak(shapes: Sequence[Shape]) -> list[tuple[int, int]]:

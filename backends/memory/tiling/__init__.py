@@ -1,0 +1,1 @@
+"""Runs the stretches around a program's peak in pieces, so that it fits a budget."""

@@ -1,0 +1,145 @@
+"""Finds the cheapest tiling that the planner really packs within a budget, and writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from executorch.exir.banked_memory_planning import TargetMemoryMap
+from torch.fx import GraphModule
+
+from unclone.backends.memory.arenas import pack_body
+from unclone.backends.memory.legalize.pooling import split_pools
+from unclone.backends.memory.model import Body, Home
+from unclone.backends.memory.packing.spaces import NoRoom, describe_peak
+from unclone.backends.memory.shared_state import room_for
+from unclone.backends.memory.tiling import prices, writing
+from unclone.backends.memory.tiling.estimates import Option
+from unclone.backends.memory.tiling.search import Search, Tiling
+from unclone.backends.report import Fit, TiledStretch
+from unclone.fx_passes.core import compat, origin
+from unclone.fx_passes.core.errors import UncloneError
+
+Budget = int | Literal["min"]
+# The estimates are rough, so this many of the smallest are planned.
+_FINALISTS = 3
+_WHOLE = Tiling((), 0, 0)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    tiling: Tiling
+    arena: int
+    instructions: int
+    method_memory: int
+    at_peak: str
+
+    @property
+    def ram(self) -> int:
+        return self.arena + self.method_memory
+
+
+@dataclass(frozen=True)
+class Goal:
+    method: str
+    budget: Budget
+    exact: bool
+    # The size of each state of any method. They all count, if the methods share them.
+    shared_state: Sequence[int]
+
+
+class Fitter:
+    """`module` is normalized, but for its pools. `read` gives the planner's model of a copy of it."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        goal: Goal,
+        read: Callable[[GraphModule], Body],
+        alignment: int,
+        memory_map: TargetMemoryMap | None,
+    ) -> None:
+        self._module, self._goal, self._read = module, goal, read
+        self._alignment, self._memory_map = alignment, memory_map
+        self._tried = cache(self._try)
+        self._no_room: NoRoom | None = None
+
+    def fit(self) -> Fit:
+        method, budget = self._goal.method, self._goal.budget
+        chosen = self._tried(_WHOLE)
+        plain = chosen or self._plan(_WHOLE, None)
+        if chosen is None or budget == "min" or chosen.arena > budget:
+            self._search = Search(self._read(self._module), self._alignment, self._goal.exact)
+            chosen = self._choose(plain.ram)
+            self._write(self._module, chosen.tiling)
+        stretches = list(map(_describe, chosen.tiling.options))
+        added = chosen.instructions - plain.instructions, chosen.method_memory - plain.method_memory
+        return Fit(method, budget, plain.arena, chosen.arena, *added, stretches)
+
+    def _choose(self, most_ram: int) -> _Trial:
+        budget, ladder = self._goal.budget, self._search.ladder()
+
+        def worthwhile(tilings: list[Tiling]) -> list[_Trial]:
+            return [t for t in map(self._tried, tilings) if t and t.ram < most_ram]
+
+        if budget != "min" and ladder:
+            tailored = self._search.cheapest(budget) if budget >= ladder[-1].peak else None
+            # One rung above the budget too, in case its estimate is too high.
+            above = [rung for rung in ladder if rung.peak > budget][-1:]
+            below = [rung for rung in ladder if rung.peak <= budget]
+            limit = budget * 2
+            for tiling in [*above, *filter(None, [tailored]), *below]:
+                for trial in worthwhile([tiling] if tiling.peak <= limit else []):
+                    if trial.arena <= budget:
+                        return trial
+                    limit = min(limit, int(1.02 * tiling.peak * budget / trial.arena))
+        finalists = [*filter(None, [self._tried(_WHOLE)]), *worthwhile(ladder[-_FINALISTS:])]
+        if not finalists:
+            assert self._no_room is not None
+            raise self._no_room
+        least_ram = min(finalists, key=lambda trial: trial.ram)
+        if budget == "min" or least_ram.arena <= budget:
+            return least_ram
+        raise UncloneError(
+            f"{self._goal.method} does not fit in {budget:,} bytes. The smallest arena reached is "
+            f"{least_ram.arena:,} bytes. At its peak it holds:\n{least_ram.at_peak}"
+        )
+
+    def _write(self, module: GraphModule, tiling: Tiling) -> None:
+        if tiling.options:
+            writing.write(module, tiling.options, self._search.stretches.scratch, self._alignment)
+
+    def _try(self, tiling: Tiling) -> _Trial | None:
+        try:
+            return self._plan(tiling, self._memory_map)
+        except NoRoom as error:
+            self._no_room = error
+            return None
+
+    def _plan(self, tiling: Tiling, memory_map: TargetMemoryMap | None) -> _Trial:
+        module = compat.copy_module(self._module)
+        self._write(module, tiling)
+        split_pools(module, self._alignment)
+        body, shared_state = self._read(module), self._goal.shared_state
+        elsewhere = {v: (0, 0) for v in body.values if shared_state and v.home is Home.STATE}
+        packed = pack_body(body, self._alignment, memory_map, elsewhere)
+        at_peak = describe_peak([item for _, _, item in packed.plan.items()])
+        arena = sum(packed.sizes) + room_for(shared_state, self._alignment)
+        return _Trial(tiling, arena, *prices.of_plan(packed.plan), at_peak)
+
+
+def _describe(option: Option) -> TiledStretch:
+    tiled = option.stretch.tiled
+    first, last = (origin.of(one.step.node) for one in (tiled[0], tiled[-1]))
+    largest = max(tiled, key=lambda one: one.step.results[0].nbytes)
+    return TiledStretch(
+        first.module or first.node,
+        last.module or last.node,
+        origin.of(largest.step.node).source,
+        len(tiled),
+        len(option.pace),
+        list(largest.step.results[0].fake.shape),
+        largest.axis,
+    )

@@ -1,0 +1,62 @@
+"""The method memory that a step or a plan will take, known before there is a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.model import Step
+from unclone.backends.memory.plan import Plan
+from unclone.backends.pte.method_memory import INSTRUCTION, POINTER, VALUE, list_bytes, tensor_bytes
+from unclone.fx_passes.core import compat, ops
+from unclone.fx_passes.core.facts import Copy
+
+_POOLED = compat.EMITTER_POOLS_INTEGERS
+TENSOR = tensor_bytes(4)
+# A `clone` with a tensor for the part that it reads or writes; or a slice with its bounds.
+COPY = INSTRUCTION + 4 * POINTER + VALUE + TENSOR
+
+
+def _argument(given: Any) -> int:
+    if isinstance(given, Node) or (type(given) is int and _POOLED):
+        return 0
+    if not isinstance(given, (list, tuple)):
+        return VALUE
+    if ops.nodes_in(given):
+        return list_bytes(len(given))
+    return 0 if _POOLED else list_bytes(len(given)) + VALUE * len(given)
+
+
+def of_call(step: Step) -> int:
+    if ops.schema(step.node) is None:
+        return INSTRUCTION + POINTER * (len(step.reads) + len(step.results))
+    given, outs = ops.arguments(step.node), len(outgraph.out_names(step.node))
+    returned = list_bytes(outs) if outs > 1 else 0
+    return INSTRUCTION + POINTER * (len(given) + 1) + sum(map(_argument, given.values())) + returned
+
+
+def of_results(step: Step) -> int:
+    return sum(tensor_bytes(len(value.spec.shape)) for value in step.results if not value.previous)
+
+
+def of_plan(plan: Plan) -> tuple[int, int]:
+    """The instructions that a body's plan leaves, and the bytes that they and its tensors take."""
+    instructions = total = 0
+    integers: set[Any] = set()
+    for step in plan.sharing.schedule:
+        total += of_results(step)
+        copied = [move for move in step.moves if not plan.sharing.is_elided(move)]
+        if len(copied) < len(step.moves) or any(move.is_by_address for move in copied):
+            is_piecewise = len(step.moves) > 1 or ops.facts_of(step.node).copy is Copy.PART
+            instructions += len(copied) * is_piecewise
+            total += len(copied) * is_piecewise * COPY
+            continue
+        instructions += 1
+        total += of_call(step)
+        for given in step.node.args if _POOLED else ():
+            is_list = isinstance(given, (list, tuple)) and not ops.nodes_in(given)
+            integers.update([tuple(given), *given] if is_list else [given] * (type(given) is int))
+    pooled = (list_bytes(len(one)) if isinstance(one, tuple) else VALUE for one in integers)
+    return instructions, total + sum(pooled)

@@ -1,0 +1,140 @@
+"""Which operators of a run of instructions go band by band, and along which axis each does."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cache
+
+from unclone.backends.memory import outgraph
+from unclone.backends.memory.model import Body, Step, Value
+from unclone.backends.memory.tiling import cortex_m, cuts
+from unclone.backends.memory.tiling.cuts import Call
+from unclone.backends.memory.tiling.reach import Cut, Reach, Slot
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.facts import Copy
+
+_RULES = {**cuts.RULES, **cortex_m.RULES}
+_QUANTIZED = ("quantized_decomposed::", "torchao::", cortex_m.NAMESPACE)
+
+# A value, and the axis along which it is cut.
+Stream = tuple[Value, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """An operator that yields its results in bands along `axis`."""
+
+    step: Step
+    axis: int
+    cut: Cut
+    reads: list[tuple[Slot, Stream, Reach]]
+    read_whole: list[Value]
+
+    @property
+    def size(self) -> int:
+        return self.step.results[0].fake.shape[self.axis]
+
+    @property
+    def streams(self) -> list[Stream]:
+        is_split = ops.facts_of(self.step.node).copy is Copy.SPLIT
+        return [(value, self.axis) for value in self.step.results[: None if is_split else 1]]
+
+
+@dataclass
+class Stretch:
+    """Steps `first` to `last` of the order. Those that are not cut run ahead of those that are."""
+
+    first: int
+    last: int
+    tiled: list[Tiled] = field(default_factory=list)
+    ahead: list[Step] = field(default_factory=list)
+    # What is needed afterwards, and is therefore joined.
+    sinks: set[Value] = field(default_factory=set)
+
+
+def is_run(stream: Stream) -> bool:
+    """Whether a band is one run of bytes, and so can be placed in its whole."""
+    value, axis = stream
+    order = list(value.spec.dim_order)
+    return math.prod(value.fake.shape[dim] for dim in order[: order.index(axis)]) == 1
+
+
+def row_bytes(stream: Stream) -> int:
+    return stream[0].nbytes // stream[0].fake.shape[stream[1]]
+
+
+def _can_be_cut(stream: Stream) -> bool:
+    """The kernels that slice and join know the contiguous order alone."""
+    order = list(stream[0].spec.dim_order)
+    return order == sorted(order) or is_run(stream)
+
+
+class Stretches:
+    def __init__(self, body: Body, order: list[Step], exact: bool) -> None:
+        self.order = order
+        self.position = {step: position for position, step in enumerate(order)}
+        self.scratch = cortex_m.ScratchSizes(body.module.graph.nodes)
+        # A rounding error could move a value to the next step of a quantized tensor.
+        self._exact = exact or any(ops.kind(s.node).startswith(_QUANTIZED) for s in order)
+        self.tiled = cache(self._tiled)
+
+    def _tiled(self, step: Step, axis: int) -> Tiled | None:
+        node, rule = step.node, _RULES.get(ops.kind(step.node))
+        tensors = [value.fake for value in (*step.reads, *step.results)]
+        if rule is None or not outgraph.out_names(node) or not all(map(shapes.is_static, tensors)):
+            return None
+        result = step.results[0]
+        if axis >= result.fake.dim() or result.fake.shape[axis] < 2 or not result.nbytes:
+            return None
+        if outgraph.scratch(node) and not self.scratch.are_known:
+            return None
+        call = Call(node)
+        if not all(outgraph.specs(operand) for _, operand in call.tensors()):
+            return None
+        cut = rule(call, axis)
+        if cut is None or (self._exact and cuts.may_round_differently(call, axis)):
+            return None
+        values = {id(value.spec): value for value in step.reads}
+        given = {slot: values[id(operand.meta[compat.SPEC])] for slot, operand in call.tensors()}
+        reads = [(slot, (given[slot], reach.axis), reach) for slot, reach in cut.reaches.items()]
+        whole = [value for slot, value in given.items() if slot not in cut.reaches]
+        tiled = Tiled(step, axis, cut, reads, whole)
+        extras = step.results[len(tiled.streams) :]
+        streams = [*tiled.streams, *(stream for _, stream, _ in reads)]
+        if any(v.readers or v.outlives_call for v in extras) or not all(map(_can_be_cut, streams)):
+            return None
+        return tiled if all(value.nbytes for value, _ in streams) else None
+
+    def between(self, first: int, last: int, axis: int) -> Stretch | None:
+        """The stretch whose last operator is cut along `axis`, if it begins with one that is cut."""
+        stretch = Stretch(first, last)
+        wanted: dict[Value, set[int | None]] = {}
+        rank = self.order[last].results[0].fake.dim()
+        for step in reversed(self.order[first : last + 1]):
+            if is_barrier(step):
+                return None
+            axes = set().union(*(wanted.get(value, ()) for value in step.results))
+            if not axes and step.results and step.results[0].fake.dim() == rank:
+                axes = {axis}
+            own = axes.pop() if len(axes) == 1 else None
+            tiled = None if own is None else self.tiled(step, own)
+            if tiled is None:
+                stretch.ahead.insert(0, step)
+            else:
+                stretch.tiled.insert(0, tiled)
+                stretch.sinks.update(v for v, _ in tiled.streams if self.is_needed_after(v, last))
+                for _, (value, dim), _ in tiled.reads:
+                    wanted.setdefault(value, set()).add(dim)
+            for value in step.reads if tiled is None else tiled.read_whole:
+                wanted.setdefault(value, set()).add(None)
+        ends = [tiled.step for tiled in stretch.tiled[:1] + stretch.tiled[-1:]]
+        return stretch if ends == [self.order[first], self.order[last]] else None
+
+    def is_needed_after(self, value: Value, position: int) -> bool:
+        return value.outlives_call or any(self.position[r] > position for r in value.readers)
+
+
+def is_barrier(step: Step) -> bool:
+    """Bands are read later than the whole was, so nothing may be changed in place meanwhile."""
+    return bool(step.bodies) or any(value.previous for value in step.results)

@@ -1,0 +1,45 @@
+"""What the runtime takes from its method allocator to load a method, beside the arenas.
+
+The sizes are a 64-bit target's, and no other target needs more. A delegate's own memory, and what
+the allocator adds to each request, are not counted.
+"""
+
+from __future__ import annotations
+
+from unclone.backends.pte.reader import Method, Tensor, Value, ValueList
+
+POINTER = 8
+VALUE = 16
+# Its kernel, and the span of its arguments.
+INSTRUCTION = 3 * POINTER
+_TENSOR_IMPL = 64
+_BOXED_LIST = 3 * POINTER
+
+
+def _aligned(size: int) -> int:
+    return -(-size // POINTER) * POINTER
+
+
+def tensor_bytes(rank: int, dynamic: bool = False) -> int:
+    """The strides are computed; sizes and dim order stay in the file unless they can change."""
+    copied = _aligned(4 * rank) + _aligned(rank) if dynamic else 0
+    return VALUE + _TENSOR_IMPL + _aligned(4 * rank) + copied
+
+
+def list_bytes(length: int) -> int:
+    """Of integers or tensors, whose items are values of their own."""
+    return VALUE + _BOXED_LIST + 2 * POINTER * length
+
+
+def _value_bytes(value: Value) -> int:
+    if isinstance(value, Tensor):
+        return tensor_bytes(len(value.shape), value.dynamic)
+    if isinstance(value, ValueList):
+        return list_bytes(len(value.items))
+    return VALUE + 2 * POINTER * isinstance(value, (str, tuple))
+
+
+def method_memory(method: Method) -> int:
+    calls = [one for one in method.instructions if one.kind in ("kernel", "delegate")]
+    arguments = POINTER * sum(len(call.args) for call in calls)
+    return sum(map(_value_bytes, method.values)) + INSTRUCTION * len(method.instructions) + arguments
