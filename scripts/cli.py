@@ -86,6 +86,10 @@ def _size(text: str) -> int:
     return int(Decimal(found[1]) * _UNITS[found[2]])
 
 
+def _budget(text: str) -> int | str:
+    return text if text == "min" else _size(text)
+
+
 def _name_or_position(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
@@ -185,6 +189,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         help="let the program work in this input's memory; a name or a position; repeatable",
     )
     add("--strict-donation", action="store_true", help="fail if a donation cannot be used")
+    add(
+        "--fit",
+        type=_budget,
+        metavar="SIZE",
+        help="run layers in pieces until the arena is at most SIZE, such as 512KiB; or min",
+    )
     add("--exact", action="store_true", help="make only bit-exact rewrites")
     add(
         "--store-zero-state",

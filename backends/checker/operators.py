@@ -52,9 +52,7 @@ _CORTEX_M_ELEMENTWISE = names("quantized_add quantized_mul quantized_activation"
 
 # How many of a Cortex-M kernel's last arguments are scratch. A file does not say.
 _CORTEX_M_SCRATCH = {
-    **dict.fromkeys(
-        names("quantized_conv2d quantized_depthwise_conv2d quantized_avg_pool2d"), 1
-    ),
+    **dict.fromkeys(names("quantized_conv2d quantized_depthwise_conv2d quantized_avg_pool2d"), 1),
     "quantized_batch_matmul": 1,
     "quantized_transpose_conv2d": 2,
 }

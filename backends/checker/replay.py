@@ -214,7 +214,11 @@ class Replay:
             if self._intent
             else operators.known_scratch(call.op, len(call.inputs))
         )
-        given = {at: self._machine.values[call.inputs[at]] for at in positions if 0 <= at < len(call.inputs)}
+        given = {
+            at: self._machine.values[call.inputs[at]]
+            for at in positions
+            if 0 <= at < len(call.inputs)
+        }
         return {at: value for at, value in given.items() if isinstance(value, Place)}
 
     def _call(self, call: Decoded) -> None:

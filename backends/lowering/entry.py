@@ -94,7 +94,9 @@ def lower(
     with refusals.explained("making the program functional"):
         looping = [name for name in programs if prefers_loops(chosen[name], exact)]
         methods = functional_methods(programs, looping)
-    pipeline = Pipeline(methods, config, chosen, donated, exact, store_zero_state, in_place_kernels, fit)
+    pipeline = Pipeline(
+        methods, config, chosen, donated, exact, store_zero_state, in_place_kernels, fit
+    )
 
     announce("Removing copies and partitioning")
     with refusals.explained("lowering to Edge"):

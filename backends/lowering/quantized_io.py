@@ -23,7 +23,9 @@ _PARAMETERS = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
 Programs = dict[str, ExportedProgram]
 
 
-def without_float_ends(given: Mapping[str, ExportedProgram]) -> tuple[Programs, list[QuantizedTensor]]:
+def without_float_ends(
+    given: Mapping[str, ExportedProgram],
+) -> tuple[Programs, list[QuantizedTensor]]:
     """Edited copies, and how the caller must convert. What is not quantized stays as it is."""
     edited = {name: compat.copy_program(program) for name, program in given.items()}
     found = []

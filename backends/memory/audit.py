@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
@@ -43,6 +44,7 @@ _BY_WAY = {
 _TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
 _WANTS_ANOTHER_LAYOUT = Refusal("XNNPACK changes the layout around this operator")
 _RESHAPES_A_SHARED_VALUE = Refusal("XNNPACK copies to reshape what something else reads too")
+_SEAM = Refusal("tiling moves rows into or out of a piece", "give `fit` a larger budget")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
 
@@ -73,6 +75,10 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
         for inner in plan.nested.get(step, ()):
             yield from _audit(inner, earlier)
         elided = sum(move.size for move in step.moves if sharing.is_elided(move))
+        if outgraph.is_seam(node):
+            if elided < shapes.nbytes(node):
+                yield _kept(node, shapes.nbytes(node) - elided, _SEAM, {})
+            continue
         if any(map(sharing.is_elided, step.moves)):
             yield _elided(step, elided)
         in_place = sharing.reused(step)

@@ -17,8 +17,7 @@ from unclone.fx_passes.core.regions import Region
 
 def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     """`operands` are the step's tensor arguments, in order."""
-    is_of_bands = outgraph.is_piece(step.node) and ops.kind(step.node) in ("slice", "cat")
-    if not is_of_bands:
+    if not outgraph.is_seam(step.node):
         return _moves(step, operands)
     order = list(operands[0].spec.dim_order)
     moves = _moves(step, operands) if order == sorted(order) else _by_address(step, operands)

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 # Keys of `meta` on the nodes that tiling adds.
 _PIECE = "unclone_piece"
-_KEPT_COPIES = "unclone_kept_copies"
+_SEAM = "unclone_seam"
 
 
 def specs(node: Node) -> list[TensorSpec]:
@@ -59,8 +59,8 @@ def scratch(node: Node) -> list[Node]:
     return [n for n in operands(node) if is_alloc(n) and all(n in operands(u) for u in n.users)]
 
 
-def is_piece(node: Node | None) -> bool:
-    return node is not None and _PIECE in node.meta
+def is_piece(node: Node) -> bool:
+    return _PIECE in node.meta
 
 
 def mark_whole(node: Node) -> None:
@@ -73,13 +73,17 @@ def is_band(node: Node | None) -> bool:
     return node is not None and node.meta.get(_PIECE, False)
 
 
-def keep_copies(node: Node, positions: Iterable[int]) -> None:
-    """These operands of a slice or a join must be copied, even if they could be placed."""
-    node.meta[_KEPT_COPIES] = frozenset(positions)
+def mark_seam(node: Node, kept_copies: Iterable[int] = ()) -> None:
+    """A slice or a join between pieces. The listed operands are copied, even if they could be placed."""
+    node.meta[_SEAM] = frozenset(kept_copies)
+
+
+def is_seam(node: Node) -> bool:
+    return _SEAM in node.meta
 
 
 def kept_copies(node: Node) -> frozenset[int]:
-    return node.meta.get(_KEPT_COPIES, frozenset())
+    return node.meta[_SEAM]
 
 
 def fake_like(

@@ -47,7 +47,9 @@ class Plan:
                 for start, end in self._times(value, home is Home.STATE, begins, ends)
             ]
             accesses = sum(v.nbytes * (1 + len(v.readers)) for v in storage.values)
-            if all(outgraph.is_band(value.producer and value.producer.node) for value in storage.values):
+            if all(
+                outgraph.is_band(value.producer and value.producer.node) for value in storage.values
+            ):
                 accesses *= _BANDS_FIRST
             name = _name(max(storage.values, key=lambda value: value.nbytes))
             yield storage, lowest, Item(name, tuple(extents), accesses, storage.mem_id)
@@ -65,7 +67,9 @@ class Plan:
         begins, ends = self._ticks(0)
         shapes = [shape_of(item, 1) for _, _, item in self.items()]
         live = loads(shapes, max([ends[-1], *(box.stop for shape in shapes for box in shape)]) + 1)
-        return [max(live[begin : end + 1]) for begin, end in zip(begins[1:-1], ends[1:], strict=False)]
+        return [
+            max(live[begin : end + 1]) for begin, end in zip(begins[1:-1], ends[1:], strict=False)
+        ]
 
     def _times(
         self, value: Value, is_state: bool, begins: list[int], ends: list[int]

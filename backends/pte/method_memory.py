@@ -42,4 +42,6 @@ def _value_bytes(value: Value) -> int:
 def method_memory(method: Method) -> int:
     calls = [one for one in method.instructions if one.kind in ("kernel", "delegate")]
     arguments = POINTER * sum(len(call.args) for call in calls)
-    return sum(map(_value_bytes, method.values)) + INSTRUCTION * len(method.instructions) + arguments
+    return (
+        sum(map(_value_bytes, method.values)) + INSTRUCTION * len(method.instructions) + arguments
+    )

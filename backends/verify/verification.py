@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.backends.lowered import Lowered
+from unclone.backends.lowering.quantized_io import without_float_ends
 from unclone.backends.report import Verification
 from unclone.backends.runtime.runner import CallFailed, Runner
 from unclone.backends.runtime.samples import (
@@ -64,6 +65,8 @@ def verify(
     if module is not None and len(programs) > 1:
         raise UncloneError("A module can stand for only one method. Leave `module` out.")
     notes: list[str] = []
+    if lowered.report.quantized_io:
+        programs, module = without_float_ends(programs)[0], None
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
         trial, expected = _run_original(programs, module, calls, notes)

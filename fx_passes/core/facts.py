@@ -139,7 +139,13 @@ _declare("cond map_impl scan while_loop", has_bodies=True)
 
 _OWN_NAMESPACES = ("aten", "dim_order_ops")
 # Their operators are pure functions, though the table does not list them.
-PURE_NAMESPACES = ("quantized_decomposed::", "executorch_prim::", "torchao::", "unclone::", "cortex_m::")
+PURE_NAMESPACES = (
+    "quantized_decomposed::",
+    "executorch_prim::",
+    "torchao::",
+    "unclone::",
+    "cortex_m::",
+)
 _SYNONYMS = {
     "_clone_dim_order": "clone",
     "lift_fresh_copy": "clone",

@@ -44,6 +44,10 @@ def run(options: Namespace, terminal: Terminal) -> int:
     stats = lowered.report.stats
     rows = tables.before_and_after(stats, stock) if stock else tables.figures(stats, "unclone")
     terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
+    for fit in lowered.report.fits:
+        terminal.show(tables.tiling_price(fit))
+        if fit.stretches:
+            terminal.show("", tables.table(tables.tiled_stretches(fit), (0, 1, 4, 5)), "")
     terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
     # Shared state has had its warning.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))

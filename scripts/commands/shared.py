@@ -58,6 +58,7 @@ def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) 
         "store_zero_state": options.store_zero_state,
         "in_place_kernels": not options.no_in_place_kernels,
         "keep_portable": options.keep_portable,
+        "fit": options.fit,
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
         "progress": terminal.step,

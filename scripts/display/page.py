@@ -35,6 +35,7 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
         table(tables.before_and_after(report.stats, stock), id="summary"),
         tag("p", " ".join(summary)),
         *(tag("p", tag("strong", needed.message)) for needed in report.requirements),
+        *_tiling(report),
         *(_profile(stock.our_profile) if stock.our_profile else ()),
         *arena_maps.arenas(report.stats, buffer, stock),
         *_decisions(report),
@@ -63,6 +64,15 @@ def _document(title: str, sections: Iterable[Markup], script: str) -> str:
     )
     body = tag("body", tag("h1", title), *sections, tag("script", Markup(script)))
     return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+
+
+def _tiling(report: Report) -> Iterable[Markup]:
+    if report.fits:
+        yield tag("h2", "Tiling")
+    for fit in report.fits:
+        yield tag("p", tables.tiling_price(fit))
+        if fit.stretches:
+            yield table(tables.tiled_stretches(fit), class_="tiling")
 
 
 def _profile(profile: Profile) -> Iterable[Markup]:

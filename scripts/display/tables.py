@@ -16,7 +16,7 @@ from unclone.fx_passes.core.record import Decision
 from unclone.scripts.wording import duration, plural, printable, short_source, size, source_text
 
 if TYPE_CHECKING:
-    from unclone.backends.report import Report
+    from unclone.backends.report import Fit, Report
     from unclone.scripts.comparison import Comparison
 
 _count = "{:,.0f}".format
@@ -28,6 +28,7 @@ _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("Copies in delegates", "delegate_copies", _count),
     ("Bytes copied in them", "delegate_bytes_copied", size),
     ("Arena", "arena", size),
+    ("Method memory", "method_memory", size),
     ("File size", "file_size", size),
 )
 
@@ -93,6 +94,31 @@ def donations(report: Report) -> list[str]:
             holds = f"holds output {outputs} of" if outputs else "is working memory for"
             lines.append(f"Donated input {donation.name} {holds} {donation.method}.")
     return lines
+
+
+def tiling_price(fit: Fit) -> str:
+    if not fit.stretches:
+        why = "no tiling would save memory" if fit.budget == "min" else "it fits as it is"
+        return f"Nothing in {fit.method} is tiled: {why}."
+    return (
+        f"Tiling takes the arena of {fit.method} from {size(fit.arena_before)} to "
+        f"{size(fit.arena)}, for {plural(fit.added_instructions, 'more instruction')} and "
+        f"{size(fit.added_method_memory)} more method memory."
+    )
+
+
+def tiled_stretches(fit: Fit) -> list[list[str]]:
+    return [["From", "To", "Operators", "Pieces", "Largest tensor", "Source"]] + [
+        [
+            one.first,
+            one.last,
+            _count(one.operators),
+            _count(one.pieces),
+            f"{one.shape}, cut along {one.dim}",
+            short_source(one.source or ""),
+        ]
+        for one in fit.stretches
+    ]
 
 
 @dataclass(frozen=True)

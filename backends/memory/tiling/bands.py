@@ -46,7 +46,9 @@ def _fronts(stretch: Stretch) -> dict[Tiled, _Front]:
     readers, fronts = _readers(stretch), {}
     for tiled in reversed(stretch.tiled):
         later: list[_Front] = [
-            _Front(reach.ahead(fronts[reader].end), fronts[reader].slope * reach.stride / reach.granule)
+            _Front(
+                reach.ahead(fronts[reader].end), fronts[reader].slope * reach.stride / reach.granule
+            )
             for stream in tiled.streams
             for reader, reach in readers[stream]
         ]

@@ -185,7 +185,10 @@ class Estimate:
                 for value in self._older[:count]
                 if value.producer is step
                 or value.outlives_call
-                or any(reader in tiled or position[reader] >= position[step] for reader in value.readers)
+                or any(
+                    reader in tiled or position[reader] >= position[step]
+                    for reader in value.readers
+                )
             ]
             peak = max(peak, bytes_of(live, self._sharing))
         return peak

@@ -35,7 +35,9 @@ class Search:
         sharing.share_all()
         nested = {s: [best_plan(b, alignment) for b in s.bodies] for s in order if s.bodies}
         live = Plan(sharing, nested).live_during_steps()
-        self._live = [n - spared_indices(s.node, alignment) for n, s in zip(live, order, strict=True)]
+        self._live = [
+            n - spared_indices(s.node, alignment) for n, s in zip(live, order, strict=True)
+        ]
         # Before each step, and after the last.
         self._entering: list[list[Value]] = [[] for _ in range(len(order) + 1)]
         for value, (start, end) in sharing.life.items():
@@ -100,7 +102,9 @@ class Search:
     def _estimate(self, first: int, last: int) -> list[Option]:
         step, options = self.stretches.order[last], []
         for axis in range(step.results[0].fake.dim() if step.results else 0):
-            if self.stretches.tiled(step, axis) and (stretch := self.stretches.between(first, last, axis)):
+            if self.stretches.tiled(step, axis) and (
+                stretch := self.stretches.between(first, last, axis)
+            ):
                 estimate = Estimate(stretch, self.stretches, self._sharing, self._entering[first])
                 options += estimate.options()
         return options

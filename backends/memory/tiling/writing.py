@@ -59,7 +59,7 @@ class _Pieces:
         order = outgraph.label(part.node)
         fake = self.resized(shapes.value(part.node), order, axis, high - low)
         args = [part.node, axis, low - part.low, high - part.low]
-        return _Part(low, high, self.inserter(model).call(aten.slice_copy.Tensor_out, args, fake, order))
+        return _Part(low, high, self._seam(model, aten.slice_copy.Tensor_out, args, fake, order))
 
     def join(self, model: Node, parts: Sequence[_Part], axis: int) -> _Part:
         if len(parts) == 1:
@@ -67,7 +67,14 @@ class _Pieces:
         low, high, order = parts[0].low, parts[-1].high, outgraph.label(parts[0].node)
         fake = self.resized(shapes.value(parts[0].node), order, axis, high - low)
         args = [[part.node for part in parts], axis]
-        return _Part(low, high, self.inserter(model).call(aten.cat.out, args, fake, order))
+        return _Part(low, high, self._seam(model, aten.cat.out, args, fake, order))
+
+    def _seam(
+        self, model: Node, op: Any, args: list[Any], fake: Tensor, order: Sequence[int]
+    ) -> Node:
+        node = self.inserter(model).call(op, args, fake, order)
+        outgraph.mark_seam(node)
+        return node
 
 
 class _Writer:
@@ -131,7 +138,9 @@ class _Writer:
             start, end = (int(rows[turn]) for rows in bands.needed[tiled, reach])
             operand = self._rows(node, stream, start, end).node
             given = args[name]
-            args[name] = operand if index is None else [*given[:index], operand, *given[index + 1 :]]
+            args[name] = (
+                operand if index is None else [*given[:index], operand, *given[index + 1 :]]
+            )
         for stream in dict.fromkeys(stream for _, stream, _ in tiled.reads):
             if stream in self._held and bands.readers[stream][-1][0] is tiled:
                 self._let_go(node, stream, int(self._kept_from(stream)[turn]))
@@ -152,14 +161,18 @@ class _Writer:
         add, values = self._pieces.inserter(node), tiled.step.results[: len(outgraph.specs(node))]
         orders = [value.spec.dim_order for value in values]
         fakes = [
-            self._pieces.resized(value.fake, order, tiled.axis, rows) if value.nbytes else value.fake
+            self._pieces.resized(value.fake, order, tiled.axis, rows)
+            if value.nbytes
+            else value.fake
             for value, order in zip(values, orders, strict=True)
         ]
         if ops.facts_of(node).copy is Copy.SPLIT:
             return self._split(tiled, add, args, fakes)
         args |= tiled.cut.adapt(Band(list(fakes[0].shape), is_padded))
         names = [name for name, given in args.items() if given in outgraph.scratch(node)]
-        for name, size in zip(names, self._scratch.of_band(node, args, fakes[0]) if names else (), strict=True):
+        for name, size in zip(
+            names, self._scratch.of_band(node, args, fakes[0]) if names else (), strict=True
+        ):
             fake = self._pieces.fake((size,), (0,), torch.uint8)
             args[name] = add.alloc(fake, outgraph.new_spec(fake))
         specs = list(map(outgraph.new_spec, fakes, orders))
@@ -169,7 +182,9 @@ class _Writer:
         named = {formal.name: args[formal.name] for formal in formals if formal.kwarg_only}
         if len(fakes) == 1:
             return [(tiled.streams[0], add.raw(node.target, positional, named, fakes[0], specs[0]))]
-        return [(tiled.streams[0], add.item(add.raw(node.target, positional, named, fakes, specs), 0))]
+        return [
+            (tiled.streams[0], add.item(add.raw(node.target, positional, named, fakes, specs), 0))
+        ]
 
     def _split(
         self, tiled: Tiled, add: Inserter, args: dict[str, Any], fakes: list[Tensor]
@@ -197,7 +212,7 @@ class _Writer:
         if len(parts) > 1:
             # Placed end to end, the bands would slide through as many bytes as the whole has.
             is_fresh = self._held[stream][-1].node is self._fresh.get(stream) is parts[-1].node
-            outgraph.keep_copies(joined.node, range(len(parts) - is_fresh))
+            outgraph.mark_seam(joined.node, range(len(parts) - is_fresh))
             self._fresh.pop(stream, None)
         return joined
 
@@ -205,7 +220,7 @@ class _Writer:
         held = self._held[stream] = [part for part in self._held[stream] if part.high > kept_from]
         if held and held[0].low < kept_from and stream[0] not in self._stretch.sinks:
             held[0] = self._pieces.slice(reader, held[0], stream[1], kept_from, held[0].high)
-            outgraph.keep_copies(held[0].node, [0])
+            outgraph.mark_seam(held[0].node, [0])
 
     def _join_sinks(self) -> None:
         for tiled, node in self._node.items():
