@@ -1,17 +1,20 @@
 """What the runtime takes from its method allocator to load a method, beside the arenas.
 
-The sizes are a 64-bit target's, and no other target needs more. A delegate's own memory, and what
-the allocator adds to each request, are not counted.
+The sizes are a 64-bit target's, loading without a temporary allocator as `Module` does. No other
+set-up needs more. A delegate's own memory, and what the allocator adds to a request, are not counted.
 """
 
 from __future__ import annotations
 
-from unclone.backends.pte.reader import Method, Tensor, Value, ValueList
+from collections.abc import Iterable
+
+from unclone.backends.pte.reader import Instruction, Method, Tensor, Value, ValueList
 
 POINTER = 8
 VALUE = 16
 # Its kernel, and the span of its arguments.
 INSTRUCTION = 3 * POINTER
+_TENSOR_META = 3 * POINTER
 _TENSOR_IMPL = 64
 _BOXED_LIST = 3 * POINTER
 
@@ -39,9 +42,18 @@ def _value_bytes(value: Value) -> int:
     return VALUE + 2 * POINTER * isinstance(value, (str, tuple))
 
 
+def kernel_call_bytes(arguments: int, ranks: Iterable[int]) -> int:
+    """To look up its kernel, the runtime describes the arguments, and never frees that."""
+    return INSTRUCTION + (POINTER + _TENSOR_META) * arguments + _aligned(sum(ranks))
+
+
+def _instruction_bytes(instruction: Instruction, method: Method) -> int:
+    if instruction.kind != "kernel":
+        return INSTRUCTION + POINTER * len(instruction.args) * (instruction.kind == "delegate")
+    given = [method.values[index] for index in instruction.args]
+    return kernel_call_bytes(len(given), (len(v.shape) for v in given if isinstance(v, Tensor)))
+
+
 def method_memory(method: Method) -> int:
-    calls = [one for one in method.instructions if one.kind in ("kernel", "delegate")]
-    arguments = POINTER * sum(len(call.args) for call in calls)
-    return (
-        sum(map(_value_bytes, method.values)) + INSTRUCTION * len(method.instructions) + arguments
-    )
+    calls = (_instruction_bytes(instruction, method) for instruction in method.instructions)
+    return sum(map(_value_bytes, method.values)) + sum(calls)

@@ -55,7 +55,7 @@ def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload
     return Workload(Encoder(model).eval().requires_grad_(False), inputs)
 
 
-def _cnn(name: str) -> Workload:
+def cnn(name: str) -> Workload:
     import torchvision
 
     torch.manual_seed(0)
@@ -72,7 +72,7 @@ def _int8_cnn(name: str) -> Workload:
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    workload = _cnn(name)
+    workload = cnn(name)
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     observed = prepare_pt2e(
         workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config)
@@ -98,6 +98,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit": partial(_encoder, "google/vit-base-patch16-224", _floats(1, 3, 224, 224)),
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
     "resnet18-int8": partial(_int8_cnn, "resnet18"),
-    **{name: partial(_cnn, name) for name in CNNS},
+    **{name: partial(cnn, name) for name in CNNS},
     **{name: partial(_architecture, name) for name in ARCHITECTURES},
 }

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 import arm_host
 from fast_tracing import speed_up_tracing
 from fuzz_features import FEATURES, FORM_FEATURES, features, is_basic
-from fuzz_generator import generate
+from fuzz_generator import generate, with_tiling
 from fuzz_hosts import NATIVE
 from fuzz_oracle import lower_with
 from fuzz_outcome import FAILURES, Outcome, judge, reduce
@@ -112,6 +112,8 @@ def _run(options: argparse.Namespace, worker: Worker) -> tuple[list[Outcome], Co
             break
         rng = random.Random(f"{options.seed}:{number}")
         program = replace(generate(rng, options.forms), host=options.host)
+        if options.fit:
+            program = with_tiling(program, rng)
         if program.source() in seen:
             continue
         seen.add(program.source())
@@ -147,7 +149,8 @@ def _summarize(outcomes: list[Outcome], covered: Counter[str]) -> None:
     for label, count in (
         ("A copy removed", sum(o.removed_copy for o in counted)),
         ("A buffer reused", sum(o.reused_buffer for o in counted)),
-        ("Either", sum(o.removed_copy or o.reused_buffer for o in counted)),
+        ("Something tiled", sum(o.tiled for o in counted)),
+        ("A copy removed or a buffer reused", sum(o.removed_copy or o.reused_buffer for o in counted)),
     ):
         print(f"{label}: {count} ({count / max(len(counted), 1):.0%})")
 
@@ -170,6 +173,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="for the scripts")
     parser.add_argument("--start", type=int, default=0, help="the first program's number")
     parser.add_argument("--forms", action="store_true", help="gathers, norms and recurrent layers")
+    parser.add_argument("--fit", action="store_true", help="tile each program at random")
     parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
     options = parser.parse_args()
     if options.count < 1:

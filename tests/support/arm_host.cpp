@@ -4,6 +4,7 @@
 //   load ID ARENA PTE PTD     ARENA is default, garbage or shared; PTD may be -
 //   call ID METHOD COUNT      then COUNT values
 //   drop ID
+//   measure ID PTE COUNT      then COUNT operators to stand in for; answers the method memory in bytes
 // A value is one of:
 //   none | int N | bool N | double X | returned POSITION
 //   tensor DTYPE RANK SIZES... DIM_ORDER... NBYTES
@@ -20,12 +21,14 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 #include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/kernel/operator_registry.h>
 
 using executorch::aten::ScalarType;
 using executorch::extension::make_tensor_ptr;
@@ -34,6 +37,7 @@ using executorch::extension::TensorPtr;
 using executorch::runtime::Error;
 using executorch::runtime::EValue;
 using executorch::runtime::HierarchicalAllocator;
+using executorch::runtime::MemoryAllocator;
 using executorch::runtime::Span;
 
 namespace {
@@ -228,6 +232,24 @@ void call(Loaded& loaded) {
   loaded.inputs = std::move(inputs);
 }
 
+// What loading `forward` takes from a plain allocator, such as a board has.
+void measure() {
+  static std::set<std::string> stood_in;
+  const auto program = word();
+  for (auto count = number(); count > 0; --count) {
+    if (const auto [name, is_new] = stood_in.insert(word()); is_new) {
+      (void)register_kernel(executorch::runtime::Kernel(name->c_str(), [](auto&, auto) {}));
+    }
+  }
+  Bytes pool(8 << 20);
+  auto owned = std::make_unique<MemoryAllocator>(pool.size(), pool.data());
+  auto* allocator = owned.get();
+  Module module(program, Module::LoadMode::File, nullptr, std::move(owned));
+  if (answer(module.load_method("forward"))) {
+    answers << static_cast<uint8_t*>(allocator->allocate(1, 1)) - pool.data() << '\n';
+  }
+}
+
 } // namespace
 
 // ExecuTorch 1.6 leaves a callback of its weight cache unset, and works only if that reads as null.
@@ -245,6 +267,8 @@ int main() {
       answer(load(programs[id]));
     } else if (request == "call") {
       call(programs.at(id));
+    } else if (request == "measure") {
+      measure();
     } else {
       programs.erase(id);
     }

@@ -88,6 +88,17 @@ def _process(processor):
     return _processes[key]
 
 
+def method_memory(buffer):
+    """The bytes that C++ takes from the method allocator. Cortex-M's kernels get empty stand-ins."""
+    host, method = _process(PROCESSORS[0]), pte.read_program(buffer).methods["forward"]
+    absent = {i.op for i in method.instructions if i.op.startswith("cortex_m::")}
+    with tempfile.NamedTemporaryFile(suffix=".pte") as file:
+        Path(file.name).write_bytes(buffer)
+        host.send("measure", 0, file.name, len(absent), *absent)
+        host.require_ok()
+        return int(host.words()[0])
+
+
 def _in_memory_order(tensor):
     channels_last = tensor.dim() == 4 and tensor.permute(0, 2, 3, 1).is_contiguous()
     if tensor.is_contiguous() or channels_last:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import re
+from dataclasses import replace
 
 import fuzz_control_flow
 from fuzz_program import SIZES, Method, Output, Program
@@ -56,6 +57,13 @@ def generate(rng: random.Random, forms: bool = False) -> Program:
         arena=scope.one_of("garbage", "garbage", "default"),
         statement_features=frozenset(scope.features),
     )
+
+
+def with_tiling(program: Program, rng: random.Random) -> Program:
+    """Mostly on the portable kernels, since a delegate is not cut."""
+    backend = "portable" if rng.random() < 0.85 else program.options["backend"]
+    options = {**program.options, "backend": backend, "tiling_seed": rng.randrange(1000)}
+    return replace(program, options=options)
 
 
 def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Method:

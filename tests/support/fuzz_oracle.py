@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from typing import NamedTuple
 
+from fuzz_any_tiling import any_tiling
 from fuzz_every_form import every_form
 from fuzz_hosts import NATIVE, fed_back, load, write_external_constants
 from fuzz_reference import Discarded, export_method, quantized, run_eager
@@ -58,6 +59,7 @@ def lower_with(
     skip_dim_order=False,
     external_constants=False,
     all_forms=False,
+    tiling_seed=None,
     **options,
 ):
     config = ExecutorchBackendConfig(
@@ -66,7 +68,12 @@ def lower_with(
     )
     compile_config = EdgeCompileConfig(_skip_dim_order=True) if skip_dim_order else None
     try:
-        with every_form() if all_forms else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if all_forms:
+                stack.enter_context(every_form())
+            if tiling_seed is not None:
+                stack.enter_context(any_tiling(tiling_seed))
+                options["fit"] = "min"
             return lower(exported, compile_config=compile_config, backend_config=config, **options)
     except UncloneError as error:
         raise Refused(str(error)) from error

@@ -23,6 +23,7 @@ class Outcome:
     symptom: str = ""
     removed_copy: bool = False
     reused_buffer: bool = False
+    tiled: bool = False
 
     @property
     def kind(self) -> str:
@@ -46,7 +47,8 @@ def judge(program: Program) -> Outcome:
         return Outcome("refused", _one_line(str(error)))
     except Exception as error:
         return Outcome("crashed", _one_line(f"{type(error).__name__}: {error}"))
-    return Outcome("passed", "", _removed_copy(lowered), _reused_buffer(lowered))
+    tiled = any(fit.stretches for fit in lowered.report.fits)
+    return Outcome("passed", "", _removed_copy(lowered), _reused_buffer(lowered), tiled)
 
 
 def _one_line(text: str) -> str:

@@ -250,14 +250,14 @@ def _each(kinds: str, rule: Rule, namespace: str = "") -> dict[str, Rule]:
 _REDUCTIONS = "mean sum amax amin var"
 RULES: dict[str, Rule] = {
     **{kind: elementwise for kind in ops.ELEMENTWISE if "::" not in kind},
-    **_each("clone _to_copy", first_only),
+    **_each("clone _to_copy full_like", first_only),
     **_each("quantize_per_tensor dequantize_per_tensor", first_only, "quantized_decomposed::"),
     **_each("quantize_per_channel dequantize_per_channel", _per_channel, "quantized_decomposed::"),
     **_each("_softmax _log_softmax cumsum slice split split_with_sizes", across_dim),
     **_each("view unsqueeze", _reshape),
     **_each("permute transpose t", _permute),
     **_each("mm addmm bmm linear", _product),
-    **_each(_REDUCTIONS, _reduction),
+    **_each(f"{_REDUCTIONS} any argmax argmin", _reduction),
     **_each("max_pool2d_with_indices avg_pool2d", _pool),
     **_each("_adaptive_avg_pool2d upsample_bilinear2d", _by_plane),
     **dict.fromkeys(facts.copying(Copy.PAD), _pad),

@@ -24,7 +24,7 @@ from unclone.fx_passes.core.errors import UncloneError
 
 Budget = int | Literal["min"]
 # The estimates are rough, so this many of the smallest are planned.
-_FINALISTS = 3
+_FINALISTS = 5
 _WHOLE = Tiling((), 0, 0)
 
 
@@ -72,40 +72,41 @@ class Fitter:
         plain = chosen or self._plan(_WHOLE, None)
         if chosen is None or budget == "min" or chosen.arena > budget:
             self._search = Search(self._read(self._module), self._alignment, self._goal.exact)
-            chosen = self._choose(plain.ram)
+            chosen = self._choose(plain)
             self._write(self._module, chosen.tiling)
         stretches = list(map(_describe, chosen.tiling.options))
         added = chosen.instructions - plain.instructions, chosen.method_memory - plain.method_memory
         return Fit(method, budget, plain.arena, chosen.arena, *added, stretches)
 
-    def _choose(self, most_ram: int) -> _Trial:
+    def _choose(self, plain: _Trial) -> _Trial:
         budget, ladder = self._goal.budget, self._search.ladder()
-
-        def worthwhile(tilings: list[Tiling]) -> list[_Trial]:
-            return [t for t in map(self._tried, tilings) if t and t.ram < most_ram]
-
-        if budget != "min" and ladder:
-            tailored = self._search.cheapest(budget) if budget >= ladder[-1].peak else None
-            # One rung above the budget too, in case its estimate is too high.
-            above = [rung for rung in ladder if rung.peak > budget][-1:]
-            below = [rung for rung in ladder if rung.peak <= budget]
-            limit = budget * 2
-            for tiling in [*above, *filter(None, [tailored]), *below]:
-                for trial in worthwhile([tiling] if tiling.peak <= limit else []):
-                    if trial.arena <= budget:
-                        return trial
-                    limit = min(limit, int(1.02 * tiling.peak * budget / trial.arena))
-        finalists = [*filter(None, [self._tried(_WHOLE)]), *worthwhile(ladder[-_FINALISTS:])]
-        if not finalists:
+        finalists = list(filter(None, map(self._tried, [_WHOLE, *ladder[-_FINALISTS:]])))
+        smallest = min(finalists, key=lambda trial: trial.ram, default=None)
+        if smallest is None or smallest.ram > plain.ram:
             assert self._no_room is not None
             raise self._no_room
-        least_ram = min(finalists, key=lambda trial: trial.ram)
-        if budget == "min" or least_ram.arena <= budget:
-            return least_ram
-        raise UncloneError(
-            f"{self._goal.method} does not fit in {budget:,} bytes. The smallest arena reached is "
-            f"{least_ram.arena:,} bytes. At its peak it holds:\n{least_ram.at_peak}"
-        )
+        if budget == "min":
+            return smallest
+        if smallest.arena > budget:
+            raise UncloneError(
+                f"{self._goal.method} does not fit in {budget:,} bytes. The smallest arena reached "
+                f"is {smallest.arena:,} bytes. At its peak it holds:\n{smallest.at_peak}"
+            )
+        fitting = [smallest, *finalists, *self._first_within(budget, ladder)]
+        worthwhile = (t for t in fitting if t.arena <= budget and t.ram <= plain.ram)
+        return min(worthwhile, key=lambda trial: trial.method_memory)
+
+    def _first_within(self, budget: int, ladder: list[Tiling]) -> list[_Trial]:
+        # One rung above the budget too, in case its estimate is too high.
+        above = [rung for rung in ladder if rung.peak > budget][-1:]
+        below = [rung for rung in ladder if rung.peak <= budget]
+        limit = 2 * budget
+        for tiling in filter(None, [*above, self._search.cheapest(budget), *below]):
+            if tiling.peak <= limit and (trial := self._tried(tiling)):
+                if trial.arena <= budget:
+                    return [trial]
+                limit = min(limit, int(1.02 * tiling.peak * budget / trial.arena))
+        return []
 
     def _write(self, module: GraphModule, tiling: Tiling) -> None:
         if tiling.options:

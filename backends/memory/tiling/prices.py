@@ -9,14 +9,14 @@ from torch.fx import Node
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.backends.pte.method_memory import INSTRUCTION, POINTER, VALUE, list_bytes, tensor_bytes
+from unclone.backends.pte.method_memory import INSTRUCTION, POINTER, VALUE, kernel_call_bytes, list_bytes, tensor_bytes
 from unclone.fx_passes.core import compat, ops
 from unclone.fx_passes.core.facts import Copy
 
 _POOLED = compat.EMITTER_POOLS_INTEGERS
 TENSOR = tensor_bytes(4)
 # A `clone` with a tensor for the part that it reads or writes; or a slice with its bounds.
-COPY = INSTRUCTION + 4 * POINTER + VALUE + TENSOR
+COPY = kernel_call_bytes(4, [4] * 3) + VALUE + TENSOR
 
 
 def _argument(given: Any) -> int:
@@ -34,7 +34,9 @@ def of_call(step: Step) -> int:
         return INSTRUCTION + POINTER * (len(step.reads) + len(step.results))
     given, outs = ops.arguments(step.node), len(outgraph.out_names(step.node))
     returned = list_bytes(outs) if outs > 1 else 0
-    return INSTRUCTION + POINTER * (len(given) + 1) + sum(map(_argument, given.values())) + returned
+    tensors = [one for one in given.values() if isinstance(one, Node)] + [step.node] * (outs <= 1)
+    ranks = (len(spec.shape) for tensor in tensors for spec in outgraph.specs(tensor))
+    return kernel_call_bytes(len(given) + 1, ranks) + sum(map(_argument, given.values())) + returned
 
 
 def of_results(step: Step) -> int:

@@ -48,7 +48,7 @@ class Search:
         self._options = cache(self._estimate)
 
     def ladder(self) -> list[Tiling]:
-        """Ever smaller tilings, as far as the arena and the method's memory together fall."""
+        """Ever smaller tilings, to just past where the arena and the method's memory together fall."""
         rungs = [Tiling((), max(self._live, default=0), 0)]
         least = rungs[0]
         while rung := self.cheapest(int(rungs[-1].peak * _RUNG) - 1):
@@ -56,7 +56,7 @@ class Search:
             least = min(least, rung, key=lambda one: one.peak + one.price)
             if rung.peak + rung.price > 1.25 * (least.peak + least.price):
                 break
-        return rungs[1 : rungs.index(least) + 1]
+        return rungs[1 : rungs.index(least) + 3]
 
     def cheapest(self, budget: int) -> Tiling | None:
         over = [live > budget for live in self._live]

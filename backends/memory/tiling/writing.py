@@ -202,19 +202,21 @@ class _Writer:
         if stream in self._sources:
             early = self._early.get((stream, low, high))
             return early or self._pieces.slice(reader, self._sources[stream], axis, low, high)
+        wanted = [part for part in self._held[stream] if part.low < high and low < part.high]
+        # All of this turn's band goes into the join, since only then can it be written in place.
+        is_fresh = len(wanted) > 1 and wanted[-1].node is self._fresh.get(stream)
+        end = wanted[-1].high if is_fresh and is_run(stream) else high
         parts = [
-            self._pieces.slice(reader, part, axis, max(low, part.low), min(high, part.high))
-            for part in self._held[stream]
-            if part.low < high and low < part.high
+            self._pieces.slice(reader, part, axis, max(low, part.low), min(end, part.high))
+            for part in wanted
         ]
         joined = self._pieces.join(reader, parts, axis)
-        assert joined[:2] == (low, high)
+        assert joined[:2] == (low, end)
         if len(parts) > 1:
             # Placed end to end, the bands would slide through as many bytes as the whole has.
-            is_fresh = self._held[stream][-1].node is self._fresh.get(stream) is parts[-1].node
             outgraph.mark_seam(joined.node, range(len(parts) - is_fresh))
             self._fresh.pop(stream, None)
-        return joined
+        return self._pieces.slice(reader, joined, axis, low, high)
 
     def _let_go(self, reader: Node, stream: Stream, kept_from: int) -> None:
         held = self._held[stream] = [part for part in self._held[stream] if part.high > kept_from]

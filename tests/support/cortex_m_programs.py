@@ -1,0 +1,34 @@
+"""Quantizes a model for ExecuTorch's Cortex-M backend, and lowers it with stock or with unclone."""
+
+import torch
+from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from unclone.backends import lower
+
+
+def quantized(model, example):
+    inputs = (example.to(memory_format=torch.channels_last) if example.dim() == 4 else example,)
+    module = torch.export.export(model, inputs).module(check_guards=False)
+    observed = prepare_pt2e(module, CortexMQuantizer())
+    observed(*inputs)
+    return torch.export.export(convert_pt2e(observed), inputs)
+
+
+def lowered(program, **options):
+    return lower(program, transform_passes=CortexMPassManager(None), quantized_io=True, **options)
+
+
+def lowered_by_stock(program, **config):
+    """With int8 inputs and outputs."""
+    edge = to_edge(program, compile_config=cortex_m_edge_compile_config())
+    edge = edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [0])])
+    if hasattr(CortexMPassManager, "transform"):
+        edge._edge_programs["forward"] = CortexMPassManager(edge.exported_program()).transform()
+    else:
+        edge = edge.transform(CortexMPassManager())
+    return edge.to_executorch(ExecutorchBackendConfig(**config)).buffer
