@@ -35,7 +35,7 @@ KEYWORDS = {
     ("unclone.backends", "lower"): """
         program backend donate strict_donation exact constant_methods partitioners transform_passes
         compile_config backend_config generate_etrecord progress store_zero_state in_place_kernels
-        keep_portable""",
+        keep_portable fit quantized_io""",
     ("unclone.backends", "ArenaPlanner"): """
         alloc_graph_input alloc_graph_output alloc_mutable_buffers share_mutable_buffers alignment
         memory_map store_zero_state in_place_kernels record""",

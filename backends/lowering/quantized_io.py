@@ -68,7 +68,7 @@ def _inputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
         if len(ways) != 1 or (parameters := ways.pop()) is None:
             continue
         node.meta["val"] = shapes.value(readers[0])
-        node.meta.pop("tensor_meta", None)
+        node.meta.pop(compat.TENSOR_META, None)
         for reader in readers:
             reader.replace_all_uses_with(node)
             node.graph.erase_node(reader)

@@ -12,27 +12,54 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
 
 _CORTEX_M = "executorch.backends.cortex_m."
+# The quantizer gives the operands and the result of these one scale, and the passes convert bounds.
+_NEED_NO_SCALES = frozenset(
+    """clamp hardtanh minimum maximum amin amax max_pool2d max_pool2d_with_indices
+    upsample_nearest2d""".split()
+)
 
 
 class _RunManager(ExportedProgramPassBase):
-    """Given to ExecuTorch as it is, a pass manager would replace all other passes, ours included."""
+    """Given to ExecuTorch as it is, a pass manager would replace all other passes, ours too."""
 
     def __init__(self, manager: Any) -> None:
         self.manager = manager
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        program = self._run(exported_program)
+        if _is_cortex_m(self.manager):
+            _refuse_unconverted(program)
+        return ExportedProgramPassResult(program, True)
+
+    def _run(self, program: ExportedProgram) -> ExportedProgram:
         if isinstance(self.manager, ExportedProgramPassManager):
-            return self.manager(exported_program)
+            return self.manager(program).exported_program
         if not _is_cortex_m(self.manager):
-            return ExportedProgramPassResult(compat.transform(exported_program, self.manager), True)
+            return compat.transform(program, self.manager)
         # Before 1.6, it transforms only the program that it holds.
         holder = copy.copy(self.manager)
-        holder.exported_program = exported_program
-        return ExportedProgramPassResult(holder.transform(), True)
+        holder.exported_program = program
+        return holder.transform()
+
+
+def _refuse_unconverted(program: ExportedProgram) -> None:
+    """The passes strip the scales off every quantized operator, also one that they then leave."""
+    for node in program.graph.nodes:
+        kind = ops.kind(node)
+        if not node.meta.get(compat.FOLDED_QUANTIZATION) or not ops.schema(node) or "::" in kind:
+            continue
+        operands = map(shapes.value, filter(shapes.is_tensor, node.all_input_nodes))
+        is_on_integers = not all(operand.is_floating_point() for operand in operands)
+        if is_on_integers and kind not in _NEED_NO_SCALES and not ops.is_copy(node):
+            raise UncloneError(
+                f"The Cortex-M passes have no kernel for {origin.describe(node)} as it is "
+                "quantized, and leave it to compute on the raw integers, which is wrong. Keep that "
+                "layer in float, or write it with other operators."
+            )
 
 
 def _is_cortex_m(manager: object) -> bool:

@@ -44,7 +44,7 @@ _BY_WAY = {
 _TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
 _WANTS_ANOTHER_LAYOUT = Refusal("XNNPACK changes the layout around this operator")
 _RESHAPES_A_SHARED_VALUE = Refusal("XNNPACK copies to reshape what something else reads too")
-_SEAM = Refusal("tiling moves rows into or out of a piece", "give `fit` a larger budget")
+_SEAM = Refusal("tiling moves rows into or out of a piece")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
 

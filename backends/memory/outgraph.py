@@ -74,7 +74,7 @@ def is_band(node: Node | None) -> bool:
 
 
 def mark_seam(node: Node, kept_copies: Iterable[int] = ()) -> None:
-    """A slice or a join between pieces. The listed operands are copied, even if they could be placed."""
+    """A slice or a join between pieces. The listed operands are copied, never placed."""
     node.meta[_SEAM] = frozenset(kept_copies)
 
 

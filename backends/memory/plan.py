@@ -47,9 +47,7 @@ class Plan:
                 for start, end in self._times(value, home is Home.STATE, begins, ends)
             ]
             accesses = sum(v.nbytes * (1 + len(v.readers)) for v in storage.values)
-            if all(
-                outgraph.is_band(value.producer and value.producer.node) for value in storage.values
-            ):
+            if holds_only_bands(storage):
                 accesses *= _BANDS_FIRST
             name = _name(max(storage.values, key=lambda value: value.nbytes))
             yield storage, lowest, Item(name, tuple(extents), accesses, storage.mem_id)
@@ -102,6 +100,10 @@ class Plan:
     def copied(self) -> int:
         moves = (move for step in self.sharing.schedule for move in step.moves)
         return sum(move.size for move in moves if not self.sharing.is_elided(move))
+
+
+def holds_only_bands(storage: Storage) -> bool:
+    return all(outgraph.is_band(value.producer and value.producer.node) for value in storage.values)
 
 
 def _name(value: Value) -> str:

@@ -1,7 +1,7 @@
 """What the runtime takes from its method allocator to load a method, beside the arenas.
 
 The sizes are a 64-bit target's, loading without a temporary allocator as `Module` does. No other
-set-up needs more. A delegate's own memory, and what the allocator adds to a request, are not counted.
+set-up needs more. A delegate's own memory and the allocator's overhead are not counted.
 """
 
 from __future__ import annotations

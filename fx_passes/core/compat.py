@@ -52,12 +52,14 @@ DATA_FILE = "constant_tag"
 DEBUG_HANDLE = "debug_handle"
 # Inside CUSTOM.
 DELEGATE_DATA_FILE = "delegate_constant_tag"
+FOLDED_QUANTIZATION = "input_qparams"
 FUSED_QUANTIZATION = "IS_IMPLICIT_Q_DQ_TAG"
 MODULES = "nn_module_stack"
 SOURCE_FUNCTIONS = "source_fn_stack"
 SPEC = "spec"
 STACK_TRACE = "stack_trace"
 STORES_FIRST_VALUE = "et_init_buffer"
+TENSOR_META = "tensor_meta"
 PROVENANCE = (STACK_TRACE, MODULES, "torch_fn", "from_node", DEBUG_HANDLE)
 
 _SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)

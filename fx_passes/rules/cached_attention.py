@@ -25,7 +25,7 @@ _REASON = "attention over the filled part of the cache only"
 
 
 @dataclass(frozen=True)
-class _Reach:
+class _Visibility:
     last: Node
     first: Node | None
     window: int
@@ -38,7 +38,7 @@ class _Reach:
 def attend_over_filled_part(rewriter: Rewriter) -> None:
     if not rewriter.options.expands_attention:
         return
-    reaches: dict[object, _Reach] = {}
+    reaches: dict[object, _Visibility] = {}
     stored = [
         n for n in rewriter.graph.find_nodes(op="placeholder") if n.users and n in rewriter.known
     ]
@@ -82,14 +82,14 @@ def _is_cache(rewriter: Rewriter, node: Node) -> bool:
     return node.op == "placeholder" and rewriter.aliases.is_updated(node)
 
 
-def _reach(rewriter: Rewriter, build: Builder, mask: Node, operands: Operands) -> _Reach:
+def _reach(rewriter: Rewriter, build: Builder, mask: Node, operands: Operands) -> _Visibility:
     tokens, slots = build.size(operands.query, -2), shapes.value(operands.key).shape[-2]
     if visible := visible_slots(rewriter, build, mask, slots):
         return _from_ends(build, visible, tokens, slots)
     return _from_values(build, mask, operands, tokens, slots)
 
 
-def _from_ends(build: Builder, visible: Visible, tokens: Extent, slots: int) -> _Reach:
+def _from_ends(build: Builder, visible: Visible, tokens: Extent, slots: int) -> _Visibility:
     """A query that sees nothing is given some slot, and then its result is zeroed."""
     last, first = build(aten.clamp.default, visible.last, 0, slots - 1), None
     if visible.first is None:
@@ -99,12 +99,12 @@ def _from_ends(build: Builder, visible: Visible, tokens: Extent, slots: int) -> 
         sees = build(aten.le.Tensor, start, build(aten.minimum.default, visible.last, last))
         first = build.expand(build(aten.minimum.default, start, last), [tokens])
     gate = build(aten.unsqueeze.default, build.cast(sees, torch.float32), 1)
-    return _Reach(build.expand(last, [tokens]), first, visible.window, None, gate)
+    return _Visibility(build.expand(last, [tokens]), first, visible.window, None, gate)
 
 
 def _from_values(
     build: Builder, mask: Node, operands: Operands, tokens: Extent, slots: int
-) -> _Reach:
+) -> _Visibility:
     """Any other mask is computed whole, and searched for each query's last open slot."""
     *outer, _, _ = shapes.value(operands.query).shape
     ranked = build.with_rank(mask, len(outer) + 2)
@@ -124,7 +124,7 @@ def _from_values(
     bias = _tokens_first(build, build.expand(bias, [*outer, tokens, slots]))
     bias = build.view(bias, [tokens, *heads, slots])
     last = build.expand(build.cast(last, torch.int64), [tokens])
-    return _Reach(last, None, 0, bias, prepared.gate)
+    return _Visibility(last, None, 0, bias, prepared.gate)
 
 
 def _tokens_first(build: Builder, node: Node) -> Node:
@@ -147,7 +147,7 @@ def _as_stored(build: Builder, cache: Node) -> Node:
     return build.view(cache, [heads, slots, width])
 
 
-def _attend(build: Builder, node: Node, operands: Operands, reach: _Reach) -> Node:
+def _attend(build: Builder, node: Node, operands: Operands, reach: _Visibility) -> Node:
     *outer, tokens, width = build.sizes(operands.query)
     heads = math.prod(shapes.value(operands.key).shape[:-2])
     query = _tokens_first(build, scaled_query(build, node, operands))

@@ -70,7 +70,11 @@ def budgets(plot: str | None) -> None:
     program = workload.export()
     buffers = {"stock": lower_stock(program, backend="portable").buffer}
     stock = inspect_pte(buffers["stock"]).arena
-    fits = {"untiled": None, **{f"{s}× stock": int(s * stock) for s in SHARES_OF_STOCK}, "min": "min"}
+    fits = {
+        "untiled": None,
+        **{f"{s}× stock": int(s * stock) for s in SHARES_OF_STOCK},
+        "min": "min",
+    }
     buffers |= {name: _checked(program, workload, fit).buffer for name, fit in fits.items()}
     seconds = _timed(buffers, workload, rounds=9)
     points, rows = {}, []
@@ -121,6 +125,7 @@ def smallest() -> None:
             stock = inspect_pte(lower_stock(program, backend="portable").buffer).arena
             plain, tiled = lower(program, backend="portable"), _checked(program, workload, "min")
             seconds = _timed({"plain": plain.buffer, "tiled": tiled.buffer}, workload, rounds=3)
+            added = method_memory(tiled.buffer) - method_memory(plain.buffer)
             ratios.append(tiled.report.stats.arena / stock)
             rows.append(
                 {
@@ -129,7 +134,7 @@ def smallest() -> None:
                     "untiled": f"{plain.report.stats.arena:,}",
                     "min": f"{tiled.report.stats.arena:,}",
                     "over stock": f"{ratios[-1]:.3f}",
-                    "more method memory": f"{method_memory(tiled.buffer) - method_memory(plain.buffer):,}",
+                    "more method memory": f"{added:,}",
                     "latency over untiled": f"{seconds['tiled'] / seconds['plain']:.2f}",
                 }
             )
@@ -153,13 +158,18 @@ def cortex_m() -> None:
         stock = cortex_m_programs.lowered_by_stock(program)
         plain, tiled = (cortex_m_programs.lowered(program, fit=fit).buffer for fit in (None, "min"))
         given = torch.randint(-128, 128, example.shape, dtype=torch.int8)
-        torch.testing.assert_close(*(ReferenceMachine(b)(given) for b in (tiled, stock)), rtol=0, atol=0)
+        torch.testing.assert_close(
+            *(ReferenceMachine(b)(given) for b in (tiled, stock)), rtol=0, atol=0
+        )
         arenas = [inspect_pte(buffer).arena for buffer in (stock, plain, tiled)]
         added = method_memory(tiled) - method_memory(plain)
         rows.append(
             {
                 "model": name,
-                **{key: f"{n:,}" for key, n in zip(("stock", "untiled", "min"), arenas, strict=True)},
+                **{
+                    key: f"{n:,}"
+                    for key, n in zip(("stock", "untiled", "min"), arenas, strict=True)
+                },
                 "more method memory": f"{added:,}",
                 "together, KiB": f"{(arenas[2] + added) / 1024:.1f}",
                 "more flash": f"{len(tiled) - len(plain):,}",

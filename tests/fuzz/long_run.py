@@ -150,7 +150,10 @@ def _summarize(outcomes: list[Outcome], covered: Counter[str]) -> None:
         ("A copy removed", sum(o.removed_copy for o in counted)),
         ("A buffer reused", sum(o.reused_buffer for o in counted)),
         ("Something tiled", sum(o.tiled for o in counted)),
-        ("A copy removed or a buffer reused", sum(o.removed_copy or o.reused_buffer for o in counted)),
+        (
+            "A copy removed or a buffer reused",
+            sum(o.removed_copy or o.reused_buffer for o in counted),
+        ),
     ):
         print(f"{label}: {count} ({count / max(len(counted), 1):.0%})")
 

@@ -76,6 +76,11 @@ def resized():
     return wrap(forward, torch.rand(1, 2, 5, 5))
 
 
+def wide():
+    layers = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 1, 3))
+    return layers.eval(), (torch.rand(1, 1, 40, 16),)
+
+
 def no_kernel():
     return wrap(lambda self, x: x.view(torch.int32) + 1)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from parameterized import parameterized
 
+from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.xnnpack import faults
 
@@ -188,3 +189,21 @@ def test_answers_without_importing_torch(arguments):
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "argparse" in imported and "torch" not in imported
+
+
+def test_fit_shows_what_was_tiled_and_its_price(unclone):
+    out = unclone.succeeds(
+        "lower", "models.py:wide", "-o", "out.pte", "--fit", "32KiB", "--html", "r.html"
+    )
+    assert inspect_pte(Path("out.pte").read_bytes()).arena <= 32 << 10
+    for shown in (out, Path("r.html").read_text()):
+        assert re.search(
+            r"Tiling takes the arena of forward from 69.0 KiB to .* method memory", shown
+        )
+        assert "[1, 32, 38, 14], cut along 2" in shown
+
+
+def test_a_budget_that_cannot_be_reached_writes_nothing(unclone):
+    lowering = ("lower", "models.py:wide", "-o", "out.pte", "--fit")
+    assert "The smallest arena reached is" in unclone.fails(*lowering, "1KiB")
+    assert "is not a size" in unclone.fails(*lowering, "least")

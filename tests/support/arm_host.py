@@ -89,7 +89,7 @@ def _process(processor):
 
 
 def method_memory(buffer):
-    """The bytes that C++ takes from the method allocator. Cortex-M's kernels get empty stand-ins."""
+    """The bytes that C++ takes from the method allocator. Cortex-M's kernels get stand-ins."""
     host, method = _process(PROCESSORS[0]), pte.read_program(buffer).methods["forward"]
     absent = {i.op for i in method.instructions if i.op.startswith("cortex_m::")}
     with tempfile.NamedTemporaryFile(suffix=".pte") as file:

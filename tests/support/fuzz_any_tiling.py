@@ -1,4 +1,4 @@
-"""`fit` would tile no small program, and few stretches of a large one. This tiles them at random."""
+"""`fit` would tile no small program, and few stretches of a large one. This tiles at random."""
 
 import random
 from unittest import mock

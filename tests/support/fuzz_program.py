@@ -22,7 +22,14 @@ import fuzz_tolerance
 SIZES = (5, 3, 9, 6)
 # What a program's source uses and does not define.
 HELPERS = {"values": fuzz_reference.values, "as_if_trained": fuzz_reference.as_if_trained}
-_ORACLE_FILES = (fuzz_any_tiling, fuzz_every_form, fuzz_reference, fuzz_tolerance, fuzz_hosts, fuzz_oracle)
+_ORACLE_FILES = (
+    fuzz_any_tiling,
+    fuzz_every_form,
+    fuzz_reference,
+    fuzz_tolerance,
+    fuzz_hosts,
+    fuzz_oracle,
+)
 
 _TEMPLATE = """\
 from unclone.backends import Runner

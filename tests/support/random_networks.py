@@ -111,8 +111,20 @@ def _attention(rng, channels):
     return Apply(forward, nn.Linear(channels, 12))
 
 
-CONVOLUTIONAL = (_convolution, _convolution, _pool, _activation, _residual, _branches)
-ANY_LAYER = (*CONVOLUTIONAL, _pad, _enlarge, _batch_norm, _split, _gate, _pointwise_block, _attention)
+# What the Cortex-M backend has kernels for.
+CONVOLUTIONAL = (_convolution, _convolution, _pool, _residual)
+ANY_LAYER = (
+    *CONVOLUTIONAL,
+    _activation,
+    _branches,
+    _pad,
+    _enlarge,
+    _batch_norm,
+    _split,
+    _gate,
+    _pointwise_block,
+    _attention,
+)
 
 
 def random_network(seed, kinds=ANY_LAYER):

@@ -5,8 +5,10 @@ anything that is still needed under them is lost, as it would be.
 """
 
 import math
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from executorch.exir.dialects.edge.op.api import to_variant
 from torchgen.model import SchemaKind
 
@@ -14,6 +16,12 @@ from unclone.backends import pte
 from unclone.backends.checker.operators import known_scratch
 
 _GARBAGE = 0x7B
+
+
+def _conv2d(x, weight, bias=None, *args, **kwargs):
+    """The references convolve integers, which PyTorch cannot do with a dilation."""
+    bias = None if bias is None else bias.double()
+    return torch.conv2d(x.double(), weight.double(), bias, *args, **kwargs).to(x.dtype)
 
 
 class ReferenceMachine:
@@ -43,7 +51,9 @@ class ReferenceMachine:
         if not isinstance(value, pte.Tensor):
             return value
         order, shape = value.dim_order, value.shape
-        strides = [math.prod(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+        strides = [
+            math.prod(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(shape))
+        ]
         dtype = getattr(torch, value.dtype)
         if not value.nbytes:
             return torch.empty(shape, dtype=dtype)
@@ -54,7 +64,9 @@ class ReferenceMachine:
         packet, overload = name.split(".")
         kernel = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
         formals = kernel._schema.arguments
-        given = dict(zip((f.name for f in formals), map(self._value, instruction.args), strict=False))
+        given = dict(
+            zip((f.name for f in formals), map(self._value, instruction.args), strict=False)
+        )
         for formal in formals:
             if "ScalarType" in str(formal.real_type) and given[formal.name] is not None:
                 given[formal.name] = getattr(torch, pte.SCALAR_TYPES[given[formal.name]][0])
@@ -66,7 +78,8 @@ class ReferenceMachine:
                 out.fill_(_GARBAGE)
         functional = to_variant(kernel, SchemaKind.functional)
         positional = [given.pop(formal.name) for formal in formals if not formal.kwarg_only]
-        results = functional(*positional, **given)
+        with mock.patch.object(F, "conv2d", _conv2d):
+            results = functional(*positional, **given)
         for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
             assert out.shape == result.shape, instruction.op
             out.copy_(result)

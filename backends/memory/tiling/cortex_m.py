@@ -11,35 +11,35 @@ from torch.fx.node import map_arg
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.tiling import cuts
-from unclone.backends.memory.tiling.cuts import Call, Rule
+from unclone.backends.memory.tiling.cuts import Operation, Rule
 from unclone.backends.memory.tiling.reach import Cut
 from unclone.fx_passes.core import compat, ops, shapes
 
 NAMESPACE = "cortex_m::"
 
 
-def _height(call: Call) -> int:
+def _height(call: Operation) -> int:
     return 1 if call.kind.endswith("_nhwc") else 2
 
 
-def _convolution(call: Call, axis: int) -> Cut | None:
+def _convolution(call: Operation, axis: int) -> Cut | None:
     kernel = call.shape_of("weight")[1:3]
     if axis == 0:
         return call.along(0)
-    # Four paddings must be TensorFlow's SAME, which a band's are not. And for one row under a kernel
-    # of one row, CMSIS-NN changes to code that ExecuTorch itself knows to be wrong at some borders.
+    # Four paddings must be TensorFlow's SAME, which a band's are not. And for one row under a
+    # kernel of one row, CMSIS-NN changes to code that ExecuTorch knows to be wrong at some borders.
     if axis != _height(call) or len(call.args["padding"]) != 2 or kernel[0] == 1 < kernel[1]:
         return None
     return cuts.windowed(call, axis, kernel, 0)
 
 
-def _pool(call: Call, axis: int) -> Cut | None:
+def _pool(call: Operation, axis: int) -> Cut | None:
     if axis != _height(call) or call.args["ceil_mode"]:
         return None
     return cuts.windowed(call, axis, call.per_axis("kernel_size", 2), 0)
 
 
-def _pad(call: Call, axis: int) -> Cut | None:
+def _pad(call: Operation, axis: int) -> Cut | None:
     if len(call.shape) != 4 or call.shape[1] == 1:
         return None
     # Its lists follow the order in memory.
@@ -49,7 +49,7 @@ def _pad(call: Call, axis: int) -> Cut | None:
     return cuts.bordered(call, axis, lists["pre_pad"][at], lists["post_pad"][at], inner)
 
 
-def _rows_of_matrix(call: Call, axis: int) -> Cut | None:
+def _rows_of_matrix(call: Operation, axis: int) -> Cut | None:
     return call.along(axis) if axis < len(call.shape) - 1 else None
 
 

@@ -1,4 +1,4 @@
-"""How each of ExecuTorch's own kernels yields a part of its result. One that is not here is not cut."""
+"""How each of ExecuTorch's own kernels yields a part of its result. No other is cut."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from unclone.backends.memory.tiling.reach import Band, Border, Cut, Reach, Slot,
 from unclone.fx_passes.core import facts, ops, shapes
 from unclone.fx_passes.core.facts import Copy
 
-Rule = Callable[["Call", int], Cut | None]
+Rule = Callable[["Operation", int], Cut | None]
 # In floats: no optimized kernel works on wider vectors.
 _WIDEST_VECTOR = 16
 
 
-class Call:
+class Operation:
     """An instruction, as the rules see it."""
 
     def __init__(self, node: Node) -> None:
@@ -47,7 +47,7 @@ class Call:
         return given * (count // len(given))
 
 
-def elementwise(call: Call, axis: int) -> Cut | None:
+def elementwise(call: Operation, axis: int) -> Cut | None:
     reaches = {}
     for slot, operand in call.tensors():
         shape = shapes.value(operand).shape
@@ -57,27 +57,27 @@ def elementwise(call: Call, axis: int) -> Cut | None:
     return Cut(reaches) if reaches else None
 
 
-def first_only(call: Call, axis: int) -> Cut:
+def first_only(call: Operation, axis: int) -> Cut:
     return call.along(axis)
 
 
-def across_dim(call: Call, axis: int) -> Cut | None:
+def across_dim(call: Operation, axis: int) -> Cut | None:
     """For an operator that works along its `dim`, and keeps the rank."""
     if axis == call.args["dim"] % len(call.shape):
         return None
     return Cut({slot: Reach(axis) for slot, _ in call.tensors()})
 
 
-def _cat(call: Call, axis: int) -> Cut | None:
+def _cat(call: Operation, axis: int) -> Cut | None:
     has_empty = any(not shapes.value(operand).numel() for _, operand in call.tensors())
     return None if has_empty else across_dim(call, axis)
 
 
-def _select(call: Call, axis: int) -> Cut:
+def _select(call: Operation, axis: int) -> Cut:
     return call.along(axis + (axis >= call.args["dim"] % (len(call.shape) + 1)))
 
 
-def _reshape(call: Call, axis: int) -> Cut | None:
+def _reshape(call: Operation, axis: int) -> Cut | None:
     source, count, leading = call.shape_of(), call.shape[axis], math.prod(call.shape[:axis])
     for dim, size in enumerate(source):
         if size > 1 and math.prod(source[:dim]) == leading:
@@ -92,51 +92,51 @@ def _sized(band: Band) -> dict[str, Any]:
     return {"size": band.shape}
 
 
-def _squeeze(call: Call, axis: int) -> Cut | None:
+def _squeeze(call: Operation, axis: int) -> Cut | None:
     """It must not take a band of one row for a dimension to drop."""
     cut, rank = _reshape(call, axis), len(call.shape_of())
     dims = call.args["dim"] if isinstance(call.args["dim"], (list, tuple)) else [call.args["dim"]]
     return cut if cut and cut.leading.axis not in [dim % rank for dim in dims] else None
 
 
-def _expand(call: Call, axis: int) -> Cut | None:
+def _expand(call: Operation, axis: int) -> Cut | None:
     cut = elementwise(call, axis)
     return cut and Cut(cut.reaches, _sized)
 
 
-def _permute(call: Call, axis: int) -> Cut:
+def _permute(call: Operation, axis: int) -> Cut:
     return call.along(ops.permutation(call.node)[axis])
 
 
-def _reduced_dims(call: Call) -> list[int]:
+def _reduced_dims(call: Operation) -> list[int]:
     rank, given = len(call.shape_of()), call.args.get("dim")
     dims = [given] if isinstance(given, int) else given or range(rank)
     return [dim % rank for dim in dims]
 
 
-def _reduction(call: Call, axis: int) -> Cut | None:
+def _reduction(call: Operation, axis: int) -> Cut | None:
     reduced = _reduced_dims(call)
     kept = [dim for dim in range(len(call.shape_of())) if dim not in reduced]
     return call.along(axis if call.args["keepdim"] else kept[axis])
 
 
-def _batch_norm(call: Call, axis: int) -> Cut:
+def _batch_norm(call: Operation, axis: int) -> Cut:
     statistics = ("weight", "bias", "running_mean", "running_var")
     return call.along(axis, *(statistics if axis == 1 else ()))
 
 
-def _layer_norm(call: Call, axis: int) -> Cut | None:
+def _layer_norm(call: Operation, axis: int) -> Cut | None:
     return call.along(axis) if axis < len(call.shape) - len(call.args["normalized_shape"]) else None
 
 
-def _per_channel(call: Call, axis: int) -> Cut | None:
+def _per_channel(call: Operation, axis: int) -> Cut | None:
     if outgraph.label(call.node) != list(range(len(call.shape))):
         return None
     is_channel = axis == call.args["axis"] % len(call.shape)
     return call.along(axis, *(("scales", "zero_points") if is_channel else ()))
 
 
-def _product(call: Call, axis: int) -> Cut | None:
+def _product(call: Operation, axis: int) -> Cut | None:
     if call.kind == "bmm" and axis == 0:
         return Cut({call.first: Reach(0), ("mat2", None): Reach(0)})
     if axis == len(call.shape) - 1:
@@ -147,11 +147,11 @@ def _product(call: Call, axis: int) -> Cut | None:
     return Cut({("mat1", None): Reach(0), **({call.first: Reach(0)} if has_rows else {})})
 
 
-def _embedding(call: Call, axis: int) -> Cut | None:
+def _embedding(call: Operation, axis: int) -> Cut | None:
     return Cut({("indices", None): Reach(axis)}) if axis < len(call.shape) - 1 else None
 
 
-def windowed(call: Call, axis: int, kernel: Sequence[int], position: int) -> Cut | None:
+def windowed(call: Operation, axis: int, kernel: Sequence[int], position: int) -> Cut | None:
     """`position` is the axis's among those that `kernel` spans."""
     count = len(kernel)
     stride, padding = call.per_axis("stride", count), call.per_axis("padding", count)
@@ -170,7 +170,7 @@ def windowed(call: Call, axis: int, kernel: Sequence[int], position: int) -> Cut
     return Cut({call.first: window}, lambda band: {} if band.is_padded else {"padding": inner})
 
 
-def _convolution(call: Call, axis: int) -> Cut | None:
+def _convolution(call: Operation, axis: int) -> Cut | None:
     kernel, groups = call.shape_of("weight")[2:], call.args["groups"]
     if axis == 0:
         return call.along(0)
@@ -188,7 +188,7 @@ def _convolution(call: Call, axis: int) -> Cut | None:
     return Cut({call.first: inputs, **filters}, lambda band: {"groups": band.shape[1] // made})
 
 
-def _spreading(call: Call, axis: int, kernel: list[int]) -> Cut | None:
+def _spreading(call: Operation, axis: int, kernel: list[int]) -> Cut | None:
     """A transposed convolution whose windows do not overlap."""
     stride, padding, dilation, extra = (
         call.per_axis(name, len(kernel))[axis - 2] if call.args[name] else 0
@@ -198,18 +198,18 @@ def _spreading(call: Call, axis: int, kernel: list[int]) -> Cut | None:
     return Cut({call.first: Reach(axis, 1, stride)}) if is_apart else None
 
 
-def _pool(call: Call, axis: int) -> Cut | None:
+def _pool(call: Operation, axis: int) -> Cut | None:
     position = axis - len(call.shape) + 2
     if position < 0:
         return call.along(axis)
     return windowed(call, axis, call.per_axis("kernel_size", 2), position)
 
 
-def _by_plane(call: Call, axis: int) -> Cut | None:
+def _by_plane(call: Operation, axis: int) -> Cut | None:
     return call.along(axis) if axis < len(call.shape) - 2 else None
 
 
-def _nearest(call: Call, axis: int) -> Cut | None:
+def _nearest(call: Operation, axis: int) -> Cut | None:
     if axis < 2:
         return call.along(axis)
     scales = [new / old for new, old in zip(call.shape[2:], call.shape_of()[2:], strict=True)]
@@ -225,7 +225,7 @@ def _nearest(call: Call, axis: int) -> Cut | None:
     )
 
 
-def _pad(call: Call, axis: int) -> Cut | None:
+def _pad(call: Operation, axis: int) -> Cut | None:
     name = "pad" if "pad" in call.args else "padding"
     amounts, at = list(call.args[name]), 2 * (len(call.shape) - 1 - axis)
     before, after = amounts[at : at + 2] or (0, 0)
@@ -233,7 +233,9 @@ def _pad(call: Call, axis: int) -> Cut | None:
     return bordered(call, axis, before, after, inner)
 
 
-def bordered(call: Call, axis: int, before: int, after: int, inner: dict[str, Any]) -> Cut | None:
+def bordered(
+    call: Operation, axis: int, before: int, after: int, inner: dict[str, Any]
+) -> Cut | None:
     """`inner` are the arguments for a band that touches neither border."""
     if min(before, after) < 0:
         return None
@@ -273,7 +275,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def may_round_differently(call: Call, axis: int) -> bool:
+def may_round_differently(call: Operation, axis: int) -> bool:
     """Whether an optimized kernel picks its arithmetic by sizes that this cut changes."""
     if call.kind in ("mm", "bmm", "linear"):
         return call.kind != "bmm" or axis != 0

@@ -14,10 +14,11 @@ from unclone.backends.memory.arenas import pack_body
 from unclone.backends.memory.legalize.pooling import split_pools
 from unclone.backends.memory.model import Body, Home
 from unclone.backends.memory.packing.spaces import NoRoom, describe_peak
+from unclone.backends.memory.plan import holds_only_bands
 from unclone.backends.memory.shared_state import room_for
 from unclone.backends.memory.tiling import prices, writing
 from unclone.backends.memory.tiling.estimates import Option
-from unclone.backends.memory.tiling.search import Search, Tiling
+from unclone.backends.memory.tiling.search import Tiling, TilingSearch
 from unclone.backends.report import Fit, TiledStretch
 from unclone.fx_passes.core import compat, origin
 from unclone.fx_passes.core.errors import UncloneError
@@ -35,6 +36,8 @@ class _Trial:
     instructions: int
     method_memory: int
     at_peak: str
+    # Whether a band lies in any but the fastest memory.
+    spills: bool
 
     @property
     def ram(self) -> int:
@@ -51,7 +54,7 @@ class Goal:
 
 
 class Fitter:
-    """`module` is normalized, but for its pools. `read` gives the planner's model of a copy of it."""
+    """`module` is normalized, but for its pools. `read` gives the planner's model of a copy."""
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Fitter:
         chosen = self._tried(_WHOLE)
         plain = chosen or self._plan(_WHOLE, None)
         if chosen is None or budget == "min" or chosen.arena > budget:
-            self._search = Search(self._read(self._module), self._alignment, self._goal.exact)
+            self._search = TilingSearch(self._read(self._module), self._alignment, self._goal.exact)
             chosen = self._choose(plain)
             self._write(self._module, chosen.tiling)
         stretches = list(map(_describe, chosen.tiling.options))
@@ -92,21 +95,22 @@ class Fitter:
                 f"{self._goal.method} does not fit in {budget:,} bytes. The smallest arena reached "
                 f"is {smallest.arena:,} bytes. At its peak it holds:\n{smallest.at_peak}"
             )
-        fitting = [smallest, *finalists, *self._first_within(budget, ladder)]
+        fitting = [smallest, *finalists, *self._until_within(budget, ladder)]
         worthwhile = (t for t in fitting if t.arena <= budget and t.ram <= plain.ram)
-        return min(worthwhile, key=lambda trial: trial.method_memory)
+        return min(worthwhile, key=lambda trial: (trial.spills, trial.method_memory))
 
-    def _first_within(self, budget: int, ladder: list[Tiling]) -> list[_Trial]:
+    def _until_within(self, budget: int, ladder: list[Tiling]) -> list[_Trial]:
         # One rung above the budget too, in case its estimate is too high.
         above = [rung for rung in ladder if rung.peak > budget][-1:]
         below = [rung for rung in ladder if rung.peak <= budget]
-        limit = 2 * budget
+        found, limit = [], 2 * budget
         for tiling in filter(None, [*above, self._search.cheapest(budget), *below]):
             if tiling.peak <= limit and (trial := self._tried(tiling)):
-                if trial.arena <= budget:
-                    return [trial]
+                found.append(trial)
+                if trial.arena <= budget and not trial.spills:
+                    break
                 limit = min(limit, int(1.02 * tiling.peak * budget / trial.arena))
-        return []
+        return found
 
     def _write(self, module: GraphModule, tiling: Tiling) -> None:
         if tiling.options:
@@ -128,7 +132,11 @@ class Fitter:
         packed = pack_body(body, self._alignment, memory_map, elsewhere)
         at_peak = describe_peak([item for _, _, item in packed.plan.items()])
         arena = sum(packed.sizes) + room_for(shared_state, self._alignment)
-        return _Trial(tiling, arena, *prices.of_plan(packed.plan), at_peak)
+        spills = memory_map is not None and any(
+            mem_id != memory_map.banks[0].mem_id and holds_only_bands(storage)
+            for storage, (mem_id, _) in packed.addresses.items()
+        )
+        return _Trial(tiling, arena, *prices.of_plan(packed.plan), at_peak, spills)
 
 
 def _describe(option: Option) -> TiledStretch:

@@ -9,7 +9,14 @@ from torch.fx import Node
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.backends.pte.method_memory import INSTRUCTION, POINTER, VALUE, kernel_call_bytes, list_bytes, tensor_bytes
+from unclone.backends.pte.method_memory import (
+    INSTRUCTION,
+    POINTER,
+    VALUE,
+    kernel_call_bytes,
+    list_bytes,
+    tensor_bytes,
+)
 from unclone.fx_passes.core import compat, ops
 from unclone.fx_passes.core.facts import Copy
 

@@ -1,7 +1,7 @@
 """Which rows of an operand a band of a result reads.
 
-A *row* is one index along the axis that is cut, whichever axis that is. The methods take numbers, or
-arrays of them for many bands at once.
+A *row* is one index along the axis that is cut, whichever axis that is. The methods take numbers,
+or arrays of them for many bands at once.
 """
 
 from __future__ import annotations
@@ -44,8 +44,8 @@ class Reach:
 class Window(Reach):
     """A convolution's or a pool's.
 
-    Their kernels pad both edges or neither. So a band at an edge is padded on both sides, and starts
-    where its windows fall as they do in the whole.
+    Their kernels pad both edges or neither. So a band at an edge is padded on both sides, and
+    starts where its windows fall as they do in the whole.
     """
 
     size: int

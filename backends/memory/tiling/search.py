@@ -27,7 +27,7 @@ class Tiling:
     price: int
 
 
-class Search:
+class TilingSearch:
     def __init__(self, body: Body, alignment: int, exact: bool) -> None:
         order = schedules.as_given(body)
         self.stretches = Stretches(body, order, exact)
@@ -48,7 +48,7 @@ class Search:
         self._options = cache(self._estimate)
 
     def ladder(self) -> list[Tiling]:
-        """Ever smaller tilings, to just past where the arena and the method's memory together fall."""
+        """Ever smaller tilings, to just past the least arena and method memory together."""
         rungs = [Tiling((), max(self._live, default=0), 0)]
         least = rungs[0]
         while rung := self.cheapest(int(rungs[-1].peak * _RUNG) - 1):
@@ -79,7 +79,7 @@ class Search:
         return best[-1] if budget > 0 else None
 
     def _edges(self, over: Sequence[bool], budget: int, direction: int) -> set[int]:
-        """Where a stretch may end, or begin: away from the peaks, only to reach a narrower place."""
+        """Where a stretch may end or begin: away from the peaks, only at a narrower place."""
         edges, narrowest = set(), 0
         for position in range(len(over))[::direction]:
             crossing = self._crossing[position + (direction > 0)]

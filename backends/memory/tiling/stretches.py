@@ -9,7 +9,7 @@ from functools import cache
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Body, Step, Value
 from unclone.backends.memory.tiling import cortex_m, cuts
-from unclone.backends.memory.tiling.cuts import Call
+from unclone.backends.memory.tiling.cuts import Operation
 from unclone.backends.memory.tiling.reach import Cut, Reach, Slot
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.facts import Copy
@@ -89,7 +89,7 @@ class Stretches:
             return None
         if outgraph.scratch(node) and not self.scratch.are_known:
             return None
-        call = Call(node)
+        call = Operation(node)
         if not all(outgraph.specs(operand) for _, operand in call.tensors()):
             return None
         cut = rule(call, axis)
@@ -107,7 +107,7 @@ class Stretches:
         return tiled if all(value.nbytes for value, _ in streams) else None
 
     def between(self, first: int, last: int, axis: int) -> Stretch | None:
-        """The stretch whose last operator is cut along `axis`, if it begins with one that is cut."""
+        """The stretch whose last operator is cut along `axis`, if its first one is cut too."""
         stretch = Stretch(first, last)
         wanted: dict[Value, set[int | None]] = {}
         rank = self.order[last].results[0].fake.dim()

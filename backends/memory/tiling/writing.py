@@ -34,7 +34,7 @@ def write(
     """`module` has the graph that the options were found in, or a copy of it."""
     nodes = {node.name: node for node in module.graph.nodes}
     for option in options:
-        _Writer(option, nodes, scratch, alignment).write()
+        _BandWriter(option, nodes, scratch, alignment).write()
 
 
 class _Pieces:
@@ -77,7 +77,7 @@ class _Pieces:
         return node
 
 
-class _Writer:
+class _BandWriter:
     def __init__(
         self, option: Option, nodes: dict[str, Node], scratch: ScratchSizes, alignment: int
     ) -> None:
@@ -112,7 +112,7 @@ class _Writer:
                 node.graph.erase_node(unused)
 
     def _open_sources(self) -> None:
-        """Bands that are mere placement are all taken at once, so that the whole goes bit by bit."""
+        """Bands that are mere placement are all taken at once, so the whole goes bit by bit."""
         for tiled, node in self._node.items():
             for (name, index), stream, reach in tiled.reads:
                 if stream in self._held:

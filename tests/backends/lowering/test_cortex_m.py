@@ -1,0 +1,132 @@
+"""The kernels exist only on a board, so the files run on their reference operators."""
+
+import copy
+import functools
+
+import cortex_m_programs
+import pytest
+import torch
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from fuzz_any_tiling import any_tiling
+from harness import calls, instructions, module
+from parameterized import parameterized
+from random_networks import CONVOLUTIONAL, random_network
+from reference_machine import ReferenceMachine
+from torch import nn
+
+from unclone.backends import ArenaPlanner, UncloneError, checker, pte
+from unclone.backends.pte.stats import inspect_pte
+
+SHAPE = (1, 4, 41, 24)
+
+
+def forward(self, x):
+    y = self.mix(self.spread(x).relu()).relu()
+    y = x + self.gather(y)
+    return self.pool(y * y.sigmoid())
+
+
+@functools.cache
+def program():
+    torch.manual_seed(0)
+    model = module(
+        forward,
+        spread=nn.Conv2d(4, 48, 3, padding=1),
+        mix=nn.Conv2d(48, 48, 3, padding=1, groups=48),
+        gather=nn.Conv2d(48, 4, 1),
+        pool=nn.MaxPool2d(3, 2, 1),
+    )
+    return cortex_m_programs.quantized(model, torch.randn(SHAPE))
+
+
+@functools.cache
+def stock():
+    return cortex_m_programs.lowered_by_stock(program())
+
+
+@functools.cache
+def ours(fit=None):
+    return cortex_m_programs.lowered(program(), fit=fit)
+
+
+def assert_same_bits(buffer, expected, shape=SHAPE):
+    machines = ReferenceMachine(buffer), ReferenceMachine(expected)
+    for (x,) in calls(shape, count=2):
+        (result,), (wanted,) = (machine((x * 30).to(torch.int8)) for machine in machines)
+        assert wanted.unique().numel() > 4
+        assert torch.equal(result, wanted)
+
+
+def test_lower_takes_the_pass_manager_and_gives_integer_ends():
+    assert all(op.startswith("quantized_") for op in instructions(ours()))
+    assert_same_bits(ours().buffer, stock())
+    assert ours().report.stats.arena <= inspect_pte(stock()).arena
+    given, returned = ours().report.quantized_io
+    (x,) = calls(SHAPE)[0]
+    integers = (x / given.scale + given.zero_point).round().clamp(given.quant_min, given.quant_max)
+    (result,) = ReferenceMachine(ours().buffer)(integers.to(torch.int8))
+    floats = (result.float() - returned.zero_point) * returned.scale
+    assert (floats - program().module()(x)).abs().mean() < returned.scale
+
+
+def test_the_planner_works_alone():
+    buffer = cortex_m_programs.lowered_by_stock(program(), memory_planning_pass=ArenaPlanner())
+    assert_same_bits(buffer, stock())
+    assert inspect_pte(buffer).arena <= inspect_pte(stock()).arena
+    assert checker.check(buffer) == checker.check(stock()) == []
+
+
+def test_a_tiled_program_keeps_every_bit():
+    assert ours("min").report.stats.arena < inspect_pte(stock()).arena / 2
+    assert_same_bits(ours("min").buffer, stock())
+
+
+@parameterized.expand([(seed,) for seed in range(4)])
+def test_a_random_network_in_random_pieces(seed):
+    model, shape = random_network(seed, CONVOLUTIONAL)
+    quantized = cortex_m_programs.quantized(model, torch.randn(shape))
+    with any_tiling(seed):
+        tiled = cortex_m_programs.lowered(quantized, fit="min")
+    assert tiled.report.fits[0].stretches
+    assert_same_bits(tiled.buffer, cortex_m_programs.lowered(quantized).buffer, shape)
+
+
+def in_place(lowered):
+    method = pte.read_program(lowered.buffer).methods["forward"]
+    return {
+        call.op.removeprefix("cortex_m::quantized_").removesuffix(".out")
+        for call in method.instructions
+        for result in [method.tensor(call.args[-1])]
+        for operand in (method.values[index] for index in call.args[:-2])
+        if isinstance(operand, pte.Tensor) and operand.mem_id and operand.nbytes
+        if operand.offset < result.offset + result.nbytes
+        and result.offset < operand.offset + operand.nbytes
+    }
+
+
+def test_only_elementwise_kernels_run_in_place():
+    assert in_place(ours()) == {"add", "mul"}
+    assert in_place(cortex_m_programs.lowered(program(), in_place_kernels=False)) == set()
+
+
+@parameterized.expand([("its input", 0), ("its result", -1)])
+def test_the_checker_finds_scratch_that_lies_on(_, position):
+    edited = copy.deepcopy(ours().manager.executorch_program)
+    method = next(plan for plan in edited.execution_plan if plan.name == "forward")
+    arguments = method.chains[0].instructions[0].instr_args.args
+    scratch, victim = (method.values[arguments[at]].val for at in (-3, position))
+    assert scratch.sizes[0] > 0 and len(scratch.sizes) == 1
+    scratch.allocation_info = victim.allocation_info
+    findings = checker.check(bytes(serialize_pte_binary(PTEFile(edited))))
+    assert findings and findings[0].instruction == 0
+
+
+def test_a_layer_that_the_passes_leave_on_raw_integers_is_refused():
+    def joined(self, x):
+        return torch.cat([self.left(x), self.right(x).relu()], 1)
+
+    model = module(joined, left=nn.Conv2d(4, 4, 1), right=nn.Conv2d(4, 4, 1))
+    quantized = cortex_m_programs.quantized(model, torch.randn(1, 4, 5, 5))
+    assert "convolution" in instructions(cortex_m_programs.lowered_by_stock(quantized))
+    with pytest.raises(UncloneError, match=r"no kernel for aten.convolution at .* raw integers"):
+        cortex_m_programs.lowered(quantized)
