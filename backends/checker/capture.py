@@ -260,7 +260,11 @@ class _GraphReader:
             value = given[position] if position < len(given) else named.get(name, default)
             if value is None and kind == "Tensor":
                 args.append(_NO_TENSOR)
-            elif getattr(value, "target", None) is memory.alloc and value not in self._values:
+            elif (
+                isinstance(value, Node)
+                and value.target is memory.alloc
+                and value not in self._values
+            ):
                 scratch.append(position)
                 args.append(Operand((), require_form(_declare_results(value)[0])))
             elif value and "List[float]" in kind:

@@ -122,7 +122,9 @@ class Pipeline:
             planner.partitioners = partitioners
             # Other backends need fixed sizes, or have an attention of their own.
             expands = ours and can_spare(list(partitioners))
-            options = dataclasses.replace(self._options, expands_attention=expands)
+            options = dataclasses.replace(
+                self._options, expands_attention=expands, cuts_scores=is_xnnpack(partitioners)
+            )
             rewrite_method(method, planner.record, options)
             if is_xnnpack(partitioners):
                 run_rules(method, BEFORE_EDGE, planner.record, options)

@@ -79,7 +79,7 @@ def _inputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
 
 def _outputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
     output, found = program.graph.output_node(), []
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])
     specs = program.graph_signature.output_specs
     own = [at for at, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
     for position, at in enumerate(own):

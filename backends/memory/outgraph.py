@@ -68,9 +68,9 @@ def mark_whole(node: Node) -> None:
         holder.meta[_PIECE] = False
 
 
-def is_band(node: Node | None) -> bool:
+def is_band(node: Node) -> bool:
     """A piece that is not the joined result of its stretch."""
-    return node is not None and node.meta.get(_PIECE, False)
+    return node.meta.get(_PIECE, False)
 
 
 def mark_seam(node: Node, kept_copies: Iterable[int] = ()) -> None:

@@ -103,7 +103,7 @@ class Plan:
 
 
 def holds_only_bands(storage: Storage) -> bool:
-    return all(outgraph.is_band(value.producer and value.producer.node) for value in storage.values)
+    return all(v.producer and outgraph.is_band(v.producer.node) for v in storage.values)
 
 
 def _name(value: Value) -> str:

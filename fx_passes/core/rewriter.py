@@ -45,6 +45,8 @@ class Options:
     matched_by_label: labels.Sources = (torch.nn.Linear, torch.nn.functional.linear)
     # Whether the pipeline writes out the operator of `filled_attention` before it plans.
     expands_attention: bool = False
+    # Whether large attention runs in pieces. Outside a delegate, that is left to `fit`.
+    cuts_scores: bool = False
 
 
 class Rewriter:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from functools import partial
 
 import torch
 from torch.fx import Node
@@ -25,6 +26,7 @@ from unclone.fx_passes.rules.attention_operands import (
     scaled_query,
     working_dtype,
 )
+from unclone.fx_passes.rules.attention_pieces import in_pieces
 from unclone.fx_passes.rules.broadcasts import broadcast_source
 from unclone.fx_passes.rules.masks import Mask
 
@@ -41,7 +43,11 @@ def rewrite_attention(rewriter: Rewriter) -> None:
             rewriter.keep(node, Refusal(operands))
             continue
         build = rewriter.before(node)
-        result = _attend(build, node, operands, _mask(rewriter, node, prepared))
+        attend, mask = partial(_attend, build, node), _mask(rewriter, node, prepared)
+        if rewriter.options.cuts_scores:
+            result = in_pieces(build, operands, mask, attend)
+        else:
+            result = attend(operands, mask)
         result = build.cast(result, shapes.value(node).dtype)
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
 

@@ -26,9 +26,9 @@ import torch
 from torch.export import ExportedProgram
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
-import arm_host  # type: ignore[import-not-found]
-import cortex_m_programs  # type: ignore[import-not-found]
-from reference_machine import ReferenceMachine  # type: ignore[import-not-found]
+import arm_host
+import cortex_m_programs
+from reference_machine import ReferenceMachine
 
 SHARES_OF_STOCK = (0.45, 0.3, 0.2, 0.15)
 OTHER_CNNS = ("efficientnet_b0", "mnasnet1_0", "regnet_x_400mf", "googlenet")

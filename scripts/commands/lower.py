@@ -48,6 +48,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
         terminal.show(tables.tiling_price(fit))
         if fit.stretches:
             terminal.show("", tables.table(tables.tiled_stretches(fit), (0, 1, 4, 5)), "")
+    terminal.show(*tables.beyond_the_budget(lowered.report))
     terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
     # Shared state has had its warning.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))

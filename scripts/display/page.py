@@ -73,6 +73,7 @@ def _tiling(report: Report) -> Iterable[Markup]:
         yield tag("p", tables.tiling_price(fit))
         if fit.stretches:
             yield table(tables.tiled_stretches(fit), class_="tiling")
+    yield from (tag("p", line) for line in tables.beyond_the_budget(report))
 
 
 def _profile(profile: Profile) -> Iterable[Markup]:

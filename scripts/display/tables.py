@@ -107,6 +107,12 @@ def tiling_price(fit: Fit) -> str:
     )
 
 
+def beyond_the_budget(report: Report) -> list[str]:
+    if not report.fits or not report.stats.delegate_calls:
+        return []
+    return ["A delegate's own memory is outside the arena: it is neither counted nor tiled."]
+
+
 def tiled_stretches(fit: Fit) -> list[list[str]]:
     return [["From", "To", "Operators", "Pieces", "Largest tensor", "Source"]] + [
         [

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     "README.md",
     *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory", "testing")),
+    *(f"docs/{name}.md" for name in ("fitting", "microcontrollers")),
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]

@@ -43,7 +43,8 @@ def _readers(stretch: Stretch) -> dict[Stream, list[tuple[Tiled, Reach]]]:
 
 
 def _fronts(stretch: Stretch) -> dict[Tiled, _Front]:
-    readers, fronts = _readers(stretch), {}
+    readers = _readers(stretch)
+    fronts: dict[Tiled, _Front] = {}
     for tiled in reversed(stretch.tiled):
         later: list[_Front] = [
             _Front(

@@ -112,7 +112,7 @@ def _required(node: Node, args: Mapping[str, Any], result: Tensor, processor: An
         return made
 
     given = tuple(value for name, value in args.items() if name not in outgraph.out_names(node))
-    target = compat.edge_operator(*ops.kind(node).split("::"), "")
+    target = compat.edge_operator("cortex_m", ops.kind(node).removeprefix(NAMESPACE), "")
     call = graph.call_function(target, map_arg(given, stand_in))
     call.meta["val"] = result
     return scratch_buffer_sizes.required_cmsis_nn_buffer_sizes(call, processor) or []

@@ -39,8 +39,10 @@ class Operation:
 
     def along(self, axis: int, *vectors: str) -> Cut:
         """The first operand is cut along `axis`, and so are the named vectors."""
-        given = {(name, None): Reach(0) for name in vectors if self.args[name] is not None}
-        return Cut({self.first: Reach(axis), **given})
+        return Cut({self.first: Reach(axis), **self.by_rows(*vectors)})
+
+    def by_rows(self, *names: str) -> dict[Slot, Reach]:
+        return {(name, None): Reach(0) for name in names if self.args[name] is not None}
 
     def per_axis(self, name: str, count: int) -> list[int]:
         given = list(self.args[name] or self.args["kernel_size"])
@@ -178,7 +180,7 @@ def _convolution(call: Operation, axis: int) -> Cut | None:
         return _spreading(call, axis, kernel) if axis > 1 else None
     if axis > 1:
         return windowed(call, axis, kernel, axis - 2)
-    filters = {(name, None): Reach(0) for name in ("weight", "bias") if call.args[name] is not None}
+    filters = call.by_rows("weight", "bias")
     if outgraph.label(call.args["weight"])[0] != 0:
         return None
     if groups == 1:

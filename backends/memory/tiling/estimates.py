@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unclone.backends.memory.model import Value
 from unclone.backends.memory.sharing import Sharing
@@ -79,7 +80,7 @@ class Estimate:
         self._held = {stream: self._rows_held(stream) for stream in list(bands.readers)}
         self._held |= {s: self._rows_held(s) for s in self._producer if s not in self._held}
         # `_live` follows one turn from operator to operator, for all turns at once.
-        self._live = sum(held[0] * row_bytes(stream) for stream, held in self._held.items())
+        self._live: Counts = np.sum([held[0] * row_bytes(s) for s, held in self._held.items()], 0)
         self._peak, self._price = np.zeros_like(self._live), np.zeros_like(self._live)
         for tiled in self._stretch.tiled:
             self._run(tiled)
@@ -116,7 +117,7 @@ class Estimate:
         low, high = bands.low[tiled], bands.high[tiled]
         active = high > low
         first, last = tiled.cut.leading.computed(low, high)
-        gathered = reusable = released = 0
+        gathered, reusable, released = (np.zeros_like(low) for _ in range(3))
         is_overwriting = False
         for _, stream, reach in tiled.reads:
             copied, in_use = self._gather(tiled, stream, bands.needed[tiled, reach])
@@ -171,7 +172,7 @@ class Estimate:
         in_use = 0 if stream[0] in self._stretch.sinks else shared * row_bytes(stream)
         return (rows - shared) * row_bytes(stream), in_use + np.zeros_like(rows)
 
-    def _note(self, live: Counts, when: Counts) -> None:
+    def _note(self, live: Counts, when: NDArray[np.bool_]) -> None:
         self._peak = np.maximum(self._peak, live * when)
 
     def _peak_ahead(self) -> int:

@@ -65,7 +65,9 @@ def of_plan(plan: Plan) -> tuple[int, int]:
         instructions += 1
         total += of_call(step)
         for given in step.node.args if _POOLED else ():
-            is_list = isinstance(given, (list, tuple)) and not ops.nodes_in(given)
-            integers.update([tuple(given), *given] if is_list else [given] * (type(given) is int))
+            if isinstance(given, (list, tuple)) and not ops.nodes_in(given):
+                integers.update([tuple(given), *given])
+            elif type(given) is int:
+                integers.add(given)
     pooled = (list_bytes(len(one)) if isinstance(one, tuple) else VALUE for one in integers)
     return instructions, total + sum(pooled)

@@ -20,6 +20,7 @@ from torch.export._patches import register_lstm_while_loop_decomposition
 
 from unclone.backends import UncloneError, lower, pte
 from unclone.fx_passes import recurrent_loops
+from unclone.fx_passes.core import compat
 
 LENGTH = Dim("length", min=1, max=12)
 DELEGATE = "XnnpackBackend"
@@ -67,6 +68,8 @@ def test_a_recurrent_layer_takes_any_length(_, make, backend):
 
 @parameterized.expand([("as_exported", False), ("as_a_while_loop", True)])
 def test_an_lstm_exported_with_torchs_own_switch(_, decomposed):
+    if decomposed and compat.EXECUTORCH_VERSION.startswith("1.5"):
+        pytest.skip("the passes of ExecuTorch 1.5 cannot replay a carry of dynamic size")
     model, given = recurrent(nn.LSTM(5, 4)), sequences(6, 12, 2)
     with register_lstm_while_loop_decomposition():
         program = export(model, given[0], [{0: LENGTH}])

@@ -1,10 +1,13 @@
+from unittest import mock
+
 import torch
-from harness import BACKENDS, calls, checked, export, instructions, kinds, pure
+from harness import BACKENDS, calls, checked, export, instructions, kinds, pure, xnnpack_nodes
 from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from unclone.backends import Runner, lower
 from unclone.fx_passes import RewriteAttention
+from unclone.fx_passes.rules import attention_pieces
 
 HEADS, WIDTH = 4, 8
 
@@ -199,3 +202,31 @@ def test_layers_that_compute_the_same_mask_share_it(_, second_fill, count):
 
     lowered = checked(pure(layers), calls((1, 2, 5, 4), (5, 5)))
     assert instructions(lowered).count("where") == count
+
+
+def softmaxes(lowered):
+    return sum(nodes.count("XNNSoftmax") for nodes in xnnpack_nodes(lowered))
+
+
+IN_PIECES = {"causal": 16, "padding": 16, "additive": 8, "gqa_per_head": 12, "idiom_prefill": 12}
+
+
+@parameterized.expand([case for case in CASES if case[0] in IN_PIECES])
+def test_large_scores_go_by_batch_head_and_query(name, function, batch, rows, slots, shared, mask):
+    with mock.patch.multiple(attention_pieces, MOST_SCORES=20 * slots, FEWEST_ROWS=1):
+        lowered = checked(pure(function), inputs(batch, rows, slots, shared, mask))
+    assert softmaxes(lowered) == IN_PIECES[name]
+
+
+@parameterized.expand(
+    [
+        ("large", 1100, None, "xnnpack", 2),
+        ("small", 1000, None, "xnnpack", 1),
+        ("dynamic", 1100, [{2: torch.export.Dim("rows", min=32, max=1100)}], "xnnpack", 1),
+        ("portable", 1100, None, "portable", 1),
+    ]
+)
+def test_which_attention_is_cut(_, tokens, dynamic, backend, pieces):
+    program = export(pure(attend), calls(*[(1, HEADS, tokens, 2)] * 3, count=1)[0], dynamic)
+    lowered = lower(program, backend=backend)
+    assert softmaxes(lowered) + instructions(lowered).count("_softmax") == pieces
