@@ -109,7 +109,10 @@ def holds_only_bands(storage: Storage) -> bool:
 def _name(value: Value) -> str:
     node = value.producer.node if value.producer else value.node
     assert node is not None
-    return origin.describe(node) if value.producer else node.name
+    if not value.producer:
+        return node.name
+    module = origin.of(node).module
+    return origin.describe(node) + (f" in {module}" if module else "")
 
 
 def best_plan(body: Body, alignment: int, pieces: bool = True) -> Plan:

@@ -176,12 +176,17 @@ def test_arithmetic_of_a_lone_element_and_a_number_keeps_its_dtype(dtype):
     checked(model, [(torch.tensor([100, 7, 200 - call]).to(dtype),) for call in range(2)])
 
 
-def test_a_constant_that_was_quantized_by_a_dynamic_scale():
-    model = module(
-        lambda m, x: m.layer(m.zeros) + x, layer=torch.nn.Linear(4, 4), zeros=torch.zeros(2, 4)
-    )
+@parameterized.expand(
+    [
+        ("of a constant", lambda m, x: m.layer(m.zeros) + x, True),
+        ("of an input", lambda m, x: m.layer(x) + m.zeros, False),
+    ]
+)
+def test_a_dynamic_scale_is_frozen_only_if_it_was_used_at_export(_, forward, is_frozen):
+    model = module(forward, layer=torch.nn.Linear(4, 4), zeros=torch.zeros(2, 4))
     all_calls = calls((2, 4))
-    checked(quantize(export(model, all_calls[0]), all_calls, is_dynamic=True), all_calls)
+    lowered = checked(quantize(export(model, all_calls[0]), all_calls, is_dynamic=True), all_calls)
+    assert any("chosen at export" in d.reason for d in lowered.report.decisions) == is_frozen
 
 
 def test_a_delegate_gets_the_layout_that_it_was_compiled_for():
