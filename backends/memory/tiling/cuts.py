@@ -253,7 +253,7 @@ def _each(kinds: str, rule: Rule, namespace: str = "") -> dict[str, Rule]:
 
 _REDUCTIONS = "mean sum amax amin var"
 RULES: dict[str, Rule] = {
-    **{kind: elementwise for kind in ops.ELEMENTWISE if "::" not in kind},
+    **dict.fromkeys(ops.ELEMENTWISE, elementwise),
     **_each("clone _to_copy full_like", first_only),
     **_each("quantize_per_tensor dequantize_per_tensor", first_only, "quantized_decomposed::"),
     **_each("quantize_per_channel dequantize_per_channel", _per_channel, "quantized_decomposed::"),
