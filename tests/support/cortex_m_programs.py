@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from unclone.backends import lower
 
 
+@torch.no_grad()
 def quantized(model, example):
     inputs = (example.to(memory_format=torch.channels_last) if example.dim() == 4 else example,)
     module = torch.export.export(model, inputs).module(check_guards=False)

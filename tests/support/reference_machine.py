@@ -1,7 +1,7 @@
 """Runs a `.pte` on its own arena with PyTorch's operators, for kernels that exist only on a board.
 
 The addresses are the file's. A kernel's scratch and result are filled with garbage as it starts, so
-anything that is still needed under them is lost, as it would be.
+anything that is still needed under them is lost, as it would be. State starts as garbage too.
 """
 
 import math
@@ -60,6 +60,9 @@ class ReferenceMachine:
         return self._bytes(value).view(dtype).as_strided(shape, strides)
 
     def _call(self, instruction):
+        if instruction.op == "aten::copy_":
+            self._value(instruction.args[0]).copy_(self._value(instruction.args[1]))
+            return
         namespace, name = instruction.op.split("::")
         packet, overload = name.split(".")
         kernel = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
