@@ -59,7 +59,11 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
         def takes(node: Node) -> bool:
             # Control-flow bodies are not partitioned.
-            return node.graph is ep.graph and stock_takes(node) and self._allows(node, state)
+            if node.graph is not ep.graph:
+                return False
+            with dynamic_sizes.at_their_bounds(node):
+                is_taken = stock_takes(node)
+            return is_taken and self._allows(node, state)
 
         nodes = [
             n for module in programs.graph_modules(ep.graph_module) for n in module.graph.nodes

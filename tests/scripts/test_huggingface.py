@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from arm_host import ArmRunner, why_unavailable
+from harness import instructions
 from parameterized import parameterized
 
 from unclone.backends.runtime.runner import Runner
@@ -132,6 +133,7 @@ class TestEncoderDecoders:
                 expected = model(source, decoder_input_ids=tokens).logits
                 torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=1e-3, atol=1e-3)
         assert "shared_arenas" not in Path("report.json").read_text()
+        assert not {"addmm", "mm"} & set(instructions(buffer, "text_decoder"))
 
 
 class TestCarriedState:

@@ -27,7 +27,8 @@ def lowered(program, **options):
 def lowered_by_stock(program, **config):
     """With int8 inputs and outputs."""
     edge = to_edge(program, compile_config=cortex_m_edge_compile_config())
-    edge = edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [0])])
+    output = len(edge.exported_program().graph_signature.buffers_to_mutate)
+    edge = edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [output])])
     # The one way that both versions of ExecuTorch take.
     edge._edge_programs["forward"] = CortexMPassManager(edge.exported_program()).transform()
     return edge.to_executorch(ExecutorchBackendConfig(**config)).buffer
