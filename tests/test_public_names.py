@@ -56,14 +56,14 @@ def test_a_public_function_keeps_its_arguments(module, name, words):
 
 
 def test_every_exported_name_is_pinned_and_in_the_manual():
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/reference/api.md").read_text()))
     for module in ("unclone.backends", "unclone.fx_passes"):
         assert set(importlib.import_module(module).__all__) == set(NAMES[module].split())
     assert {name for _, name in PINNED} - {"main"} <= listed
 
 
 def test_whatever_the_manual_imports_is_pinned():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/**/*.py")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/**/*.py")]
     text = "\n".join(page.read_text() for page in pages)
     found = re.findall(r"^from (unclone\S*) import (.*)", text, re.M)
     imported = {(module, name) for module, names in found for name in names.split(", ")}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. docs/checker.md lists the kinds."""
+    """One fault. docs/internals/checker.md lists the kinds."""
 
     method: str
     instruction: int | None

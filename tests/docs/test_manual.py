@@ -14,8 +14,9 @@ from unclone.backends import Runner
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("models", "pipelines", "donation", "memory", "testing")),
-    *(f"docs/{name}.md" for name in ("fitting", "microcontrollers")),
+    *(f"docs/guides/{name}.md" for name in ("models", "pipelines", "donation", "testing")),
+    *(f"docs/guides/{name}.md" for name in ("fitting", "microcontrollers")),
+    "docs/internals/memory.md",
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -42,7 +43,7 @@ def test_the_python_blocks_of_a_page_run_in_order(page):
 
 @pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
 def test_the_first_example_of_several_methods_is_right_in_a_default_module(monkeypatch):
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/guides/models.md").read_text()
     parts = page.split("## Several methods")
     Path("page.py").write_text("\n".join(python_blocks(part)[0] for part in parts))
     monkeypatch.setattr("unclone.backends.Runner", ArmRunner, raising=False)
@@ -50,7 +51,7 @@ def test_the_first_example_of_several_methods_is_right_in_a_default_module(monke
 
 
 def test_every_link_leads_to_a_file():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
         assert [t for t in targets if not (page.parent / t).exists()] == [], page
 

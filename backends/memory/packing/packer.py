@@ -1,6 +1,7 @@
 """Give every storage an offset in one arena, so that none overlaps another while both are live.
 
-Work is counted, never timed, so the same items always get the same plan. See docs/packing.md.
+Work is counted, never timed, so the same items always get the same plan.
+See docs/internals/packing.md.
 """
 
 from __future__ import annotations

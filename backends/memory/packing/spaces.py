@@ -1,4 +1,4 @@
-"""Share items out among memory spaces, and pack each space. See docs/packing.md."""
+"""Share items out among memory spaces, and pack each space. See docs/internals/packing.md."""
 
 from __future__ import annotations
 

@@ -184,7 +184,7 @@ def test_keys_are_padded_only_if_there_may_be_none(_, least, shared):
 
 
 def test_a_nan_in_a_masked_out_key_reaches_the_other_rows():
-    """As docs/passes.md says."""
+    """As docs/internals/passes.md says."""
     (query, key, value), *_ = inputs(1, 4, 4, HEADS, None)
     key[:, :, 3] = torch.nan
     causal = pure(lambda *a: attend(*a, is_causal=True))
