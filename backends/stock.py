@@ -17,6 +17,7 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
+from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.programs import operator_namespaces
 
 
@@ -43,7 +44,8 @@ def lower_stock(
     return edge.to_executorch(
         ExecutorchBackendConfig(
             run_reinplace_pass=reinplace,
-            # torchao's operators have no kernels until they are fused.
-            do_quant_fusion_and_const_prop="torchao" in namespaces,
+            do_quant_fusion_and_const_prop=any(
+                quantization.needs_fusion(p.graph_module) for p in programs.values()
+            ),
         )
     )

@@ -13,9 +13,8 @@ from unclone.backends.lowered import Lowered
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.runtime.samples import clone_input
 from unclone.backends.verify.closeness import mismatch
-from unclone.backends.verify.reference import QUANTIZED_NAMESPACES
+from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.core.programs import operator_namespaces
 
 __all__ = ["Call", "assert_matches_eager", "assert_within_budget"]
 
@@ -107,6 +106,6 @@ def _by_name(output: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def _is_quantized(module: Any) -> bool:
     if not isinstance(module, nn.Module):
         return False
-    return bool(operator_namespaces(module) & QUANTIZED_NAMESPACES) or any(
+    return quantization.is_used_by(module) or any(
         type(parameter).__module__.startswith("torchao") for parameter in module.parameters()
     )

@@ -13,11 +13,9 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from unclone.backends.report import QuantizedTensor
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core import compat, ops, programs, quantization, shapes
 from unclone.fx_passes.core.errors import UncloneError
 
-_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
-_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 _PARAMETERS = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
 
 Programs = dict[str, ExportedProgram]
@@ -64,7 +62,7 @@ def _inputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
     found = []
     for position, node in enumerate(programs.user_inputs(program)):
         readers = [user for user in node.users if ops.kind(user) != "sym_size"]
-        ways = {_parameters(reader, _QUANTIZE) for reader in readers}
+        ways = {_parameters(reader, quantization.QUANTIZE_PER_TENSOR) for reader in readers}
         if len(ways) != 1 or (parameters := ways.pop()) is None:
             continue
         node.meta["val"] = shapes.value(readers[0])
@@ -84,7 +82,9 @@ def _outputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
     own = [at for at, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
     for position, at in enumerate(own):
         node = results[at]
-        if isinstance(node, Node) and (parameters := _parameters(node, _DEQUANTIZE)):
+        if isinstance(node, Node) and (
+            parameters := _parameters(node, quantization.DEQUANTIZE_PER_TENSOR)
+        ):
             results[at] = ops.first(node)
             output.args = (tuple(results),)
             if not node.users:

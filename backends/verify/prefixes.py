@@ -9,13 +9,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core import compat, ops, programs, quantization, shapes
 from unclone.fx_passes.core.compat import pytree
 
 
 def _is_quantization(node: Node) -> bool:
-    kind = ops.kind(ops.first(node) if ops.kind(node) == "getitem" else node)
-    return "quantize" in kind or "qparams" in kind
+    return quantization.takes_part(ops.first(node) if ops.kind(node) == "getitem" else node)
 
 
 def _is_unfinished(node: Node) -> bool:
@@ -23,7 +22,7 @@ def _is_unfinished(node: Node) -> bool:
     if isinstance(node.meta.get("val"), (tuple, list)):
         return True
     if _is_quantization(node):
-        return "dequantize" not in ops.kind(node)
+        return not quantization.is_dequantize(node)
     return any(map(_is_quantization, node.users))
 
 

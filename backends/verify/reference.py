@@ -12,12 +12,10 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.core import compat, quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import all_nodes
-
-QUANTIZED_NAMESPACES = frozenset({"quantized_decomposed", "torchao"})
 
 _STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -70,10 +68,13 @@ class _Rounder(fx.Interpreter):
         super().__init__(module)
         self._generator = generator
 
+    def run_node(self, node: fx.Node) -> Any:
+        self._quantizes = quantization.is_quantize(node)
+        return super().run_node(node)
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
-        quantizes = name.startswith("quantize_")
-        first = args[0] if args else None
+        quantizes, first = self._quantizes, args[0] if args else None
         if (
             (quantizes or name in _INEXACT)
             and isinstance(first, Tensor)

@@ -20,14 +20,10 @@ from unclone.backends.runtime.samples import (
     sample_inputs,
 )
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
-from unclone.backends.verify.reference import (
-    QUANTIZED_NAMESPACES,
-    ModuleReference,
-    ProgramReference,
-)
+from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.programs import operator_namespaces
 
 # A result may stray this many times as far as the original does under other rounding.
 _ROUNDING_MARGIN = 4
@@ -182,9 +178,7 @@ class _Rounding:
     ) -> None:
         self._programs, self._trial, self._expected = programs, trial, expected
         self._runs: dict[int | None, list[_Results]] = {}
-        quantized = any(
-            operator_namespaces(p.graph_module) & QUANTIZED_NAMESPACES for p in programs.values()
-        )
+        quantized = any(quantization.is_used_by(p.graph_module) for p in programs.values())
         cause = "its quantization steps flip" if quantized else "it rounds differently"
         self.note = f"Results differ about as much as the original's own do when {cause}."
 

@@ -12,7 +12,7 @@ from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_
 from torch.fx import Node
 
 from unclone.backends.xnnpack import fusions
-from unclone.fx_passes.core import ops
+from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -35,23 +35,23 @@ def intrusions(groups: list[list[Node]]) -> Iterator[tuple[Node, str]]:
 
 
 def _is_fused_operand(value: Node, group: list[Node]) -> bool:
-    if "dequantize" in ops.kind(value) and is_tagged_as_implicit_q_dq(value):
+    if quantization.is_dequantize(value) and is_tagged_as_implicit_q_dq(value):
         return True
     return ops.kind(value) == "permute" and len(group) > 1 and ops.first(value) in group
 
 
 def _is_quantized_operator(node: Node) -> bool:
-    while len(node.users) == 1 and "quantize" not in ops.kind(node):
+    while len(node.users) == 1 and not quantization.takes_part(node):
         (node,) = node.users
         if ops.kind(node) not in fusions.FUSED_ACTIVATIONS:
-            return "::quantize" in ops.kind(node)
+            return quantization.is_quantize(node)
     return False
 
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def dequantize_for_each_reader(rewriter: Rewriter) -> None:
     """As the quantizer does, before removing a copy gives a dequantize more readers."""
-    for node in rewriter.calls("quantized_decomposed::dequantize_per_tensor"):
+    for node in rewriter.calls(quantization.DEQUANTIZE_PER_TENSOR):
         if ops.nodes_in(node.args[1:]):
             continue
         for user in filter(_is_quantized_operator, list(node.users)):

@@ -9,7 +9,7 @@ from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import compat, ops, quantization, shapes
 
 FUSED_ACTIVATIONS = ("relu", "hardtanh")
 # Inside a delegate, these get their operands as NCHW. A softmax is delegated only if it does.
@@ -39,23 +39,23 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
             yield operand, "XNNPACK's backend would reorder a dequantize for all of its readers"
     if kind in FUSED_ACTIVATIONS and ops.kind(ops.first(node)) in FUSED_ACTIVATIONS:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
-    elif _is_float_conv1d(node) and "dequantize" in ops.kind(ops.first(node)):
+    elif _is_float_conv1d(node) and quantization.is_dequantize(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would quantize its input again"
-    elif "::quantize" in kind and _is_float_conv1d(source := _producer(ops.first(node))):
+    elif quantization.is_quantize(node) and _is_float_conv1d(source := _producer(ops.first(node))):
         yield source, "XNNPACK's backend would give it a quantized result"
     elif kind == "constant_pad_nd" and _is_dequantized_for_real(ops.first(node)):
-        if not any("quantize" in ops.kind(user) for user in node.users):
+        if not any(map(quantization.takes_part, node.users)):
             yield ops.first(node), "XNNPACK's backend would quantize only its result"
     elif "batch_norm" in kind and _is_normed(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
-    elif "::dequantize_per_tensor" in kind and _loses_channels_last(node):
+    elif kind == quantization.DEQUANTIZE_PER_TENSOR and _loses_channels_last(node):
         yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
-    elif "::dequantize_per_tensor" in kind and _is_quantized_scalar(ops.first(node)):
+    elif kind == quantization.DEQUANTIZE_PER_TENSOR and _is_quantized_scalar(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend fails on quantizing an input of no dimensions"
     elif "batch_norm" in kind and not _folds_a_norm(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would fold it along the wrong dimension"
     elif kind == "convolution" and not compat.XNNPACK_CONVERTS_QUANTIZED_INPUTS_LOCALLY:
-        if unquantized := dynamically_quantized_source(node):
+        if unquantized := quantization.dynamically_quantized_source(node):
             others = [n for n in unquantized.users if not _belongs_to(n, node)]
             for other in (unquantized, *others):
                 yield other, "this XNNPACK backend would reorder the data of its neighbours too"
@@ -63,7 +63,7 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
 
 def _is_dequantized_for_real(node: Node) -> bool:
     """Not as a part of its reader, which then computes in integers."""
-    return "dequantize" in ops.kind(node) and not is_tagged_as_implicit_q_dq(node)
+    return quantization.is_dequantize(node) and not is_tagged_as_implicit_q_dq(node)
 
 
 def _producer(node: Node) -> Node:
@@ -77,21 +77,21 @@ def _is_normed(node: Node) -> bool:
 def _loses_channels_last(dequantize: Node) -> bool:
     """After a quantize that may read the delegate's input. Only a convolution recovers from it."""
     quantize = ops.first(dequantize)
-    if "::quantize" not in ops.kind(quantize) or is_tagged_as_implicit_q_dq(quantize):
+    if not quantization.is_quantize(quantize) or is_tagged_as_implicit_q_dq(quantize):
         return False
     only_convolved = all(ops.kind(user) == "convolution" for user in dequantize.users)
     return not only_convolved and not shapes.is_contiguous(shapes.value(ops.first(quantize)))
 
 
 def _is_quantized_scalar(node: Node) -> bool:
-    is_real = "::quantize" in ops.kind(node) and not is_tagged_as_implicit_q_dq(node)
+    is_real = quantization.is_quantize(node) and not is_tagged_as_implicit_q_dq(node)
     return is_real and not shapes.value(node).dim()
 
 
 def _is_float_conv1d(node: Node) -> bool:
     """A batch norm of anything but images becomes one too."""
     if ops.kind(node) == "convolution":
-        is_float = "dequantize" not in ops.kind(ops.arguments(node)["weight"])
+        is_float = not quantization.is_dequantize(ops.arguments(node)["weight"])
     else:
         is_float = "batch_norm" in ops.kind(node)
     return is_float and shapes.value(ops.first(node)).dim() < 4
@@ -105,18 +105,6 @@ def _folds_a_norm(source: Node) -> bool:
     return ops.kind(source) != "linear" or shapes.value(source).dim() == 2
 
 
-def dynamically_quantized_source(node: Node) -> Node | None:
-    """The float tensor that `node` gets through a quantization chosen at run time."""
-    dequantize = ops.first(node)
-    if "dequantize" not in ops.kind(dequantize) or "::quantize" not in ops.kind(
-        ops.first(dequantize)
-    ):
-        return None
-    quantize = ops.first(dequantize)
-    is_dynamic = any(ops.kind(operand) == "getitem" for operand in quantize.all_input_nodes[1:])
-    return ops.first(quantize) if is_dynamic else None
-
-
 def _belongs_to(reader: Node, convolution: Node) -> bool:
     quantize = ops.first(ops.first(convolution))
     return reader is quantize or any(reader in n.all_input_nodes for n in quantize.all_input_nodes)
@@ -125,10 +113,10 @@ def _belongs_to(reader: Node, convolution: Node) -> bool:
 def _role(constant: Node, user: Node) -> Hashable:
     """The form in which the backend stores `constant` for `user`; `user` if it is its own."""
     operand = constant
-    if "dequantize" in ops.kind(user) and ops.first(user) is constant:
+    if quantization.is_dequantize(user) and ops.first(user) is constant:
         operand, user = user, next(iter(user.users))
     kind = ops.kind(user)
-    if "quantize" in kind:
+    if quantization.takes_part(user):
         return user if ops.first(user) is constant else "scale"
     is_normed = any("batch_norm" in ops.kind(n) for n in (user, *user.users))
     if is_normed and not compat.XNNPACK_FOLDS_SHARED_NORMS:
@@ -138,11 +126,8 @@ def _role(constant: Node, user: Node) -> Hashable:
     args = ops.arguments(user)
     if operand is args["bias"]:
         # A quantized bias is scaled for one input.
-        return (
-            user
-            if "dequantize" in ops.kind(args["weight"]) and not dynamically_quantized_source(user)
-            else kind
-        )
+        is_dynamic = quantization.dynamically_quantized_source(user)
+        return user if quantization.is_dequantize(args["weight"]) and not is_dynamic else kind
     if kind == "linear":
         return "plain"
     # For a 1-D convolution, the backend reshapes the weight where it lies.

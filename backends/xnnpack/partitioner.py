@@ -16,7 +16,7 @@ from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.xnnpack.faults import why_wrong
 from unclone.backends.xnnpack.stages import assign_stages
-from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, shapes
+from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.regions import Region
 
 Groups = list[list[Node]]
@@ -159,7 +159,7 @@ class _GuardedConfig:
         members = self._config.get_node_and_deps(node, ep)
         refused = [member for member in members if not self._allows(member)]
         # An operator can do without its activation, unless a quantize follows that.
-        is_quantized = any("quantize" in ops.kind(member) for member in members)
+        is_quantized = any(map(quantization.takes_part, members))
         return not refused or not (is_quantized or any(map(_is_essential, refused)))
 
     def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:

@@ -10,13 +10,13 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, quantization, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 _INVERSES = {
-    f"quantized_decomposed::dequantize_{scheme}": f"quantized_decomposed::quantize_{scheme}"
-    for scheme in ("per_tensor", "per_channel")
+    quantization.DEQUANTIZE_PER_TENSOR: quantization.QUANTIZE_PER_TENSOR,
+    quantization.DEQUANTIZE_PER_CHANNEL: quantization.QUANTIZE_PER_CHANNEL,
 }
 _PARAMETERS = ["scale", "scales", "zero_point", "zero_points", "axis", "dtype"]
 

@@ -8,22 +8,24 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops
+from unclone.fx_passes.core import compat, ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-_CHOOSE = "quantized_decomposed::choose_qparams"
 _REASON = "it was chosen at export, when the integers that it scales were stored"
 
 
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
 def freeze_scales(rewriter: Rewriter) -> None:
-    for node in rewriter.calls("quantized_decomposed::dequantize_per_tensor"):
+    for node in rewriter.calls(quantization.DEQUANTIZE_PER_TENSOR):
         integers, scale, _, *rest = node.args
         if ops.first(node).op != "placeholder" or not isinstance(scale, Node):
             continue
         choice = ops.first(scale) if ops.kind(scale) == "getitem" else scale
-        if ops.kind(choice) != _CHOOSE or ops.first(choice) not in rewriter.known:
+        if (
+            ops.kind(choice) != quantization.CHOOSE_PER_TENSOR
+            or ops.first(choice) not in rewriter.known
+        ):
             continue
         with compat.unset_fake_temporarily():
             exact = rewriter.known.compute(ops.first(choice))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import compat, ops, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
@@ -52,7 +52,7 @@ def _feeds_a_delegate(node: Node) -> bool:
 def is_plain_float(rewriter: Rewriter, source: Node, result: Node) -> bool:
     """Whether what lies between them is in float32, and no part of a quantized pattern."""
     tensors = [shapes.value(source), shapes.value(result)]
-    if any("quantize" in ops.kind(neighbour) for neighbour in (source, *result.users)):
+    if any(map(quantization.takes_part, (source, *result.users))):
         return False
     if any(t.dtype != torch.float32 or shapes.is_data_dependent(t) for t in tensors):
         return False

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack import faults, fusions
 from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core import compat, programs, quantization, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -36,15 +36,13 @@ def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
 
     A view has it do so before.
     """
-    quantized = {n: fusions.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
+    quantized = {n: quantization.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
     if not any(quantized.values()):
         return
     nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
     for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
         assert source is not None
-        readers = sorted(
-            n for n in source.users if "quantize" in ops.kind(n) or "qparams" in ops.kind(n)
-        )
+        readers = sorted(filter(quantization.takes_part, source.users))
         tensor, build = shapes.value(source), rewriter.before(readers[0])
         if sizes := shapes.view_sizes(tensor.shape):
             restored = build(aten.reshape.default, source, sizes)
