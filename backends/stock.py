@@ -17,7 +17,7 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import quantization
+from unclone.fx_passes.core import declared_sizes, quantization
 from unclone.fx_passes.core.programs import operator_namespaces
 
 
@@ -36,7 +36,7 @@ def lower_stock(
     namespaces = set().union(*(operator_namespaces(p.graph_module) for p in programs.values()))
     load_kernels(namespaces)
     edge = to_edge_transform_and_lower(
-        programs,
+        {name: declared_sizes.independent_copy(one) for name, one in programs.items()},
         partitioner=[XnnpackPartitioner()] if backend == "xnnpack" else None,
         constant_methods=constant_methods,
         compile_config=compile_config,

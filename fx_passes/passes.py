@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from unclone.fx_passes import state
-from unclone.fx_passes.core import collector, compat, origin, programs, values
+from unclone.fx_passes.core import collector, declared_sizes, origin, programs, values
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
@@ -113,7 +113,7 @@ class CopyPass(ExportedProgramPassBase):
         if self.needs_functional and is_aten and not state.is_functional(exported_program):
             program = state.functionalize(exported_program)
         else:
-            program = compat.copy_program(exported_program)
+            program = declared_sizes.independent_copy(exported_program)
         run_rules(program, self.rules, self.record, self.options)
         return ExportedProgramPassResult(program, True)
 

@@ -20,6 +20,7 @@ from unclone.fx_passes.core import (
     alias,
     compat,
     counted_loops,
+    declared_sizes,
     decompositions,
     ops,
     origin,
@@ -49,7 +50,7 @@ def functionalize(
 
     `other_inputs` are the names of the inputs of the methods that may share its state.
     """
-    program = compat.copy_program(program)
+    program = declared_sizes.independent_copy(program)
     origin.stamp(program.graph_module)
     _rename_namesakes_of_inputs(program, other_inputs)
     _make_updated_tensors_buffers(program)

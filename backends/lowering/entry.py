@@ -33,7 +33,7 @@ from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.report import Donation, QuantizedTensor, Report
 from unclone.fx_passes import passes
-from unclone.fx_passes.core import collector, compat, versions
+from unclone.fx_passes.core import collector, compat, declared_sizes, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.preparation import functional_methods
 
@@ -83,7 +83,7 @@ def lower(
         constant_methods = integers.constant_methods(integer_ends) | (constant_methods or {})
     donated = donation.resolve(programs, donate)
     spared = nodes_by_method(programs, keep_portable)
-    dynamic = [size for p in programs.values() for size in refusals.dynamic_sizes(p)]
+    dynamic = {name: declared_sizes.declared(one) for name, one in programs.items()}
     announce = progress or (lambda _: None)
 
     config = backend_config or ExecutorchBackendConfig()
@@ -109,8 +109,9 @@ def lower(
         manager = edge.to_executorch(pipeline.config)
 
     announce("Checking")
-    refusals.refuse_lost_dynamism(dynamic)
     emitted = {name: manager.exported_program(name) for name in methods}
+    for name, method in emitted.items():
+        declared_sizes.refuse_narrowed(method.graph_module, dynamic[name])
     refusals.refuse_clashing_names(emitted)
     if config.emit_mutable_buffer_names:
         refusals.refuse_misplaced_first_values(emitted)

@@ -49,22 +49,6 @@ def refuse_overrun(arena: int, fit: int | str | None) -> None:
         )
 
 
-def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:
-    for node in filter(shapes.is_tensor, program.graph.find_nodes(op="placeholder")):
-        for dim, size in enumerate(shapes.value(node).shape):
-            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
-                yield f"dimension {dim} of {node.name!r}", size
-
-
-def refuse_lost_dynamism(sizes: list[tuple[str, torch.SymInt]]) -> None:
-    for name, size in sizes:
-        if size.node.expr.is_number:
-            raise UncloneError(
-                f"Tracing fixed the dynamic {name} at {size.node.expr}. Export again with an "
-                "example in which that size equals no other size of the model."
-            )
-
-
 def refuse_clashing_names(emitted: Mapping[str, ExportedProgram]) -> None:
     """A `.ptd` file has one entry for a name, whichever method it comes from."""
     entries: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}

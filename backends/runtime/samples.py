@@ -12,6 +12,8 @@ from torch.export import ExportedProgram
 
 from unclone.fx_passes.core import programs
 
+Sizes = dict[sympy.Symbol, int]
+
 
 @dataclass(frozen=True)
 class Variety:
@@ -48,14 +50,22 @@ def clone_input(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def sample_inputs(program: ExportedProgram, call: int, variety: Variety) -> list[Any]:
-    """Flat inputs for the given call. The first call gets the example inputs themselves."""
+def sample_inputs(
+    program: ExportedProgram, call: int, variety: Variety, sizes: Sizes | None = None
+) -> list[Any]:
+    """Flat inputs for the given call. The first call gets the example inputs themselves.
+
+    Dynamic sizes are a little larger in the second call and the least in the third, unless given.
+    """
     generator = torch.Generator().manual_seed(call)
-    described = user_inputs(program)
-    examples = _examples(program) or [None] * len(described)
-    sizes = _choose_sizes(program, described, examples, call if variety.sizes else 0)
+    if sizes is None:
+        step = call if variety.sizes else 0
+        sizes = {
+            symbol: {1: min(usual + 3, most), 2: least}.get(step, usual)
+            for symbol, (least, usual, most) in size_ranges(program).items()
+        }
     inputs = []
-    for fake, example in zip(described, examples, strict=True):
+    for fake, example in zip(user_inputs(program), _examples(program), strict=True):
         if not isinstance(fake, Tensor):
             inputs.append(_evaluate(fake, sizes) if example is None else example)
             continue
@@ -70,24 +80,25 @@ def sample_inputs(program: ExportedProgram, call: int, variety: Variety) -> list
     return inputs
 
 
-def _examples(program: ExportedProgram) -> list[Any] | None:
+def _examples(program: ExportedProgram) -> list[Any]:
+    """None for each input, if the program has no examples with values."""
+    missing = [None] * len(user_inputs(program))
     if not program.example_inputs:
-        return None
+        return missing
     examples = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
     for example in examples:
         # Fake tensors and those on the meta device hold no values.
         if isinstance(example, Tensor) and (example.is_meta or hasattr(example, "fake_mode")):
-            return None
+            return missing
     return examples
 
 
-def _choose_sizes(
-    program: ExportedProgram, described: list[Any], examples: list[Any], call: int
-) -> dict[sympy.Symbol, int]:
-    """A value for each dynamic size: the example's, except in the second and third call."""
-    usual: dict[sympy.Symbol, int] = {}
+def size_ranges(program: ExportedProgram) -> dict[sympy.Symbol, tuple[int, int, int]]:
+    """For each dynamic size: its least value above 0, the example's, and its largest."""
+    described = user_inputs(program)
+    usual: Sizes = {}
     symbols = set()
-    for fake, example in zip(described, examples, strict=True):
+    for fake, example in zip(described, _examples(program), strict=True):
         for dim, size in enumerate(fake.shape if isinstance(fake, Tensor) else [fake]):
             if not isinstance(size, torch.SymInt):
                 continue
@@ -98,7 +109,7 @@ def _choose_sizes(
                 (symbol,) = expression.free_symbols
                 for root in sympy.solve(expression - actual, symbol):
                     usual[symbol] = int(root)
-    chosen = {}
+    ranges = {}
     fixed = {fake.node.expr for fake in described if isinstance(fake, torch.SymInt)}
     for symbol in symbols:
         bounds = program.range_constraints.get(symbol)
@@ -106,15 +117,12 @@ def _choose_sizes(
         size = usual.get(symbol, max(least, 2))
         # Without an upper bound, ExecuTorch plans for the example's size.
         most = int(bounds.upper) if bounds and bounds.upper.is_Integer else size
-        if call == 1 and symbol not in fixed:
-            size = min(most, size + 3)
-        elif call == 2 and symbol not in fixed:
-            size = min(size, least)
-        chosen[symbol] = min(size, most)
-    return chosen
+        size = min(size, most)
+        ranges[symbol] = (size, size, size) if symbol in fixed else (min(least, size), size, most)
+    return ranges
 
 
-def _evaluate(size: Any, sizes: dict[sympy.Symbol, int]) -> Any:
+def _evaluate(size: Any, sizes: Sizes) -> Any:
     return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else size
 
 

@@ -20,6 +20,7 @@ from unclone.backends.runtime.samples import (
     sample_inputs,
 )
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
+from unclone.backends.verify.largest_sizes import largest_calls
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
 from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.compat import pytree
@@ -54,8 +55,9 @@ def verify(
 ) -> Verification:
     """Raise `Mismatch` unless outputs and mutated inputs agree in `calls` calls of each method.
 
-    `program` is what was given to `lower`. With `module`, that is the original and `program`
-    only describes the inputs. Neither is changed.
+    A method with dynamic sizes gets one more call, at its largest. `program` is what was given to
+    `lower`. With `module`, that is the original and `program` only describes the inputs. Neither
+    is changed.
     """
     programs = program if isinstance(program, dict) else {"forward": program}
     if module is not None and len(programs) > 1:
@@ -148,6 +150,14 @@ def _run_original(
             continue
         if not variety.sizes and any(map(has_dynamic_inputs, programs.values())):
             notes.append("The original failed at other sizes, so only one size was tried.")
+        for call in largest_calls(programs, notes) if variety.sizes else ():
+            try:
+                expected.append(_observe(reference, call))
+            except Exception:
+                # The failed call may have changed the original's state, so none may follow it.
+                notes.append(f"The original's {call[0]} fails at its largest sizes.")
+                break
+            trial.append(call)
         return trial, expected
     cause = (str(failure).strip() or type(failure).__name__).splitlines()[0]
     raise UncloneError(

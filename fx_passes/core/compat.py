@@ -30,16 +30,21 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError as SpecViolationError
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputSpec
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 from torch.utils import _pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 pytree = _pytree
 # Tells export what holds for a size that depends on data, and checks it at run time.
 assume = torch._check
+# Turns mkldnn and NNPACK off for a moment, as `torch.export` does while it traces.
+without_desktop_libraries = _ignore_backend_decomps
 # The module whose import registers `quantized_decomposed`.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
@@ -118,6 +123,37 @@ def faking(mode: Any) -> Iterator[None]:
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with mode, quiet, torch.no_grad(), enable_python_dispatcher():
         yield
+
+
+def symbols_in(size: int | torch.SymInt) -> set[Any]:
+    """With any that tracing has since replaced by a number."""
+    node: Any = getattr(size, "node", None)
+    return node._expr.free_symbols | node.expr.free_symbols if node else set()
+
+
+def moved_to(mode: Any, value: Any) -> Any:
+    """The like of a fake tensor or a symbolic number, in a mode that has the same symbols."""
+    if isinstance(value, torch.types.py_sym_types):
+        return type(value)(value.node.with_shape_env(mode.shape_env))
+    if is_traceable_wrapper_subclass(value):
+        return transform_subclass(value, lambda _, inner: moved_to(mode, inner))
+    if not hasattr(value, "fake_mode"):
+        return value
+    sizes, strides, (offset,) = (
+        [moved_to(mode, number) for number in numbers]
+        for numbers in (value.shape, value.stride(), [value.storage_offset()])
+    )
+    with faking(mode):
+        fake = torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+        if not isinstance(offset, int) or offset:
+            fake = fake.as_strided(sizes, strides, offset).detach()
+    vars(fake).update(constant=value.constant, _is_param=isinstance(value, torch.nn.Parameter))
+    return fake.requires_grad_(value.requires_grad)
+
+
+def is_of_a_convolution(place: Any) -> bool:
+    """For the place in torch's source at which tracing made an assumption."""
+    return str(place).rstrip(")").endswith(" in conv")
 
 
 def new_size(neighbour: torch.Tensor, least: int, most: int) -> torch.SymInt:

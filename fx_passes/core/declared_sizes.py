@@ -1,0 +1,135 @@
+"""Keeps the range that the user declared for each dynamic size.
+
+Tracing answers every question about a dynamic size from the example, and from then on assumes that
+answer. Asked whether a batch of 5 is below 16, it cuts `Dim(max=128)` down to 15, and ExecuTorch
+then plans memory for 15. It notes this in a shape environment that all copies of a program share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from unclone.fx_passes.core import compat, programs
+from unclone.fx_passes.core.errors import UncloneError
+
+_SYMBOLIC = torch.types.py_sym_types
+
+
+class DeclaredSize(NamedTuple):
+    # Such as "dimension 1 of 'tokens'".
+    name: str
+    symbol: sympy.Symbol
+    least: Any
+    most: Any
+
+
+def _dispatch(mode: compat.FakeTensorMode, func: Any, *args: Any, **kwargs: Any) -> object:
+    """Trace a convolution without asking which of PyTorch's own libraries would run it.
+
+    That choice depends on the batch, and means nothing to ExecuTorch.
+    """
+    is_convolution = func is torch.ops.aten.convolution.default
+    with compat.without_desktop_libraries() if is_convolution else contextlib.nullcontext():
+        return compat.FakeTensorMode.dispatch(mode, func, *args, **kwargs)
+
+
+def declared(program: ExportedProgram) -> list[DeclaredSize]:
+    found: dict[sympy.Symbol, DeclaredSize] = {}
+    for node in programs.user_inputs(program):
+        value = node.meta.get("val")
+        for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+            for symbol in compat.symbols_in(size) & program.range_constraints.keys():
+                bounds, name = (
+                    program.range_constraints[symbol],
+                    f"dimension {dim} of {node.name!r}",
+                )
+                # Export traces as if no dynamic size were 0 or 1.
+                least = max(bounds.lower, 2)
+                found.setdefault(symbol, DeclaredSize(name, symbol, least, bounds.upper))
+    return list(found.values())
+
+
+def independent_copy(program: ExportedProgram) -> ExportedProgram:
+    """A copy that can be edited and traced without a change to `program`. Weights are shared."""
+    duplicate = compat.copy_program(program)
+    if not (sizes := declared(program)):
+        return duplicate
+    old_mode = _mode_of(program.graph_module)
+    mode = compat.FakeTensorMode(
+        allow_non_fake_inputs=old_mode.allow_non_fake_inputs,
+        shape_env=_widened(old_mode.shape_env, sizes),
+        static_shapes=old_mode.static_shapes,
+        export=True,
+    )
+    # Not a subclass, because control flow and delegates look a mode up by its exact type. The mode
+    # stays with the program's values, so it also serves the traces of a user's own pipeline.
+    vars(mode).update(dispatch=functools.partial(_dispatch, mode))
+    moved: dict[int, Any] = {}
+
+    def move(value: Any) -> Any:
+        if id(value) not in moved:
+            moved[id(value)] = compat.moved_to(mode, value)
+        return moved[id(value)]
+
+    for node in programs.all_nodes(duplicate.graph_module):
+        node.meta.pop(compat.TENSOR_META, None)
+        if "val" in node.meta:
+            kinds = (torch.Tensor, *_SYMBOLIC)
+            node.meta["val"] = compat.pytree.tree_map_only(kinds, move, node.meta["val"])
+    return duplicate
+
+
+def _mode_of(module: GraphModule) -> Any:
+    return compat.fake_mode_of(
+        [n.meta.get("val") for n in module.graph.find_nodes(op="placeholder")]
+    )
+
+
+def _widened(shared: ShapeEnv, sizes: list[DeclaredSize]) -> ShapeEnv:
+    """A copy, without what convolutions assumed if stock ExecuTorch traced the program before."""
+    own = copy.copy(shared)
+    tables = {k: copy.copy(v) for k, v in vars(own).items() if isinstance(v, (dict, list, set))}
+    vars(own).update(tables, fake_tensor_cache={})
+    own.deferred_runtime_asserts = {k: list(v) for k, v in own.deferred_runtime_asserts.items()}
+    needless = [guard for guard in own.guards if compat.is_of_a_convolution(guard.sloc)]
+    own.guards = [guard for guard in own.guards if guard not in needless]
+    symbols = {symbol for guard in needless for symbol in guard.expr.free_symbols}
+    own.axioms = {k: v for k, v in own.axioms.items() if symbols.isdisjoint(k.free_symbols)}
+    for size in (size for size in sizes if size.symbol in symbols):
+        bounds, causes = own.var_to_range[size.symbol], own.var_to_range_sloc[size.symbol]
+        own.var_to_range[size.symbol] = type(bounds)(
+            size.least if compat.is_of_a_convolution(causes.lower) else bounds.lower,
+            size.most if compat.is_of_a_convolution(causes.upper) else bounds.upper,
+        )
+    own.var_to_range_sloc = {k: copy.copy(v) for k, v in own.var_to_range_sloc.items()}
+    return own
+
+
+def refuse_narrowed(module: GraphModule, sizes: list[DeclaredSize]) -> None:
+    """`module` is the lowered form of a program that declared these `sizes`.
+
+    A raised minimum is no loss, since a file holds only maxima. Tracing raises one harmlessly
+    whenever it asks whether a size such as `n - 1` is 1.
+    """
+    for size in sizes:
+        environment = _mode_of(module).shape_env
+        bounds = environment.bound_sympy(environment.replace(size.symbol))
+        if bounds.lower == bounds.upper and size.least < size.most:
+            raise UncloneError(
+                f"Tracing fixed the dynamic {size.name} at {bounds.upper}. Export again with an "
+                "example in which that size equals no other size of the model."
+            )
+        if bounds.upper < size.most:
+            raise UncloneError(
+                f"Tracing assumed that {size.name} is at most {bounds.upper}, which is less than its "
+                "Dim allows. Declare that maximum, or export again with a larger example."
+            )
