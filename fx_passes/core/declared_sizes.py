@@ -130,6 +130,6 @@ def refuse_narrowed(module: GraphModule, sizes: list[DeclaredSize]) -> None:
             )
         if bounds.upper < size.most:
             raise UncloneError(
-                f"Tracing assumed that {size.name} is at most {bounds.upper}, which is less than its "
-                "Dim allows. Declare that maximum, or export again with a larger example."
+                f"Tracing assumed that {size.name} is at most {bounds.upper}, which is less than "
+                "its Dim allows. Declare that maximum, or export again with a larger example."
             )
