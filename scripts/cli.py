@@ -9,10 +9,9 @@ import re
 import sys
 from collections.abc import Sequence
 from decimal import Decimal
-from importlib import metadata
 from typing import Any
 
-from unclone.fx_passes.core import collector
+from unclone.fx_passes.core import collector, versions
 from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, QEMBEDDINGS, QLINEARS, TASKS
 
 _MODEL_HELP = """\
@@ -27,16 +26,8 @@ Loading a .pt2 or a Python file can run code: use only files that you trust.
 example:
   unclone lower unclone.scripts.examples:streaming -o streaming.pte --compare
 """
-_UNITS = {
-    "": 1,
-    "b": 1,
-    "kb": 10**3,
-    "mb": 10**6,
-    "gb": 10**9,
-    "kib": 2**10,
-    "mib": 2**20,
-    "gib": 2**30,
-}
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         terminal.say("unclone: interrupted")
         return 130
     except BrokenPipeError:
-        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        # A reader such as `head` closed the pipe. Redirect stdout, or the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
@@ -94,13 +85,6 @@ def _name_or_position(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
-def _version() -> str:
-    try:
-        return metadata.version("unclone")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="unclone",
@@ -108,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_MODEL_HELP,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"unclone {_version()}")
+    parser.add_argument("--version", action="version", version=f"unclone {versions.own()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -143,7 +127,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     explain = command("explain", "list the copies that remain, and why", _MODEL_HELP)
-    explain.add_argument("--top", type=_positive, metavar="N", help="only the N largest entries")
+    explain.add_argument("--top", type=_positive, metavar="N", help="only the first N entries")
+    explain.add_argument("--all", action="store_true", help="list those in installed packages too")
     _add_model_options(explain)
 
     profile = command("profile", "time a .pte or a model by operator, with its memory", _MODEL_HELP)
@@ -156,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_options(profile, "FILE.pte|MODEL")
     profile.set_defaults(changed_model_options=_changed_model_options)
 
-    inspect = command("inspect", "show the methods, instructions, copies and size of any .pte")
+    inspect = command("inspect", "show the methods, kernels, copies and size of any .pte")
     inspect.add_argument("file", metavar="FILE.pte")
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--instructions", action="store_true", help="list every instruction")
@@ -199,12 +184,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     add(
         "--store-zero-state",
         action="store_true",
-        help="store large state that starts at zero too, for an arena that nobody clears",
+        help="store large state that starts at zero too, for an app that does not clear its arena",
     )
     add(
         "--no-in-place-kernels",
         action="store_true",
-        help="run no kernel on top of its operand, for a kernel library other than ExecuTorch's",
+        help="let no kernel overwrite its input; for kernel libraries other than ExecuTorch's",
     )
     add(
         "--keep-portable",

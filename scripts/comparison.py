@@ -5,8 +5,9 @@ from __future__ import annotations
 import statistics
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from unclone.backends.lowered import Lowered
 from unclone.backends.profiling.measure import memory_of, profile
 from unclone.backends.profiling.results import Memory, Profile
 from unclone.backends.pte.stats import Stats, inspect_pte
@@ -17,9 +18,6 @@ from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.loading import Model
 from unclone.scripts.wording import cause
 
-if TYPE_CHECKING:
-    from unclone.backends import Lowered
-
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 200
@@ -28,7 +26,7 @@ _SECONDS = 2.0
 
 @dataclass
 class Comparison:
-    """Stock's side of the table. What could not be had is None, and `problems` says why."""
+    """Stock's side of the table. What could not be measured is None, and `problems` says why."""
 
     buffer: bytes | None = None
     stats: Stats | None = None
@@ -100,7 +98,7 @@ def time_both(comparison: Comparison, lowered: Lowered, model: Model) -> None:
                 seconds = run(side)
             except UncloneError as error:
                 del programs[side]
-                # After a while, state such as a cache may just be full.
+                # A failure after earlier calls worked is no problem: a cache may simply be full.
                 if not times[side]:
                     who = "Stock's program does not run" if side == "stock" else "Cannot time ours"
                     comparison.problems += (f"{who}. {error}",)

@@ -7,6 +7,7 @@ import os
 import re
 
 _LONGEST_CAUSE = 300
+_PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 
 
 def size(count: float) -> str:
@@ -39,8 +40,13 @@ def cause(error: BaseException) -> str:
 
 def short_source(source: str) -> str:
     """A `path:line` from the package's root, or from the current folder."""
-    inside_package = re.split(r"[/\\](?:site|dist)-packages[/\\]", source)[-1]
-    return inside_package.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    return _PACKAGES.split(source)[-1].removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def package_of(source: str | None) -> str:
+    """The installed package that holds `path:line`, or "" for the user's own code."""
+    *folders, inside = _PACKAGES.split(source or "")
+    return re.split(r"[/\\.]", inside)[0] if folders else ""
 
 
 def source_text(source: str | None) -> str:

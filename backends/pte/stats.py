@@ -1,16 +1,28 @@
-"""What any .pte costs: its instructions, the bytes that it copies, and its arenas over time."""
+"""What any .pte costs: its instructions and kernels, the bytes that it copies, and its arenas."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unclone.backends.pte import calls, xnnpack_operators
 from unclone.backends.pte.lifetimes import Lifetimes
 from unclone.backends.pte.method_memory import method_memory
 from unclone.backends.pte.reader import Method, Tensor, read_program
 from unclone.fx_passes.core import facts
+
+_SUMMED = """instructions delegate_calls copies bytes_copied delegate_copies delegate_bytes_copied
+    method_memory"""
+# The kernel library that has an operator, by the operator's name or else by its namespace.
+# Any other namespace, such as `cortex_m`, is the name of its own library.
+_LIBRARIES = {
+    **dict.fromkeys(("aten", "dim_order_ops", "et_copy"), "portable"),
+    # 1.6 has a portable `_fft_r2c` too, but a file does not say which runtime will load it.
+    **dict.fromkeys(("aten::linear.out", "aten::_fft_c2r.out", "aten::_fft_r2c.out"), "optimized"),
+    "quantized_decomposed": "quantized",
+}
+_IN_THE_RUNTIME = ("executorch_prim::", "aten::sym_size", "aten::sym_numel", "aten::_local_scalar")
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,7 @@ class MethodStats:
     arenas: dict[int, int]  # by mem_id
     peak_live: int  # the most distinct arena bytes live at once
     operators: dict[str, OperatorStats]  # a delegate goes by its backend's name
-    # Inside XNNPACK delegates, and no part of `copies` and `bytes_copied`.
+    # Copies inside XNNPACK delegates. `copies` and `bytes_copied` do not include them.
     delegate_copies: int = 0
     delegate_bytes_copied: int = 0
     method_memory: int = 0  # what loading takes from the method allocator
@@ -54,6 +66,9 @@ class Stats:
     delegate_copies: int = 0
     delegate_bytes_copied: int = 0
     method_memory: int = 0
+    # What an app must link: the delegates' backends, and the operators of each kernel library.
+    backends: list[str] = field(default_factory=list)
+    kernels: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,17 +87,23 @@ def inspect_pte(buffer: bytes) -> Stats:
     described = read_program(buffer).methods.values()
     methods = list(map(_method_stats, described))
     return Stats(
-        instructions=sum(method.instructions for method in methods),
-        delegate_calls=sum(method.delegate_calls for method in methods),
-        copies=sum(method.copies for method in methods),
-        bytes_copied=sum(method.bytes_copied for method in methods),
+        **{name: sum(getattr(method, name) for method in methods) for name in _SUMMED.split()},
         arena=arena_of(described),
         file_size=len(buffer),
         methods=methods,
-        delegate_copies=sum(method.delegate_copies for method in methods),
-        delegate_bytes_copied=sum(method.delegate_bytes_copied for method in methods),
-        method_memory=sum(method.method_memory for method in methods),
+        backends=sorted({one.backend for method in described for one in method.delegates}),
+        kernels=_kernels(described),
     )
+
+
+def _kernels(methods: Collection[Method]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for op in sorted({i.op for m in methods for i in m.instructions if i.kind == "kernel"}):
+        if not op.startswith(_IN_THE_RUNTIME):
+            namespace = op.partition("::")[0]
+            library = _LIBRARIES.get(op) or _LIBRARIES.get(namespace, namespace)
+            found.setdefault(library, []).append(op)
+    return found
 
 
 def arena_of(methods: Collection[Method]) -> int:
@@ -148,6 +169,7 @@ def _describe(method: Method) -> list[InstructionInfo]:
         inputs = tuple(map(method.tensor, calls.tensors_read(method, call)))
         outputs = tuple(map(method.tensor, calls.tensors_written(method, call)))
         kind = facts.kind_of(*call.op.partition(".")[::2])
+        # An update in place writes only the new values, its last input, and not the whole result.
         written = inputs[-1:] if kind in ("index_put_", "et_copy_index") else outputs
         size = sum(tensor.nbytes for tensor in written)
         is_copy = call.instruction.kind == "kernel" and facts.is_copy(kind)

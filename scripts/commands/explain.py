@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from unclone.scripts.commands import shared
-from unclone.scripts.display import tables
+from unclone.scripts.display import decisions
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
 
@@ -17,5 +17,5 @@ def run(options: Namespace, terminal: Terminal) -> int:
         stock = shared.lower_with_stock(options, terminal, model) if options.html else None
         outputs = shared.reports(options, lowered, stock)
     write_all(outputs)
-    terminal.show(*tables.remaining_copies(lowered.report, options.top))
+    terminal.show(*decisions.explained(lowered.report, options.top, options.all))
     return 0

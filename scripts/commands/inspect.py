@@ -1,4 +1,4 @@
-"""`unclone inspect`: the methods, instructions, copies and size of any .pte."""
+"""`unclone inspect`: the methods, kernels, instructions, copies and size of any .pte."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
         }
         terminal.show(json.dumps(asdict(stats) | more, indent=2))
         return 0
-    terminal.show(tables.table(tables.figures(stats, path.name)))
+    terminal.show(tables.table(tables.figures(stats, path.name)), "", *tables.to_link(stats))
     constants = [["Constant method", "Value"]]
     for method in stats.methods:
         signature = signatures[method.name]

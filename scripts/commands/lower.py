@@ -5,9 +5,11 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from unclone.backends.budget import Budget
+from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import shared
-from unclone.scripts.display import tables
+from unclone.scripts.display import decisions, tables
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
 from unclone.scripts.wording import plural
@@ -21,13 +23,10 @@ def run(options: Namespace, terminal: Terminal) -> int:
     with terminal.working():
         lowered = shared.lower(options, terminal, model, verified=not options.no_verify)
         _require_budget(options, lowered)
-        stock = (
-            shared.lower_with_stock(options, terminal, model)
-            if options.compare or options.html
-            else None
-        )
+        needs_stock = options.compare or options.html
+        stock = shared.lower_with_stock(options, terminal, model) if needs_stock else None
         outputs = {options.output: lowered.buffer, **shared.reports(options, lowered, stock)}
-    # Before stock's program runs, since it has not been checked and may crash the process.
+    # Write ours first: stock's program has not been checked, and running it may crash the process.
     write_all(outputs)
 
     if stock and options.compare:
@@ -44,13 +43,11 @@ def run(options: Namespace, terminal: Terminal) -> int:
     stats = lowered.report.stats
     rows = tables.before_and_after(stats, stock) if stock else tables.figures(stats, "unclone")
     terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
-    for fit in lowered.report.fits:
-        terminal.show(tables.tiling_price(fit))
-        if fit.stretches:
-            terminal.show("", tables.table(tables.tiled_stretches(fit), (0, 1, 4, 5)), "")
-    terminal.show(*tables.beyond_the_budget(lowered.report))
-    terminal.show(tables.tally(lowered.report), *tables.donations(lowered.report))
-    # Shared state has had its warning.
+    for part in tables.tiling(lowered.report):
+        terminal.show(part if isinstance(part, str) else tables.table(part, (0, 1, 4, 5)), "")
+    terminal.show(decisions.summary(lowered.report), *tables.donations(lowered.report))
+    terminal.show(*tables.to_link(stats))
+    # Lowering has already warned of state that methods share.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
     if model.is_generator and not options.logits:
         terminal.show(*_advice_on_logits(lowered))
@@ -60,8 +57,6 @@ def run(options: Namespace, terminal: Terminal) -> int:
 
 
 def _require_budget(options: Namespace, lowered: Lowered) -> None:
-    from unclone.backends.budget import Budget
-
     budget = Budget(
         options.max_copies,
         options.max_copied_bytes,
@@ -73,16 +68,11 @@ def _require_budget(options: Namespace, lowered: Lowered) -> None:
 
 
 def _advice_on_logits(lowered: Lowered) -> list[str]:
-    from unclone.backends.pte import read_program
-
     method = read_program(lowered.buffer).methods["forward"]
     logits = method.tensor(method.outputs[0])
-    if logits.shape[1] == 1 or 2 * logits.nbytes < lowered.report.stats.arena:
-        return []
-    share = logits.nbytes / lowered.report.stats.arena
-    return [
-        f"The logits of all tokens are {share:.0%} of the arena. To generate, use --logits last."
-    ]
+    share = logits.nbytes / max(lowered.report.stats.arena, 1)
+    text = f"The logits of all tokens are {share:.0%} of the arena. To generate, use --logits last."
+    return [text] if logits.shape[1] > 1 and share >= 0.5 else []
 
 
 def _verdict(lowered: Lowered) -> list[str]:
@@ -90,8 +80,5 @@ def _verdict(lowered: Lowered) -> list[str]:
         return ["Not run against the original (--no-verify)."]
     if not result.compared:
         return [f"Ran {plural(result.calls, 'call')} on the runtime.", *result.notes]
-    error_size = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
-    return [
-        f"Matches the original over {plural(result.calls, 'call')} ({error_size}).",
-        *result.notes,
-    ]
+    error = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
+    return [f"Matches the original over {plural(result.calls, 'call')} ({error}).", *result.notes]

@@ -32,7 +32,7 @@ def load(options: Namespace, terminal: Terminal, output: str | None) -> Model:
 
     with terminal.working():
         terminal.step("importing torch and ExecuTorch")
-        # First, because it refuses a torch that does not fit ExecuTorch.
+        # Import this first: it gives a clear error if torch's version does not fit ExecuTorch's.
         from unclone.fx_passes.core import compat  # noqa: F401
 
         # isort: split

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from unclone.backends.pte.lifetimes import Lifetimes, Occupant
 from unclone.backends.pte.stats import MethodStats, Stats, arena_map
+from unclone.scripts.comparison import Comparison
 from unclone.scripts.display.markup import Markup, table, tag
 from unclone.scripts.wording import plural, size
-
-if TYPE_CHECKING:
-    from unclone.scripts.comparison import Comparison
 
 _MOST_AT_PEAK = 6
 _KINDS = {"copy": "written by a copy", "computed": "computed", "state": "state", "input": "input"}
@@ -26,12 +23,12 @@ class _ArenaMap:
     name: str
     stats: MethodStats
     lifetimes: Lifetimes
-    copies: set[str]
 
     def kind(self, region: Occupant) -> str:
         if region.producer in ("state", "input"):
             return region.producer
-        return "copy" if region.producer in self.copies else "computed"
+        operator = self.stats.operators.get(region.producer)
+        return "copy" if operator and operator.is_copy else "computed"
 
 
 def arenas(ours: Stats, buffer: bytes, stock: Comparison) -> Iterable[Markup]:
@@ -41,10 +38,7 @@ def arenas(ours: Stats, buffer: bytes, stock: Comparison) -> Iterable[Markup]:
     methods: dict[str, list[_ArenaMap]] = defaultdict(list)
     for side, stats, content in programs:
         for method in stats.methods:
-            copies = {op for op, counted in method.operators.items() if counted.is_copy}
-            methods[method.name].append(
-                _ArenaMap(side, method, arena_map(content, method.name), copies)
-            )
+            methods[method.name].append(_ArenaMap(side, method, arena_map(content, method.name)))
     planned = {
         name: plans
         for name, plans in methods.items()
@@ -68,7 +62,7 @@ def arenas(ours: Stats, buffer: bytes, stock: Comparison) -> Iterable[Markup]:
 
 
 def _map(plan: _ArenaMap, tallest: int) -> Markup:
-    """Offset against time. The drawing's units are percent, since browsers clamp large ones."""
+    """Offset against time, drawn in percent because browsers cut off coordinates in millions."""
     arena, steps = plan.stats.arena, max(plan.stats.instructions, 1)
     starts, total = {}, 0
     for mem_id, length in plan.stats.arenas.items():
@@ -102,29 +96,15 @@ def _map(plan: _ArenaMap, tallest: int) -> Markup:
     rows = [[r.producer, _type(r), size(r.size)] for r in live[:_MOST_AT_PEAK]]
     if rest := live[_MOST_AT_PEAK:]:
         rows.append([f"{len(rest):,} more", "", size(sum(region.size for region in rest))])
+    extent = tag("div", drawing, class_="extent", style=f"--share: {arena / (tallest or 1):.2%}")
+    axes = "↑ offset", f"{plural(plan.stats.instructions, 'instruction')} →"
+    heading = [f"Live at the peak, instruction {when:,}", "", size(peak.nbytes)]
     return tag(
         "figure",
         tag("figcaption", tag("b", plan.name), f" {size(arena)}"),
-        tag(
-            "div",
-            tag(
-                "div",
-                drawing,
-                class_="extent",
-                style=f"--share: {100 * arena / (tallest or 1):.2f}%",
-            ),
-            class_="plot",
-        ),
-        tag(
-            "div",
-            tag("span", "↑ offset"),
-            tag("span", f"{plural(plan.stats.instructions, 'instruction')} →"),
-            class_="axis muted",
-        ),
-        table(
-            [[f"Live at the peak, instruction {when:,}", "", size(peak.nbytes)], *rows],
-            class_="live",
-        ),
+        tag("div", extent, class_="plot"),
+        tag("div", *(tag("span", label) for label in axes), class_="axis muted"),
+        table([heading, *rows], class_="live"),
     )
 
 

@@ -1,6 +1,6 @@
 "use strict";
-const action = document.getElementById("action");
-const filter = document.getElementById("filter");
+const controls = ["outcome", "filter", "packages"].map((id) => document.getElementById(id));
+const [outcome, filter, packages] = controls;
 const rows = [...document.querySelectorAll("#copies tbody tr")];
 const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
 
@@ -9,7 +9,7 @@ function update() {
   let shown = 0;
   let total = 0;
   rows.forEach((row, index) => {
-    const chosen = !action.value || row.dataset.action === action.value;
+    const chosen = ["", row.dataset.outcome].includes(outcome.value) && (packages.checked || !row.dataset.package);
     row.hidden = !(chosen && words.every((word) => texts[index].includes(word)));
     total += Number(row.dataset.count);
     shown += row.hidden ? 0 : Number(row.dataset.count);
@@ -17,6 +17,5 @@ function update() {
   document.getElementById("shown").textContent = `${shown} of ${total}`;
 }
 
-action.addEventListener("input", update);
-filter.addEventListener("input", update);
+controls.forEach((control) => control.addEventListener("input", update));
 update();

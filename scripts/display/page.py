@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections import Counter
 from collections.abc import Iterable
 from importlib import resources
-from typing import TYPE_CHECKING
 
-from unclone.backends.profiling.results import KINDS
-from unclone.scripts.display import arena_maps, profiles, tables
+from unclone.backends.profiling.results import KINDS, Profile
+from unclone.backends.report import Report
+from unclone.fx_passes.core.record import Decision
+from unclone.scripts.comparison import Comparison
+from unclone.scripts.display import arena_maps, decisions, profiles, tables
 from unclone.scripts.display.markup import Markup, table, tag
-from unclone.scripts.wording import short_source, size, source_text
-
-if TYPE_CHECKING:
-    from unclone.backends.profiling.results import Profile
-    from unclone.backends.report import Report
-    from unclone.scripts.comparison import Comparison
+from unclone.scripts.wording import package_of, short_source, size, source_text
 
 _MOST_OPERATORS = 15
 _WIDE_ENOUGH_FOR_A_LABEL = 0.15
@@ -29,11 +25,12 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
         for package, version in report.versions.items()
         if version[:1].isdigit()
     ]
-    summary = [*stock.problems, tables.tally(report), *tables.donations(report)]
+    summary = [*stock.problems, decisions.summary(report), *tables.donations(report)]
     sections = [
         tag("p", " · ".join([f"{report.backend} backend", *versions]), class_="muted"),
         table(tables.before_and_after(report.stats, stock), id="summary"),
         tag("p", " ".join(summary)),
+        tag("pre", "\n".join(tables.to_link(report.stats))),
         *(tag("p", tag("strong", needed.message)) for needed in report.requirements),
         *_tiling(report),
         *(_profile(stock.our_profile) if stock.our_profile else ()),
@@ -69,11 +66,8 @@ def _document(title: str, sections: Iterable[Markup], script: str) -> str:
 def _tiling(report: Report) -> Iterable[Markup]:
     if report.fits:
         yield tag("h2", "Tiling")
-    for fit in report.fits:
-        yield tag("p", tables.tiling_price(fit))
-        if fit.stretches:
-            yield table(tables.tiled_stretches(fit), class_="tiling")
-    yield from (tag("p", line) for line in tables.beyond_the_budget(report))
+    for part in tables.tiling(report):
+        yield tag("p", part) if isinstance(part, str) else table(part, class_="tiling")
 
 
 def _profile(profile: Profile) -> Iterable[Markup]:
@@ -99,56 +93,41 @@ def _bar(shares: dict[str, float]) -> Markup:
 
 
 def _decisions(report: Report) -> Iterable[Markup]:
-    yield tag("h2", "Copies")
-    counts = Counter(decision.action for decision in report.decisions)
-    choices = [tag("option", f"all ({len(report.decisions):,})", value="")]
-    choices += [
-        tag("option", f"{action} ({n:,})", value=action) for action, n in sorted(counts.items())
-    ]
+    yield tag("h2", "Copies and rewrites")
+    outcomes = sorted(set(map(decisions.outcome, report.decisions)))
+    choices = [tag("option", "everything", value=""), *(tag("option", one) for one in outcomes)]
+    hint = "Filter by operator, reason or source"
     yield tag(
         "p",
-        tag("select", *choices, id="action", aria_label="Action"),
-        tag(
-            "input",
-            type="search",
-            id="filter",
-            placeholder="Filter by operator, reason or source",
-            aria_label="Filter",
-        ),
+        tag("select", *choices, id="outcome", aria_label="Outcome"),
+        tag("input", type="search", id="filter", placeholder=hint, aria_label="Filter"),
+        tag("label", tag("input", type="checkbox", id="packages"), "include installed packages"),
         tag("span", id="shown", class_="muted", aria_live="polite"),
         class_="controls",
     )
-    groups = sorted(tables.group(report.decisions), key=lambda g: g.decision.action != "kept")
-    heading = tag(
-        "tr",
-        *(tag("th", text) for text in ("Action", "Operator", "Count", "Bytes", "Reason", "Source")),
-    )
-    yield tag("table", tag("thead", heading), tag("tbody", *map(_row, groups)), id="copies")
+    heading = (tag("th", text) for text in ("", "Operator", "Count", "Bytes", "Why", "Source"))
+    body = tag("tbody", *map(_row, decisions.groups(report.decisions)))
+    yield tag("table", tag("thead", tag("tr", *heading)), body, id="copies")
+    if rows := decisions.package_rows(report):
+        yield table(rows, class_="packages")
 
 
-def _row(entry: tables.Group) -> Markup:
-    decision = entry.decision
-    reasons = [tag("div", decision.reason)]
-    for label, access in (("Write", decision.write), ("Read", decision.read)):
-        if access:
-            reasons.append(tag("div", f"{label}: {tables.access(access)}", class_="muted"))
-    if decision.hint:
-        reasons.append(tag("div", f"Try: {decision.hint}", class_="hint"))
+def _row(same: list[Decision]) -> Markup:
+    decision, outcome = same[0], decisions.outcome(same[0])
+    details = (tag("div", f"{k}: {text}", class_=k) for k, text in decisions.details(decision))
     method = decision.method if decision.method != "forward" else None
-    module = decision.module and decision.module + (" and others" if entry.count > 1 else "")
+    module = decision.module and decision.module + (" and others" if same[1:] else "")
+    places = short_source(decision.source or ""), ": ".join(filter(None, (method, module)))
+    where = (tag("div", place, class_="muted") for place in places)
     return tag(
         "tr",
-        tag("td", tag("span", decision.action, class_="action")),
+        tag("td", tag("span", outcome, class_="outcome")),
         tag("td", decision.op),
-        tag("td", f"{entry.count:,}"),
-        tag("td", size(entry.bytes)),
-        tag("td", *reasons),
-        tag(
-            "td",
-            tag("code", source_text(decision.source)),
-            tag("div", short_source(decision.source or ""), class_="muted"),
-            tag("div", ": ".join(filter(None, (method, module))), class_="muted"),
-        ),
-        data_action=decision.action,
-        data_count=entry.count,
+        tag("td", f"{len(same):,}"),
+        tag("td", size(decisions.total(same))),
+        tag("td", tag("div", decision.reason), *details),
+        tag("td", tag("code", source_text(decision.source)), *where),
+        data_outcome=outcome,
+        data_package=package_of(decision.source),
+        data_count=len(same),
     )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -12,11 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from unclone.backends.pte.stats import Stats
-from unclone.fx_passes.core.record import Decision
-from unclone.scripts.wording import duration, plural, printable, short_source, size, source_text
+from unclone.backends.report import Report, TiledStretch
+from unclone.scripts.wording import duration, plural, printable, short_source, size
 
 if TYPE_CHECKING:
-    from unclone.backends.report import Fit, Report
     from unclone.scripts.comparison import Comparison
 
 _count = "{:,.0f}".format
@@ -72,18 +69,17 @@ def _change(before: float | None, after: float | None) -> str:
     if before == after:
         return "same"
     percent = 100 * (after - before) / before
-    # Only what is gone entirely reads as -100%.
+    # Do not round to -100% while something is left.
     if after and percent < -99.5:
         return f"{max(percent, -99.9):+.1f}%"
     return f"{percent:+.{1 if abs(percent) < 10 else 0}f}%"
 
 
-def tally(report: Report) -> str:
-    counts = Counter(decision.action for decision in report.decisions)
-    if not counts:
-        return "There were no copies to remove."
-    listed = ", ".join(f"{count:,} {action}" for action, count in counts.most_common())
-    return f"Decisions: {listed}."
+def to_link(stats: Stats) -> list[str]:
+    """A heading and its lines. Operators are joined by commas, as a selective build takes them."""
+    lines = [f"  {backend}" for backend in stats.backends]
+    lines += [f"  {name} kernels: {','.join(ops)}" for name, ops in stats.kernels.items()]
+    return ["Your app must link the runtime" + (", and:" if lines else " alone.")] + lines
 
 
 def donations(report: Report) -> list[str]:
@@ -96,86 +92,25 @@ def donations(report: Report) -> list[str]:
     return lines
 
 
-def tiling_price(fit: Fit) -> str:
-    if not fit.stretches:
-        why = "no tiling would save memory" if fit.budget == "min" else "it fits as it is"
-        return f"Nothing in {fit.method} is tiled: {why}."
-    return (
-        f"Tiling takes the arena of {fit.method} from {size(fit.arena_before)} to "
-        f"{size(fit.arena)}, for {plural(fit.added_instructions, 'more instruction')} and "
-        f"{size(fit.added_method_memory)} more method memory."
-    )
+def tiling(report: Report) -> Iterator[str | list[list[str]]]:
+    """What `fit` did to each method, as sentences and tables."""
+    for fit in report.fits:
+        if not fit.stretches:
+            why = "no tiling would save memory" if fit.budget == "min" else "it fits as it is"
+            yield f"Nothing in {fit.method} is tiled: {why}."
+            continue
+        yield (
+            f"Tiling takes the arena of {fit.method} from {size(fit.arena_before)} to "
+            f"{size(fit.arena)}, for {plural(fit.added_instructions, 'more instruction')} and "
+            f"{size(fit.added_method_memory)} more method memory."
+        )
+        heading = ["From", "To", "Operators", "Pieces", "Largest tensor", "Source"]
+        yield [heading, *map(_tiled_layers, fit.stretches)]
+    if report.fits and report.stats.delegate_calls:
+        yield "A delegate's own memory is outside the arena: it is neither counted nor tiled."
 
 
-def beyond_the_budget(report: Report) -> list[str]:
-    if not report.fits or not report.stats.delegate_calls:
-        return []
-    return ["A delegate's own memory is outside the arena: it is neither counted nor tiled."]
-
-
-def tiled_stretches(fit: Fit) -> list[list[str]]:
-    return [["From", "To", "Operators", "Pieces", "Largest tensor", "Source"]] + [
-        [
-            one.first,
-            one.last,
-            _count(one.operators),
-            _count(one.pieces),
-            f"{one.shape}, cut along {one.dim}",
-            short_source(one.source or ""),
-        ]
-        for one in fit.stretches
-    ]
-
-
-@dataclass(frozen=True)
-class Group:
-    """Decisions that differ only in their layer, as one entry."""
-
-    decision: Decision
-    count: int
-    bytes: int
-
-
-def group(decisions: Iterable[Decision]) -> list[Group]:
-    """Largest first."""
-    alike: dict[Decision, list[Decision]] = {}
-    for decision in decisions:
-        key = replace(decision, bytes=0, module=None, node=None, replaced_by=None)
-        alike.setdefault(key, []).append(decision)
-    groups = [Group(same[0], len(same), sum(d.bytes for d in same)) for same in alike.values()]
-    return sorted(groups, key=lambda entry: -entry.bytes)
-
-
-def access(description: str) -> str:
-    """A conflict's "op at path:line", with the path shortened."""
-    op, at, source = description.partition(" at ")
-    return op + at + short_source(source)
-
-
-def remaining_copies(report: Report, top: int | None) -> list[str]:
-    copies = report.remaining_copies()
-    if not copies:
-        return ["No copies remain."]
-    total = size(sum(copy.bytes for copy in copies))
-    lines = [f"{plural(len(copies), 'copy remains', 'copies remain')}, {total} in all."]
-    groups = group(copies)
-    for entry in groups[:top]:
-        copy = entry.decision
-        times = f" ({entry.count:,} times)" if entry.count > 1 else ""
-        method = f" in {copy.method}" if copy.method not in (None, "forward") else ""
-        where = short_source(copy.source) if copy.source else "no source line"
-        lines += ["", f"{size(entry.bytes)}  {copy.op}{times}{method}  {where}"]
-        details = {
-            "code": source_text(copy.source),
-            "why": copy.reason,
-            "write": copy.write and access(copy.write),
-            "read": copy.read and access(copy.read),
-            "try": copy.hint,
-        }
-        lines += [f"    {label + ':':<7}{text}" for label, text in details.items() if text]
-    if top and (rest := groups[top:]):
-        lines += [
-            "",
-            f"And {sum(e.count for e in rest):,} more, {size(sum(e.bytes for e in rest))}.",
-        ]
-    return lines
+def _tiled_layers(one: TiledStretch) -> list[str]:
+    counts = map(_count, (one.operators, one.pieces))
+    largest = f"{one.shape}, cut along {one.dim}"
+    return [one.first, one.last, *counts, largest, short_source(one.source or "")]

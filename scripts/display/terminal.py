@@ -35,7 +35,7 @@ class Terminal:
             if isinstance(result, str):
                 _write(result, sys.stdout)
             else:
-                # In a pipe there is no edge to wrap at.
+                # Do not wrap lines that go to a pipe or a file.
                 width = None if sys.stdout.isatty() else 1000
                 console = Console(width=width, markup=False, emoji=False, highlight=False)
                 with console.capture() as captured:
@@ -62,7 +62,7 @@ class Terminal:
                 self.say(f"  runtime: {line}")
 
     def step(self, name: str) -> None:
-        """Say what is going on, if someone is watching."""
+        """Name the current step: on a terminal in a progress line, with --verbose in the log."""
         if self._verbose:
             self.say(f"unclone: {name}")
         elif self._progress:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from installed_package import write_model_on_a_package
 from parameterized import parameterized
 
 from unclone.backends.pte.stats import inspect_pte
@@ -26,6 +27,8 @@ def test_writes_a_verified_program_and_its_report(unclone):
     assert report["format_version"] == 1
     assert report["stats"]["file_size"] == Path("out.pte").stat().st_size
     assert {"removed", "kept"} <= {decision["action"] for decision in report["decisions"]}
+    operators = report["stats"]["kernels"]["portable"]
+    assert "aten::sin.out" in operators and f"portable kernels: {','.join(operators)}\n" in out
 
 
 def test_compare_shows_both_sides(unclone):
@@ -128,9 +131,10 @@ class TestOptions:
         assert "cleared" not in self.unclone.succeeds(*arguments, "--store-zero-state")
 
     def test_no_in_place_kernels(self):
-        arguments = ("lower", "models.py:keywords", "-o", "out.pte")
-        assert "reused" in self.unclone.succeeds(*arguments)
-        assert "reused" not in self.unclone.succeeds(*arguments, "--no-in-place-kernels")
+        arguments = ("lower", "models.py:keywords", "-o", "out.pte", "--report", "out.json")
+        for flags in ([], ["--no-in-place-kernels"]):
+            self.unclone.succeeds(*arguments, *flags)
+            assert ('"reused"' in Path("out.json").read_text()) == (not flags)
 
     def test_a_fault_of_the_delegate_is_worked_around(self):
         arguments = ("lower", "models.py:resized", "-o", "out.pte", "--backend", "xnnpack")
@@ -148,6 +152,17 @@ class TestOptions:
         out = self.unclone.succeeds("explain", "models.py:small")
         assert "models.py:14" in out and "why:" in out
         assert "x.clone()  # <b>kept</b> & [bold]shown" in out
+
+    def test_explain_sums_up_what_is_in_installed_packages(self):
+        write_model_on_a_package()
+        out = self.unclone.succeeds("explain", "mine.py:build")
+        assert "in your code: 1 (64 B). In installed packages: 3 (192 B)." in out
+        assert re.search(r"layers +copy remains +3 +192 B +it rearranges elements", out)
+        assert "mine.py:" in out and "layers.py" not in out
+        out = self.unclone.succeeds("explain", "mine.py:build", "--all")
+        assert out.index("mine.py:") < out.index("(3 times)  layers.py:7")
+        out = self.unclone.succeeds("explain", "mine.py:build", "--all", "--top", "1")
+        assert "mine.py:" in out and "And 3 more, 192 B." in out
 
 
 class TestWriting:

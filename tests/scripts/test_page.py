@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from installed_package import write_model_on_a_package
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
@@ -59,8 +60,9 @@ class Browser:
         return [event["params"] for event in self.events if event.get("method") == method]
 
     def open(self, path):
-        self.call("Page.navigate", url=path.resolve().as_uri())
-        while self.evaluate("location.protocol + document.readyState") != "file:complete":
+        url = path.resolve().as_uri()
+        self.call("Page.navigate", url=url)
+        while self.evaluate("location.href + document.readyState") != f"{url}complete":
             pass
 
     def evaluate(self, expression):
@@ -108,16 +110,27 @@ def test_page(unclone, browser):
     browser.each("#same-scale", "e.click()")
     assert browser.each("svg", "e.clientHeight") == [stock, stock]
 
-    def actions():
-        return set(browser.each("#copies tbody tr", "e.dataset.action"))
+    def outcomes():
+        return set(browser.each("#copies .outcome", "e.textContent"))
 
-    assert {"kept", "removed"} <= actions()
-    browser.each("#action", "(e.value = 'removed', e.dispatchEvent(new Event('input')))")
-    assert actions() == {"removed"}
-    browser.each("#action", "(e.value = '', e.dispatchEvent(new Event('input')))")
+    assert {"copy remains", "copy avoided"} <= outcomes()
+    browser.each("#outcome", "(e.value = 'copy avoided', e.dispatchEvent(new Event('input')))")
+    assert outcomes() == {"copy avoided"}
+    browser.each("#outcome", "(e.value = '', e.dispatchEvent(new Event('input')))")
     browser.each("#filter", "e.focus()")
-    browser.call("Input.insertText", text="KEPT clone")
-    assert "kept" in actions() and "removed" not in actions()
+    browser.call("Input.insertText", text="REMAINS clone")
+    assert outcomes() == {"copy remains"}
 
     assert len(browser.seen("Network.requestWillBeSent")) == 1
     assert browser.seen("Runtime.exceptionThrown") == browser.seen("Log.entryAdded") == []
+
+    write_model_on_a_package()
+    out = unclone.succeeds("lower", "mine.py:build", "-o", "out.pte", "--html", "mine.html")
+    browser.open(Path("mine.html"))
+    (summary,) = browser.each("#summary + p", "e.textContent")
+    (to_link,) = browser.each("pre", "e.textContent")
+    assert f"{summary}\n{to_link}\n" in out and "aten::flip.out" in to_link
+    assert browser.each(".packages td", "e.textContent")[:3] == ["layers", "copy remains", "3"]
+    assert set(browser.each("#copies tbody tr", "e.dataset.package")) == {""}
+    browser.each("#packages", "e.click()")
+    assert set(browser.each("#copies tbody tr", "e.dataset.package")) == {"", "layers"}
