@@ -27,6 +27,7 @@ from unclone.fx_passes.rules.embeddings import drop_padding_indices
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
+from unclone.fx_passes.rules.integer_division import divide_by_flooring
 from unclone.fx_passes.rules.kernel_limits import (
     crop_by_slicing,
     unfold_numbers_as_vectors,
@@ -167,6 +168,7 @@ class RemoveCopies(CopyPass):
     # Each removal can expose another: a clone between two permutes hides that they cancel.
     rules = (
         crop_by_slicing,
+        divide_by_flooring,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         hoist_invariants,
         fold_constants,

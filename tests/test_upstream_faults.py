@@ -86,6 +86,14 @@ PROGRAMS = [
     ("strides.pin_strided_views", lambda m, x: x.sin()[2:].as_strided((2,), (1,), 1), calls((6,))),
     ("traceable._select_by_tensor", lambda m, x, k: x[k.item()], positions(1, -1)),
     ("traceable._loop_over_contiguous", summed_rows, nhwc(4, 2, 4, 2)),
+    ("integer_division._remainder", lambda m, k: k % 4, [(torch.tensor([-7, 5]),)]),
+    ("integer_division.fmod", lambda m, k: k.fmod(4), [(torch.tensor([2**62 + 1]),)]),
+    (
+        "integer_division._truncated",
+        lambda m, k: k.div(1, rounding_mode="trunc"),
+        [(torch.tensor([2**62 + 1]),)],
+    ),
+    ("integer_division._remainder_of_numbers", lambda m, x, k: x + k.item() % 4, positions(-1)),
     ("trial", lambda m, x: torch.fft.rfft(x).abs(), calls((3, 8))),
 ]
 

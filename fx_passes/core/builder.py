@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,8 @@ class Builder:
         if in_edge and op is not aten.sym_size.int:
             op = to_edge(op)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        with _faking(self._anchor):
+        is_on_numbers = getattr(op, "__module__", None) == operator.add.__module__
+        with contextlib.nullcontext() if is_on_numbers else _faking(self._anchor):
             fake = op(*fake_args, **fake_kwargs)
         with self._anchor.graph.inserting_before(self._anchor):
             node = self._anchor.graph.call_function(op, args, kwargs)

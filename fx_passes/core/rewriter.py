@@ -188,13 +188,16 @@ class Rewriter:
         layout = torch.contiguous_format if order == sorted(order) else torch.channels_last
         return build(torch.ops.aten.clone.default, source, memory_format=layout)
 
-    def cast(self, source: Node, model: Node) -> Node:
-        """A contiguous `source` in `model`'s dtype and place."""
-        build, tensor, dtype = self.before(model), shapes.value(source), shapes.value(model).dtype
+    def as_tensor(self, operand: Any, dtype: torch.dtype, model: Node) -> Node:
+        """A tensor or a number as a tensor of `dtype`, in `model`'s place."""
+        build = self.before(model)
+        if not shapes.is_tensor(operand):
+            return build.full([], operand, dtype)
+        tensor = shapes.value(operand)
         if tensor.dtype != dtype and self.edge and compat.uses_dim_order(self.program):
             convert = torch.ops.dim_order_ops._to_dim_order_copy.default
-            return build(convert, source, dtype=dtype, dim_order=list(range(tensor.dim())))
-        return build.cast(source, dtype)
+            return build(convert, operand, dtype=dtype, dim_order=shapes.dim_order(tensor))
+        return build.cast(operand, dtype)
 
     def keeps_layouts(self, node: Node, source: Node) -> bool:
         """Whether every later value keeps its layout with `source` for `node`. Updates them."""

@@ -71,7 +71,7 @@ def spell_out_copies(rewriter: Rewriter) -> None:
         if not shapes.is_static(result) or shapes.value(source).dim() > result.dim():
             continue
         build = rewriter.before(node)
-        new = build.expand(rewriter.cast(source, node), result.shape)
+        new = build.expand(rewriter.as_tensor(source, result.dtype, node), result.shape)
         if new is not source:
             rewriter.replace(node, new, "rewritten", "it does not need to read its target")
 

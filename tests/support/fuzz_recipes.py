@@ -27,6 +27,7 @@ _BASIC_STEPS = {
     fuzz_values.binary: 10,
     fuzz_values.layer: 5,
     fuzz_values.integer_or_bool: 3,
+    fuzz_values.integer_division: 2,
     fuzz_updates.update_whole: 9,
     fuzz_updates.update_with_cast_or_mask: 1.5,
     fuzz_updates.assign_region: 9,

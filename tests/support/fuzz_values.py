@@ -193,3 +193,16 @@ def integer_or_bool(scope: Scope) -> None:
     else:
         forms = [f"{x} + 1", f"{x} * 2", f"{x} > 0", f"{x}.float()", f"{x}.int()", f"{x} * 0.5"]
         scope.assign(scope.one_of(*forms), source=x)
+
+
+def integer_division(scope: Scope) -> None:
+    """With operands of either sign, where C and Python disagree."""
+    integers = (torch.int64, torch.int32)
+    if any(variable.dtype in integers for variable in scope.variables):
+        x = scope.pick(lambda v: v.dtype in integers)
+    else:
+        x = scope.new_input(scope.pick().shape, scope.one_of(*integers))
+    dividend = scope.one_of(f"{x}", f"({x} - 5)", f"(3 - {x} * 2)")
+    divisor = scope.one_of(4, 3, -2, -5, None, None) or f"({scope.operand(x)} * 2 - 5)"
+    forms = ["{} % {}"] * 3 + ["{} // {}", "{}.fmod({})", "{}.div({}, rounding_mode='trunc')"]
+    scope.assign(scope.one_of(*forms).format(dividend, divisor))
