@@ -1,13 +1,15 @@
+# Builds two apps: `run` calls any program, and `donate` shows a donated input.
 # With the Python environment that has ExecuTorch 1.6 active, in this folder:
 #
 #   python export.py average.pte
 #   cmake -S . -B build
 #   cmake --build build
+#   build/run average.pte
 #   build/donate average.pte
 #
 # Pass -DPython3_EXECUTABLE=... to use another environment's wheel.
 cmake_minimum_required(VERSION 3.19)
-project(donate LANGUAGES CXX)
+project(examples LANGUAGES CXX)
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -21,11 +23,15 @@ find_package(executorch 1.6 REQUIRED CONFIG HINTS "${wheel}/share/cmake")
 # The list has every backend in the wheel, and CUDA's needs NVIDIA's libraries.
 list(FILTER EXECUTORCH_LIBRARIES EXCLUDE REGEX "(backend|extension)_(cuda|openvino|qnn)")
 
+add_executable(run run.cpp)
 add_executable(donate main.cpp)
 
 # The wheel defines targets such as executorch::runtime only from CMake 3.28.
 # These variables work with older ones too.
-target_include_directories(donate SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
-target_compile_definitions(donate PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})
-target_compile_features(donate PRIVATE cxx_std_${EXECUTORCH_CXX_STANDARD})
-target_link_libraries(donate PRIVATE ${EXECUTORCH_LIBRARIES})
+foreach(app run donate)
+  target_include_directories(${app} SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
+  target_compile_definitions(${app} PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})
+  target_compile_features(${app} PRIVATE cxx_std_${EXECUTORCH_CXX_STANDARD})
+  # The first is the runtime with XNNPACK and the portable and optimized kernels.
+  target_link_libraries(${app} PRIVATE ${EXECUTORCH_LIBRARIES} ${EXECUTORCH_QUANTIZED_KERNELS_LIBRARY})
+endforeach()

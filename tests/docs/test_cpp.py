@@ -37,7 +37,7 @@ def run(*command):
 def executable(tmp_path_factory):
     build = tmp_path_factory.mktemp("build")
     configure = ["-S", EXAMPLE, "-B", build, f"-DPython3_EXECUTABLE={sys.executable}"]
-    for arguments in (configure, ["--build", build]):
+    for arguments in (configure, ["--build", build, "--target", "donate"]):
         step = run("cmake", *arguments)
         assert step.returncode == 0, step.stdout + step.stderr
     return build / "donate"

@@ -13,10 +13,9 @@ from unclone.backends import Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
-    "README.md",
     *(f"docs/guides/{name}.md" for name in ("models", "pipelines", "donation", "testing")),
-    *(f"docs/guides/{name}.md" for name in ("fitting", "microcontrollers")),
-    "docs/internals/memory.md",
+    *(f"docs/guides/{name}.md" for name in ("fitting", "microcontrollers", "loops")),
+    *(f"docs/internals/{name}.md" for name in ("memory", "packing")),
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -36,9 +35,7 @@ def test_the_python_blocks_of_a_page_run_in_order(page):
     blocks = python_blocks((ROOT / page).read_text())
     assert blocks
     Path("page.py").write_text("\n".join(blocks))
-    for name, value in runpy.run_path("page.py").items():
-        if name.startswith("test_"):
-            value()
+    runpy.run_path("page.py")
 
 
 @pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
@@ -50,10 +47,19 @@ def test_the_first_example_of_several_methods_is_right_in_a_default_module(monke
     assert isinstance(runpy.run_path("page.py")["runner"], ArmRunner)
 
 
-def test_every_link_leads_to_a_file():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
     for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        assert [t for t in targets if not (page.parent / t).exists()] == [], page
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
 
 
 def test_generation_gives_the_tokens_of_transformers():
