@@ -22,7 +22,7 @@ from unclone.fx_passes.core.rewriter import decision
 
 _REARRANGES = Refusal("it rearranges elements", "produce the data in the order in which it is used")
 _STRIDED = Refusal(
-    "the part is not one run of bytes at a fixed place",
+    "the part is not contiguous, or not at a fixed offset",
     "slice or join along the outermost dimension",
 )
 _BROADCAST = Refusal("a consumer needs the repeated data in full")

@@ -22,7 +22,7 @@ def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     order = list(operands[0].spec.dim_order)
     moves = _moves(step, operands) if order == sorted(order) else _by_address(step, operands)
     for position in outgraph.kept_copies(step.node) if moves else ():
-        moves[position].required = "tiling keeps these rows for the next band"
+        moves[position].required = "tiling keeps these rows for the next piece"
     return moves
 
 

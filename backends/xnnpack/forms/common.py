@@ -13,7 +13,7 @@ from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
 
-STAYS_INSIDE = "this form can stay inside a delegate"
+STAYS_INSIDE = "written this way, it can run inside XNNPACK"
 # Costs count in elements that a delegate copies in the same time.
 OPERATOR = 2_000
 PRODUCTS_PER_COPY = 16
