@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from models import CNNS, WORKLOADS, Workload, cnn
+from models import CNNS, WORKLOADS, Workload, cnn, with_statistics
 from timing import interleaved, print_table, quiet, set_threads
 
 from unclone.backends import Lowered, Runner, lower
@@ -28,7 +28,6 @@ from torch.export import ExportedProgram
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
 import arm_host
 import cortex_m_programs
-from reference_machine import ReferenceMachine
 
 SHARES_OF_STOCK = (0.45, 0.3, 0.2, 0.15)
 OTHER_CNNS = ("efficientnet_b0", "mnasnet1_0", "regnet_x_400mf", "googlenet")
@@ -146,7 +145,8 @@ def _tiny(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     torch.manual_seed(0)
     module = importlib.import_module(f"executorch.examples.models.mlperf_tiny.{name}")
     example = getattr(module, MLPERF_TINY[name])()
-    return example.get_eager_model().eval(), example.get_example_inputs()[0]
+    model, given = example.get_eager_model(), example.get_example_inputs()[0]
+    return with_statistics(model, torch.randn(4, *given.shape[1:])), torch.randn(given.shape)
 
 
 def cortex_m() -> None:
@@ -157,10 +157,7 @@ def cortex_m() -> None:
         program = cortex_m_programs.quantized(model, example)
         stock = cortex_m_programs.lowered_by_stock(program)
         plain, tiled = (cortex_m_programs.lowered(program, fit=fit).buffer for fit in (None, "min"))
-        given = torch.randint(-128, 128, example.shape, dtype=torch.int8)
-        torch.testing.assert_close(
-            *(ReferenceMachine(b)(given) for b in (tiled, stock)), rtol=0, atol=0
-        )
+        cortex_m_programs.assert_same_bits(tiled, stock, example.shape)
         arenas = [inspect_pte(buffer).arena for buffer in (stock, plain, tiled)]
         added = method_memory(tiled) - method_memory(plain)
         rows.append(

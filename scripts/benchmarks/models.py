@@ -55,17 +55,21 @@ def _encoder(name: str, inputs: Callable[[int], tuple[Tensor, ...]]) -> Workload
     return Workload(Encoder(model).eval().requires_grad_(False), inputs)
 
 
+def with_statistics(model: nn.Module, batch: Tensor) -> nn.Module:
+    """Untrained batch norms shrink the activations to nothing, which would hide a wrong result."""
+    for layer in model.modules():
+        if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d)):
+            layer.momentum = 1.0
+    model.requires_grad_(False).train()(batch)
+    return model.eval()
+
+
 def cnn(name: str) -> Workload:
     import torchvision
 
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name).requires_grad_(False)
-    # Untrained statistics shrink the activations to nothing, which would hide a wrong result.
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    model.train()(torch.randn(4, 3, 224, 224))
-    return Workload(model.eval(), _floats(1, 3, 224, 224))
+    model = with_statistics(torchvision.models.get_model(name), torch.randn(4, 3, 224, 224))
+    return Workload(model, _floats(1, 3, 224, 224))
 
 
 def _int8_cnn(name: str) -> Workload:

@@ -6,14 +6,15 @@ from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPas
 from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+from reference_machine import ReferenceMachine
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends import lower
 
 
 @torch.no_grad()
-def quantized(model, example):
-    inputs = (example.to(memory_format=torch.channels_last) if example.dim() == 4 else example,)
+def quantized(model, example, layout=torch.channels_last):
+    inputs = (example.to(memory_format=layout) if example.dim() == 4 else example,)
     module = torch.export.export(model, inputs).module(check_guards=False)
     observed = prepare_pt2e(module, CortexMQuantizer())
     observed(*inputs)
@@ -22,6 +23,18 @@ def quantized(model, example):
 
 def lowered(program, **options):
     return lower(program, transform_passes=CortexMPassManager(None), quantized_io=True, **options)
+
+
+def assert_same_bits(buffer, expected, shape):
+    """Two files agree on two inputs. The results must vary, or any two files might."""
+    machines, results = (ReferenceMachine(buffer), ReferenceMachine(expected)), []
+    for seed in range(2):
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 30
+        (result,), (wanted,) = (machine(x.clamp(-128, 127).to(torch.int8)) for machine in machines)
+        assert torch.equal(result, wanted)
+        results.append(wanted)
+    assert machines[0].paths <= machines[1].paths, "a real kernel would take other code"
+    assert not torch.equal(*results), "the result does not depend on the input"
 
 
 def lowered_by_stock(program, **config):

@@ -1,5 +1,6 @@
 """`fit` would tile no small program, and few stretches of a large one. This tiles at random."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -8,7 +9,13 @@ from unclone.backends.memory.tiling import bands, estimates, fitting, search
 _ATTEMPTS = 30
 
 
-def any_tiling(seed):
+def allowed_paces(stretch):
+    paces = bands.paces(stretch)
+    return paces and list(itertools.compress(paces, bands.Bands(stretch, paces).are_allowed()))
+
+
+def any_tiling(seed, finest=0.2, axes=(0, 1, 1, 2, 2, 2, 3)):
+    """`finest` is the share of stretches that get the thinnest bands allowed."""
     rng = random.Random(seed)
 
     def random_option(stretches, first):
@@ -16,10 +23,12 @@ def any_tiling(seed):
         for _ in range(_ATTEMPTS):
             last = min(first + rng.randrange(rng.choice((4, 12, 40))), count - 1)
             if stretches.order[last].results:
-                stretch = stretches.between(first, last, rng.choice((0, 1, 1, 2, 2, 2, 3)))
-                if stretch and (paces := bands.paces(stretch)):
+                stretch = stretches.between(first, last, rng.choice(axes))
+                if stretch and (paces := allowed_paces(stretch)):
                     few = [pace for pace in paces if len(pace) <= 12] or paces[:1]
-                    return estimates.Option(stretch, rng.choice(few), 0, 0)
+                    # Kernels change their code at bands of one row, which the last pace has.
+                    pace = paces[-1] if rng.random() < finest else rng.choice(few)
+                    return estimates.Option(stretch, pace, 0, 0)
         return None
 
     def choose(fitter, plain):

@@ -29,6 +29,17 @@ def _convolution(rng, channels):
     return nn.Conv2d(channels, made, kernel, stride, padding, dilation, groups, bias)
 
 
+def _one_row_kernel(rng, channels):
+    """Padded or dilated, so that it is no plain matrix product."""
+    kernel, stride = (1, rng.choice((1, 1, 3))), (1, rng.choice((1, 2, 4)))
+    padding, dilation = rng.choice((((0, 1), 1), (0, (2, 1))))
+    return nn.Conv2d(channels, rng.choice((4, 8)), kernel, stride, padding, dilation)
+
+
+def _wide_depthwise(rng, channels):
+    return nn.Conv2d(channels, channels, 3, 1, _pair(rng, 0, 1, 2), groups=channels)
+
+
 def _same_size(rng, channels):
     size, dilation = rng.choice((1, 3, 3, 5)), rng.choice((1, 1, 2))
     groups = rng.choice((1, channels))
@@ -47,6 +58,14 @@ def _pad(rng, channels):
     amounts = [rng.randrange(4) for _ in range(4)]
     mode = rng.choice(("constant", "reflect", "replicate"))
     return Apply(lambda x: F.pad(x, amounts, mode, 0.5 if mode == "constant" else None))
+
+
+def _zero_pad(rng, channels):
+    return nn.ZeroPad2d([rng.randrange(3) for _ in range(3)] + [1])
+
+
+def _square(rng, channels):
+    return Apply(lambda x: x + x * x)
 
 
 def _enlarge(rng, channels):
@@ -111,10 +130,12 @@ def _attention(rng, channels):
     return Apply(forward, nn.Linear(channels, 12))
 
 
-# What the Cortex-M backend has kernels for.
-CONVOLUTIONAL = (_convolution, _convolution, _pool, _residual)
+_WINDOWS = (_convolution, _convolution, _pool, _residual)
+# What the Cortex-M backend has kernels for, in the channels-last order and in the contiguous one.
+CONVOLUTIONAL = (*_WINDOWS, _one_row_kernel, _wide_depthwise, _zero_pad)
+PADS_AND_SUMS = (_zero_pad, _zero_pad, _square)
 ANY_LAYER = (
-    *CONVOLUTIONAL,
+    *_WINDOWS,
     _activation,
     _branches,
     _pad,

@@ -2,6 +2,9 @@
 
 The addresses are the file's. A kernel's scratch and result are filled with garbage as it starts, so
 anything that is still needed under them is lost, as it would be. State starts as garbage too.
+
+The references take any shape, but the real kernels choose their code by it. `paths` collects those
+choices, so that a test can hold a tiled file to the choices of the whole.
 """
 
 import math
@@ -9,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from executorch.backends.cortex_m.library import cmsis_nn
 from executorch.exir.dialects.edge.op.api import to_variant
 from torchgen.model import SchemaKind
 
@@ -24,8 +28,40 @@ def _conv2d(x, weight, bias=None, *args, **kwargs):
     return torch.conv2d(x.double(), weight.double(), bias, *args, **kwargs).to(x.dtype)
 
 
+def _convolution_path(name, given, out):
+    """The layer, whether it takes the 1×N code, and the scratch that CMSIS-NN asks for and gets."""
+    x, weight, is_depthwise = given["input"], given["weight"], "depthwise" in name
+    if not name.endswith("_nhwc"):
+        x, out = x.permute(0, 2, 3, 1), out.permute(0, 2, 3, 1)
+    geometry = {f"{key}_hw": given[key][:2] for key in ("stride", "padding", "dilation")}
+    stride, padding, dilation = geometry.values()
+    is_1x1 = [*weight.shape[1:3], *dilation] == [1] * 4 and not any(padding)
+    is_1xn = x.shape[1] == weight.shape[1] == dilation[1] == 1 and stride[1] * x.shape[3] % 4 == 0
+    sizer, filters = cmsis_nn.convolve_wrapper_buffer_size, list(weight.shape)
+    if is_depthwise:
+        sizer, filters = (
+            cmsis_nn.depthwise_conv_wrapper_buffer_size,
+            [*filters[3:], *filters[1:3], 1],
+        )
+        geometry["ch_mult"] = given["depth_multiplier"]
+    shapes = {"input_nhwc": list(x.shape), "filter_nhwc": filters, "output_nhwc": list(out.shape)}
+    needs = tuple(
+        sizer(processor, cmsis_nn.DataType.A8W8, **shapes, **geometry)
+        for processor in (cmsis_nn.Backend.MVE, cmsis_nn.Backend.DSP)
+    )
+    layer = hash(weight.numpy().tobytes())
+    return name, layer, is_1xn and not is_1x1, needs, given["scratch"].numel()
+
+
+def _pad_is_misread(tensor):
+    """The kernel takes one channel or one pixel for channels-last, whatever the tensor's order."""
+    is_contiguous = list(tensor.dim_order) == [0, 1, 2, 3]
+    return is_contiguous and (tensor.shape[1] == 1 or tuple(tensor.shape[2:]) == (1, 1))
+
+
 class ReferenceMachine:
     def __init__(self, buffer):
+        self.paths = set()
         self._program = pte.read_program(buffer)
         self._method = self._program.methods["forward"]
         sizes = self._method.arenas.items()
@@ -74,6 +110,10 @@ class ReferenceMachine:
             if "ScalarType" in str(formal.real_type) and given[formal.name] is not None:
                 given[formal.name] = getattr(torch, pte.SCALAR_TYPES[given[formal.name]][0])
         outs = [given.pop(formal.name) for formal in formals if formal.is_out]
+        if namespace == "cortex_m" and "conv2d" in packet and "transpose" not in packet:
+            self.paths.add(_convolution_path(packet, given, outs[0]))
+        if instruction.op == "cortex_m::pad.out":
+            self.paths.add((packet, _pad_is_misread(self._method.tensor(instruction.args[0]))))
         for position in known_scratch(instruction.op, len(given)):
             list(given.values())[position].fill_(_GARBAGE)
         if not any(word in packet for word in ("add", "mul", "activation", "relu", "clamp")):

@@ -6,6 +6,7 @@ is thrown away at each edge. Several paces are worked out at once, their turns s
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -109,6 +110,19 @@ class Bands:
             start, end = reach.needed(low, high)
             idle = low == high
             self.needed[tiled, reach] = np.where(idle, _NEVER, start), np.where(idle, 0, end)
+
+    def are_allowed(self) -> NDArray[np.bool_]:
+        """For each pace, whether every kernel is right for every band that it would get."""
+        allowed = np.ones(len(self._apart), dtype=bool)
+        for tiled, low in self.low.items():
+            if allows := tiled.cut.allows:
+                reach, high = tiled.cut.leading, self.high[tiled]
+                start, end = self.needed[tiled, reach]
+                rows, is_padded = end - start, reach.is_padded(low, high)
+                for count, pads in itertools.product(set(rows[low < high].tolist()), (False, True)):
+                    if not allows(count, pads):
+                        allowed &= (rows != count) | (is_padded != pads)
+        return np.logical_and.reduceat(allowed, self.firsts)
 
     def before(self, counts: Counts) -> Counts:
         """Each turn's entry is the previous turn's, and 0 for a first one."""

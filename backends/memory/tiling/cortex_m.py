@@ -1,21 +1,40 @@
-"""How the Cortex-M backend's kernels are cut, and how much scratch CMSIS-NN wants for a band."""
+"""How the Cortex-M backend's kernels are cut.
+
+Several of these kernels choose their code by the sizes of their input, and some of that code is
+wrong. So every band must make its kernel choose as it does for the whole tensor. A band then also
+needs the same scratch memory as the whole, since CMSIS-NN sizes that by the code it chooses.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from typing import Any
-
-from torch import Tensor
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.tiling import cuts
 from unclone.backends.memory.tiling.cuts import Operation, Rule
-from unclone.backends.memory.tiling.reach import Cut
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.backends.memory.tiling.reach import Band, Cut
 
 NAMESPACE = "cortex_m::"
+_CHANNELS_LAST = [0, 2, 3, 1]
+
+# From the shape of a call's input and from its arguments, whatever decides which code runs.
+_Choice = Callable[[list[int], Mapping[str, Any]], object]
+
+
+def _choosing_alike(call: Operation, cut: Cut | None, choice: _Choice) -> Cut | None:
+    """`cut`, but only for the bands at which the kernel chooses as it does for the whole."""
+    if cut is None:
+        return None
+    shape, axis = call.shape_of(), cut.leading.axis
+
+    def allows(rows: int, is_padded: bool) -> bool:
+        args = {**call.args, **cut.adapt(Band(call.shape, is_padded))}
+        return choice([*shape[:axis], rows, *shape[axis + 1 :]], args) == choice(shape, call.args)
+
+    return replace(cut, allows=cache(allows))
 
 
 def _height(call: Operation) -> int:
@@ -23,14 +42,23 @@ def _height(call: Operation) -> int:
 
 
 def _convolution(call: Operation, axis: int) -> Cut | None:
-    kernel = call.shape_of("weight")[1:3]
+    kernel, is_depthwise = call.shape_of("weight")[1:3], "depthwise" in call.kind
+
+    def choice(shape: list[int], args: Mapping[str, Any]) -> object:
+        padding, dilation = args["padding"], list(args["dilation"])
+        is_pointwise = kernel == dilation == [1, 1] and not any(padding)
+        # On Helium, the code for one row under a kernel of one row is wrong at some borders.
+        is_one_row = shape[_height(call)] == kernel[0] == 1 and not is_pointwise
+        # Depthwise convolutions have code of their own for one image, and for 3×3 with a thin pad.
+        is_thinly_padded = kernel == [3, 3] and dilation == [1, 1] and max(padding) <= 1
+        return is_one_row, is_depthwise and (shape[0] == 1, is_thinly_padded)
+
     if axis == 0:
-        return call.along(0)
-    # Four paddings must be TensorFlow's SAME, which a band's are not. And for one row under a
-    # kernel of one row, CMSIS-NN changes to code that ExecuTorch knows to be wrong at some borders.
-    if axis != _height(call) or len(call.args["padding"]) != 2 or kernel[0] == 1 < kernel[1]:
+        return _choosing_alike(call, call.along(0), choice)
+    # A list of four paddings must be TensorFlow's SAME padding, and a band's paddings are not.
+    if axis != _height(call) or len(call.args["padding"]) != 2:
         return None
-    return cuts.windowed(call, axis, kernel, 0)
+    return _choosing_alike(call, cuts.windowed(call, axis, kernel, 0), choice)
 
 
 def _pool(call: Operation, axis: int) -> Cut | None:
@@ -40,13 +68,29 @@ def _pool(call: Operation, axis: int) -> Cut | None:
 
 
 def _pad(call: Operation, axis: int) -> Cut | None:
-    if len(call.shape) != 4 or call.shape[1] == 1:
+    order = outgraph.label(call.node)
+    if len(order) != 4 or call.shape[1] == 1:
         return None
-    # Its lists follow the order in memory.
-    at = outgraph.label(call.node).index(axis)
+    is_labelled = outgraph.label(call.args["input"]) == _CHANNELS_LAST
+
+    def reads_channels_last(shape: list[int], args: Mapping[str, Any]) -> bool:
+        """The kernel assumes that order for one channel or one pixel, whatever the tensor says."""
+        return is_labelled or shape[1] == 1 or shape[2:] == [1, 1]
+
+    if reads_channels_last(call.shape_of(), call.args) != (order == _CHANNELS_LAST):
+        return None
+    # The lists of amounts follow the order in memory.
+    at = order.index(axis)
     lists = {name: list(call.args[name]) for name in ("pre_pad", "post_pad")}
     inner = {name: [*given[:at], 0, *given[at + 1 :]] for name, given in lists.items()}
-    return cuts.bordered(call, axis, lists["pre_pad"][at], lists["post_pad"][at], inner)
+    cut = cuts.bordered(call, axis, lists["pre_pad"][at], lists["post_pad"][at], inner)
+    return _choosing_alike(call, cut, reads_channels_last)
+
+
+def _extreme(call: Operation, axis: int) -> Cut | None:
+    """CMSIS-NN's minimum and maximum broadcast with other code for each pattern of sizes."""
+    is_broadcast = any(call.shape_of(name) != call.shape for (name, _), _ in call.tensors())
+    return None if is_broadcast else cuts.elementwise(call, axis)
 
 
 def _rows_of_matrix(call: Operation, axis: int) -> Cut | None:
@@ -58,7 +102,8 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 RULES: dict[str, Rule] = {
-    **_each("quantized_add quantized_mul quantized_div minimum maximum", cuts.elementwise),
+    **_each("quantized_add quantized_mul quantized_div", cuts.elementwise),
+    **_each("minimum maximum", _extreme),
     **_each("quantize_per_tensor dequantize_per_tensor quantized_activation", cuts.first_only),
     **_each("quantized_conv2d quantized_conv2d_nhwc", _convolution),
     **_each("quantized_depthwise_conv2d quantized_depthwise_conv2d_nhwc", _convolution),
@@ -68,51 +113,3 @@ RULES: dict[str, Rule] = {
     **_each("softmax", cuts.across_dim),
     **_each("pad", _pad),
 }
-
-
-class ScratchSizes:
-    """The graph does not name its processor, so this serves all that its own sizes agree with."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        calls = [n for n in nodes if ops.kind(n) in RULES and outgraph.scratch(n)]
-        self._processors = [
-            processor
-            for processor in (_processors() if calls else ())
-            if all(
-                _required(node, ops.arguments(node), shapes.value(node), processor)
-                == [scratch.meta[compat.SPEC].nbytes() for scratch in outgraph.scratch(node)]
-                for node in calls
-            )
-        ]
-
-    @property
-    def are_known(self) -> bool:
-        return bool(self._processors)
-
-    def of_band(self, node: Node, args: Mapping[str, Any], result: Tensor) -> list[int]:
-        wanted = (_required(node, args, result, processor) for processor in self._processors)
-        return [max(sizes) for sizes in zip(*wanted, strict=True)]
-
-
-def _processors() -> list[Any]:
-    from executorch.backends.cortex_m.library import cmsis_nn
-
-    return [cmsis_nn.Backend.MVE, cmsis_nn.Backend.DSP, cmsis_nn.Backend.SCALAR]
-
-
-def _required(node: Node, args: Mapping[str, Any], result: Tensor, processor: Any) -> list[int]:
-    """The backend's own answer, for which it wants an Edge node."""
-    from executorch.backends.cortex_m.passes import scratch_buffer_sizes
-
-    graph = Graph()
-
-    def stand_in(operand: Node) -> Node:
-        made = graph.placeholder(operand.name)
-        made.meta["val"] = operand.meta.get("val")
-        return made
-
-    given = tuple(value for name, value in args.items() if name not in outgraph.out_names(node))
-    target = compat.edge_operator("cortex_m", ops.kind(node).removeprefix(NAMESPACE), "")
-    call = graph.call_function(target, map_arg(given, stand_in))
-    call.meta["val"] = result
-    return scratch_buffer_sizes.required_cmsis_nn_buffer_sizes(call, processor) or []

@@ -281,7 +281,7 @@ def may_round_differently(call: Operation, axis: int) -> bool:
     """Whether an optimized kernel picks its arithmetic by sizes that this cut changes."""
     if call.kind in ("mm", "bmm", "linear"):
         return call.kind != "bmm" or axis != 0
-    if call.kind in ("gelu", "elu"):
+    if call.kind in ("gelu", "elu", "cortex_m::quantize_per_tensor"):
         # Elements beyond the last whole vector go through scalar code.
         return bool(math.prod(call.shape) // call.shape[axis] % _WIDEST_VECTOR)
     if call.kind == "div":

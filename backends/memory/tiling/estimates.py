@@ -90,8 +90,9 @@ class Estimate:
         untiled = sum(map(_price_of, self._stretch.tiled))
         costs = np.add.reduceat(self._price, bands.firsts) - untiled
         found: list[Option] = []
+        allowed = bands.are_allowed()
         for index in np.lexsort((peaks, costs)):
-            if not found or peaks[index] < found[-1].peak:
+            if allowed[index] and (not found or peaks[index] < found[-1].peak):
                 pace, price = self._paces[index], max(int(costs[index]), 1)
                 found.append(Option(self._stretch, pace, int(peaks[index]), price))
         return found

@@ -76,7 +76,7 @@ class Fitter:
         if chosen is None or budget == "min" or chosen.arena > budget:
             self._search = TilingSearch(self._read(self._module), self._alignment, self._goal.exact)
             chosen = self._choose(plain)
-            self._write(self._module, chosen.tiling)
+            writing.write(self._module, chosen.tiling.options, self._alignment)
         stretches = list(map(_describe, chosen.tiling.options))
         added = chosen.instructions - plain.instructions, chosen.method_memory - plain.method_memory
         return Fit(method, budget, plain.arena, chosen.arena, *added, stretches)
@@ -112,10 +112,6 @@ class Fitter:
                 limit = min(limit, int(1.02 * tiling.peak * budget / trial.arena))
         return found
 
-    def _write(self, module: GraphModule, tiling: Tiling) -> None:
-        if tiling.options:
-            writing.write(module, tiling.options, self._search.stretches.scratch, self._alignment)
-
     def _try(self, tiling: Tiling) -> _Trial | None:
         try:
             return self._plan(tiling, self._memory_map)
@@ -125,7 +121,7 @@ class Fitter:
 
     def _plan(self, tiling: Tiling, memory_map: TargetMemoryMap | None) -> _Trial:
         module = compat.copy_module(self._module)
-        self._write(module, tiling)
+        writing.write(module, tiling.options, self._alignment)
         split_pools(module, self._alignment)
         body, shared_state = self._read(module), self._goal.shared_state
         elsewhere = {v: (0, 0) for v in body.values if shared_state and v.home is Home.STATE}

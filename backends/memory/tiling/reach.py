@@ -123,6 +123,8 @@ class Cut:
     reaches: Mapping[Slot, Reach]
     # The arguments that differ for a band.
     adapt: Callable[[Band], Mapping[str, Any]] = field(default=lambda band: {})
+    # Whether the kernel is right for a band that reads so many rows, and is padded or not.
+    allows: Callable[[int, bool], bool] | None = None
 
     @property
     def leading(self) -> Reach:

@@ -30,7 +30,7 @@ class Tiling:
 class TilingSearch:
     def __init__(self, body: Body, alignment: int, exact: bool) -> None:
         order = schedules.as_given(body)
-        self.stretches = Stretches(body, order, exact)
+        self.stretches = Stretches(order, exact)
         self._sharing = sharing = Sharing(body, order, alignment)
         sharing.share_all()
         nested = {s: [best_plan(b, alignment) for b in s.bodies] for s in order if s.bodies}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from unclone.backends.memory import outgraph
-from unclone.backends.memory.model import Body, Step, Value
+from unclone.backends.memory.model import Step, Value
 from unclone.backends.memory.tiling import cortex_m, cuts
 from unclone.backends.memory.tiling.cuts import Operation
 from unclone.backends.memory.tiling.reach import Cut, Reach, Slot
@@ -71,10 +71,9 @@ def _can_be_cut(stream: Stream) -> bool:
 
 
 class Stretches:
-    def __init__(self, body: Body, order: list[Step], exact: bool) -> None:
+    def __init__(self, order: list[Step], exact: bool) -> None:
         self.order = order
         self.position = {step: position for position, step in enumerate(order)}
-        self.scratch = cortex_m.ScratchSizes(body.module.graph.nodes)
         # A rounding error could move a value to the next step of a quantized tensor.
         self._exact = exact or any(ops.kind(s.node).startswith(_QUANTIZED) for s in order)
         self.tiled = cache(self._tiled)
@@ -86,8 +85,6 @@ class Stretches:
             return None
         result = step.results[0]
         if axis >= result.fake.dim() or result.fake.shape[axis] < 2 or not result.nbytes:
-            return None
-        if outgraph.scratch(node) and not self.scratch.are_known:
             return None
         call = Operation(node)
         if not all(outgraph.specs(operand) for _, operand in call.tensors()):

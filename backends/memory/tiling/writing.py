@@ -14,11 +14,10 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Value
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.backends.memory.tiling.bands import Bands
-from unclone.backends.memory.tiling.cortex_m import ScratchSizes
 from unclone.backends.memory.tiling.estimates import Option, is_copied_in, takes_arena
 from unclone.backends.memory.tiling.reach import Band
 from unclone.backends.memory.tiling.stretches import Stream, Tiled, is_run, row_bytes
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.facts import Copy
 
 
@@ -28,13 +27,11 @@ class _Part(NamedTuple):
     node: Node
 
 
-def write(
-    module: GraphModule, options: Sequence[Option], scratch: ScratchSizes, alignment: int
-) -> None:
+def write(module: GraphModule, options: Sequence[Option], alignment: int) -> None:
     """`module` has the graph that the options were found in, or a copy of it."""
     nodes = {node.name: node for node in module.graph.nodes}
     for option in options:
-        _BandWriter(option, nodes, scratch, alignment).write()
+        _BandWriter(option, nodes, alignment).write()
 
 
 class _Pieces:
@@ -78,12 +75,11 @@ class _Pieces:
 
 
 class _BandWriter:
-    def __init__(
-        self, option: Option, nodes: dict[str, Node], scratch: ScratchSizes, alignment: int
-    ) -> None:
+    def __init__(self, option: Option, nodes: dict[str, Node], alignment: int) -> None:
         self._stretch, self._turns = option.stretch, len(option.pace)
-        self._scratch, self._alignment = scratch, alignment
+        self._alignment = alignment
         self._bands = Bands(option.stretch, [option.pace])
+        assert self._bands.are_allowed().all()
         self._kept_from = cache(self._bands.kept_from)
         self._nodes = nodes
         self._node = {tiled: nodes[tiled.step.node.name] for tiled in self._stretch.tiled}
@@ -169,11 +165,8 @@ class _BandWriter:
         if ops.facts_of(node).copy is Copy.SPLIT:
             return self._split(tiled, add, args, fakes)
         args |= tiled.cut.adapt(Band(list(fakes[0].shape), is_padded))
-        names = [name for name, given in args.items() if given in outgraph.scratch(node)]
-        for name, size in zip(
-            names, self._scratch.of_band(node, args, fakes[0]) if names else (), strict=True
-        ):
-            fake = self._pieces.fake((size,), (0,), torch.uint8)
+        for name in [name for name, given in args.items() if given in outgraph.scratch(node)]:
+            fake = self._pieces.fake((args[name].meta[compat.SPEC].nbytes(),), (0,), torch.uint8)
             args[name] = add.alloc(fake, outgraph.new_spec(fake))
         specs = list(map(outgraph.new_spec, fakes, orders))
         args |= zip(outgraph.out_names(node), map(add.alloc, fakes, specs), strict=True)

@@ -2,22 +2,25 @@
 
 import copy
 import functools
+from unittest import mock
 
 import cortex_m_programs
 import pytest
 import torch
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from fuzz_any_tiling import any_tiling
-from harness import calls, instructions, module
+from harness import CL, calls, instructions, module
 from parameterized import parameterized
-from random_networks import CONVOLUTIONAL, random_network
+from random_networks import CONVOLUTIONAL, PADS_AND_SUMS, random_network
 from reference_machine import ReferenceMachine
 from torch import nn
 
 from unclone.backends import ArenaPlanner, UncloneError, checker, pte
+from unclone.backends.memory.tiling import cortex_m
 from unclone.backends.pte.stats import inspect_pte
 
 SHAPE = (1, 4, 41, 24)
+CONTIGUOUS = torch.contiguous_format
 
 
 def forward(self, x):
@@ -50,11 +53,7 @@ def ours(fit=None):
 
 
 def assert_same_bits(buffer, expected, shape=SHAPE):
-    machines = ReferenceMachine(buffer), ReferenceMachine(expected)
-    for (x,) in calls(shape, count=2):
-        (result,), (wanted,) = (machine((x * 30).to(torch.int8)) for machine in machines)
-        assert wanted.unique().numel() > 4
-        assert torch.equal(result, wanted)
+    cortex_m_programs.assert_same_bits(buffer, expected, shape)
 
 
 def test_lower_takes_the_pass_manager_and_gives_integer_ends():
@@ -83,12 +82,48 @@ def test_a_tiled_program_keeps_every_bit():
 
 @parameterized.expand([(seed,) for seed in range(4)])
 def test_a_random_network_in_random_pieces(seed):
-    model, shape = random_network(seed, CONVOLUTIONAL)
-    quantized = cortex_m_programs.quantized(model, torch.randn(shape))
-    with any_tiling(seed):
+    kinds, layout = (PADS_AND_SUMS, CONTIGUOUS) if seed % 4 == 3 else (CONVOLUTIONAL, CL)
+    model, shape = random_network(seed, kinds)
+    quantized = cortex_m_programs.quantized(model, torch.randn(shape), layout)
+    with any_tiling(seed, finest=0.5):
         tiled = cortex_m_programs.lowered(quantized, fit="min")
     assert tiled.report.fits[0].stretches
     assert_same_bits(tiled.buffer, cortex_m_programs.lowered(quantized).buffer, shape)
+
+
+@parameterized.expand(
+    [
+        ("a dilated 1x1", nn.Conv2d(4, 8, 1, (1, 2), dilation=(2, 1)), CL),
+        ("a padded 1x1", nn.Conv2d(4, 8, 1, (1, 2), padding=(0, 1)), CL),
+        ("a thickly padded depthwise", nn.Conv2d(4, 4, 3, padding=(2, 1), groups=4), CL),
+        ("a contiguous pad", nn.ZeroPad2d(1), CONTIGUOUS),
+    ]
+)
+def test_no_band_makes_a_kernel_take_other_code(_, layer, layout):
+    shape = (1, 4, 6, 8)
+    quantized = cortex_m_programs.quantized(layer, torch.randn(shape), layout)
+    whole = cortex_m_programs.lowered(quantized).buffer
+
+    def in_thinnest_bands():
+        with any_tiling(0, finest=1, axes=[2 if layout is CL else 1]):
+            return cortex_m_programs.lowered(quantized, fit="min")
+
+    tiled = in_thinnest_bands()
+    assert tiled.report.fits[0].stretches
+    assert_same_bits(tiled.buffer, whole, shape)
+    with mock.patch.object(cortex_m, "_choosing_alike", lambda call, cut, choice: cut):
+        unchecked = in_thinnest_bands()
+    with pytest.raises((AssertionError, RuntimeError)):
+        assert_same_bits(unchecked.buffer, whole, shape)
+
+
+def test_a_constant_result_fails_the_comparison():
+    layer = nn.Conv2d(4, 4, 1)
+    nn.init.zeros_(layer.weight)
+    quantized = cortex_m_programs.quantized(layer, torch.randn(SHAPE))
+    buffer = cortex_m_programs.lowered(quantized).buffer
+    with pytest.raises(AssertionError, match="does not depend on the input"):
+        assert_same_bits(buffer, buffer)
 
 
 def in_place(lowered):
