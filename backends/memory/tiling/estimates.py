@@ -87,7 +87,7 @@ class Estimate:
         lasting = bytes_of(self._lasting, self._sharing)
         least = max(self._peak_ahead(), lasting + self._peak_of_joins())
         peaks = np.maximum(np.maximum.reduceat(self._peak, bands.firsts) + lasting, least)
-        untiled = sum(map(_price_of, self._stretch.tiled))
+        untiled = sum(tiled.price for tiled in self._stretch.tiled)
         costs = np.add.reduceat(self._price, bands.firsts) - untiled
         found: list[Option] = []
         allowed = bands.are_allowed()
@@ -146,7 +146,7 @@ class Estimate:
                 self._live = self._live - self._growth(stream)
         if not is_run(tiled.streams[0]):
             self._note(self._live + computed, is_cropped)
-        self._price += active * _price_of(tiled) + is_cropped * prices.COPY
+        self._price += active * tiled.price + is_cropped * prices.COPY
 
     def _growth(self, stream: Stream) -> Counts:
         """The bytes that go once a turn's last reader has its rows."""
@@ -203,8 +203,3 @@ class Estimate:
 
 def _may_overwrite(tiled: Tiled, value: Value) -> bool:
     return value in tiled.step.overwritable and value.nbytes == tiled.step.results[0].nbytes
-
-
-def _price_of(tiled: Tiled) -> int:
-    step = tiled.step
-    return prices.of_results(step) + (0 if len(step.moves) == 1 else prices.of_call(step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -90,14 +91,22 @@ class TilingSearch:
         return edges
 
     def _firsts(self, last: int, over: Sequence[bool], starts: set[int]) -> Iterator[int]:
-        has_peak, length = False, 0
+        """Where the stretches that end at `last` and are worth an estimate begin.
+
+        A stretch is left out if some place inside it is about as narrow as the narrower of its
+        ends, since two stretches that meet there need about as little memory. So a chain of similar
+        blocks costs a few short estimates for each block, not a long one for each pair of blocks.
+        """
+        has_peak, length, narrowest_inside = False, 0, math.inf
         for first in range(last, -1, -1):
             length += self._live[first] > self._crossing[first]
             if length > _LONGEST or is_barrier(self.stretches.order[first]):
                 return
             has_peak |= over[first]
-            if has_peak and first in starts:
+            narrower_end = min(self._crossing[first], self._crossing[last + 1])
+            if has_peak and first in starts and narrower_end < _RUNG * narrowest_inside:
                 yield first
+            narrowest_inside = min(narrowest_inside, self._crossing[first])
 
     def _estimate(self, first: int, last: int) -> list[Option]:
         step, options = self.stretches.order[last], []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Step, Value
-from unclone.backends.memory.tiling import cortex_m, cuts
+from unclone.backends.memory.tiling import cortex_m, cuts, prices
 from unclone.backends.memory.tiling.cuts import Operation
 from unclone.backends.memory.tiling.reach import Cut, Reach, Slot
 from unclone.fx_passes.core import compat, ops, shapes
@@ -31,14 +31,20 @@ class Tiled:
     reads: list[tuple[Slot, Stream, Reach]]
     read_whole: list[Value]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.step.results[0].fake.shape[self.axis]
 
-    @property
+    @cached_property
     def streams(self) -> list[Stream]:
         is_split = ops.facts_of(self.step.node).copy is Copy.SPLIT
         return [(value, self.axis) for value in self.step.results[: None if is_split else 1]]
+
+    @cached_property
+    def price(self) -> int:
+        """The method memory that each band takes."""
+        step = self.step
+        return prices.of_results(step) + (0 if len(step.moves) == 1 else prices.of_call(step))
 
 
 @dataclass

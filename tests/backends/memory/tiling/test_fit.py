@@ -1,5 +1,6 @@
 import functools
 import re
+from unittest import mock
 
 import arm_host
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, pte
+from unclone.backends.memory.tiling import search
 
 IMAGES = calls((1, 2, 45, 20), count=2)
 
@@ -88,6 +90,19 @@ def test_no_tiling_costs_more_than_it_saves():
     assert lowered.report.fits[0].stretches == []
     with pytest.raises(UncloneError, match="does not fit"):
         lower(program, backend="portable", fit=arena(lowered) - 16)
+
+
+@parameterized.expand([("of one size", 1), ("that shrink", 0)])
+@pytest.mark.version_independent
+def test_the_search_grows_in_step_with_a_chain_of_blocks(_, padding):
+    def operators_estimated(blocks):
+        layers = (nn.Conv2d(4, 4, 3, 1, (padding, 1), groups=4) for _ in range(blocks))
+        program = export(nn.Sequential(*layers).eval(), calls((1, 4, 96, 16))[0])
+        with mock.patch.object(search, "Estimate", wraps=search.Estimate) as estimate:
+            lower(program, backend="portable", fit="min")
+        return sum(len(call.args[0].tiled) for call in estimate.call_args_list)
+
+    assert 0 < operators_estimated(10) <= 2.5 * operators_estimated(5)
 
 
 def depthwise(self, x):
