@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from unclone.backends import pte
@@ -36,11 +37,18 @@ def read_pte(path: Path) -> bytes:
             f"{path} is not a .pte but an archive, such as a .pt2. Lower it with `unclone lower`."
         )
     buffer = path.read_bytes()
-    try:
+    with naming_if_damaged(path):
         pte.read_program(buffer)
+    return buffer
+
+
+@contextmanager
+def naming_if_damaged(path: Path) -> Iterator[None]:
+    """Damage inside a delegate or a constant shows only when that part is read."""
+    try:
+        yield
     except pte.InvalidProgram as error:
         raise UncloneError(f"Cannot read {path}: {error}. Give a complete .pte file.") from error
-    return buffer
 
 
 def require_writable(outputs: Iterable[str | None], source: Path | None) -> None:

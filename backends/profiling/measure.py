@@ -35,14 +35,22 @@ def invented_inputs(method: pte.Method) -> list[Any]:
     inputs: list[Any] = []
     for value in (method.values[index] for index in method.inputs):
         if isinstance(value, pte.Tensor):
-            dtype = getattr(torch, value.dtype)
-            tensor = torch.empty_permuted(value.shape, value.dim_order, dtype=dtype).zero_()
-            inputs.append(
-                tensor.uniform_(generator=generator) if dtype.is_floating_point else tensor
-            )
+            if value.mem_id is not None and value.nbytes > method.arenas.get(value.mem_id, 0):
+                raise pte.InvalidProgram(f"an input of {method.name!r} is larger than its arena")
+            inputs.append(_invented(value, generator))
         else:
             inputs.append(value)
     return inputs
+
+
+def _invented(value: pte.Tensor, generator: torch.Generator) -> torch.Tensor:
+    dtype = getattr(torch, value.dtype)
+    try:
+        tensor = torch.empty_permuted(value.shape, value.dim_order, dtype=dtype).zero_()
+        return tensor.uniform_(generator=generator) if dtype.is_floating_point else tensor
+    except RuntimeError as error:
+        wanted = f"{value.dtype}{list(value.shape)}"
+        raise UncloneError(f"Cannot make up an input of {wanted}. Give --inputs.") from error
 
 
 def profile(program: Lowered | bytes, inputs: Inputs, data_path: str | None = None) -> Profile:

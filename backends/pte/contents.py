@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from unclone.backends.pte.flatbuffer import DAMAGE, Table
-from unclone.backends.pte.reader import InvalidProgram, Tensor, read_program, segments_of
+from unclone.backends.pte.flatbuffer import Table
+from unclone.backends.pte.reader import Tensor, read_program, refusing_damage, segments_of
 
 # Fields of the program.
 _CONSTANTS, _FIRST_VALUES, _NAMED_DATA = 5, 6, 7
@@ -37,10 +37,8 @@ def contents_of(buffer: bytes) -> Contents:
     parts: dict[str, int] = defaultdict(int)
     stored, seen = [], set()
     names: dict[bytes, str] = {}
-    try:
+    with refusing_damage("the program"):
         pieces = list(_pieces(buffer))
-    except DAMAGE as error:
-        raise InvalidProgram("the program is truncated or damaged") from error
     for part, name, place, data in pieces:
         # A tied weight has two names for one range.
         if place in seen:

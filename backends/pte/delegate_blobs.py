@@ -9,8 +9,8 @@ import struct
 from collections.abc import Container
 from typing import Any
 
-from unclone.backends.pte.flatbuffer import DAMAGE, Table, cut
-from unclone.backends.pte.reader import Instruction, InvalidProgram, Method, Tensor
+from unclone.backends.pte.flatbuffer import Table, cut
+from unclone.backends.pte.reader import Instruction, InvalidProgram, Method, Tensor, refusing_damage
 
 _SCALAR_CODES = {"short": "h", "ushort": "H", "int": "i", "uint": "I", "uint64": "Q", "float": "f"}
 
@@ -64,12 +64,10 @@ def _xnnpack_root(data: memoryview) -> Table:
     return Table(data, 0)
 
 
+@refusing_damage("an XNNPACK delegate")
 def xnnpack_graph(blob: bytes | memoryview) -> dict[str, Any]:
     """The graph in an XNNPACK delegate's blob, in the form that `flatc --json` gives it."""
-    try:
-        return _decode(_xnnpack_root(memoryview(blob)), "XNNGraph")
-    except DAMAGE as error:
-        raise InvalidProgram("the XNNPACK delegate is truncated or damaged") from error
+    return _decode(_xnnpack_root(memoryview(blob)), "XNNGraph")
 
 
 def count_delegate_inputs(method: Method, call: Instruction, seen: Container[int]) -> int:
@@ -79,10 +77,8 @@ def count_delegate_inputs(method: Method, call: Instruction, seen: Container[int
     are neither constants nor in `seen`, the inputs and the arguments of earlier instructions.
     """
     if call.op == "XnnpackBackend":
-        try:
+        with refusing_damage("an XNNPACK delegate"):
             outputs = _xnnpack_root(method.delegates[call.target].blob).scalars(5, "I")
-        except DAMAGE as error:
-            raise InvalidProgram("an XNNPACK delegate is truncated or damaged") from error
         return max(0, len(call.args) - len(set(outputs)))
     count = len(call.args) - 1
     while count > 1 and call.args[count - 1] not in seen:

@@ -65,7 +65,3 @@ def cut(data: memoryview, start: int, size: int) -> memoryview:
     if size and start + size > len(data):
         raise IndexError(start + size)
     return data[start : start + size]
-
-
-# What reading damaged bytes can raise.
-DAMAGE = (struct.error, IndexError, KeyError, UnicodeDecodeError)

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from unclone.backends.pte.flatbuffer import DAMAGE, Table, cut
+from unclone.backends.pte.flatbuffer import Table, cut
 
 # The schema's scalar type number -> (torch's name, bytes per element).
 SCALAR_TYPES = {
@@ -27,6 +29,17 @@ _ITEM_SIZES = dict(SCALAR_TYPES.values())
 
 class InvalidProgram(ValueError):
     """The bytes are not a complete ExecuTorch program."""
+
+
+@contextmanager
+def refusing_damage(what: str) -> Iterator[None]:
+    """For code that takes apart a file's bytes, where any count, index or name may be wrong."""
+    try:
+        yield
+    except InvalidProgram:
+        raise
+    except (struct.error, LookupError, ValueError, ArithmeticError, StopIteration) as error:
+        raise InvalidProgram(f"{what} is truncated or damaged") from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,10 +139,8 @@ def read_program(buffer: bytes) -> Program:
         raise InvalidProgram("the file is empty")
     if data[4:8] != b"ET12":
         raise InvalidProgram("not an ExecuTorch program: the ET12 identifier is missing")
-    try:
+    with refusing_damage("the program"):
         return _read_program(data)
-    except DAMAGE as error:
-        raise InvalidProgram("the program is truncated or damaged") from error
 
 
 def segments_of(data: memoryview) -> list[tuple[int, memoryview]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unclone.backends.pte.reader import Method, Program, Tensor, ValueList
+from unclone.backends.pte.reader import Method, Program, Tensor, ValueList, refusing_damage
 
 _MOST_SHOWN = 16
 
@@ -31,6 +31,7 @@ class Interface:
     outputs: list[Port]
 
 
+@refusing_damage("the program")
 def signature_of(program: Program, method: Method) -> Interface:
     is_constant = not method.instructions and not method.inputs
     return Interface(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from unclone.backends.pte import calls, xnnpack_operators
 from unclone.backends.pte.lifetimes import Lifetimes
 from unclone.backends.pte.method_memory import method_memory
-from unclone.backends.pte.reader import Method, Tensor, read_program
+from unclone.backends.pte.reader import Method, Tensor, read_program, refusing_damage
 from unclone.fx_passes.core import facts
 
 _SUMMED = """instructions delegate_calls copies bytes_copied delegate_copies delegate_bytes_copied
@@ -82,6 +82,7 @@ class InstructionInfo:
     is_copy: bool
 
 
+@refusing_damage("the program")
 def inspect_pte(buffer: bytes) -> Stats:
     """Measure a .pte from any producer. Raises `InvalidProgram` if it is not one."""
     described = read_program(buffer).methods.values()

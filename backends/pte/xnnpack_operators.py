@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
+from unclone.backends.pte.reader import refusing_damage
 
 BACKEND = "XnnpackBackend"
 NO_TENSOR = 2**32 - 1
@@ -67,12 +68,14 @@ Readers = dict[XnnTensor, list[Operator]]
 
 
 class XnnGraph:
+    @refusing_damage("an XNNPACK delegate")
     def __init__(self, blob: bytes | memoryview) -> None:
         self.fields = xnnpack_graph(blob)
         self.tensors = [_tensor(entry["xvalue_union"]) for entry in self.fields.pop("xvalues", [])]
         by_id = {tensor.fields["id_out"]: tensor for tensor in self.tensors}
         self.operators = [_operator(entry, by_id) for entry in self.fields.pop("xnodes", [])]
 
+    @refusing_damage("an XNNPACK delegate")
     def copies(self) -> list[Operator]:
         readers = readers_of(self.operators)
         return [operator for operator in self.operators if is_copy(operator, readers)]

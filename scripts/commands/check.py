@@ -6,14 +6,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from unclone.scripts.display.terminal import Terminal
-from unclone.scripts.files import read_pte
+from unclone.scripts.files import naming_if_damaged, read_pte
 from unclone.scripts.wording import plural
 
 
 def run(options: Namespace, terminal: Terminal) -> int:
     path = Path(options.file)
     buffer = read_pte(path)
-    with terminal.working():
+    with terminal.working(), naming_if_damaged(path):
         terminal.step(f"checking {path}")
         from unclone.backends import checker
 

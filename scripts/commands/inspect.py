@@ -14,7 +14,7 @@ from unclone.backends.pte.signatures import Port, signature_of
 from unclone.backends.pte.stats import MethodStats, inspect_pte, list_instructions
 from unclone.scripts.display import tables
 from unclone.scripts.display.terminal import Terminal
-from unclone.scripts.files import read_pte
+from unclone.scripts.files import naming_if_damaged, read_pte
 from unclone.scripts.wording import size
 
 _LARGEST = 3
@@ -23,9 +23,10 @@ _LARGEST = 3
 def run(options: Namespace, terminal: Terminal) -> int:
     path = Path(options.file)
     buffer = read_pte(path)
-    stats = inspect_pte(buffer)
-    program, contents = pte.read_program(buffer), contents_of(buffer)
-    signatures = {name: signature_of(program, m) for name, m in program.methods.items()}
+    with naming_if_damaged(path):
+        stats = inspect_pte(buffer)
+        program, contents = pte.read_program(buffer), contents_of(buffer)
+        signatures = {name: signature_of(program, m) for name, m in program.methods.items()}
     if options.json:
         more = {
             "signatures": {n: asdict(s) for n, s in signatures.items()},

@@ -11,7 +11,13 @@ from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import shared
 from unclone.scripts.display import profiles
 from unclone.scripts.display.terminal import Terminal
-from unclone.scripts.files import read_pte, read_start, require_writable, write_all
+from unclone.scripts.files import (
+    naming_if_damaged,
+    read_pte,
+    read_start,
+    require_writable,
+    write_all,
+)
 from unclone.scripts.wording import cause
 
 if TYPE_CHECKING:
@@ -38,7 +44,7 @@ def _of_file(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str,
     if options.data:
         read_start(Path(options.data), "a .ptd file")
     methods = _chosen(pte.read_program(buffer), options)
-    with terminal.working():
+    with terminal.working(), naming_if_damaged(path):
         terminal.step("importing torch and ExecuTorch")
         from unclone.backends.profiling.measure import invented_inputs, profile
         from unclone.scripts.display.page import render_profile

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import re
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -91,7 +90,9 @@ def _require_pt2(path: Path) -> None:
             # themselves. Archives saved without checksums hold zeros there.
             if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                 raise zipfile.BadZipFile
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError):
+    except UncloneError:
+        raise
+    except Exception:  # Damaged bytes make zipfile and its decompressors raise nearly anything.
         raise UncloneError(f"{path} is truncated or damaged. Save or copy it again.") from None
 
 
