@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
     from unclone.backends.xnnpack.forms.passes import JoinPartitions
     from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
+    from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 
 __all__ = [
     "PARTITIONER_CONFIGS",
@@ -44,6 +45,7 @@ __all__ = [
     "export_recipe",
     "lower",
     "lower_verified",
+    "separate_packed_weights",
 ]
 
 _MODULES = {
@@ -60,6 +62,7 @@ _MODULES = {
     "export_recipe": "lowering.recipe",
     "lower": "lowering.entry",
     "lower_verified": "verify.diagnosis",
+    "separate_packed_weights": "xnnpack.weight_cache",
 }
 
 

@@ -15,7 +15,8 @@ NAMES = {
     "unclone.backends": """
         ArenaPlanner AtenCopyConfig CopyAwarePartitioner CopyConfig DelegateFaultWarning
         DonationWarning JoinPartitions Lowered PARTITIONER_CONFIGS PlannerWarning Report Runner
-        SharedStateWarning UncloneError check_export export_recipe lower lower_verified""",
+        SharedStateWarning UncloneError check_export export_recipe lower lower_verified
+        separate_packed_weights""",
     "unclone.backends.checker": "Finding capture_intent check",
     "unclone.backends.memory.packing": "Extent Item most_live pack",
     "unclone.backends.pte": "InvalidProgram",

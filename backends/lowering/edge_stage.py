@@ -13,6 +13,7 @@ from unclone.backends.lowering.edge_check import EdgeCheck
 from unclone.backends.lowering.pipeline import Pipeline, is_xnnpack
 from unclone.backends.xnnpack import alike_partitions
 from unclone.backends.xnnpack.held_linears import HeldLinears
+from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.passes import run_rules
 
@@ -46,4 +47,5 @@ def to_partitioned_edge(
     )
     for name in methods:
         alike_partitions.name_as_xnnpack(edge.exported_program(name))
+    separate_packed_weights(edge)
     return edge, next((check.objection for check in checks if check.objection), None)

@@ -25,10 +25,13 @@ from unclone.backends.lowering.pipeline import (
 )
 from unclone.backends.xnnpack.copy_config import CopyConfig
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
+from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 from unclone.fx_passes import passes, preparation, state
 from unclone.fx_passes.core.errors import UncloneError
 
 _NEEDED_STAGES = (StageType.TORCH_EXPORT, StageType.TO_EDGE_TRANSFORM_AND_LOWER)
+# It sees the finished delegates.
+_LATE_STAGE = StageType.EDGE_PROGRAM_MANAGER_TRANSFORM
 
 Partitioners = list[Any] | dict[str, list[Any]]
 
@@ -52,11 +55,17 @@ def export_recipe(
     _require_usable(base)
     lowering = base.lowering_recipe or LoweringRecipe()
     partitioners = _made_copy_aware(lowering.partitioners) if lowering.partitioners else own
+    stages, their_late_passes = base.pipeline_stages, lowering.edge_manager_transform_passes or []
+    runs_late_stage = _LATE_STAGE in stages if stages else bool(their_late_passes)
+    if stages and not runs_late_stage:
+        after = stages.index(StageType.TO_EDGE_TRANSFORM_AND_LOWER) + 1
+        stages, their_late_passes = [*stages[:after], _LATE_STAGE, *stages[after:]], []
     hooks = _Hooks(
         base.executorch_backend_config or ExecutorchBackendConfig(),
         lowering.edge_transform_passes or [],
         partitioners,
         exact,
+        runs_late_stage,
     )
     return dataclasses.replace(
         base,
@@ -64,8 +73,12 @@ def export_recipe(
         quantization_recipe=hooks.folds.watching(base.quantization_recipe),
         aten_transform_passes=[*(base.aten_transform_passes or []), hooks.collect],
         lowering_recipe=dataclasses.replace(
-            lowering, partitioners=partitioners, edge_transform_passes=[hooks.edge_passes]
+            lowering,
+            partitioners=partitioners,
+            edge_transform_passes=[hooks.edge_passes],
+            edge_manager_transform_passes=[*their_late_passes, separate_packed_weights],
         ),
+        pipeline_stages=stages,
         executorch_backend_config=hooks.config,
     )
 
@@ -176,7 +189,9 @@ class _Hooks:
         their_passes: Sequence[Callable[[str, ExportedProgram], Any]],
         partitioners: Partitioners,
         exact: bool,
+        repeats_their_passes: bool,
     ) -> None:
+        self._repeats_their_passes = repeats_their_passes
         self._their_config = config
         self._their_passes = their_passes
         self._partitioners = partitioners
@@ -197,9 +212,9 @@ class _Hooks:
         return functional
 
     def edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
-        # With `edge_manager_transform_passes`, the session asks again after partitioning.
+        # The session asks again after partitioning, in a stage that only we may have asked for.
         if program.dialect == "EDGE":
-            return self._their_edge_passes(name, program)
+            return self._their_edge_passes(name, program) if self._repeats_their_passes else []
         if self._collected.get(name) is program:
             # Whatever came before this export's first method is left from one that failed.
             current = itertools.dropwhile(lambda item: item[0] != name, self._collected.items())

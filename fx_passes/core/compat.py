@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from unclone.fx_passes.core import versions
@@ -254,6 +254,25 @@ def rename_backend(delegate: Any, name: str) -> None:
 
 def replace_blob(delegate: Any, blob: bytes) -> None:
     delegate._processed_bytes = blob
+
+
+def replace_named_data(delegate: Any, store: Any) -> None:
+    delegate._named_data_store_output = store
+
+
+def collect_named_data_again(edge: Any) -> None:
+    """An `EdgeProgramManager` gathers its delegates' weights when it is made."""
+    from executorch.exir.program._program import collect_named_data_store_from_exported_program
+
+    edge._named_data_store = type(edge._named_data_store)()
+    for program in edge._edge_programs.values():
+        collect_named_data_store_from_exported_program(program, edge._named_data_store)
+
+
+def edit_emitted_program(manager: Any, edit: Callable[[bytes], bytes]) -> None:
+    """Edit the part of a file that comes before its segments. The weights are not copied."""
+    pieces = manager._pte_data._buffers
+    pieces[0], manager._buffer = edit(pieces[0]), None
 
 
 def share_between_calls(delegate: Any) -> None:

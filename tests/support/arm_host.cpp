@@ -1,7 +1,7 @@
 // Runs .pte files through ExecuTorch's C++ Module, as an app does. arm_host.py drives it.
 //
 // A request is a line of words, and a tensor's bytes follow its line:
-//   load ID ARENA PTE PTD     ARENA is default, garbage or shared; PTD may be -
+//   load ID ARENA PTE PTD     ARENA is default, garbage, shared or in_memory; PTD may be -
 //   call ID METHOD COUNT      then COUNT values
 //   drop ID
 //   measure ID PTE COUNT      then COUNT operators to stand in for; answers the method memory in bytes
@@ -18,6 +18,7 @@
 #include <fstream>
 #include <iomanip>
 #include <iostream>
+#include <iterator>
 #include <list>
 #include <map>
 #include <memory>
@@ -25,12 +26,14 @@
 #include <string>
 #include <vector>
 
+#include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/kernel/operator_registry.h>
 
 using executorch::aten::ScalarType;
+using executorch::extension::BufferDataLoader;
 using executorch::extension::make_tensor_ptr;
 using executorch::extension::Module;
 using executorch::extension::TensorPtr;
@@ -121,8 +124,17 @@ Error load(Loaded& loaded) {
   executorch::runtime::BackendOptions<1> options;
   options.set_option("weight_cache_enabled", arena != "default");
   ET_CHECK_OK_OR_RETURN_ERROR(executorch::runtime::set_option("XnnpackBackend", options.view()));
-  loaded.module = std::make_unique<Module>(
-      program, data, Module::LoadMode::File, nullptr, nullptr, nullptr, arena == "shared");
+  if (arena == "in_memory") {
+    // Two names for the same bytes then have one address. From a file, each is read anew.
+    std::ifstream file(program, std::ios::binary);
+    const auto& bytes = loaded.memory.emplace_back(
+        std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
+    loaded.module =
+        std::make_unique<Module>(std::make_unique<BufferDataLoader>(bytes.data(), bytes.size()));
+  } else {
+    loaded.module = std::make_unique<Module>(
+        program, data, Module::LoadMode::File, nullptr, nullptr, nullptr, arena == "shared");
+  }
   const auto names = loaded.module->method_names();
   ET_CHECK_OK_OR_RETURN_ERROR(names.error());
   for (const auto& name : *names) {

@@ -114,8 +114,9 @@ def _bytes_of(tensor):
 class ArmModule:
     """A loaded program, called with flat inputs.
 
-    `arena` is "default", "garbage" for memory that nobody cleared, or "shared" for a `Module`
-    with `share_memory_arenas`. All but the first use XNNPACK's weight cache, as phones do.
+    `arena` is "default", "garbage" for memory that nobody cleared, "shared" for a `Module`
+    with `share_memory_arenas`, or "in_memory" for one that is given the file's bytes, and no
+    `.ptd`. All but the first use XNNPACK's weight cache, as phones do.
     """
 
     def __init__(self, buffer, processor=PROCESSORS[0], arena="default", data_path=None):
