@@ -7,7 +7,7 @@ aliases mutated storage and each such `copy` has a second one inside it.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 import torch
@@ -30,7 +30,7 @@ from unclone.fx_passes.core import (
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.values import bytes_of, is_dense_tensor
+from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 
@@ -53,20 +53,29 @@ def functionalize(
     program = declared_sizes.independent_copy(program)
     origin.stamp(program.graph_module)
     _rename_namesakes_of_inputs(program, other_inputs)
+    program = _retraced(program, prefers_loops)
+    # Only now, since an update in place could have changed a loop's counter unseen.
+    return _retraced(program, prefers_loops) if counted_loops.make_scans(program) else program
+
+
+def _retraced(program: ExportedProgram, prefers_loops: bool) -> ExportedProgram:
+    """It edits `program`, and returns the functional copy."""
+    _give_state_its_own_storage(program)
     _make_updated_tensors_buffers(program)
     _double_copies(program)
     _separate_results(program)
     separate_lookalike_views(program)
     _separate_views_at_run_time_offsets(program)
     _separate_masks_for_bodies(program)
+    _separate_carries_of_while_loops(program)
     if not compat.BODIES_MAY_HOLD_LITERALS:
         _fill_literals_in_bodies(program)
-    counted_loops.make_scans(program)
     with torch.no_grad():
         table = decompositions.table_for(program.graph_module, prefers_loops)
         program = compat.copy_program(program.run_decompositions(table))
     origin.stamp(program.graph_module)
     # Again, for updates that a `no_grad` block was hiding.
+    _give_state_its_own_storage(program)
     _make_updated_tensors_buffers(program)
     for module in programs.graph_modules(program.graph_module):
         _drop_checks_of_metadata(module.graph)
@@ -121,20 +130,37 @@ def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collecti
                 result.target = new
 
 
+def _give_state_its_own_storage(program: ExportedProgram) -> None:
+    """Separate buffers that were cut from one tensor, as in `k, v = cache.unbind()`."""
+    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    by_storage = defaultdict(list)
+    for node, spec, tensor in programs.stored(program):
+        if is_dense_tensor(tensor) and tensor.numel() and node.users:
+            by_storage[tensor.untyped_storage().data_ptr()].append((node, str(spec.target), tensor))
+    # `as_strided` can reach from one part into another.
+    kinds = set(map(ops.kind, programs.all_nodes(program.graph_module)))
+    for parts in (parts for parts in by_storage.values() if len(parts) > 1):
+        for node, name, tensor in (part for part in parts if aliases.is_updated(part[0])):
+            for other, other_name, other_tensor in parts:
+                if other is not node and ("as_strided" in kinds or overlap(tensor, other_tensor)):
+                    raise UncloneError(
+                        f"{name} is updated, and shares storage with {other_name}. "
+                        "Keep one buffer, and take views of it inside forward."
+                    )
+            # The strides stay, because they decide whether a `reshape` of it is a view.
+            own = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+            table = program.state_dict if name in program.state_dict else program.constants
+            table[name] = torch.nn.Parameter(own, False) if type(tensor) is not type(own) else own
+
+
 def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
     """ExecuTorch keeps state in buffers only, and loses an update of a parameter or a constant."""
     aliases = AliasAnalysis(program.graph, program.graph_signature)
     signature = program.graph_signature
     stored = {n: (spec, t) for n, spec, t in programs.stored(program) if is_dense_tensor(t)}
-    holders = Counter(t.untyped_storage().data_ptr() for n, (_, t) in stored.items() if n.users)
     for node, (spec, tensor) in stored.items():
         if not aliases.is_updated(node):
             continue
-        if tensor.numel() and holders[tensor.untyped_storage().data_ptr()] > 1:
-            raise UncloneError(
-                f"{spec.target} is updated, and shares storage with another of the module's "
-                "tensors. Keep one buffer, and take views of it inside forward."
-            )
         if spec.kind != InputKind.BUFFER:
             spec.kind, spec.persistent = InputKind.BUFFER, True
             program.constants.pop(str(spec.target), None)
@@ -233,6 +259,20 @@ def _separate_masks_for_bodies(program: ExportedProgram) -> None:
                     origin.mark_as_added(clone)
                     node.replace_input_with(operand, clone)
     programs.sync_outputs(program)
+
+
+def _separate_carries_of_while_loops(program: ExportedProgram) -> None:
+    """Torch cannot retrace a loop that gets one tensor both as a carry and as an operand."""
+    for module in programs.graph_modules(program.graph_module):
+        for node in [n for n in module.graph.nodes if ops.kind(n) == "while_loop"]:
+            roots = [alias.root(given) for given in ops.nodes_in(node.args[2:])]
+            build = Builder(node, False, lambda *_: None)
+            carries = list(node.args[2])
+            for at, carry in enumerate(carries):
+                if shapes.is_tensor(carry) and roots.count(alias.root(carry)) > 1:
+                    carries[at] = build(aten.clone.default, carry)
+                    origin.mark_as_added(carries[at])
+            node.update_arg(2, tuple(carries))
 
 
 def _clone_before_output(program: ExportedProgram, node: Node) -> Node:

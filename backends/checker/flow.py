@@ -38,12 +38,10 @@ class Loop:
 
 Block = tuple[Decoded | Branch | Loop, ...]
 
-_LOOP_END = (
-    "executorch_prim::add.Scalar",
-    "executorch_prim::eq.Scalar",
-    "jump_false",
-    "executorch_prim::sub.Scalar",
-)
+_ADD, _EQUALS, _SUBTRACT = (f"executorch_prim::{name}.Scalar" for name in ("add", "eq", "sub"))
+_SIZE = "aten::sym_size.int"
+_LOOP_END = (_ADD, _EQUALS, "jump_false", _SUBTRACT)
+_END_OF_LOOP_THAT_CLEARS_FIRST = (_ADD, _SIZE, _EQUALS, "jump_false")
 
 
 def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Decoded]:
@@ -58,12 +56,39 @@ def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Dec
     ]
 
 
+def _with_loops_as_emitted(calls: list[Decoded]) -> list[Decoded]:
+    """Each loop that clears its counter first, in the equal form that clears it last.
+
+    Such a loop reads its sequence's length after each turn, so no turn may change that tensor.
+    """
+    calls = list(calls)
+    for jump, back in enumerate(calls):
+        ending, head = calls[jump - 3 : jump + 1], back.instruction.target
+        if tuple(call.op for call in ending) != _END_OF_LOOP_THAT_CLEARS_FIRST or head > jump:
+            continue
+        _, size, test, _ = ending
+        counter, turns = test.inputs[:2]
+        start = head - 1
+        while start > 0 and calls[start].op == operators.COPY_INTO:
+            start -= 1
+        clear = calls[start]
+        changed = {i for call in calls[start : jump - 2] for i in (*call.results, call.repoints)}
+        is_cleared = (clear.op, clear.instruction.args) == (_SUBTRACT, (counter,) * 3)
+        if not is_cleared or size.results != (turns,) or changed & {*size.inputs, turns}:
+            raise UnknownFlow(jump)
+        reset = replace(clear.instruction, args=(counter, turns, counter))
+        calls[start] = size
+        calls[jump - 2 : jump + 1] = test, back, replace(clear, instruction=reset)
+    return calls
+
+
 def structure(method: Method, calls: list[Decoded]) -> Block:
     """Nest the calls. Recursion goes only as deep as the source's own control flow."""
+    calls = _with_loops_as_emitted(calls)
     variable = {*method.inputs}
     for call in calls:
         variable.update(call.results, () if call.repoints is None else (call.repoints,))
-    instructions = method.instructions
+    instructions = [call.instruction for call in calls]
     jumps_back = {
         instruction.target: position
         for position, instruction in enumerate(instructions)
@@ -102,7 +127,7 @@ def structure(method: Method, calls: list[Decoded]) -> Block:
             last -= 1
         carries = tuple(instruction.args[0] for instruction in instructions[first:head])
         stacks = tuple(instruction.args[0] for instruction in instructions[last : jump - 2])
-        return Loop(jump, counter, turns, carries, stacks, block(head, jump - 2))
+        return Loop(calls[jump].position, counter, turns, carries, stacks, block(head, jump - 2))
 
     def block(position: int, stop: int) -> Block:
         items: list[Decoded | Branch | Loop] = []

@@ -29,6 +29,7 @@ from unclone.backends.lowering.pipeline import (
     prefers_loops,
 )
 from unclone.backends.lowering.tied import tied_weights
+from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.report import Donation, QuantizedTensor, Report
@@ -107,6 +108,7 @@ def lower(
     announce("Planning memory" if fit is None else "Tiling and planning memory")
     with refusals.explained("emitting the program"):
         manager = edge.to_executorch(pipeline.config)
+    compat.edit_emitted_program(manager, clear_counters_first)
 
     announce("Checking")
     emitted = {name: manager.exported_program(name) for name in methods}

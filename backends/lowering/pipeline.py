@@ -80,6 +80,8 @@ class Pipeline:
         in_place_kernels: bool = True,
         fit: Budget | None = None,
     ) -> None:
+        for method in methods.values():
+            refusals.refuse_uncounted_loops(method)
         namespaces = set().union(*(operator_namespaces(m.graph_module) for m in methods.values()))
         load_kernels(namespaces)
         # Weights in a separate file can be swapped, so nothing may be computed from them here.

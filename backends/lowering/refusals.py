@@ -12,12 +12,10 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
 from unclone.backends import pte
-from unclone.fx_passes.core import compat, counted_loops, ops, origin, programs, shapes, values
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
 from unclone.fx_passes.core.errors import UncloneError
 
 _NO_MEANS = {
-    "while_loop": "ExecuTorch cannot emit a while_loop, and this one does not just count from a "
-    "constant to a constant or a size, in one turn or more. Use `scan`, or a fixed length.",
     "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
     "Convert with `.to(dtype)`, or reinterpret it outside the model.",
 }
@@ -27,12 +25,21 @@ _REWRITE = "Write it with other operators, or register a kernel and an out varia
 def refuse_what_cannot_run(program: ExportedProgram) -> None:
     for module in programs.graph_modules(program.graph_module):
         for node in module.graph.nodes:
-            if ops.kind(node) == "while_loop" and counted_loops.count_of(program, module, node):
-                continue
             if ops.kind(node) in _NO_MEANS:
                 raise UncloneError(
                     f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}"
                 )
+
+
+def refuse_uncounted_loops(functional: ExportedProgram) -> None:
+    """Those that only count are scans by now."""
+    for node in programs.all_nodes(functional.graph_module):
+        if ops.kind(node) == "while_loop":
+            raise UncloneError(
+                f"Cannot lower {origin.describe(node)}: ExecuTorch cannot emit a while_loop, and "
+                "this one does not just count from a constant to a constant or a size, in one turn "
+                "or more. Use `scan`, or a fixed length."
+            )
 
 
 def refuse_bad_budget(fit: object) -> None:

@@ -34,6 +34,9 @@ class Table:
         start = pointer + struct.unpack_from("<I", self.data, pointer)[0]
         return start + 4, struct.unpack_from("<I", self.data, start)[0]
 
+    def place_of_items(self, field: int) -> int:
+        return self._extent(field)[0]
+
     def has(self, field: int) -> bool:
         return bool(self.place_of(field))
 

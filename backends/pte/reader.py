@@ -165,27 +165,32 @@ def _read_program(data: memoryview) -> Program:
 
 
 def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) -> Method:
-    operators = [f"{op.string(0)}.{op.string(1)}".rstrip(".") for op in plan.tables(6)]
     delegates = tuple(
         Delegate(entry.string(0), blobs[where.scalar(0, "b")][where.scalar(1, "I")])
         for entry in plan.tables(7)
         for where in [entry.table(1)]
     )
-    instructions: list[Instruction] = []
-    for chain in plan.tables(5):
-        first = len(instructions)
-        instructions += [_read_instruction(i, operators, delegates, first) for i in chain.tables(2)]
     method = Method(
         name=plan.string(0),
         values=tuple(map(_read_value, plan.tables(2))),
         inputs=plan.scalars(3, "i"),
         outputs=plan.scalars(4, "i"),
-        instructions=tuple(instructions),
+        instructions=read_instructions(plan),
         arenas={mem_id: size for mem_id, size in enumerate(plan.scalars(8, "q")) if mem_id},
         delegates=delegates,
     )
     _require_valid_indices(method)
     return method
+
+
+def read_instructions(plan: Table) -> tuple[Instruction, ...]:
+    operators = [f"{op.string(0)}.{op.string(1)}".rstrip(".") for op in plan.tables(6)]
+    backends = [entry.string(0) for entry in plan.tables(7)]
+    instructions: list[Instruction] = []
+    for chain in plan.tables(5):
+        first = len(instructions)
+        instructions += [_read_instruction(i, operators, backends, first) for i in chain.tables(2)]
+    return tuple(instructions)
 
 
 def _require_valid_indices(method: Method) -> None:
@@ -253,7 +258,7 @@ def _read_tensor(tensor: Table) -> Tensor:
 
 
 def _read_instruction(
-    entry: Table, operators: list[str], delegates: tuple[Delegate, ...], chain_start: int
+    entry: Table, operators: list[str], backends: list[str], chain_start: int
 ) -> Instruction:
     call = entry.table(1)
     first = call.scalar(0, "I")
@@ -262,8 +267,7 @@ def _read_instruction(
             return Instruction("kernel", operators[first], call.scalars(1, "i"))
         case 2:
             scratch = tuple((*_read_place(s.table(0)), s.scalar(1, "Q")) for s in call.tables(2))
-            backend = delegates[first].backend
-            return Instruction("delegate", backend, call.scalars(1, "i"), first, scratch)
+            return Instruction("delegate", backends[first], call.scalars(1, "i"), first, scratch)
         case 3:
             return Instruction("move", "move", (first, call.scalar(1, "i")))
         case 4:

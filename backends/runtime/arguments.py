@@ -136,28 +136,3 @@ class ShapeRules:
             known[symbol] = int(roots[0])
         if len(self._accepted) < _MOST_REMEMBERED_SHAPES:
             self._accepted.add(shapes)
-
-
-def byte_range(tensor: Tensor) -> tuple[int, int]:
-    """From a tensor's first address to just past its last."""
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
-
-
-def overlap(first: Tensor, second: Tensor) -> bool:
-    (start, end), (other_start, other_end) = byte_range(first), byte_range(second)
-    if max(start, other_start) >= min(end, other_end):
-        return False
-    if first.is_contiguous() and second.is_contiguous():
-        return True
-    # Strided views of one tensor, such as two columns, can interleave and still share nothing.
-    size = min(first.itemsize, second.itemsize)
-    if first.itemsize != second.itemsize or (start - other_start) % size:
-        return True
-    base = min(start, other_start)
-    marks = torch.zeros((max(end, other_end) - base) // size, dtype=torch.uint8)
-    marks.as_strided(first.shape, first.stride(), (start - base) // size).fill_(1)
-    return bool(marks.as_strided(second.shape, second.stride(), (other_start - base) // size).any())

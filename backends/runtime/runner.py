@@ -19,16 +19,16 @@ from torch import Tensor
 
 from unclone.backends import pte
 from unclone.backends.lowered import Lowered
+from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import (
     ConstantArgument,
     ShapeRules,
     TensorArgument,
-    byte_range,
-    overlap,
 )
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.values import byte_range, overlap
 
 # Kernels that ship in the wheel, and that only an import registers.
 _KERNEL_LIBRARIES = {
@@ -76,6 +76,8 @@ class Runner:
             described = pte.read_program(self._buffer).methods
         except pte.InvalidProgram as error:
             raise UncloneError(f"Cannot load the program: {error}.") from None
+        # A file from `lower` already does this, and so is not copied.
+        self._buffer = clear_counters_first(self._buffer)
         self._data_path = None if data_path is None else os.fspath(data_path)
         self._lock = threading.Lock()
         self._require_kernels(described.values())

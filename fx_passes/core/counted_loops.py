@@ -14,7 +14,7 @@ from unclone.fx_passes.core import bodies, compat, ops, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.values import LITERALS, KnownValues
 
-_SAME_VALUE = ("clone", "detach", "detach_", "alias", "item", "_local_scalar_dense")
+_SAME_VALUE = {"clone", "detach", "alias", "item", "_local_scalar_dense", *ops.RESHAPES}
 # The side on which each comparison has the smaller value, and whether the two may be equal.
 _COMPARISONS = {"lt": (0, 0), "le": (0, 1), "gt": (1, 0), "ge": (1, 1)}
 
@@ -31,7 +31,7 @@ class Count(NamedTuple):
     includes_stop: int
 
 
-def count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count | None:
+def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count | None:
     """None unless the loop only counts, and takes at least one turn."""
     condition, body = (getattr(module, str(holder.target)) for holder in loop.args[:2])  # type: ignore[union-attr]
     carries, operands = (list(given) for given in loop.args[2:4])  # type: ignore[arg-type]
@@ -74,24 +74,21 @@ def _number(program: ExportedProgram, module: GraphModule, value: Any) -> int | 
     if shapes.is_tensor(value) and shapes.value(value).dtype in (torch.int32, torch.int64):
         is_top = module is program.graph_module
         aliases = AliasAnalysis(module.graph, program.graph_signature if is_top else None)
-        if ops.kind(value) == "detach_" and len(value.users) == len(ops.first(value).users) == 1:
-            value = ops.first(value)
-        value = ops.first(value) if ops.kind(value) == "clone" and len(value.users) == 1 else value
         tensor = KnownValues(program if is_top else None, aliases, LITERALS).peek(value)
         return int(tensor) if tensor is not None and tensor.numel() == 1 else None
     return value if type(value) is int else None
 
 
 def _step(body: GraphModule, position: int) -> int | None:
-    following = _before_copies(body.graph.output_node().args[0][position])  # type: ignore[index]
-    if not isinstance(following, Node) or ops.kind(following) not in ("add", "sub"):
-        return None
-    counter, step, *others = following.args
-    if others or following.kwargs or type(step) is not int:
-        return None
-    if _before_copies(counter) is not bodies.inputs(body)[position]:
-        return None
-    return step if ops.kind(following) == "add" else -step
+    """The sum of the numbers that a turn adds to this carry, if that is all that it does to it."""
+    value, total = _before_copies(body.graph.output_node().args[0][position]), 0  # type: ignore[index]
+    while isinstance(value, Node) and ops.kind(value) in ("add", "sub"):
+        earlier, step, *others = value.args
+        if others or value.kwargs or type(step) is not int:
+            return None
+        total += step if ops.kind(value) == "add" else -step
+        value = _before_copies(earlier)
+    return total if value is bodies.inputs(body)[position] else None
 
 
 def _turns(count: Count, stop: Any) -> Any:
@@ -99,17 +96,24 @@ def _turns(count: Count, stop: Any) -> Any:
     return (distance + count.includes_stop + abs(count.step) - 1) // abs(count.step)
 
 
-def make_scans(program: ExportedProgram) -> None:
-    """Each becomes a call of a function, which the next trace of the program writes out."""
+def make_scans(program: ExportedProgram) -> bool:
+    """Whether a functional program has such loops.
+
+    Each becomes a call of a function, which the next trace of the program writes out.
+    """
+    found = False
     for module in reversed(list(programs.graph_modules(program.graph_module))):
         for node in module.graph.nodes:
-            if ops.kind(node) == "while_loop" and (count := count_of(program, module, node)):
+            if ops.kind(node) == "while_loop" and (count := _count_of(program, module, node)):
                 holders = ops.nodes_in(node.args[:2])
                 node.target = _scanning(getattr(module, str(holders[1].target)))
                 node.args = (tuple(count), *node.args[2:])
                 for holder in (holder for holder in holders if not holder.users):
                     module.graph.erase_node(holder)
-    programs.sync_outputs(program)
+                found = True
+    if found:
+        programs.sync_outputs(program)
+    return found
 
 
 def _scanning(body: GraphModule) -> Callable[..., Any]:

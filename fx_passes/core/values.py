@@ -22,6 +22,9 @@ WEIGHTS_AND_BUFFERS = WEIGHTS | {InputKind.BUFFER}
 
 # A rule that only wants to look at a value does not get to compute a large one.
 _PEEK_BYTES = 1 << 22
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_OTHERS_THAT_MAY_FAIL = ("linalg_", "one_hot", "masked_scatter")
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -43,6 +46,31 @@ def digest(tensor: Tensor) -> str:
     return hashed.hexdigest()[:16]
 
 
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    """From a tensor's first address to just past its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    (start, end), (other_start, other_end) = byte_range(first), byte_range(second)
+    if max(start, other_start) >= min(end, other_end):
+        return False
+    if first.is_contiguous() and second.is_contiguous():
+        return True
+    # Strided views of one tensor, such as two columns, can interleave and still share nothing.
+    size = min(first.itemsize, second.itemsize)
+    if first.itemsize != second.itemsize or (start - other_start) % size:
+        return True
+    base = min(start, other_start)
+    marks = torch.zeros((max(end, other_end) - base) // size, dtype=torch.uint8)
+    marks.as_strided(first.shape, first.stride(), (start - base) // size).fill_(1)
+    return bool(marks.as_strided(second.shape, second.stride(), (other_start - base) // size).any())
+
+
 def is_dense_tensor(value: Any) -> bool:
     """Not a subclass, such as a quantized weight, whose storage is not its data."""
     return type(value) in (Tensor, torch.nn.Parameter)
@@ -50,6 +78,16 @@ def is_dense_tensor(value: Any) -> bool:
 
 def is_plain(tensor: Any) -> bool:
     return is_dense_tensor(tensor) and tensor.device.type == "cpu"
+
+
+def may_fail(node: Node) -> bool:
+    """Whether an operator rejects some values, as it does an index that is out of range."""
+    kind, schema = ops.kind(node), ops.schema(node)
+    if kind in _DIVISIONS:
+        return not shapes.value(node).is_floating_point()
+    arguments = schema.arguments if schema else ()
+    is_indexed = any(a.name in _INDEX_ARGUMENTS and "Tensor" in str(a.type) for a in arguments)
+    return is_indexed or kind.startswith(_OTHERS_THAT_MAY_FAIL)
 
 
 class KnownValues:
@@ -95,8 +133,18 @@ class KnownValues:
             elif unseen := [n for n in top.all_input_nodes if n not in self._is_known]:
                 pending += unseen
             else:
-                self._is_known[top] = all(self._is_known[n] for n in top.all_input_nodes)
+                has_operands = all(self._is_known[n] for n in top.all_input_nodes)
+                self._is_known[top] = has_operands and not self._fails(top)
         return self._is_known[node]
+
+    def _fails(self, node: Node) -> bool:
+        """That is no fault in a branch that is never taken, so it is left to run time."""
+        try:
+            if may_fail(node):
+                self.compute(node)
+        except (IndexError, RuntimeError):
+            return True
+        return False
 
     def compute(self, node: Node) -> Any:
         pending = [node]

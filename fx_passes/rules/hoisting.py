@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import alias, bodies, labels, ops, origin, shapes
+from unclone.fx_passes.core import alias, bodies, labels, ops, origin, shapes, values
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -25,7 +25,9 @@ class _Outside:
         self.fixed = dict.fromkeys(self._copies)
         for node in body.graph.nodes:
             if _is_movable(node) and all(n in self.fixed for n in node.all_input_nodes):
-                self.fixed[node] = None
+                # A branch's condition may be all that keeps an index within its range.
+                if call.sequences or not values.may_fail(node):
+                    self.fixed[node] = None
 
     def __call__(self, node: Node) -> Node:
         if node not in self._copies:

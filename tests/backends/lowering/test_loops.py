@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from arm_host import arm_runners
+from executorch.runtime import Runtime
 from harness import (
     BACKENDS,
     assert_matches_everywhere,
@@ -10,6 +12,8 @@ from harness import (
     export,
     instructions,
     module,
+    pure,
+    ramp,
 )
 from parameterized import parameterized
 from torch import nn
@@ -17,8 +21,11 @@ from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 from torch.export._patches import register_lstm_while_loop_decomposition
+from torch.utils._pytree import tree_leaves
 
-from unclone.backends import UncloneError, lower, pte
+from unclone.backends import Runner, UncloneError, lower, pte
+from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.stock import lower_stock
 from unclone.fx_passes import recurrent_loops
 from unclone.fx_passes.core import compat
 
@@ -267,3 +274,86 @@ def test_a_carried_number_that_cannot_stay_a_tensor_is_refused():
 
     with pytest.raises(UncloneError, match="as a Python number"):
         lower(export(module(forward), calls((3,))[0]))
+
+
+def _start_changed_in_place(x):
+    start = torch.zeros([], dtype=torch.long)
+    start.view(1).add_(2)
+    return while_loop(lambda i, h: i < 5, lambda i, h: (i + 1, h + x), (start, x.clone()))
+
+
+def _bound_changed_in_place(x):
+    stop = torch.full([], 2)
+    stop.unsqueeze(0).mul_(2)
+    first = (torch.tensor(0), x.clone())
+    return while_loop(lambda i, h: i < stop, lambda i, h: (i.clone().add_(1), h + x), first)
+
+
+@parameterized.expand([(_start_changed_in_place,), (_bound_changed_in_place,)])
+def test_turns_are_counted_after_updates_in_place(function):
+    checked(pure(function), calls((3,)), backend="portable")
+
+
+def test_a_counter_that_is_doubled_through_a_view_is_refused():
+    def body(i, h):
+        following = i + 1
+        following.view(1).mul_(2)
+        return following, h * 2
+
+    model = pure(lambda x: while_loop(lambda i, h: i < 9, body, (torch.tensor(0), x)))
+    with pytest.raises(UncloneError, match="does not just count"):
+        lower(export(model, calls((3,))[0]))
+
+
+def test_state_keeps_its_cast_beside_a_counted_loop():
+    def forward(self, x):
+        old = self.total.clone()
+        _, h = while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, h * 2), (torch.tensor(0), x))
+        self.total.copy_(h)
+        return old, self.total * 1.5
+
+    checked(module(forward, total=torch.ones(2, 3).long()), calls((3,)), backend="portable")
+
+
+@parameterized.expand(
+    [
+        ("gather", lambda m: m.table.gather(0, m.at.expand(1, 4)), "portable"),
+        ("division", lambda m: m.at // (m.at - 5), "portable"),
+        ("literal", lambda m: torch.arange(3.0)[torch.full([1], 5)], "portable"),
+        ("delegated", lambda m: m.table.index_select(0, m.at).sigmoid(), "xnnpack"),
+    ]
+)
+def test_what_would_fail_in_an_untaken_branch_is_not_run(_, failing, backend):
+    def forward(self, x):
+        return torch.cond(x.sum() > 99, lambda x: x * failing(self), lambda x: x * 2, (x,))
+
+    model = module(forward, table=torch.ones(3, 4), at=torch.tensor([5]))
+    checked(model, calls((1, 4)), backend=backend)
+
+
+def _scans_over_indices(self, at):
+    return scan(lambda h, i: (h + self.table.index_select(0, i), h * 2), torch.zeros(1, 3), at)
+
+
+def _maps_within_a_map(self, at):
+    def row(indices):
+        return map_rows(lambda i: self.table.index_select(0, i), indices)
+
+    return map_rows(row, at.view(2, 2, 1))
+
+
+@parameterized.expand([(_scans_over_indices,), (_maps_within_a_map,)])
+def test_a_call_after_one_that_failed_inside_a_loop(forward):
+    model = module(forward, table=ramp(5, 3))
+    first, bad, good = (torch.tensor(at)[:, None] for at in ([0] * 4, [1, 1, 1, 9], [4, 3, 2, 1]))
+    program = export(model, (first,))
+    lowered = lower(program, backend="portable")
+    assert lowered.manager.buffer == lowered.buffer
+    # The runtime as an app calls it, which shows that the file itself does this.
+    method = Runtime.get().load_program(lowered.buffer).load_method("forward")
+    runners = [Runner(lower_stock(program, backend="portable").buffer)]
+    runners += [runner for _, runner in arm_runners(lowered)]
+    for call in (lambda at: method.execute([at]), *runners):
+        with pytest.raises((RuntimeError, CallFailed)):
+            call(bad)
+        torch.testing.assert_close(tree_leaves(call(good)), tree_leaves(model(good)))
