@@ -106,7 +106,7 @@ def lower(
         )
 
     announce("Planning memory" if fit is None else "Tiling and planning memory")
-    with refusals.explained("emitting the program"):
+    with refusals.explained("emitting the program", map(edge.exported_program, methods)):
         manager = edge.to_executorch(pipeline.config)
     compat.edit_emitted_program(manager, clear_counters_first)
 
@@ -121,7 +121,7 @@ def lower(
     for name, method in emitted.items():
         for outcome in tied_weights(method, saved):
             pipeline.planners[name].record.add(outcome)
-    check(buffer, pipeline.planners)
+    check(buffer, pipeline.planners, emitted.values())
     if objection:
         announce("Trying it on the runtime")
         trial.require_runs(manager, programs, objection)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -152,8 +152,10 @@ def intents_of(planners: Mapping[str, MethodPlanner]) -> dict[str, checker.Inten
     return {name: planner.intent for name, planner in planners.items() if planner.intent}
 
 
-def check(buffer: bytes, planners: Mapping[str, MethodPlanner]) -> None:
-    refusals.refuse_missing_kernels(buffer)
+def check(
+    buffer: bytes, planners: Mapping[str, MethodPlanner], emitted: Iterable[ExportedProgram] = ()
+) -> None:
+    refusals.refuse_missing_kernels(buffer, emitted)
     if findings := checker.check(buffer, intents_of(planners)):
         listed = "\n".join(f"  {finding}" for finding in findings[:5])
         raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")

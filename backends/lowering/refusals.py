@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from unclone.backends import pte
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
@@ -20,14 +21,34 @@ _NO_MEANS = {
     "Convert with `.to(dtype)`, or reinterpret it outside the model.",
 }
 _REWRITE = "Write it with other operators, or register a kernel and an out variant for it."
+_FUSE = (
+    "torchao's operators run only where they are fused: in an embedding, or on XNNPACK in a "
+    "float32 or float16 linear with Int8DynamicActivationIntxWeightConfig. Its weight needs a "
+    "scale for each row, or at most 4 bits in groups of a multiple of 32."
+)
+_MOST_NAMED = 5
+
+
+class OperatorRefusal(UncloneError):
+    """`origins` says where the operators at fault are in the user's program."""
+
+    def __init__(self, message: str, nodes: Iterable[Node] = ()) -> None:
+        super().__init__(message)
+        self.origins = [origin.of(node) for node in nodes]
+
+
+def listed(descriptions: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(descriptions))
+    rest = len(distinct) - _MOST_NAMED
+    return ", ".join(distinct[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def refuse_what_cannot_run(program: ExportedProgram) -> None:
     for module in programs.graph_modules(program.graph_module):
         for node in module.graph.nodes:
             if ops.kind(node) in _NO_MEANS:
-                raise UncloneError(
-                    f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}"
+                raise OperatorRefusal(
+                    f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}", [node]
                 )
 
 
@@ -94,19 +115,31 @@ def refuse_misplaced_first_values(emitted: Mapping[str, ExportedProgram]) -> Non
                 )
 
 
-def refuse_missing_kernels(buffer: bytes) -> None:
+def refuse_missing_kernels(buffer: bytes, emitted: Iterable[ExportedProgram] = ()) -> None:
     """A custom operator's kernel may exist on the device alone, so only ATen's are judged."""
     methods = pte.read_program(buffer).methods.values()
     used = {i.op for method in methods for i in method.instructions if i.kind == "kernel"}
     missing = used - Runtime.get().operator_registry.operator_names
     if core := sorted(name for name in missing if name.startswith(("aten::", "executorch_prim::"))):
-        raise UncloneError(
-            f"The ExecuTorch runtime has no kernel for {', '.join(core)}. {_REWRITE}"
-        )
+        raise _no_kernel(core, emitted)
+
+
+def _no_kernel(operators: Collection[str], methods: Iterable[ExportedProgram]) -> OperatorRefusal:
+    """An operator is named as `aten::sort`, or with its overload as `aten::sort.values`."""
+    found = [
+        node
+        for method in methods
+        for node in programs.all_nodes(method.graph_module)
+        if (schema := ops.schema(node))
+        and (schema.name in operators or f"{schema.name}.{schema.overload_name}" in operators)
+    ]
+    named = listed(map(origin.describe, found)) or listed(operators)
+    remedy = _FUSE if all(name.startswith("torchao::") for name in operators) else _REWRITE
+    return OperatorRefusal(f"The ExecuTorch runtime has no kernel for {named}. {remedy}", found)
 
 
 @contextlib.contextmanager
-def explained(activity: str) -> Iterator[None]:
+def explained(activity: str, methods: Iterable[ExportedProgram] = ()) -> Iterator[None]:
     """Turn a failure inside torch or ExecuTorch into one message. The cause stays attached."""
     try:
         # With gradients on, retracing refuses to update state that depends on a parameter.
@@ -122,16 +155,15 @@ def explained(activity: str) -> Iterator[None]:
             cause = cause.__cause__
         if isinstance(cause, (UncloneError, origin.LostOrigin)):
             raise cause from None
+        if missing := re.search(r"Missing out variants: \{(.*)\}", str(cause)):
+            raise _no_kernel(sorted(re.findall("'(.*?)'", missing[1])), methods) from error
         raise UncloneError(_message(activity, cause)) from error
 
 
 def _message(activity: str, cause: BaseException) -> str:
     text = str(cause).strip()
-    if found := re.search(
-        r"Missing out variants: \{(.*)\}|Operator (\S+) is not in Core ATen", text
-    ):
-        operators = (found[1] or found[2]).replace("'", "").replace("torch._ops.", "")
-        return f"The ExecuTorch runtime has no kernel for {operators}. {_REWRITE}"
+    if found := re.search(r"Operator (?:torch._ops.)?(\S+) is not in Core ATen", text):
+        return f"The ExecuTorch runtime has no kernel for {found[1]}. {_REWRITE}"
     if "concrete upper-bounded" in text or "int_oo" in text:
         return (
             "A dynamic size has no upper bound, so no memory can be planned for it. "

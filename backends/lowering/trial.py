@@ -16,11 +16,18 @@ from unclone.backends.runtime.runner import Runner
 import torch
 from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
+from torch.fx import Node
 
+from unclone.backends import pte
+from unclone.backends.lowering.refusals import OperatorRefusal, listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
+from unclone.backends.xnnpack import provenance
+from unclone.fx_passes.core import origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
 
 _RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
+_CALLING = "Calling the method "
+_REMEDY = "Write that operator with others, or give it another dtype."
 
 
 def write_data(manager: ExecutorchProgramManager, folder: str) -> str | None:
@@ -38,22 +45,50 @@ def require_runs(
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job.pt")
         torch.save((bytes(manager.buffer), write_data(manager, folder), inputs), job)
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        command = [sys.executable, "-m", __name__, str(job)]
-        done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
-    if done.returncode:
-        reasons = (
-            _RUNTIME_LOG.findall(done.stderr) or done.stderr.splitlines()[-1:] or ["it crashed"]
-        )
-        complaint = " ".join(str(objection).split())[:300]
-        raise UncloneError(
-            f"The runtime cannot run this program: {reasons[0]} (Edge's verifier: {complaint}) "
-            "Write that operator with others, or give it another dtype."
+        log = log_of_failure(job)
+    if log is None:
+        return
+    reasons = _RUNTIME_LOG.findall(log) or log.splitlines()[-1:] or ["it crashed"]
+    called = re.findall(f"^{_CALLING}(.*)$", log, re.MULTILINE)
+    if failed := called and failed_nodes(manager, called[-1], log):
+        raise OperatorRefusal(
+            f"The runtime cannot run {listed(map(_describe, failed))}: {reasons[0]} {_REMEDY}",
+            failed,
         ) from objection
+    complaint = " ".join(str(objection).split())[:300]
+    raise UncloneError(
+        f"The runtime cannot run this program: {reasons[0]} (Edge's verifier: {complaint}) "
+        f"{_REMEDY}"
+    ) from objection
+
+
+def _describe(node: Node) -> str:
+    dtypes = (shapes.value(n).dtype for n in node.all_input_nodes if shapes.is_tensor(n))
+    return f"{origin.describe(node)} on {listed(str(d).removeprefix('torch.') for d in dtypes)}"
+
+
+def failed_nodes(manager: ExecutorchProgramManager, name: str, log: str) -> list[Node]:
+    if not (position := re.search(r"KernelCall failed at instruction 0:(\d+)", log)):
+        return []
+    method = pte.read_program(manager.buffer).methods[name]
+    node = provenance.of_instructions(manager, method).get(int(position[1]))
+    return [node] if node else []
+
+
+def log_of_failure(job: Path) -> str | None:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-m", __name__, str(job)]
+    done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
+    return done.stderr if done.returncode else None
+
+
+def call_each_method(job: Path) -> None:
+    buffer, data_path, calls = torch.load(job)
+    runner = Runner(buffer, data_path=data_path)
+    for method, flat in calls.items():
+        print(f"{_CALLING}{method}", file=sys.stderr, flush=True)
+        runner.run_flat(method, flat)
 
 
 if __name__ == "__main__":
-    buffer, data_path, calls = torch.load(sys.argv[1])
-    runner = Runner(buffer, data_path=data_path)
-    for method, flat in calls.items():
-        runner.run_flat(method, flat)
+    call_each_method(Path(sys.argv[1]))

@@ -1,15 +1,20 @@
 """Judges small cases against eager, many to a program, since each lowering has a fixed cost."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from fuzz_reference import quantize
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from unclone.backends.verify.closeness import mismatch
+from unclone.backends.lowering import trial
+from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.verify.closeness import kind_mismatch, mismatch
+from unclone.fx_passes.core import ops, origin, programs
 
 RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED = "right", "wrong", "fails", "refused", "not exported"
 _TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3}
@@ -25,50 +30,87 @@ class Case:
     tensors: list
     # The positions of the tensors that the module stores. The others are inputs.
     weights: frozenset = frozenset()
+    # How a result differs from eager's, where the usual comparison does not suit.
+    compare: Callable | None = None
 
     @property
     def inputs(self):
         return [t for position, t in enumerate(self.tensors) if position not in self.weights]
 
 
+class Outcome(NamedTuple):
+    status: str
+    symptom: str = ""
+    # The operators that the case left to the portable kernels.
+    kernels: tuple = ()
+
+
+class _Part(nn.Module):
+    """A module for each case, so that every node's origin says which case it belongs to."""
+
+    def __init__(self, case):
+        super().__init__()
+        self.case, self.function = case, case.function
+        for position in case.weights:
+            weight = nn.Parameter(copy.deepcopy(case.tensors[position]), requires_grad=False)
+            self.register_parameter(f"weight_{position}", weight)
+
+    def forward(self, *inputs):
+        given, stored = iter(inputs), self.case.weights
+        tensors = [
+            getattr(self, f"weight_{position}") if position in stored else next(given)
+            for position in range(len(self.case.tensors))
+        ]
+        return pytree.tree_leaves(self.function(*tensors))
+
+
 class SideBySide(nn.Module):
     def __init__(self, cases):
         super().__init__()
-        self.cases = cases
-        for number, case in enumerate(cases):
-            for position in case.weights:
-                weight = nn.Parameter(copy.deepcopy(case.tensors[position]), requires_grad=False)
-                self.register_parameter(f"weight_{number}_{position}", weight)
+        self.parts = nn.ModuleList(map(_Part, cases))
 
     def forward(self, *inputs):
         given, results = iter(inputs), []
-        for number, case in enumerate(self.cases):
-            tensors = [
-                getattr(self, f"weight_{number}_{position}")
-                if position in case.weights
-                else next(given)
-                for position in range(len(case.tensors))
-            ]
-            results.append(pytree.tree_leaves(case.function(*tensors)))
+        for number, part in enumerate(self.parts):
+            try:
+                results.append(part(*(next(given) for _ in part.case.inputs)))
+            except Exception as error:
+                error.origins = [origin.Origin(None, f"parts.{number}", "")]
+                raise
         return results
+
+
+def _number_of(source):
+    found = re.match(r"parts\.(\d+)", source.module or "")
+    return found and int(found[1])
+
+
+def blamed(error):
+    """The numbers of the cases that an exception names."""
+    return set(map(_number_of, getattr(error, "origins", ()))) - {None}
+
+
+def _nodes_by_case(program):
+    calls = filter(ops.schema, programs.all_nodes(program.graph_module))
+    return [(_number_of(origin.of(node)), node) for node in calls]
 
 
 def _inputs(cases):
     return tuple(copy.deepcopy(tensor) for case in cases for tensor in case.inputs)
 
 
-def _problem(actual, expected, is_quantized):
-    for got, wanted in zip(actual, expected, strict=True):
-        rtol = atol = _TOLERANCES.get(getattr(wanted, "dtype", None))
-        if is_quantized:
-            atol = _LARGEST_STEP + 0.04 * float(wanted.abs().max())
-        if problem := mismatch(got, wanted, rtol=rtol, atol=atol):
-            return problem
-    return None
+def usual_mismatch(got, wanted):
+    tolerance = _TOLERANCES.get(getattr(wanted, "dtype", None))
+    return mismatch(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+def _quantized_mismatch(got, wanted):
+    atol = _LARGEST_STEP + 0.04 * float(wanted.abs().max())
+    return mismatch(got, wanted, rtol=_TOLERANCES.get(wanted.dtype), atol=atol)
 
 
 def judge(cases, build, enter=lambda stage: None, quantization=None):
-    """A (status, symptom) for each case. `build` gives the runners of an exported program.
+    """An `Outcome` for each case. `build` gives an exported program's manager and runners.
 
     An exception is the whole program's. Before each stage, `enter` learns what one would mean.
     """
@@ -78,18 +120,34 @@ def judge(cases, build, enter=lambda stage: None, quantization=None):
         if quantization is not None:
             exported = torch.export.export(model, _inputs(cases))
             model = quantize(exported, [_inputs(cases)], **quantization)
-        program = torch.export.export(model if quantization else SideBySide(cases), _inputs(cases))
         expected = [pytree.tree_map_only(torch.Tensor, torch.clone, model(*_inputs(cases)))]
         expected.append(model(*_inputs(cases)))
+        program = torch.export.export(model if quantization else SideBySide(cases), _inputs(cases))
+    random = {number for number, node in _nodes_by_case(program) if ops.is_random(node)}
     enter(REFUSED)
-    runners = build(program)
+    manager, runners = build(program)
     enter(FAILS)
-    outcomes = [(RIGHT, "")] * len(cases)
+    usual = usual_mismatch if quantization is None else _quantized_mismatch
+    problems = {}
     for where, runner in runners:
         for wanted in expected:
-            flat = runner.run_flat("forward", _inputs(cases))
+            try:
+                flat = runner.run_flat("forward", _inputs(cases))
+            except CallFailed as error:
+                error.origins = map(origin.of, trial.failed_nodes(manager, "forward", str(error)))
+                raise
             results = iter(flat[len(flat) - sum(map(len, wanted)) :])
             for number, own in enumerate(wanted):
-                if problem := _problem([next(results) for _ in own], own, quantization is not None):
-                    outcomes[number] = (WRONG, f"{where}: {problem}")
-    return outcomes
+                compare = kind_mismatch if number in random else cases[number].compare or usual
+                for value in own:
+                    if problem := compare(next(results), value):
+                        problems[number] = f"{where}: {problem}"
+    nodes = _nodes_by_case(manager.exported_program())
+    return [
+        Outcome(
+            WRONG if number in problems else RIGHT,
+            problems.get(number, ""),
+            tuple(sorted({ops.kind(node) for owner, node in nodes if owner == number})),
+        )
+        for number in range(len(cases))
+    ]

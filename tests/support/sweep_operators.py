@@ -37,7 +37,7 @@ def _is_random(name, sample):
     return sample.kwargs.get("dropout_p", 0) > 0
 
 
-def _as_function(op, sample):
+def as_function(op, sample):
     leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [place for place, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
 
@@ -59,7 +59,7 @@ def _cases_of(op, name, family, dtype, most):
     ]
     chosen = random.Random(0).sample(samples, min(most, len(samples)))
     for rank, (number, sample) in enumerate(chosen):
-        function, tensors = _as_function(op.op, sample)
+        function, tensors = as_function(op.op, sample)
         if any(tensor.numel() > _MOST_ELEMENTS for tensor in tensors):
             continue
         every = frozenset(range(len(tensors)))

@@ -1,7 +1,9 @@
-"""Runs OpInfo's samples, or pairs of fusable operators, against eager, and counts the outcomes.
+"""Runs families of small programs against eager, and counts the outcomes.
 
-python tests/sweeps/run.py operators
-python tests/sweeps/run.py pairs --stock
+python tests/sweeps/run.py opinfo --journal opinfo.jsonl   # every operator, in five dtypes
+python tests/sweeps/run.py operators                       # those that XNNPACK takes, in depth
+python tests/sweeps/run.py pairs --stock                   # those that XNNPACK may fuse
+python tests/sweeps/run.py weights                         # torchao's weight configurations
 """
 
 from __future__ import annotations
@@ -12,10 +14,7 @@ import functools
 import gc
 import importlib
 import itertools
-import multiprocessing
-import os
 import sys
-import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -24,104 +23,102 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
 from unclone.backends import Runner, lower
 from unclone.backends.stock import lower_stock
+from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
 import arm_host
 import sweep_cases
 import sweep_operators
+import sweep_opinfo
 import sweep_pairs
+import sweep_weights
 import torch
 from fast_tracing import speed_up_tracing
 from fuzz_every_form import every_form
 from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case
+from sweep_journal import Journal
+from sweep_worker import Worker
 
-_TIMEOUT_SECONDS = 300
+_STATUSES = (RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED)
 
 
 def _builder(options):
     def build(program):
         if options.stock:
-            buffer = lower_stock(program, backend=options.backend).buffer
+            manager = lowered = lower_stock(program, backend=options.backend)
         else:
             with every_form() if options.every_form else contextlib.nullcontext():
-                buffer = lower(program, backend=options.backend).buffer
+                lowered = lower(program, backend=options.backend)
+            manager = lowered.manager
 
         def runners():
-            yield "x86", Runner(buffer)
+            yield "x86", Runner(lowered.buffer)
             for processor in options.arm:
-                yield processor, arm_host.ArmRunner(buffer, processor, "garbage")
+                yield processor, arm_host.ArmRunner(lowered.buffer, processor, "garbage")
 
-        return runners()
+        return manager, runners()
 
     return build
 
 
-def _serve(connection, cases, judge, log):
-    os.dup2(log.fileno(), sys.stderr.fileno())
-    os.dup2(log.fileno(), sys.stdout.fileno())
-    try:
-        connection.send(judge(cases, enter=connection.send))
-    except Exception as error:
-        connection.send(RuntimeError(" ".join(f"{type(error).__name__}: {error}".split())[:300]))
+def _cases(options):
+    if options.sweep == "opinfo":
+        dtypes = [options.dtype] if options.dtype else sweep_opinfo.DTYPES
+        return sweep_opinfo.cases(dtypes, options.most or 3, options.only)
+    if options.sweep == "weights":
+        return sweep_weights.cases()
+    dtype = getattr(torch, options.dtype or "float32")
+    if options.sweep == "operators":
+        return sweep_operators.cases(dtype, options.most or 30)
+    return sweep_pairs.cases(
+        dtype,
+        channels_last=options.channels_last,
+        returns_both=options.returns_both,
+        quantized=bool(options.int8),
+    )
 
 
-def _in_a_process(cases, judge):
-    """The outcomes, or one outcome for the whole program. The runtime may abort."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-    with tempfile.TemporaryFile() as log:
-        process = context.Process(target=_serve, args=(theirs, cases, judge, log))
-        process.start()
-        theirs.close()
-        stage = message = NOT_EXPORTED
-        try:
-            while isinstance(message, str):
-                stage = message
-                message = ours.recv() if ours.poll(_TIMEOUT_SECONDS) else RuntimeError("it hangs")
-        except EOFError:
-            log.seek(0)
-            message = RuntimeError(f"it crashes: {log.read().decode(errors='replace')[-200:]!r}")
-    process.kill()
-    process.join()
-    return message if isinstance(message, list) else (stage, str(message))
+def _is_due(outcome, options):
+    if outcome is None or outcome.status in options.again:
+        return True
+    return not set(options.touching).isdisjoint(outcome.kernels)
 
 
-def _outcomes(cases, judge):
-    """A program that fails as a whole is halved until the cases at fault stand alone."""
-    found = _in_a_process(cases, judge)
-    if isinstance(found, list):
-        return found
-    if len(cases) == 1:
-        return [found]
-    half = len(cases) // 2
-    return _outcomes(cases[:half], judge) + _outcomes(cases[half:], judge)
+def _batches(cases, numbers, size, troubled=()):
+    """A program without inputs fails in ways of its own, which company would hide.
 
+    The `troubled` families are kept from the others, which a refusal would have lowered twice.
+    """
 
-def _batches(cases, size):
-    # A program without inputs fails in ways of its own, which company would hide.
-    for _, group in itertools.groupby(
-        sorted(cases, key=lambda case: not case.inputs), key=lambda case: not case.inputs
-    ):
-        listed = list(group)
-        yield from (listed[start : start + size] for start in range(0, len(listed), size))
+    def company(number):
+        return cases[number].family in troubled, not cases[number].inputs
+
+    for _, group in itertools.groupby(sorted(numbers, key=company), key=company):
+        alike = list(group)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _parse():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
-    add("sweep", choices=("operators", "pairs"))
+    add("sweep", choices=("opinfo", "operators", "pairs", "weights"))
     add("--stock", action="store_true", help="lower with stock ExecuTorch instead")
     add("--every-form", action="store_true", help="use XNNPACK's forms even where they do not pay")
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack")
-    add("--dtype", choices=("float32", "float16"), default="float32")
+    add("--dtype", choices=sweep_opinfo.DTYPES, help="default: float32, or all five for opinfo")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
-    add("--most", type=int, default=30, help="samples of each operator")
+    add("--most", type=int, help="samples of each operator and dtype; default: 30, or 3 for opinfo")
     add("--channels-last", action="store_true", help="pairs on a channels-last input")
     add("--returns-both", action="store_true", help="pairs that return the value between them too")
     add("--int8", choices=("static", "dynamic"), help="quantized pairs")
     add("--only", nargs="+", help="these operators, or the pairs that start with them")
     add("--share", default="1/1", help="K/N: every Nth program, to run N processes side by side")
     add("--batch", type=int, default=16, help="cases to a program")
+    add("--journal", help="a file of outcomes: cases that are in it are counted and not run")
+    add("--again", nargs="*", choices=_STATUSES, default=[WRONG, FAILS], help="but these are run")
+    add("--touching", nargs="+", default=[], help="and so are those that called these kernels")
     return parser.parse_args()
 
 
@@ -130,17 +127,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     speed_up_tracing()
-    dtype, build = getattr(torch, options.dtype), _builder(options)
-    if options.sweep == "operators":
-        cases = sweep_operators.cases(dtype, options.most)
-    else:
-        cases = sweep_pairs.cases(
-            dtype,
-            channels_last=options.channels_last,
-            returns_both=options.returns_both,
-            quantized=bool(options.int8),
-        )
-    cases = [case for case in cases if not options.only or case.family in options.only]
+    build, journal = _builder(options), Journal(options.journal)
+    cases = [case for case in _cases(options) if not options.only or case.family in options.only]
     # Once here, so that no forked process pays for ExecuTorch's lazy imports and tables.
     first = sweep_cases.SideBySide([Case("", "", torch.relu, [torch.ones(2)])])
     build(torch.export.export(first, (torch.ones(2),)))
@@ -149,17 +137,22 @@ def main() -> int:
 
     settings = options.int8 and {"is_dynamic": options.int8 == "dynamic", "is_per_channel": True}
     judge = functools.partial(sweep_cases.judge, build=build, quantization=settings)
+    worker = Worker(cases, judge, refusal=Exception if options.stock else UncloneError)
     share, shares = map(int, options.share.split("/"))
-    counts: Counter[str] = Counter()
-    for batch in itertools.islice(_batches(cases, options.batch), share - 1, None, shares):
-        for case, (status, symptom) in zip(batch, _outcomes(batch, judge), strict=True):
-            counts[status] += 1
-            if status != RIGHT:
-                print(f"{status}: {case.family} {case.name}\n    {symptom}", flush=True)
+    every_batch = _batches(cases, range(len(cases)), options.batch)
+    own = sorted(itertools.chain(*itertools.islice(every_batch, share - 1, None, shares)))
+    due = [number for number in own if _is_due(journal.get(cases[number]), options)]
+    for batch in _batches(cases, due, options.batch, journal.troubled_families()):
+        for number, outcome in sorted(worker.outcomes(batch).items()):
+            journal.add(case := cases[number], outcome)
+            if outcome.status != RIGHT:
+                print(f"{outcome.status}: {case.family} {case.name}")
+                print(f"    {outcome.symptom}", flush=True)
+    worker.stop()
     # Extensions report what is still frozen at exit as leaked.
     gc.unfreeze()
-    order = (RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED)
-    print(f"{counts.total()} cases:", ", ".join(f"{counts[status]} {status}" for status in order))
+    counts = Counter(journal.get(cases[number]).status for number in own)
+    print(f"{counts.total()} cases:", ", ".join(f"{counts[one]} {one}" for one in _STATUSES))
     return int(bool(counts[WRONG] or counts[FAILS]))
 
 
