@@ -23,7 +23,7 @@ from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.clones import remove_clones
 from unclone.fx_passes.rules.constants import fold_constants
 from unclone.fx_passes.rules.early_slices import slice_early
-from unclone.fx_passes.rules.embeddings import drop_padding_indices
+from unclone.fx_passes.rules.embeddings import drop_padding_indices, fit_tables_to_kernels
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
@@ -186,6 +186,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     project_all_turns_at_once,
     share_repeats,
     drop_padding_indices,
+    fit_tables_to_kernels,
     widen_indices,
     unfold_numbers_as_vectors,
     freeze_scales,

@@ -12,9 +12,11 @@ from executorch.exir import ExecutorchBackendConfig, to_edge
 from harness import CL, assert_file_matches, calls, export, module, pure, ramp
 from parameterized import parameterized
 from torch._higher_order_ops.scan import scan
+from torchao import quantization as ao
 
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.errors import UncloneError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mutation on a buffer")
 
@@ -102,6 +104,35 @@ PROGRAMS = [
 def test_a_program_is_wrong_or_refused(_, forward, all_calls):
     members = {"mean": ramp(3), "variance": ramp(3), "weight": torch.nn.Parameter(ramp(3))}
     assert_goes_wrong(lambda: module(forward, **members), all_calls)
+
+
+@parameterized.expand(
+    [
+        ("quantized_weights.zero_points", torch.float32, ao.MappingType.ASYMMETRIC),
+        ("quantized_weights.narrow_scales", torch.float16, ao.MappingType.SYMMETRIC),
+    ]
+)
+def test_the_delegate_misreads_a_quantized_weight(_, dtype, mapping):
+    layer = torch.nn.Linear(32, 4).to(dtype).requires_grad_(False)
+    layer.weight += 0.1
+    ao.quantize_(
+        layer, ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0), mapping)
+    )
+    inputs = (ramp(2, 32).to(dtype) / 16,)
+    buffer = lower_stock(export(layer, inputs)).buffer
+    with pytest.raises((AssertionError, UncloneError), match=r"not close|cannot load"):
+        assert_file_matches(buffer, layer, [inputs], rtol=0.02, atol=0.05)
+
+
+def test_the_embedding_kernel_misreads_narrow_scales():
+    """For `embeddings.fit_tables_to_kernels`."""
+    table = torch.nn.Embedding(64, 32).requires_grad_(False)
+    config = ao.IntxWeightOnlyConfig(torch.int4, scale_dtype=torch.float16)
+    ao.quantize_(table, config, lambda *_: True)
+    inputs = (torch.tensor([1, 3]),)
+    buffer = lower_stock(export(table, inputs), backend="portable").buffer
+    with pytest.raises(AssertionError, match="not close"):
+        assert_file_matches(buffer, table, [inputs], rtol=0.02, atol=0.05)
 
 
 def test_the_delegate_refuses_a_repeated_output():

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from unclone.backends.xnnpack.quantized_weights import why_unpackable
 from unclone.fx_passes.core import compat, ops, shapes
 
 MOST_DIMS = 6
@@ -126,6 +127,8 @@ def why_wrong(node: Node, state: Collection[Node]) -> str | None:
         return "XNNPACK takes any layout but channels-last for contiguous"
     if any(weight in state for weight in packed_operands(node)):
         return "XNNPACK would pack the state's first value as a weight"
+    if reasons := list(filter(None, map(why_unpackable, packed_operands(node)))):
+        return reasons[0]
     guard = GUARDS.get(ops.kind(node))
     return guard(node, ops.arguments(node)) if guard else None
 

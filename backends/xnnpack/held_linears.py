@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from unclone.backends.xnnpack.quantized_weights import why_unpackable
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, Rule
@@ -96,6 +97,8 @@ def _members(linear: Node) -> list[Node]:
         return []
     is_stored = all(operand.op == "placeholder" for operand in weight.all_input_nodes)
     if ops.kind(weight) != ops.kind(dequantized) or len(weight.users) > 1 or not is_stored:
+        return []
+    if why_unpackable(weight):
         return []
     quantize = ops.first(dequantized)
     source, scales = shapes.value(ops.first(quantize)), ops.nodes_in(quantize.args[2:4])

@@ -15,6 +15,7 @@ from torch.fx.passes.infra.partitioner import Partition
 from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
 from unclone.backends.xnnpack.faults import why_wrong
+from unclone.backends.xnnpack.quantized_weights import mark_unpackable
 from unclone.backends.xnnpack.stages import assign_stages
 from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.regions import Region
@@ -54,6 +55,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[compat.OpOverload], Callable[[Node], bool] | None]:
+        mark_unpackable(ep)
         preserved, stock_takes = super().ops_to_not_decompose(ep)
         state = set(programs.updated_buffers(ep))
 

@@ -42,6 +42,23 @@ def is_dequantize(node: Node) -> bool:
     return _own_name(node).startswith("dequantize_")
 
 
+def range_of(bits: int) -> tuple[int, int]:
+    return -(1 << bits - 1), (1 << bits - 1) - 1
+
+
+def bounds(dequantize: Node) -> tuple[int, int]:
+    """The least and the largest integer that one of torchao's dequantizes may be given."""
+    args = ops.arguments(dequantize)
+    if args["quant_min"] is None or args["quant_max"] is None:
+        return range_of(8 * args["input_dtype"].itemsize)
+    return args["quant_min"], args["quant_max"]
+
+
+def fits(dequantize: Node, bits: int) -> bool:
+    (low, high), (least, largest) = bounds(dequantize), range_of(bits)
+    return least <= low and high <= largest
+
+
 def is_used_by(module: nn.Module) -> bool:
     return not programs.operator_namespaces(module).isdisjoint(NAMESPACES)
 

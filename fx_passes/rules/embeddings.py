@@ -1,14 +1,18 @@
-"""A padding index only stops gradients, but keeps a quantized embedding from its kernel."""
+"""Spells a quantized embedding so that ExecuTorch finds its kernel, and the kernel is right."""
 
 from __future__ import annotations
 
-from unclone.fx_passes.core import ops, quantization
+import torch
+from torch.fx import Node
+
+from unclone.fx_passes.core import ops, quantization, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 
 @rule(Dialect.ATEN, exact=True)
 def drop_padding_indices(rewriter: Rewriter) -> None:
+    """A padding index only stops gradients."""
     for node in rewriter.calls("embedding"):
         args = ops.arguments(node)
         if args["padding_idx"] != -1 and quantization.is_dequantize(args["weight"]):
@@ -16,3 +20,31 @@ def drop_padding_indices(rewriter: Rewriter) -> None:
             rewriter.replace(
                 node, plain, "rewritten", "it has a kernel only without a padding index"
             )
+
+
+@rule(Dialect.ATEN, exact=True)
+def fit_tables_to_kernels(rewriter: Rewriter) -> None:
+    """The kernels take 2, 4 or 8 bits, and read the scales as if they had the result's dtype."""
+    for node in rewriter.calls("embedding"):
+        table = ops.first(node)
+        if ops.kind(table) != quantization.DEQUANTIZE_AFFINE or not quantization.fits(table, 8):
+            continue
+        args, dtype = ops.arguments(table), shapes.value(node).dtype
+        bounds = quantization.range_of(_bits_in_the_file(table))
+        are_alike = shapes.value(args["scale"]).dtype == dtype
+        if are_alike and bounds == quantization.bounds(table):
+            continue
+        build, working = rewriter.before(node), dtype if are_alike else torch.float32
+        integers = args["input"], args["block_size"]
+        scaling = build.cast(args["scale"], working), args["zero_point"], args["input_dtype"]
+        rows = build(
+            node.target, build(table.target, *integers, *scaling, *bounds, working), node.args[1]
+        )
+        reason = "its kernel takes 2, 4 or 8 bits, and scales of the result's dtype"
+        rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
+
+
+def _bits_in_the_file(table: Node) -> int:
+    """A row must fill whole bytes."""
+    width = shapes.value(table).shape[-1]
+    return next(n for n in (2, 4, 8) if quantization.fits(table, n) and width * n % 8 == 0)

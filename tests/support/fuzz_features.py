@@ -13,6 +13,7 @@ STATEMENT_FEATURES = (
     "activation",
     "read of old state",
     "folded constant",
+    "torchao weights",
     "control flow",
 )
 FORM_FEATURES = ("gather", "norm", "recurrent layer")

@@ -62,6 +62,8 @@ def generate(rng: random.Random, forms: bool = False) -> Program:
 def with_tiling(program: Program, rng: random.Random) -> Program:
     """Mostly on the portable kernels, since a delegate is not cut."""
     backend = "portable" if rng.random() < 0.85 else program.options["backend"]
+    if "torchao weights" in program.statement_features:
+        backend = "xnnpack"
     options = {**program.options, "backend": backend, "tiling_seed": rng.randrange(1000)}
     return replace(program, options=options)
 
@@ -167,6 +169,8 @@ def _quantization(scope: Scope) -> dict[str, bool]:
 def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     delegates = recipe.variant == "quantized" or scope.chance(0.8 if recipe.theme else 0.6)
     options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
+    if "torchao weights" in scope.features:
+        options["backend"] = "xnnpack"
     if recipe.theme == "forms":
         options |= {"backend": "xnnpack", "all_forms": True}
     if recipe.variant == "methods" and scope.chance(0.4):

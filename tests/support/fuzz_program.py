@@ -21,7 +21,11 @@ import fuzz_tolerance
 # The dynamic size in each call: the example, the least, the most and one between.
 SIZES = (5, 3, 9, 6)
 # What a program's source uses and does not define.
-HELPERS = {"values": fuzz_reference.values, "as_if_trained": fuzz_reference.as_if_trained}
+HELPERS = {
+    "values": fuzz_reference.values,
+    "as_if_trained": fuzz_reference.as_if_trained,
+    "torchao_linear": fuzz_reference.torchao_linear,
+}
 _ORACLE_FILES = (
     fuzz_any_tiling,
     fuzz_every_form,

@@ -103,6 +103,8 @@ def draw_recipe(rng: random.Random, forms: bool = False) -> Recipe:
     if theme:
         steps = {step: weight * _BASIC_SHARE_IN_A_THEME for step, weight in steps.items()}
         steps |= _THEME_STEPS[theme]
+    if theme == "activation" and variant is None:
+        steps[fuzz_weights.torchao_weights] = 12
     if variant == "methods":
         steps[fuzz_weights.fold_constant] = sum(steps.values()) / 2
         steps[fuzz_old_state.read_around_update] = sum(steps.values()) / 3

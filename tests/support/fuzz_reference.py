@@ -41,6 +41,18 @@ def as_if_trained(layer):
     return layer
 
 
+def torchao_linear(width, bits, group, mapping):
+    """Off centre, so that zero points matter. Without a group, each row has one scale."""
+    from torchao import quantization as ao
+
+    layer = torch.nn.Linear(width, 4)
+    layer.weight.data += values(bits, 4, 1) * layer.weight.data.std()
+    granularity = ao.PerGroup(group) if group else ao.PerAxis(0)
+    settings = getattr(torch, f"int{bits}"), granularity, ao.MappingType[mapping]
+    ao.quantize_(layer, ao.Int8DynamicActivationIntxWeightConfig(*settings))
+    return layer
+
+
 def _cond(predicate, if_true, if_false, operands):
     return (if_true if predicate else if_false)(*operands)
 

@@ -6,12 +6,30 @@ import re
 
 from fuzz_scope import Scope, Unfit
 
+# isort: split
+import torch
+
 
 def reuse_layer(scope: Scope) -> None:
     used = re.findall(r"self\.layer\d+", "\n".join([*scope.earlier_statements, *scope.statements]))
+    used = [name for name in used if "torchao" not in scope.members[name.removeprefix("self.")]]
     x = scope.pick(lambda v: v.is_float and v.rank)
     scope.assign(f"{scope.one_of(*used)}({x})")
     scope.features.add("layer used twice")
+
+
+def torchao_weights(scope: Scope) -> None:
+    """On an input of its own, and scaled down, so that no rounding decides a result."""
+    if scope.depth:
+        raise Unfit
+    width, bits, group = scope.one_of((64, 4, 32), (64, 3, 32), (32, 4, 0), (12, 4, 0), (12, 8, 0))
+    mapping = scope.one_of("SYMMETRIC", "ASYMMETRIC", "ASYMMETRIC")
+    x = scope.new_input(
+        [*scope.pick(lambda v: v.rank).shape[:2], width], torch.float32, hidden=True
+    )
+    layer = scope.new_layer(f"torchao_linear({width}, {bits}, {group}, {mapping!r})", x.dtype)
+    scope.assign(f"{layer}({x}) * 0.05")
+    scope.features.add("torchao weights")
 
 
 def fold_constant(scope: Scope) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unclone.backends.xnnpack import claims
+from unclone.backends.xnnpack import claims, quantized_weights
 from unclone.backends.xnnpack.forms import (
     arithmetic,
     convolutions,
@@ -17,7 +17,11 @@ from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.constants import drop_unused_weights, folding
 
-BEFORE_EDGE = (arithmetic.mean_squares_to_linears, folds.folds_to_sums)
+BEFORE_EDGE = (
+    quantized_weights.make_weights_packable,
+    arithmetic.mean_squares_to_linears,
+    folds.folds_to_sums,
+)
 
 
 class JoinPartitions(CopyPass):
@@ -43,6 +47,7 @@ class JoinPartitions(CopyPass):
         folding(growth=0),
         repairs.restore_nchw_before_quantizing,
         claims.dequantize_for_each_reader,
+        quantized_weights.mark_weights,
         repairs.pack_stored_views,
         repairs.name_constants_for_each_reader,
     )

@@ -1,0 +1,143 @@
+"""Which quantized weights XNNPACK can pack, and equal forms for some that it cannot.
+
+Its backend never reads a weight's zero points, and writes the scales of rows as they are stored,
+though XNNPACK reads them as float32. It has groups only for 4 bits, in multiples of 32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.values import digest, is_plain
+
+_GROUP_UNIT = 32
+_FOUR_BITS, _EIGHT_BITS = quantization.range_of(4), quantization.range_of(8)
+
+
+def _unpackable(program: ExportedProgram) -> dict[Node, str]:
+    """The dequantized weights that XNNPACK would get wrong or fail on, each with the reason."""
+    stored = {node: tensor for node, _, tensor in programs.stored(program) if is_plain(tensor)}
+    weights = [
+        n for n in program.graph.nodes if quantization.is_dequantize(n) and n.args[0] in stored
+    ]
+    return {weight: why for weight in weights if (why := _fault_of(weight, stored))}
+
+
+def mark_unpackable(program: ExportedProgram) -> None:
+    """Note the reason on each one's node, since a partitioner sees only fakes of the weights."""
+    for weight, reason in _unpackable(program).items():
+        origin.note_guard(weight, reason)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def mark_weights(rewriter: Rewriter) -> None:
+    mark_unpackable(rewriter.program)
+
+
+def why_unpackable(weight: Node) -> str | None:
+    """What `mark_unpackable` has found."""
+    return origin.guard_of(weight) if quantization.is_dequantize(weight) else None
+
+
+def _fault_of(weight: Node, stored: Mapping[Node, Tensor]) -> str | None:
+    args = ops.arguments(weight)
+    scale = stored.get(args["scale"] if "scale" in args else args["scales"])
+    zero_point = args["zero_point"] if "zero_point" in args else args["zero_points"]
+    zeros = stored.get(zero_point, 0) if isinstance(zero_point, Node) else zero_point or 0
+    with compat.unset_fake_temporarily():
+        if torch.as_tensor(zeros).any():
+            return "XNNPACK ignores the zero points of a weight"
+        if scale is not None and not (scale > 0).all():
+            return "XNNPACK takes only positive scales"
+    if ops.kind(weight) == quantization.DEQUANTIZE_AFFINE and _has_groups(weight):
+        fits = quantization.bounds(weight) == _FOUR_BITS and not _group(weight) % _GROUP_UNIT
+        return None if fits else "XNNPACK has groups only for 4 bits, in multiples of 32"
+    is_narrow = scale is not None and scale.dim() > 0 and scale.dtype != torch.float32
+    return "XNNPACK reads the scales of rows as float32" if is_narrow else None
+
+
+def _group(weight: Node) -> int:
+    return int(ops.arguments(weight)["block_size"][-1])
+
+
+def _has_groups(weight: Node) -> bool:
+    """The backend takes a 4-bit row for one group."""
+    is_four_bit = quantization.bounds(weight) == _FOUR_BITS
+    return is_four_bit or _group(weight) < shapes.value(weight).shape[-1]
+
+
+@rule(Dialect.ATEN, exact=True, in_bodies=False)
+def make_weights_packable(rewriter: Rewriter) -> None:
+    """For torchao's dynamically quantized linears, which have no kernel outside a delegate."""
+    reasons = _unpackable(rewriter.program)
+    for linear in rewriter.calls("linear"):
+        weight = ops.arguments(linear)["weight"]
+        if weight in reasons and _can_repack(rewriter, linear, weight):
+            rewriter.replace(linear, _repacked(rewriter, linear), "rewritten", reasons[weight])
+    mark_unpackable(rewriter.program)
+
+
+def _can_repack(rewriter: Rewriter, linear: Node, weight: Node) -> bool:
+    if {ops.kind(weight), ops.kind(ops.first(linear))} != {quantization.DEQUANTIZE_AFFINE}:
+        return False
+    by_rows = list(ops.arguments(weight)["block_size"][:-1]) == [1]
+    are_known = all(operand in rewriter.known for operand in weight.all_input_nodes)
+    return by_rows and are_known and bool(quantization.dynamically_quantized_source(linear))
+
+
+def _repacked(rewriter: Rewriter, linear: Node) -> Node:
+    """`x @ (scale * (q - zero)).T` is `x @ (scale * q).T`, less a term for each group's zero.
+
+    That term is the group's sum of `x`, times `scale * zero`.
+    """
+    x, weight, bias = ops.arguments(linear).values()
+    build, args, dtype = rewriter.before(linear), ops.arguments(weight), shapes.value(linear).dtype
+    rows, group = shapes.value(weight).shape[0], _group(weight)
+    scales = rewriter.known.compute(args["scale"]).float().reshape(rows, -1)
+
+    def constant(tensor: Tensor) -> Node:
+        return rewriter.add_constant(f"c_form_{digest(tensor)}", tensor.contiguous(), linear)
+
+    def symmetric(integers: Node, scales: Tensor, bounds: tuple[int, int]) -> Node:
+        block = [1, shapes.value(integers).shape[1] // scales.shape[1]]
+        zeros = constant(torch.zeros_like(scales, dtype=torch.int8))
+        return build(
+            weight.target, integers, block, constant(scales), zeros, torch.int8, *bounds, dtype
+        )
+
+    fits_four_bits = quantization.fits(weight, 4) and not group % _GROUP_UNIT
+    bounds = _FOUR_BITS if fits_four_bits else _EIGHT_BITS
+    product = build(linear.target, x, symmetric(args["input"], scales, bounds), bias)
+    if (
+        args["zero_point"] is None
+        or not (zeros := rewriter.known.compute(args["zero_point"])).any()
+    ):
+        return product
+    # Means, since a sum could overflow in float16.
+    groups = scales.shape[1]
+    members = constant(torch.eye(groups, dtype=torch.int8).repeat_interleave(group, 1))
+    averaging = symmetric(members, torch.full((groups, 1), 1 / group), _EIGHT_BITS)
+    means = build(linear.target, _quantized_again(rewriter, linear), averaging)
+    offsets = constant((scales * zeros.reshape(rows, -1) * group).to(dtype))
+    return build(aten.sub.Tensor, product, build(linear.target, means, offsets))
+
+
+def _quantized_again(rewriter: Rewriter, linear: Node) -> Node:
+    """A copy of the nodes that quantize its input, since each linear takes them into itself."""
+    dequantize = ops.first(linear)
+    quantize = ops.first(dequantize)
+    scale, zero_point = ops.nodes_in(quantize.args[2:4])
+    build, copies = rewriter.before(linear), dict[Node, Node]()
+    for node in (ops.first(scale), scale, zero_point, quantize, dequantize):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
+        copies[node] = build(node.target, *args, **kwargs)
+    return copies[dequantize]
