@@ -9,11 +9,13 @@ import argparse
 import gc
 import importlib
 import itertools
+import json
 import multiprocessing
 import os
 import random
 import sys
 import tempfile
+import zlib
 from collections import Counter
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -29,6 +31,7 @@ from fuzz_hosts import NATIVE
 from fuzz_oracle import lower_with
 from fuzz_outcome import FAILURES, Outcome, judge, reduce
 from fuzz_program import Program
+from fuzz_recipes import THEME_STEPS
 
 # isort: split
 import torch
@@ -104,26 +107,35 @@ def _reduced(program: Program, outcome: Outcome, worker: Worker) -> tuple[Progra
     return program, worker.judge(program)
 
 
-def _run(options: argparse.Namespace, worker: Worker) -> tuple[list[Outcome], Counter[str]]:
-    """The outcomes, and how many of the counted programs have each feature."""
-    outcomes, covered, seen, counted = [], Counter(), set(), 0
+def _run(options: argparse.Namespace, worker: Worker, rows: list[dict]) -> None:
+    """Adds a row for each program. Those that `rows` already has are not run again."""
+    run = f"{options.seed} {options.host} {options.theme} {options.fit}"
+    earlier = {row["number"]: row for row in rows if row["run"] == run}
+    seen, counted = set(), 0
     for number in itertools.count(options.start):
         if counted == options.count:
             break
+        if number in earlier:
+            seen.add(earlier[number]["digest"])
+            counted += earlier[number]["status"] != "discarded"
+            continue
         rng = random.Random(f"{options.seed}:{number}")
-        program = replace(generate(rng, options.forms), host=options.host)
+        program = replace(generate(rng, options.theme), host=options.host)
         if options.fit:
             program = with_tiling(program, rng)
-        if program.source() in seen:
+        if (digest := zlib.crc32(program.source().encode())) in seen:
             continue
-        seen.add(program.source())
-        outcome = worker.judge(program)
-        outcomes.append(outcome)
+        seen.add(digest)
+        outcome, found = worker.judge(program), features(program)
+        row = {"run": run, "number": number, "digest": digest, "status": outcome.status}
+        row |= {"kind": outcome.kind, "reached": sorted(outcome.reached)}
+        rows.append(row | {"features": [*found, *[_BASIC] * is_basic(found)]})
+        if options.journal:
+            with options.journal.open("a") as journal:
+                print(json.dumps(rows[-1]), file=journal)
         if outcome.status == "discarded":
             continue
         counted += 1
-        found = features(program)
-        covered.update([*found, *[_BASIC] * is_basic(found)])
         if outcome.status in FAILURES:
             if options.reduce:
                 program, outcome = _reduced(program, outcome, worker)
@@ -133,29 +145,22 @@ def _run(options: argparse.Namespace, worker: Worker) -> tuple[list[Outcome], Co
             print(f"{path}: {outcome.status}: {outcome.symptom}", flush=True)
         if counted % 100 == 0:
             print(f"{counted} of {options.count}", flush=True)
-    return outcomes, covered
 
 
-def _summarize(outcomes: list[Outcome], covered: Counter[str]) -> None:
-    counted = [outcome for outcome in outcomes if outcome.status != "discarded"]
+def _summarize(rows: list[dict]) -> None:
     for status, label in {"discarded": "Discarded and not counted", **FAILURES}.items():
-        kinds = Counter(outcome.kind for outcome in outcomes if outcome.status == status)
+        kinds = Counter(row["kind"] for row in rows if row["status"] == status)
         print(f"{label}: {kinds.total()}")
         for kind, count in kinds.most_common():
             print(f"  {count:4} {kind}")
+    counted = [row for row in rows if row["status"] != "discarded"]
     print(f"Programs: {len(counted)}")
+    covered = Counter(feature for row in counted for feature in row["features"])
     for feature in (_BASIC, *FEATURES, *FORM_FEATURES):
         print(f"  {covered[feature]:4} {feature}")
-    for label, count in (
-        ("A copy removed", sum(o.removed_copy for o in counted)),
-        ("A buffer reused", sum(o.reused_buffer for o in counted)),
-        ("Something tiled", sum(o.tiled for o in counted)),
-        (
-            "A copy removed or a buffer reused",
-            sum(o.removed_copy or o.reused_buffer for o in counted),
-        ),
-    ):
-        print(f"{label}: {count} ({count / max(len(counted), 1):.0%})")
+    print("What the lowering did to those that passed:")
+    for name, count in sorted(Counter(name for row in rows for name in row["reached"]).items()):
+        print(f"  {count:4} {name}")
 
 
 def _warm_up() -> None:
@@ -175,7 +180,13 @@ def main() -> int:
     )
     parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="for the scripts")
     parser.add_argument("--start", type=int, default=0, help="the first program's number")
-    parser.add_argument("--forms", action="store_true", help="gathers, norms and recurrent layers")
+    parser.add_argument("--theme", choices=THEME_STEPS, help="only programs of this kind")
+    parser.add_argument(
+        "--forms", dest="theme", action="store_const", const="forms", help="--theme forms"
+    )
+    parser.add_argument(
+        "--journal", type=Path, help="go on from this file, and sum up all its runs"
+    )
     parser.add_argument("--fit", action="store_true", help="tile each program at random")
     parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
     options = parser.parse_args()
@@ -189,16 +200,18 @@ def main() -> int:
     _warm_up()
     # Otherwise every collection in a worker walks all that torch has imported.
     gc.freeze()
+    lines = options.journal.read_text() if options.journal and options.journal.exists() else ""
+    rows = list(map(json.loads, lines.splitlines()))
     with tempfile.TemporaryDirectory() as directory:
         worker = Worker(Path(directory, "worker.log"))
         try:
-            outcomes, covered = _run(options, worker)
+            _run(options, worker, rows)
         finally:
             worker.stop()
     # Extensions report what is still frozen at exit as leaked.
     gc.unfreeze()
-    _summarize(outcomes, covered)
-    return int(any(outcome.status in FAILURES for outcome in outcomes))
+    _summarize(rows)
+    return int(any(row["status"] in FAILURES for row in rows))
 
 
 if __name__ == "__main__":

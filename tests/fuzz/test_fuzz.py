@@ -41,7 +41,7 @@ def test_a_seed_fixes_the_program():
 
 
 def test_every_feature_is_generated_and_half_of_the_programs_are_basic():
-    found = [features(generate(random.Random(seed))) for seed in range(150)]
+    found = [features(generate(random.Random(seed))) for seed in range(200)]
     assert set().union(*found) == set(FEATURES)
     assert 0.4 < sum(map(is_basic, found)) / len(found) < 0.6
 

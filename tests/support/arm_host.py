@@ -120,6 +120,7 @@ class ArmModule:
     """
 
     def __init__(self, buffer, processor=PROCESSORS[0], arena="default", data_path=None):
+        assert not (arena == "in_memory" and data_path)
         self._host = host = _process(processor)
         self._number = next(host.numbers)
         self._methods = pte.read_program(buffer).methods

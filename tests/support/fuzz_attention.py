@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fuzz_program import SIZES
 from fuzz_scope import Scope, Size, Unfit, Value
 
 # isort: split
@@ -14,7 +13,7 @@ def attention(scope: Scope) -> None:
     *outer, rows, width = query.shape
     # Where the query has size 1, it may broadcast.
     outer = [scope.one_of(2, 3, 4) if size == 1 and scope.chance(0.7) else size for size in outer]
-    slots = rows if scope.chance(0.4) else scope.one_of(1, 2, 4, 5, 7, SIZES)
+    slots = rows if scope.chance(0.4) else scope.one_of(1, 2, 4, 5, 7, scope.sizes)
 
     stored, spread, options = list(outer), "{}", []
     if outer and isinstance(outer[-1], int) and outer[-1] > 1 and scope.chance(0.75):
@@ -49,7 +48,7 @@ def _query(scope: Scope) -> Value:
     batch, heads = scope.one_of(1, 1, 2), scope.one_of(1, 1, 2, 4, 6)
     outer = scope.one_of([], [heads], [heads], *[[batch, heads]] * 4)
     # Many rows take another path through the rewrite than few.
-    rows, width = scope.one_of(1, 2, 3, 5, 18, SIZES), scope.one_of(2, 4, 4, 8)
+    rows, width = scope.one_of(1, 2, 3, 5, 18, scope.sizes), scope.one_of(2, 4, 4, 8)
     if outer and scope.chance(0.3):
         tokens = scope.like([*outer[:-1], rows, heads * width], scope.float_dtype)
         return scope.assign(

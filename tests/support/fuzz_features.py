@@ -15,6 +15,11 @@ STATEMENT_FEATURES = (
     "folded constant",
     "torchao weights",
     "control flow",
+    "long cache",
+    "batched cache",
+    "windowed cache",
+    "ring cache",
+    "cache with dynamic tokens",
 )
 FORM_FEATURES = ("gather", "norm", "recurrent layer")
 
@@ -29,7 +34,13 @@ def _has_odd_strides(program: Program) -> bool:
     return any(x.has_odd_strides for method in program.methods for x in program.inputs_of(method))
 
 
+def _has_large_maximum(program: Program) -> bool:
+    is_dynamic = any(x.dynamic_dims for m in program.methods for x in program.inputs_of(m))
+    return is_dynamic and max(program.sizes) > 16
+
+
 _PROGRAM_FEATURES = {
+    "short example, large maximum": _has_large_maximum,
     "zero state": lambda program: any("torch.zeros" in line for line in _buffers(program)),
     "half precision": lambda program: program.is_half,
     "static quantization": lambda program: (program.quantization or {}).get("is_dynamic") is False,
@@ -49,4 +60,4 @@ def features(program: Program) -> frozenset[str]:
 
 def is_basic(found: frozenset[str]) -> bool:
     """Only copies, views, updates, plain layers and control flow."""
-    return found <= {"control flow"}
+    return found <= {"control flow", "short example, large maximum"}

@@ -18,6 +18,7 @@ import torch
 
 _METHOD_NAMES = ("forward", "second", "third")
 _ATTEMPTS = 200
+_DYNAMIC_SHARE = {"cache": 0.45, "layout": 0.45}
 
 
 def programs() -> st.SearchStrategy[Program]:
@@ -25,17 +26,21 @@ def programs() -> st.SearchStrategy[Program]:
     return st.randoms(use_true_random=True).map(generate)
 
 
-def generate(rng: random.Random, forms: bool = False) -> Program:
-    """With `forms`, of the operators that have a form for XNNPACK, which they always get."""
-    recipe = draw_recipe(rng, forms)
+def generate(rng: random.Random, theme: str | None = None) -> Program:
+    """Without a `theme`, one is drawn. Programs of "forms" get XNNPACK's forms at any size."""
+    recipe = draw_recipe(rng, theme)
+    is_dynamic = rng.random() < _DYNAMIC_SHARE.get(recipe.theme, 0.25)
     scope = Scope(
         rng,
         channels_last=rng.random() < (0.4 if recipe.theme in ("convolution", "state") else 0.15),
         float_dtype=torch.float16 if recipe.variant == "half" else torch.float32,
         odd_strides=recipe.variant == "strides",
         zero_state=not recipe.is_basic and rng.random() < 0.35,
+        sizes=_sizes(rng, recipe),
+        is_dynamic=is_dynamic,
     )
-    shape = _image_shape(scope) if recipe.theme in ("convolution", "forms") else _main_shape(scope)
+    has_images = recipe.theme in ("convolution", "forms", "layout")
+    shape = _image_shape(scope) if has_images else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
     methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
     donates = scope.chance(0.45 if recipe.is_basic else 0.3)
@@ -43,6 +48,7 @@ def generate(rng: random.Random, forms: bool = False) -> Program:
         inputs=tuple(scope.inputs),
         members=scope.members,
         methods=tuple(methods),
+        sizes=scope.sizes,
         donated=tuple(
             given.name
             for given in scope.inputs
@@ -54,9 +60,19 @@ def generate(rng: random.Random, forms: bool = False) -> Program:
         options=_options(scope, recipe),
         quantization=_quantization(scope) if recipe.variant == "quantized" else None,
         is_half=recipe.variant == "half",
-        arena=scope.one_of("garbage", "garbage", "default"),
+        arena=scope.one_of("garbage", "garbage", "garbage", "in_memory", "default"),
         statement_features=frozenset(scope.features),
     )
+
+
+def _sizes(rng: random.Random, recipe: Recipe) -> tuple[int, ...]:
+    """Users export a short example with a large maximum, and tracing can lose that maximum."""
+    if recipe.theme == "cache":
+        return 5, 1, rng.choice((9, 66, 100)), rng.choice((1, 2, 8))
+    if rng.random() < 0.35:
+        return SIZES
+    most = rng.choice((17, 33, 64, 128))
+    return rng.choice((4, 5, 7)), rng.choice((2, 3)), most, rng.randrange(8, most)
 
 
 def with_tiling(program: Program, rng: random.Random) -> Program:
@@ -72,7 +88,7 @@ def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Metho
     scope.start_method(keeps_state=scope.chance(0.7))
     has_state = bool(scope.variables)
     scope.new_input(shape, scope.float_dtype)
-    static = [4 if size == SIZES else size for size in shape]
+    static = [4 if size == scope.sizes else size for size in shape]
     if recipe.theme == "state" or recipe.variant == "methods":
         if not has_state:
             scope.new_buffer(static, scope.float_dtype)
@@ -97,12 +113,17 @@ def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Metho
                 else:
                     weighted(scope.rng, recipe.steps)(target)
 
+    if recipe.opening:
+        with contextlib.suppress(Unfit):
+            recipe.opening(scope)
     fill(scope, scope.rng.randint(*_length(recipe)))
     return Method(name, tuple(scope.statements), tuple(_outputs(scope, recipe)))
 
 
 def _length(recipe: Recipe) -> tuple[int, int]:
     """The bounds of a method's number of statements. Its last step may add a few more."""
+    if recipe.opening:
+        return 0, 2
     if recipe.variant == "methods" or recipe.theme == "attention":
         return 2, 4
     return (3, 7) if recipe.control or recipe.theme else (3, 12)
@@ -112,8 +133,8 @@ def _image_shape(scope: Scope) -> list[Size]:
     spatial = 2 if scope.channels_last else scope.one_of(1, 2, 2)
     shape: list[Size] = [scope.one_of(1, 1, 2), scope.one_of(1, 2, 3, 4, 4, 6)]
     shape += [scope.one_of(1, 3, 4, 5, 6, 7, 8) for _ in range(spatial)]
-    if scope.chance(0.15):
-        shape[scope.one_of(0, 0, -1)] = SIZES
+    if scope.is_dynamic:
+        shape[scope.one_of(0, 0, -1)] = scope.sizes
     return shape
 
 
@@ -122,8 +143,8 @@ def _main_shape(scope: Scope) -> list[Size]:
     shape: list[Size] = [scope.one_of(1, 2, 2, 3, 4, 4, 6 if rank < 4 else 2) for _ in range(rank)]
     # Only parts that start at a multiple of 16 bytes can be placed inside their base.
     shape[-1] = scope.one_of(4, 4, 8) if scope.chance(0.75) else scope.one_of(1, 2, 3, 5, 6)
-    if scope.chance(0.2):
-        shape[scope.one_of(0, 0, scope.rng.randrange(rank))] = SIZES
+    if scope.is_dynamic:
+        shape[scope.one_of(0, 0, scope.rng.randrange(rank))] = scope.sizes
     return shape
 
 
@@ -168,6 +189,7 @@ def _quantization(scope: Scope) -> dict[str, bool]:
 
 def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     delegates = recipe.variant == "quantized" or scope.chance(0.8 if recipe.theme else 0.6)
+    delegates |= recipe.theme in ("layout", "reuse")
     options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
     if "torchao weights" in scope.features:
         options["backend"] = "xnnpack"

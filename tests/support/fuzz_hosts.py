@@ -16,11 +16,12 @@ def write_external_constants(lowered, directory):
     return next(map(str, Path(directory).iterdir()), None)
 
 
-def _allowed_arena(lowered, preferred):
+def allowed_arena(lowered, preferred, has_data_file):
     needs = {requirement.kind for requirement in lowered.report.requirements}
     if "shared_arenas" in needs:
         return "shared"
-    return "default" if "cleared_arena" in needs else preferred
+    arena = "in_memory" if "cleared_arena" in needs and preferred == "garbage" else preferred
+    return "default" if arena == "in_memory" and has_data_file else arena
 
 
 def load(lowered, host, arena, data_path):
@@ -29,7 +30,7 @@ def load(lowered, host, arena, data_path):
     # Imported late, so that a script for this host needs only the package.
     from arm_host import ArmRunner
 
-    return ArmRunner(lowered, host, _allowed_arena(lowered, arena), data_path=data_path)
+    return ArmRunner(lowered, host, allowed_arena(lowered, arena, data_path), data_path=data_path)
 
 
 def fed_back(lowered, host, data_path, method, inputs):

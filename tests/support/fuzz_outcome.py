@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from fuzz_oracle import Refused, WrongResult
 from fuzz_program import Method, Output, Program
+from fuzz_reach import reached_by, watching_delegates
 from fuzz_reference import Discarded
 
 from unclone.backends import Lowered
@@ -21,9 +22,8 @@ FAILURES = {"wrong": "Wrong results", "crashed": "Crashes and failing calls", "r
 class Outcome:
     status: str  # "passed", "discarded" or one of FAILURES
     symptom: str = ""
-    removed_copy: bool = False
-    reused_buffer: bool = False
-    tiled: bool = False
+    # What the lowering did to a program that passed.
+    reached: frozenset[str] = frozenset()
 
     @property
     def kind(self) -> str:
@@ -38,7 +38,8 @@ class Outcome:
 
 def judge(program: Program) -> Outcome:
     try:
-        lowered = program.check()
+        with watching_delegates() as in_delegates:
+            lowered = program.check()
     except Discarded as error:
         return Outcome("discarded", _one_line(str(error)))
     except WrongResult as error:
@@ -47,8 +48,13 @@ def judge(program: Program) -> Outcome:
         return Outcome("refused", _one_line(str(error)))
     except Exception as error:
         return Outcome("crashed", _one_line(f"{type(error).__name__}: {error}"))
-    tiled = any(fit.stretches for fit in lowered.report.fits)
-    return Outcome("passed", "", _removed_copy(lowered), _reused_buffer(lowered), tiled)
+    done = {
+        "a copy removed": _removed_copy(lowered),
+        "a buffer reused": _reused_buffer(lowered),
+        "something tiled": any(fit.stretches for fit in lowered.report.fits),
+    }
+    reached = reached_by(program, lowered, in_delegates)
+    return Outcome("passed", "", reached | {name for name in done if done[name]})
 
 
 def _one_line(text: str) -> str:

@@ -18,7 +18,7 @@ import fuzz_oracle
 import fuzz_reference
 import fuzz_tolerance
 
-# The dynamic size in each call: the example, the least, the most and one between.
+# The usual dynamic size in each call: the example, the least, the most and one between.
 SIZES = (5, 3, 9, 6)
 # What a program's source uses and does not define.
 HELPERS = {
@@ -109,8 +109,9 @@ class Program:
     inputs: tuple[Input, ...]
     # Name -> the line of `__init__` that makes it.
     members: dict[str, str]
-    # They are called in turn, once for each of `SIZES`.
+    # They are called in turn, once for each of `sizes`.
     methods: tuple[Method, ...]
+    sizes: tuple[int, ...] = SIZES
     donated: tuple[str, ...] = ()
     donates_by_position: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -147,9 +148,11 @@ class Program:
             members="".join(f"        {line}\n" for line in members),
             methods="".join(_definition(method, names[method.name]) for method in self.methods),
             calls="".join(_call(method, taken) for method, taken in inputs.items()),
-            sizes=SIZES,
+            sizes=self.sizes,
             names=names,
-            dynamic=", ".join(f"{m!r}: {_dynamic_shapes(taken)}" for m, taken in inputs.items()),
+            dynamic=", ".join(
+                f"{m!r}: {_dynamic_shapes(x, self.sizes)}" for m, x in inputs.items()
+            ),
             clones={method.name: method.clones for method in self.methods},
             options={**self.options, "donate": donate} if donate else self.options,
             quantization=self.quantization,
@@ -191,9 +194,9 @@ def _call(method: str, inputs: list[Input]) -> str:
     return f"        inputs = (\n{lines}        )\n        calls.append(({method!r}, inputs))\n"
 
 
-def _dynamic_shapes(inputs: list[Input]) -> str:
+def _dynamic_shapes(inputs: list[Input], sizes: tuple[int, ...]) -> str:
     if not any(given.dynamic_dims for given in inputs):
         return "None"
-    size = f'torch.export.Dim("n", min={min(SIZES)}, max={max(SIZES)})'
+    size = f'torch.export.Dim("n", min={min(sizes)}, max={max(sizes)})'
     dims = [given.dynamic_dims for given in inputs]
     return f"[dict.fromkeys(dims, {size}) for dims in {dims}]"

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import fuzz_activations
 import fuzz_attention
+import fuzz_caches
 import fuzz_control_flow
 import fuzz_convolutions
 import fuzz_forms
+import fuzz_layouts
 import fuzz_old_state
 import fuzz_updates
 import fuzz_values
@@ -38,7 +40,7 @@ _BASIC_STEPS = {
     fuzz_updates.write_ring: 1,
 }
 # A theme's steps come on top of a thinned-out set of the basic ones.
-_THEME_STEPS = {
+THEME_STEPS = {
     "attention": {fuzz_attention.attention: 40, fuzz_activations.activated_linear: 3},
     "convolution": {
         fuzz_convolutions.convolution: 35,
@@ -63,12 +65,20 @@ _THEME_STEPS = {
         fuzz_convolutions.image_operator: 8,
     },
     "state": {fuzz_old_state.read_around_update: 40, fuzz_activations.activated_arithmetic: 3},
+    "cache": {fuzz_caches.attend_over_cache: 8, fuzz_activations.activated_linear: 12},
+    "layout": {fuzz_layouts.between_convolutions: 15, fuzz_convolutions.image_operator: 15},
+    "reuse": {fuzz_weights.apply_layer_twice: 10, fuzz_weights.reuse_layer: 30},
 }
+# Each method of these themes starts with the theme's first step.
+_OPENING_THEMES = ("cache", "layout", "reuse")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
-_THEMES = {"attention": 23, "convolution": 27, "activation": 18, "state": 18, None: 14}
+_THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
+_THEMES |= {"cache": 18, "layout": 18, "reuse": 10}
+_QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "forms": 28, "layout": 70, "reuse": 200}
+_QUANTIZED_BY_THEME |= {"cache": 10, None: 0}
 # A quantized program costs several plain ones, and so does one with several methods.
-_VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12, "quantized": 28}
+_VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12}
 
 
 @dataclass(frozen=True)
@@ -78,23 +88,19 @@ class Recipe:
     # The function that adds a step -> its weight.
     steps: dict[Callable, float]
     control: Callable | None
+    opening: Callable | None
 
     @property
     def is_basic(self) -> bool:
         return self.theme is None and self.variant is None
 
 
-def draw_recipe(rng: random.Random, forms: bool = False) -> Recipe:
-    theme = variant = None
-    if forms:
-        theme, variant = "forms", weighted(rng, {**_VARIANTS, None: 250})
-    elif rng.random() < 0.5:
-        theme = weighted(rng, _THEMES)
-        variants = dict(_VARIANTS)
-        if theme not in ("convolution", "activation"):
-            variants["quantized"] = 3 if theme else 0
-        if theme is None:
-            del variants[None]
+def draw_recipe(rng: random.Random, theme: str | None = None) -> Recipe:
+    variant = None
+    if theme or rng.random() < 0.5:
+        theme = theme or weighted(rng, _THEMES)
+        variants = {**_VARIANTS, "quantized": _QUANTIZED_BY_THEME.get(theme, 3)}
+        variants[None] = {None: 0, "forms": 250}.get(theme, variants[None])
         variant = weighted(rng, variants)
 
     # Leaving out some kinds in each program makes the rest meet more often.
@@ -102,15 +108,16 @@ def draw_recipe(rng: random.Random, forms: bool = False) -> Recipe:
     steps[fuzz_values.clone] = _BASIC_STEPS[fuzz_values.clone]
     if theme:
         steps = {step: weight * _BASIC_SHARE_IN_A_THEME for step, weight in steps.items()}
-        steps |= _THEME_STEPS[theme]
+        steps |= THEME_STEPS[theme]
     if theme == "activation" and variant is None:
         steps[fuzz_weights.torchao_weights] = 12
     if variant == "methods":
         steps[fuzz_weights.fold_constant] = sum(steps.values()) / 2
         steps[fuzz_old_state.read_around_update] = sum(steps.values()) / 3
 
+    opening = next(iter(THEME_STEPS[theme])) if theme in _OPENING_THEMES else None
     controls = {None: 110 if theme else 24, fuzz_control_flow.cond: 5, fuzz_control_flow.loop: 1}
-    return Recipe(theme, variant, steps, None if variant else weighted(rng, controls))
+    return Recipe(theme, variant, steps, None if variant else weighted(rng, controls), opening)
 
 
 def weighted(rng: random.Random, weights: dict):

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuzz_program import HELPERS, SIZES, Input
+from fuzz_program import HELPERS, Input
 from fuzz_reference import PLAIN_CONTROL_FLOW
 
 # isort: split
@@ -22,7 +22,8 @@ import torch
 # A static size, or a dynamic one as its value in each call.
 Size = int | tuple[int, ...]
 
-_MOST_ELEMENTS = 4096
+# In a program with the usual sizes. One with a larger maximum may have more.
+_MOST_ELEMENTS, _MOST_ELEMENTS_BY_SIZE = 4096, 150
 _LARGEST_VALUE = 40
 CHANNELS_LAST = "memory_format=torch.channels_last"
 CONTIGUOUS = "memory_format=torch.contiguous_format"
@@ -93,8 +94,14 @@ class Scope:
         float_dtype: torch.dtype,
         odd_strides: bool,
         zero_state: bool,
+        sizes: tuple[int, ...],
+        is_dynamic: bool,
     ) -> None:
         self.rng = rng
+        self.sizes = sizes
+        # Whether the first input has a dynamic size. Others can have one anyway.
+        self.is_dynamic = is_dynamic
+        self.caches: list = []
         self.channels_last = channels_last
         self.float_dtype = float_dtype
         self.odd_strides = odd_strides
@@ -112,7 +119,7 @@ class Scope:
         names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **HELPERS}
         self._calls = [
             {**names, **PLAIN_CONTROL_FLOW, "self": torch.nn.Module(), "call": call, "n": size}
-            for call, size in enumerate(SIZES)
+            for call, size in enumerate(sizes)
         ]
 
     def nested(self) -> Scope:
@@ -163,7 +170,11 @@ class Scope:
         for tensor in value.tensors:
             if tensor.dim() != value.rank or tensor.dim() > 5:
                 raise Unfit
-            if not 0 < tensor.numel() <= _MOST_ELEMENTS:
+            if (
+                not 0
+                < tensor.numel()
+                <= max(_MOST_ELEMENTS, _MOST_ELEMENTS_BY_SIZE * max(self.sizes))
+            ):
                 raise Unfit
             if tensor.double().abs().max() > _LARGEST_VALUE:
                 raise Unfit
@@ -192,21 +203,21 @@ class Scope:
 
     def new_input(self, shape: Sequence[Size], dtype: torch.dtype, *, hidden=False) -> Value:
         """A hidden input is used once, and so is never mutated."""
-        if any(size != SIZES for size in shape if not isinstance(size, int)):
+        if any(size != self.sizes for size in shape if not isinstance(size, int)):
             raise Unfit
         name = self.name("x")
         salt = f"{10 * int(name[1:])} + call"
         has_odd_strides = self.odd_strides and bool(shape) and self.chance(0.7)
         expression = (self._oddly_strided if has_odd_strides else self._filled)(salt, shape, dtype)
-        dynamic = tuple(dim for dim, size in enumerate(shape) if size == SIZES)
-        self._declare(Input(name, expression, dynamic, has_odd_strides))
+        dynamic = tuple(dim for dim, size in enumerate(shape) if size == self.sizes)
+        self.declare(Input(name, expression, dynamic, has_odd_strides))
         if hidden or self.depth:
             return self.evaluate(name)
         return self.adopt(name, writable=".expand(" not in expression)
 
     def new_listed_input(self, prefix: str, by_call: list) -> str:
         name = self.name(prefix)
-        self._declare(Input(name, f"torch.tensor({by_call}[call])"))
+        self.declare(Input(name, f"torch.tensor({by_call}[call])"))
         return name
 
     def new_buffer(self, shape: Sequence[Size], dtype: torch.dtype) -> Value:
@@ -295,7 +306,7 @@ class Scope:
         sizes = ", ".join(map(_input_size, shape))
         return f"{self._filled(salt, [*before, 1, *after], dtype)}.expand({sizes})"
 
-    def _declare(self, given: Input) -> None:
+    def declare(self, given: Input) -> None:
         self.execute(f"{given.name} = {given.expression}")
         self.inputs.append(given)
 

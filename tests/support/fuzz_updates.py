@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fuzz_program import SIZES
 from fuzz_scope import Scope, Unfit, Value, least
 from fuzz_values import some_position, some_slice, some_view, subscript
 
@@ -42,7 +41,7 @@ def _indices(scope: Scope, size: int, count: int, *, negative: bool, repeated: b
 
     if scope.depth == 0 and scope.chance(0.25):
         return f"torch.tensor({draw()})"
-    return scope.new_listed_input("i", [draw() for _ in SIZES])
+    return scope.new_listed_input("i", [draw() for _ in scope.sizes])
 
 
 def _indices_along(
@@ -60,7 +59,7 @@ def _indices_along(
 def _position(scope: Scope, size: int) -> str:
     """A run-time position: a tensor of rank 0, or the integer in it with its bounds stated."""
     lowest = scope.one_of(0, 0, 0, -size)
-    tensor = scope.new_listed_input("k", [scope.rng.randrange(lowest, size) for _ in SIZES])
+    tensor = scope.new_listed_input("k", [scope.rng.randrange(lowest, size) for _ in scope.sizes])
     if scope.chance(0.4):
         return tensor
     name = scope.name("j")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from fuzz_convolutions import is_image
 from fuzz_scope import Scope, Unfit
 
 # isort: split
@@ -55,3 +56,19 @@ def fold_constant(scope: Scope) -> None:
         forms += [f"torch.addmm({row}, {x}, {matrix}, alpha={scope.one_of(1, 1, 2)})"]
     scope.assign(scope.one_of(*forms))
     scope.features.add("folded constant")
+
+
+def apply_layer_twice(scope: Scope) -> None:
+    """Once quantized, the two uses have different scales. Without a bias, nothing else differs."""
+    x = scope.pick(lambda v: v.is_float and v.rank and v.shape[-1] in range(1, 33))
+    bias = f"bias={scope.chance(0.3)}"
+    made = f"nn.Linear({x.shape[-1]}, {x.shape[-1]}, {bias})"
+    if is_image(x) and scope.chance(0.7):
+        kind, channels = scope.one_of("Conv", "Conv", "ConvTranspose"), x.shape[1]
+        options = f"padding=1, groups={scope.one_of(1, 1, channels)}, {bias}"
+        made = f"nn.{kind}{x.rank - 2}d({channels}, {channels}, 3, {options})"
+    layer = scope.new_layer(made, x.dtype)
+    first = scope.assign(f"{layer}({x})")
+    # A `sin` puts the two uses into separate delegates.
+    scope.assign(f"{layer}({scope.one_of(first, x)}.{scope.one_of('relu', 'exp', 'sin', 'neg')}())")
+    scope.features.add("layer used twice")

@@ -1,0 +1,59 @@
+"""Names the rules that fired on a program, so that a run can show what it really tested."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+from fuzz_features import features
+from fuzz_hosts import NATIVE, allowed_arena
+from fuzz_program import Program
+
+from unclone.backends import Lowered
+from unclone.backends.xnnpack import weight_cache
+from unclone.backends.xnnpack.relayout import delegates
+
+FILLED_PART = "attention over the filled part"
+_KINDS_OF_CACHE = ("batched cache", "windowed cache", "ring cache", "cache with dynamic tokens")
+
+
+@contextlib.contextmanager
+def watching_delegates() -> Iterator[set[str]]:
+    """Collects the edits of finished delegates, which the report does not list."""
+    reached: set[str] = set()
+    serialize, separate = delegates.serialize, weight_cache._Delegate.separate
+
+    def relaid(graph, blob):
+        reached.add("relayout")
+        if any(operator.result.quantization for operator in graph.operators):
+            reached.add("relayout, of a quantized delegate")
+        if any(map(any, shapes_of.call_args.args[1])):
+            reached.add("relayout, of a dynamic delegate")
+        return serialize(graph, blob)
+
+    def separated(delegate, contested):
+        if contested:
+            reached.add("one weight packed in two ways")
+        return separate(delegate, contested)
+
+    with (
+        mock.patch.object(delegates, "shapes_of", wraps=delegates.shapes_of) as shapes_of,
+        mock.patch.object(delegates, "serialize", relaid),
+        mock.patch.object(weight_cache._Delegate, "separate", separated),
+    ):
+        yield reached
+
+
+def reached_by(program: Program, lowered: Lowered, in_delegates: set[str]) -> frozenset[str]:
+    reached, found = set(in_delegates), features(program)
+    rewritten = " ".join(d.reason for d in lowered.report.decisions if d.action == "rewritten")
+    if "filled part" in rewritten:
+        reached |= {FILLED_PART, *(f"{FILLED_PART}, {k}" for k in _KINDS_OF_CACHE if k in found)}
+    if "stored in pages" in rewritten:
+        reached.add("a cache in pages")
+    arena = allowed_arena(lowered, program.arena, program.options.get("external_constants"))
+    if program.host != NATIVE and arena != "default":
+        twice = (found | reached) & {"layer used twice", "one weight packed in two ways"}
+        reached |= {"weight cache on", *(f"weight cache on, {name}" for name in twice)}
+    return frozenset(reached)
