@@ -98,10 +98,9 @@ class CopyPass(ExportedProgramPassBase):
         exact: bool = False,
         constant_buffers: bool = False,
         record: Record | None = None,
-        _options: Options | None = None,
     ) -> None:
         inputs = values.WEIGHTS_AND_BUFFERS if constant_buffers else values.WEIGHTS
-        self.options = _options or Options(exact, inputs)
+        self.options = Options(exact, inputs)
         self.record = Record() if record is None else record
 
     def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
@@ -200,7 +199,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     fold_constants,
     keep_narrow_dtypes,
 )
-# Each node that goes here is spared some twenty traces.
+# Remove these before `to_edge`, which traces every node about twenty times.
 AFTER_PAGING: tuple[Rule, ...] = (
     cancel_permutes_across,
     merge_chains,

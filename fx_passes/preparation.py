@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import overload
 
 import torch
@@ -52,22 +52,24 @@ def prepare(
     return methods if several else methods["forward"]
 
 
-def functional_methods(
-    programs: Mapping[str, ExportedProgram], looping: Collection[str] = ()
-) -> dict[str, ExportedProgram]:
-    """In the `looping` methods, recurrent layers become loops even if their length is fixed."""
+def require_exported(program: ExportedProgram) -> None:
+    passes.require_program(program)
+    if program.dialect == "EDGE":
+        raise UncloneError(
+            "This program has already been through `to_edge`. "
+            "Pass the result of torch.export.export."
+        )
+
+
+def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
+    return {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
+
+
+def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
     for program in programs.values():
-        passes.require_program(program)
-        if program.dialect == "EDGE":
-            raise UncloneError(
-                "This program has already been through `to_edge`. "
-                "Pass the result of torch.export.export."
-            )
-    inputs = {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
-    methods = {
-        name: state.functionalize(program, inputs, name in looping)
-        for name, program in programs.items()
-    }
+        require_exported(program)
+    inputs = input_names(programs)
+    methods = {name: state.functionalize(program, inputs) for name, program in programs.items()}
     share_state(methods)
     return methods
 

@@ -45,7 +45,7 @@ def capture_intent(
 ) -> Intent:
     """Record what an out-variant graph means. It reads the graph and keeps no reference to it.
 
-    Decoded it at the top of `MemoryPlanningPass.run`. `donated` names the placeholders whose memory
+    Call it at the top of `MemoryPlanningPass.run`. `donated` names the placeholders whose memory
     the program may overwrite although the caller owns it.
     """
     nodes = graph_module.graph.find_nodes(op="placeholder")

@@ -1,8 +1,9 @@
 """Writes the operator of `filled_attention` out as a loop over blocks of tokens.
 
 Each turn finds the last slot that its tokens see, and attends over the pages up to there. A few
-tokens go one by one instead, since a block is padded to its size. A single token needs no loop, and
-what it sees is worked out once for all layers: between weights, every instruction runs cold.
+tokens go one by one instead, since a block is padded to its size. A single token needs no loop.
+Its mask is worked out once for all layers: each layer's weights push the runtime's own code out of
+the processor's caches, so even a tiny instruction is slow there.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from unclone.backends.lowering import attention_block
-from unclone.backends.lowering.attention_block import STEEPNESS, Block
 from unclone.backends.memory.late_graphs import LateGraph, Operands
 from unclone.backends.memory.outgraph import aten
+from unclone.backends.xnnpack import attention_block
+from unclone.backends.xnnpack.attention_block import STEEPNESS, Block
 from unclone.fx_passes.core import filled_attention, ops, origin, shapes
 
 _FEW_TOKENS = 4

@@ -7,33 +7,22 @@ from typing import Any
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
 
 from unclone.fx_passes.core import compat
 
 
-class EdgeCheck(ExportedProgramPassBase):
-    """The last pass before partitioning. It only notes an objection.
-
-    The verifier's tables lag behind the kernels, so the runtime gets the last word.
-    """
-
-    def __init__(self, config: EdgeCompileConfig | None, partitioners: Sequence[Any]) -> None:
-        self._config, self._partitioners = config, partitioners
-        self.objection: Exception | None = None
-
-    def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        return self.call(exported_program)
-
-    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        preserved = [op for one in self._partitioners for op in _preserved(one, exported_program)]
-        try:
-            EXIREdgeDialectVerifier(self._config, preserve_ops=preserved)(exported_program)
-        except (compat.SpecViolationError, AssertionError) as error:
-            self.objection = error
-        return ExportedProgramPassResult(exported_program, False)
+def objection(
+    program: ExportedProgram, config: EdgeCompileConfig | None, partitioners: Sequence[Any]
+) -> Exception | None:
+    """It is no refusal: the verifier's tables lag behind the kernels, so the runtime decides."""
+    preserved = [op for one in partitioners for op in _preserved(one, program)]
+    try:
+        EXIREdgeDialectVerifier(config, preserve_ops=preserved)(program)
+    except (compat.SpecViolationError, AssertionError) as error:
+        return error
+    return None
 
 
 def _preserved(partitioner: Any, program: ExportedProgram) -> list[Any]:

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from executorch.exir import (
-    EdgeCompileConfig,
-    ExecutorchBackendConfig,
-    ExecutorchProgramManager,
-)
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
-from unclone.backends.lowering import donation, refusals, requirements, trial, user_passes
+from unclone.backends.lowering import donation, hooks, pipeline, refusals, requirements, user_passes
+from unclone.backends.lowering import partitioners as partitioning
 from unclone.backends.lowering import quantized_io as integers
-from unclone.backends.lowering.edge_stage import to_partitioned_edge
-from unclone.backends.lowering.keep_portable import nodes_by_method, sparing
-from unclone.backends.lowering.pipeline import (
-    Pipeline,
-    check,
-    default_partitioners,
-    for_method,
-    intents_of,
-    prefers_loops,
-)
-from unclone.backends.lowering.tied import tied_weights
-from unclone.backends.pte.loop_counters import clear_counters_first
+from unclone.backends.lowering.target import Target
+from unclone.backends.lowering.work import Build, Work
 from unclone.backends.pte.stats import inspect_pte
-from unclone.backends.pte.tied_weights import store_once
-from unclone.backends.report import Donation, QuantizedTensor, Report
-from unclone.fx_passes import passes
-from unclone.fx_passes.core import collector, compat, declared_sizes, versions
+from unclone.backends.report import Donation, Report
+from unclone.backends.xnnpack.alike_partitions import sharing_passes
+from unclone.fx_passes import preparation
+from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
-from unclone.fx_passes.preparation import functional_methods
 
 
 @collector.slowed()
@@ -66,83 +53,77 @@ def lower(
     `fit` is a budget for the arena, in bytes.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
-    own_partitioners = default_partitioners(backend)
+    own_partitioners = partitioning.of_backend(backend)
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     if not programs:
         raise UncloneError("There is nothing to lower: the dict of programs is empty.")
     for method in programs.values():
-        passes.require_program(method)
-        refusals.refuse_what_cannot_run(method)
+        preparation.require_exported(method)
     refusals.refuse_bad_budget(fit)
     theirs = user_passes.by_method(transform_passes, programs)
     if any(map(user_passes.target_cortex_m, theirs.values())):
         own_partitioners, backend = [], "portable"
         compile_config = compile_config or user_passes.cortex_m_config()
-    integer_ends: list[QuantizedTensor] = []
-    if quantized_io:
-        programs, integer_ends = integers.without_float_ends(programs)
-        constant_methods = integers.constant_methods(integer_ends) | (constant_methods or {})
     donated = donation.resolve(programs, donate)
-    spared = nodes_by_method(programs, keep_portable)
-    dynamic = {name: declared_sizes.declared(one) for name, one in programs.items()}
-    announce = progress or (lambda _: None)
-
-    config = backend_config or ExecutorchBackendConfig()
+    spared = partitioning.nodes_by_method(programs, keep_portable)
     given = own_partitioners if partitioners is None else partitioners
-    chosen = {name: sparing(for_method(given, name), spared[name]) for name in programs}
 
+    build = Build({}, backend_config or ExecutorchBackendConfig())
+    for name, method in programs.items():
+        chosen = partitioning.sparing(partitioning.for_method(given, name), spared[name])
+        target = Target(
+            name,
+            chosen,
+            build.config,
+            exact,
+            partitioning.taken_before_xnnpack(method, chosen),
+            compile_config=compile_config,
+            input_names=preparation.input_names(programs),
+            donated=donated[name],
+            budget=fit,
+            quantized_io=quantized_io,
+            store_zero_state=store_zero_state,
+            in_place_kernels=in_place_kernels,
+            is_watched=bool(theirs[name]) or generate_etrecord,
+        )
+        build.methods[name] = Work(target, method)
+
+    announce = progress or (lambda _: None)
     announce("Rewriting updates and attention")
     with refusals.explained("making the program functional"):
-        looping = [name for name in programs if prefers_loops(chosen[name], exact)]
-        methods = functional_methods(programs, looping)
-    pipeline = Pipeline(
-        methods, config, chosen, donated, exact, store_zero_state, in_place_kernels, fit
-    )
+        pipeline.run(pipeline.EXPORTED, build)
+    pipeline.run(pipeline.ATEN, build)
 
     announce("Removing copies and partitioning")
+    if quantized_io:
+        constant_methods = integers.constant_methods(build.integer_ends) | (constant_methods or {})
+    works = build.methods.items()
     with refusals.explained("lowering to Edge"):
-        edge, objection = to_partitioned_edge(
-            methods, pipeline, theirs, compile_config, constant_methods, generate_etrecord
+        build.edge = to_edge_transform_and_lower(
+            build.programs,
+            {name: [*theirs[name], hooks.EdgePhase(build, work)] for name, work in works},
+            {name: list(map(sharing_passes, work.target.partitioners)) for name, work in works},
+            constant_methods,
+            compat.without_verifier(copy.deepcopy(compile_config)),
+            generate_etrecord,
         )
+        pipeline.run(pipeline.PARTITIONED, build)
 
     announce("Planning memory" if fit is None else "Tiling and planning memory")
-    with refusals.explained("emitting the program", map(edge.exported_program, methods)):
-        manager = edge.to_executorch(pipeline.config)
-    compat.edit_emitted_program(manager, clear_counters_first)
+    with refusals.explained("emitting the program", map(build.edge.exported_program, programs)):
+        build.manager = build.edge.to_executorch(hooks.backend_config(build))
 
     announce("Checking")
-    emitted = {name: manager.exported_program(name) for name in methods}
-    for name, method in emitted.items():
-        declared_sizes.refuse_narrowed(method.graph_module, dynamic[name])
-    refusals.refuse_clashing_names(emitted)
-    if config.emit_mutable_buffer_names:
-        refusals.refuse_misplaced_first_values(emitted)
-    buffer, saved = store_once(manager.buffer)
-    for name, method in emitted.items():
-        for outcome in tied_weights(method, saved):
-            pipeline.planners[name].record.add(outcome)
-    check(buffer, pipeline.planners, emitted.values())
-    if objection:
-        announce("Trying it on the runtime")
-        trial.require_runs(manager, programs, objection)
-    report = _report(backend, buffer, manager, pipeline, donated, integer_ends)
+    pipeline.run(pipeline.FILE, build)
+    report = _report(backend, build)
     refusals.refuse_overrun(report.stats.arena, fit)
     _tell_of_unusable(report.donations, strict_donation)
-    signatures = {
-        name: _signature(programs[name], manager.exported_program(name)) for name in programs
-    }
-    return Lowered(buffer, report, manager, signatures)
+    signatures = {name: _signature(programs[name], one) for name, one in build.emitted.items()}
+    return Lowered(build.buffer, report, build.manager, signatures)
 
 
-def _report(
-    backend: str,
-    buffer: bytes,
-    manager: ExecutorchProgramManager,
-    pipeline: Pipeline,
-    donated: Mapping[str, list[int]],
-    integer_ends: list[QuantizedTensor],
-) -> Report:
-    planners = pipeline.planners
+def _report(backend: str, build: Build) -> Report:
+    works, emitted = build.methods.items(), build.emitted
     return Report(
         backend,
         {
@@ -150,23 +131,17 @@ def _report(
             "executorch": compat.EXECUTORCH_VERSION,
             "torch": compat.TORCH_VERSION,
         },
-        inspect_pte(buffer),
-        [
-            dataclasses.replace(decision, method=name)
-            for name, planner in planners.items()
-            for decision in planner.record
-        ],
+        inspect_pte(build.buffer),
+        [dataclasses.replace(one, method=name) for name, work in works for one in work.record],
         [
             outcome
-            for name, planner in planners.items()
-            if planner.plan
-            for outcome in donation.outcomes(
-                name, manager.exported_program(name), planner.plan, donated[name]
-            )
+            for name, work in works
+            if work.plan
+            for outcome in donation.outcomes(name, emitted[name], work.plan, work.target.donated)
         ],
-        [*pipeline.requirements, *requirements.cleared_arena(buffer, intents_of(planners))],
-        [planner.fit for planner in planners.values() if planner.fit],
-        integer_ends,
+        [*build.requirements, *requirements.cleared_arena(build.buffer, build.intents)],
+        [work.fit for _, work in works if work.fit],
+        build.integer_ends,
     )
 
 

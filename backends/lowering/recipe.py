@@ -8,25 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import ExecutorchBackendConfig
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
 from executorch.export import ExportRecipe, LoweringRecipe, QuantizationRecipe, StageType
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from unclone.backends.lowering import refusals, user_passes
-from unclone.backends.lowering.pipeline import (
-    Pipeline,
-    check,
-    default_partitioners,
-    for_method,
-    prefers_loops,
-)
-from unclone.backends.xnnpack.copy_config import CopyConfig
-from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
-from unclone.backends.xnnpack.weight_cache import separate_packed_weights
-from unclone.fx_passes import passes, preparation, state
+from unclone.backends.lowering import hooks, late_stages, pipeline, refusals, user_passes
+from unclone.backends.lowering import partitioners as partitioning
+from unclone.backends.lowering.target import Target
+from unclone.backends.lowering.work import Build, Work
+from unclone.backends.xnnpack.partitioner import made_copy_aware
+from unclone.fx_passes import preparation
 from unclone.fx_passes.core.errors import UncloneError
 
 _NEEDED_STAGES = (StageType.TORCH_EXPORT, StageType.TO_EDGE_TRANSFORM_AND_LOWER)
@@ -39,7 +31,7 @@ Partitioners = list[Any] | dict[str, list[Any]]
 def export_recipe(
     base: ExportRecipe | None = None, *, backend: str = "xnnpack", exact: bool = False
 ) -> ExportRecipe:
-    """A recipe with all of `lower`'s stages, for modules. It serves one export at a time.
+    """A recipe that runs `lower`'s stages, for modules. It serves one export at a time.
 
     `base` is left unchanged, and its quantization, passes and configs are kept. Its passes run
     before ours. Its partitioners replace the backend's own, and a plain `XnnpackPartitioner`
@@ -49,7 +41,7 @@ def export_recipe(
     A recipe has no hook that sees the finished file, so the checker does not run by itself.
     Call `check_export` afterwards.
     """
-    own = default_partitioners(backend)
+    own = partitioning.of_backend(backend)
     if base is None:
         base = ExportRecipe()
     _require_usable(base)
@@ -60,7 +52,7 @@ def export_recipe(
     if stages and not runs_late_stage:
         after = stages.index(StageType.TO_EDGE_TRANSFORM_AND_LOWER) + 1
         stages, their_late_passes = [*stages[:after], _LATE_STAGE, *stages[after:]], []
-    hooks = _Hooks(
+    ours = _Hooks(
         base.executorch_backend_config or ExecutorchBackendConfig(),
         lowering.edge_transform_passes or [],
         partitioners,
@@ -70,16 +62,16 @@ def export_recipe(
     return dataclasses.replace(
         base,
         name=f"unclone_{base.name or backend}",
-        quantization_recipe=hooks.folds.watching(base.quantization_recipe),
-        aten_transform_passes=[*(base.aten_transform_passes or []), hooks.collect],
+        quantization_recipe=ours.folds.watching(base.quantization_recipe),
+        aten_transform_passes=[*(base.aten_transform_passes or []), ours.collect],
         lowering_recipe=dataclasses.replace(
             lowering,
             partitioners=partitioners,
-            edge_transform_passes=[hooks.edge_passes],
-            edge_manager_transform_passes=[*their_late_passes, separate_packed_weights],
+            edge_transform_passes=[ours.edge_passes],
+            edge_manager_transform_passes=[*their_late_passes, ours.after_partitioning],
         ),
         pipeline_stages=stages,
-        executorch_backend_config=hooks.config,
+        executorch_backend_config=ours.config,
     )
 
 
@@ -91,10 +83,11 @@ def check_export(recipe: ExportRecipe, buffer: bytes) -> None:
             "This recipe has lost unclone's planner. Give your recipe to `export_recipe`, "
             "and use the result as it is."
         )
-    planners = config.memory_planning_pass
-    if not planners or not all(planner.intent for planner in planners.values()):
+    build = config.build
+    if build is None or build.intents.keys() != build.methods.keys():
         raise UncloneError("This recipe has no finished export to check.")
-    check(buffer, planners)
+    build.buffer = buffer
+    late_stages.check(build)
 
 
 def _require_usable(base: object) -> None:
@@ -112,27 +105,14 @@ def _require_usable(base: object) -> None:
 
 def _made_copy_aware(given: Partitioners) -> Partitioners:
     if isinstance(given, dict):
-        return {name: list(map(_copy_aware, listed)) for name, listed in given.items()}
-    return list(map(_copy_aware, given))
-
-
-def _copy_aware(theirs: Any) -> Any:
-    """Our partitioner with the settings of a stock one. A user's own partitioner is kept."""
-    if type(theirs) is not XnnpackPartitioner:
-        return theirs
-    ours = CopyAwarePartitioner(per_op_mode=theirs.per_op_mode)
-    configs = dict(theirs.target_partitioner_configs)
-    for target, config in ours.target_partitioner_configs.items():
-        if isinstance(config, CopyConfig) and type(configs.get(target)) in ALL_PARTITIONER_CONFIGS:
-            config.enabled_precision_types = configs[target].enabled_precision_types
-            configs[target] = config
-    ours.target_partitioner_configs = configs
-    ours.delegation_spec = theirs.delegation_spec
-    return ours
+        return {name: list(map(made_copy_aware, listed)) for name, listed in given.items()}
+    return list(map(made_copy_aware, given))
 
 
 class _SharedConfig(ExecutorchBackendConfig):
     """Completed during each export, so the copy that `combine` takes has to be this object."""
+
+    build: Build | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SharedConfig:
         return self
@@ -198,47 +178,51 @@ class _Hooks:
         self.folds = _FoldWatch()
         self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": {}})
         self._exact = exact
-        self._collected: dict[str, ExportedProgram] = {}
+        self._collected: dict[str, Work] = {}
         self._prepared: dict[str, ExportedProgram] = {}
 
     def collect(self, name: str, program: ExportedProgram) -> ExportedProgram:
-        passes.require_program(program)
-        refusals.refuse_what_cannot_run(program)
+        preparation.require_exported(program)
+        chosen = partitioning.for_method(self._partitioners, name)
+        taken = partitioning.taken_before_xnnpack(program, chosen)
+        target = Target(name, chosen, self._their_config, self._exact, taken, is_recipe=True)
+        work = Work(target, program)
         with refusals.explained("making the program functional"):
-            loops = prefers_loops(for_method(self._partitioners, name), self._exact)
-            functional = state.functionalize(program, prefers_loops=loops)
+            pipeline.run(pipeline.EXPORTED, Build({name: work}, self._their_config))
         self._collected.pop(name, None)
-        self._collected[name] = functional
-        return functional
+        self._collected[name] = work
+        return work.program
 
     def edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
         # The session asks again after partitioning, in a stage that only we may have asked for.
         if program.dialect == "EDGE":
             return self._their_edge_passes(name, program) if self._repeats_their_passes else []
-        if self._collected.get(name) is program:
+        if name in self._collected and self._collected[name].program is program:
             # Whatever came before this export's first method is left from one that failed.
             current = itertools.dropwhile(lambda item: item[0] != name, self._collected.items())
-            methods, self._collected = dict(current), {}
-            self._prepare(methods)
-            self._prepared = methods
+            self._build, self._collected = Build(dict(current), self._their_config), {}
+            self._prepare(self._build)
+            self._prepared = self._build.programs
         if self._prepared.pop(name, None) is not program:
             raise UncloneError(
                 f"The recipe did not see {name!r} being exported, or a later pass replaced it. "
                 "Give `export` a module, such as `program.module()`, or call `lower`. "
                 "Put your own passes in the recipe that you give to `export_recipe`."
             )
-        ours = self._pipeline.edge_passes(name)
-        return [*self._their_edge_passes(name, program), *ours]
+        ours = hooks.EdgePhase(self._build, self._build.methods[name])
+        return [*self._their_edge_passes(name, program), ours]
+
+    def after_partitioning(self, edge: EdgeProgramManager) -> None:
+        self._build.edge = edge
+        pipeline.run(pipeline.PARTITIONED, self._build)
 
     def _their_edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
         made = (make(name, program) for make in self._their_passes)
         return [one for given in made for one in user_passes.as_list(given)]
 
-    def _prepare(self, methods: dict[str, ExportedProgram]) -> None:
-        self.folds.refuse_folded(preparation.updated_buffers(methods))
-        preparation.share_state(methods)
-        undonated: dict[str, list[int]] = {name: [] for name in methods}
-        partitioners = {name: for_method(self._partitioners, name) for name in methods}
-        self._pipeline = Pipeline(methods, self._their_config, partitioners, undonated, self._exact)
-        for setting, value in vars(self._pipeline.config).items():
+    def _prepare(self, build: Build) -> None:
+        self.folds.refuse_folded(preparation.updated_buffers(build.programs))
+        pipeline.run(pipeline.ATEN, build)
+        self.config.build = build
+        for setting, value in vars(hooks.backend_config(build)).items():
             setattr(self.config, setting, value)

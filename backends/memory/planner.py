@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any
 
 from executorch.exir.banked_memory_planning import TargetMemoryMap
 from executorch.exir.passes import MemoryPlanningPass
@@ -30,34 +30,12 @@ from unclone.backends.memory.shared_state import SharedState
 from unclone.backends.memory.tiling.fitting import Fitter, Goal
 from unclone.backends.report import Fit
 from unclone.fx_passes.core import collector, compat, ops, origin, programs
-from unclone.fx_passes.core.errors import PlannerWarning, UncloneError
+from unclone.fx_passes.core.errors import PlannerWarning
 from unclone.fx_passes.core.record import Decision, Record
 from unclone.fx_passes.passes import require_size
 
-_REQUEST = "unclone_request"
-
-
-@dataclass
-class Request:
-    """What `lower` adds to the planning of one method, and what it learns from it."""
-
-    record: Record
-    # Positions among the user's inputs, and among the user's outputs.
-    donated: Collection[int] = ()
-    copied_outputs: Collection[int] = ()
-    # Sees the graph and the donated names once it is final in meaning, before it is planned.
-    observe: Callable[[GraphModule, ExportGraphSignature, list[str]], None] | None = None
-    # The state whose zeros are not stored unasked, however few: what other methods use too.
-    left_to_clearing: Collection[str] = ()
-    store_zero_state: bool = False
-    in_place_kernels: bool = True
-    goal: Goal | None = None
-    plan: Plan | None = field(default=None, init=False)
-    fit: Fit | None = field(default=None, init=False)
-
-    def attach_to(self, module: GraphModule) -> None:
-        """It travels with the graph, since a subclass may override `run`."""
-        module.meta[_REQUEST] = self
+# What `ArenaPlanner.run` does with a graph.
+Steps = Callable[[GraphModule, ExportGraphSignature | None], None]
 
 
 class ArenaPlanner(MemoryPlanningPass):
@@ -93,104 +71,125 @@ class ArenaPlanner(MemoryPlanningPass):
         self.store_zero_state = store_zero_state
         self.in_place_kernels = in_place_kernels
         self.record = Record() if record is None else record
-        self._shared = SharedState(alignment, memory_map)
+        self.shared_state = SharedState(alignment, memory_map)
+        self._steps: Steps | None = None
 
+    @collector.paused()
     def run(
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
-        request = graph_module.meta.pop(_REQUEST, None)
-        if request is None:
-            # Alone, the planner cannot know which state later methods will use.
-            shared = (
-                graph_signature.buffers if graph_signature and self.share_mutable_buffers else ()
-            )
-            request = Request(self.record, left_to_clearing=shared)
-        return self._plan(graph_module, graph_signature, request)
+        require_size(graph_module)
+        (self._steps or self._usual_steps)(graph_module, graph_signature)
+        return PassResult(graph_module, True)
 
-    @collector.paused()
-    def _plan(
-        self, module: GraphModule, signature: ExportGraphSignature | None, request: Request
-    ) -> PassResult:
-        require_size(module)
+    def run_with(self, steps: Steps, module: GraphModule, signature: Any) -> PassResult:
+        """For `lower`, which has stages of its own among ours. A subclass's `run` wraps them."""
+        self._steps = steps
+        try:
+            return self.run(module, signature)
+        finally:
+            self._steps = None
+
+    def _usual_steps(self, module: GraphModule, signature: ExportGraphSignature | None) -> None:
         if signature is not None and self.alloc_mutable_buffers:
-            store_zeros = self.store_zero_state or request.store_zero_state
-            keep_initial_state(module, signature, store_zeros, request.left_to_clearing)
-        if obstacle := _why_stock_must_plan(module, signature):
-            if request.donated or request.goal:
-                what = "Donation" if request.donated else "`fit`"
-                raise UncloneError(f"{what} needs an inference program with tensors on the CPU.")
-            reason = f"{obstacle}, so ExecuTorch's own planner places its tensors"
-            request.record.add(Decision("arena", "left to stock", reason, 0))
-            warnings.warn(f"In this program {reason}.", PlannerWarning, stacklevel=2)
-            return super().run(module, signature)
+            # Alone, the planner cannot know which state later methods will use.
+            shared = signature.buffers if self.share_mutable_buffers else ()
+            keep_initial_state(module, signature, self.store_zero_state, shared)
+        if why_stock_must_plan(module, signature):
+            self.leave_to_stock(module, signature, self.record)
+            return
         assert signature is not None
-        compat.bind_allocations(self, module)
-        origin.stamp(module)
-        normalize.restore_output_order(module, signature)
-        self._normalize(module, is_body=False, is_branch=False)
-        if request.goal:
-            request.fit = self._fit(module, signature, request, request.goal)
-        split_pools(module, self.alignment)
-        origin.verify_if_asked(module)
-        if request.observe:
-            donated = self._boundary(module, signature, request).donated
-            request.observe(module, signature, [node.name for node in donated])
+        planning = Planning(self, module, signature)
+        planning.legalize()
+        planning.split_pools()
+        planning.place(self.record)
 
-        body = self._read(module, signature, request)
-        shared = self._shared.admit(module, signature, body) if self.share_mutable_buffers else {}
-        packed = arenas.pack_body(body, self.alignment, self._shared.remaining_map(), shared)
-        for decision in audit(packed.plan, request.record.take_refusals()):
-            request.record.add(decision)
-        if packed.as_stock:
-            reason = "stock's order and packing give the smaller arena here"
-            request.record.add(Decision("arena", "left to stock", reason, sum(packed.sizes)))
-        commit(packed.plan, packed.addresses)
-        origin.verify_if_asked(module)
-        for planned in programs.graph_modules(module):
-            planned.meta[compat.ARENA_SIZES] = packed.sizes
-        request.plan = packed.plan
-        return PassResult(module, True)
-
-    def _read(self, module: GraphModule, signature: ExportGraphSignature, request: Request) -> Body:
-        in_place_kernels = self.in_place_kernels and request.in_place_kernels
-        return read_body(module, self._boundary(module, signature, request), in_place_kernels)
-
-    def _fit(
-        self, module: GraphModule, signature: ExportGraphSignature, request: Request, goal: Goal
-    ) -> Fit:
-        goal = goal if self.share_mutable_buffers else replace(goal, shared_state=())
-        read = partial(self._read, signature=signature, request=request)
-        return Fitter(module, goal, read, self.alignment, self._shared.remaining_map()).fit()
+    def leave_to_stock(self, module: GraphModule, signature: Any, record: Record) -> None:
+        obstacle = why_stock_must_plan(module, signature)
+        reason = f"{obstacle}, so ExecuTorch's own planner places its tensors"
+        record.add(Decision("arena", "left to stock", reason, 0))
+        warnings.warn(f"In this program {reason}.", PlannerWarning, stacklevel=2)
+        super().run(module, signature)
 
     def run_multimethod(self) -> None:
         super().run_multimethod()
-        self._shared.finish()
-        self._shared = SharedState(self.alignment, self.memory_map)
+        self.shared_state.finish()
+        self.shared_state = SharedState(self.alignment, self.memory_map)
+
+
+@dataclass
+class Planning:
+    """The planning of one graph, which is in out-variant form. Each step edits it."""
+
+    planner: ArenaPlanner
+    module: GraphModule
+    signature: ExportGraphSignature
+    # Positions among the user's inputs, and among the user's outputs.
+    donated: Collection[int] = ()
+    copied_outputs: Collection[int] = ()
+    in_place_kernels: bool = True
+
+    def legalize(self) -> None:
+        """Make every copy an instruction, and give every kernel a layout that it reads rightly."""
+        compat.bind_allocations(self.planner, self.module)
+        origin.stamp(self.module)
+        normalize.restore_output_order(self.module, self.signature)
+        self._normalize(self.module, is_body=False, is_branch=False)
+
+    def tile(self, goal: Goal) -> Fit:
+        planner = self.planner
+        goal = goal if planner.share_mutable_buffers else replace(goal, shared_state=())
+        memory_map = planner.shared_state.remaining_map()
+        return Fitter(self.module, goal, self._read, planner.alignment, memory_map).fit()
+
+    def split_pools(self) -> None:
+        split_pools(self.module, self.planner.alignment)
+        origin.verify_if_asked(self.module)
+
+    def place(self, record: Record) -> Plan:
+        planner, body, shared = self.planner, self._read(self.module), {}
+        if planner.share_mutable_buffers:
+            shared = planner.shared_state.admit(self.module, self.signature, body)
+        memory_map = planner.shared_state.remaining_map()
+        packed = arenas.pack_body(body, planner.alignment, memory_map, shared)
+        for decision in audit(packed.plan, record.take_refusals()):
+            record.add(decision)
+        if packed.as_stock:
+            reason = "stock's order and packing give the smaller arena here"
+            record.add(Decision("arena", "left to stock", reason, sum(packed.sizes)))
+        commit(packed.plan, packed.addresses)
+        origin.verify_if_asked(self.module)
+        for planned in programs.graph_modules(self.module):
+            planned.meta[compat.ARENA_SIZES] = packed.sizes
+        return packed.plan
+
+    def _read(self, module: GraphModule) -> Body:
+        in_place_kernels = self.planner.in_place_kernels and self.in_place_kernels
+        return read_body(module, self._boundary(module), in_place_kernels)
 
     def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
         for node in module.graph.nodes:
             for inner in normalize.bodies(module, node):
                 self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
-                split_pools(inner, self.alignment)
+                split_pools(inner, self.planner.alignment)
         normalize.undo_views(module)
         normalize.separate_scratch(module)
         normalize.separate_write_backs(module)
         if is_body:
             placeholders = set(module.graph.find_nodes(op="placeholder"))
             normalize.separate_results(module, placeholders, distinct=is_branch)
-        elif not self.alloc_graph_output:
+        elif not self.planner.alloc_graph_output:
             normalize.separate_results(module, set(normalize.control_flow_results(module)), False)
         normalize.make_copies_blocking(module)
         zero_empty_products(module)
         legalize_layouts(module)
         normalize.wrap_negative_indices(module)
 
-    def _boundary(
-        self, module: GraphModule, signature: ExportGraphSignature, request: Request
-    ) -> Boundary:
+    def _boundary(self, module: GraphModule) -> Boundary:
+        planner, signature = self.planner, self.signature
         specs = programs.specs_of(module.graph, signature)
         inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-        donated = [inputs[position] for position in request.donated]
+        donated = [inputs[position] for position in self.donated]
         mutated = {
             spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT
         }
@@ -200,27 +199,27 @@ class ArenaPlanner(MemoryPlanningPass):
                 continue
             if spec.kind == InputKind.USER_INPUT:
                 is_mutated = spec.arg.name in mutated
-                if node in donated or not self.alloc_graph_input:
+                if node in donated or not planner.alloc_graph_input:
                     homes[node] = Home.CALLER if is_mutated or node in donated else Home.READ_ONLY
                 elif is_mutated:
                     homes[node] = Home.MUTATED_INPUT
             elif spec.kind != InputKind.BUFFER or spec.target not in mutated:
                 homes[node] = Home.READ_ONLY
-            elif self.alloc_mutable_buffers:
+            elif planner.alloc_mutable_buffers:
                 homes[node] = Home.STATE
             else:
                 homes[node] = Home.UNPLANNED_STATE
         first_output = sum(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs)
         return Boundary(
             homes,
-            None if self.alloc_graph_output else Home.CALLER,
+            None if planner.alloc_graph_output else Home.CALLER,
             donated,
-            {first_output + position for position in request.copied_outputs},
-            [node for node in inputs if self.alloc_graph_input and node not in donated],
+            {first_output + position for position in self.copied_outputs},
+            [node for node in inputs if planner.alloc_graph_input and node not in donated],
         )
 
 
-def _why_stock_must_plan(module: GraphModule, signature: ExportGraphSignature | None) -> str | None:
+def why_stock_must_plan(module: GraphModule, signature: ExportGraphSignature | None) -> str | None:
     if signature is None:
         return "the graph has no signature"
     if signature.backward_signature:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,16 +20,6 @@ from unclone.backends.xnnpack.reasons import why_portable
 from unclone.fx_passes.core import facts, origin
 
 PORTABLE = "portable"
-# One name for an operator in XNNPACK's profile and in a delegate's graph.
-_FAMILIES = {
-    "product": "conv|fullyconnected",
-    "join": "^copy|concatenate",
-    "mean": "^mean|globalavg",
-    "pool": "pooling",
-    "resize": "resize",
-    "pad": "pad",
-}
-_MOVING = ("join", "transpose", "slice", "pad", "reshape")
 _BOOKKEEPING = ("sym_size", "sym_numel", "empty", "_empty_dim_order", "_local_scalar_dense")
 
 
@@ -86,7 +74,7 @@ class _Labels:
             kind = facts.kind_of(*name.partition(".")[::2])
             if kind in _BOOKKEEPING or kind.startswith("executorch_prim"):
                 return [OperatorTime("sizes, views and counters", PORTABLE, OVERHEAD, 0, 0)]
-            reason = (node and origin.guard_of(node)) or why_portable(self._method, call)
+            reason = why_portable(node) if node else None
             work = MOVEMENT if facts.is_copy(kind) else ARITHMETIC
             return [OperatorTime(name, PORTABLE, work, 0, 0, _source(node), reason)]
         if not inner:
@@ -94,30 +82,17 @@ class _Labels:
         nodes = self._nodes_inside(call.instruction, inner)
         labels = [
             OperatorTime(
-                op, name, MOVEMENT if _family(op) in _MOVING else ARITHMETIC, 0, 0, _source(n)
+                op, name, MOVEMENT if provenance.only_moves(op) else ARITHMETIC, 0, 0, _source(n)
             )
             for op, n in zip(inner, nodes, strict=True)
         ]
         return [*labels, OperatorTime("starting a delegate call", name, OVERHEAD, 0, 0)]
 
     def _nodes_inside(self, call: pte.Instruction, names: tuple[str, ...]) -> list[Node | None]:
-        """XNNPACK's profile has names alone, after fusion, so they are matched in order."""
-        nodes: list[Node | None] = [None] * len(names)
         delegate = self._delegates.get(bytes(self._method.delegates[call.target].blob))
         if delegate is None or call.op != xnn.BACKEND:
-            return nodes
-        graph = xnn.XnnGraph(delegate.processed_bytes)
-        written = provenance.of_operators(delegate, graph)
-        families = list(map(_family, names)), [_family(one.kind) for one in graph.operators]
-        for ran, at, count in difflib.SequenceMatcher(None, *families, False).get_matching_blocks():
-            nodes[ran : ran + count] = [written[one] for one in graph.operators[at : at + count]]
-        return nodes
-
-
-def _family(name: str) -> str:
-    plain = re.sub(r"\(.*|static| ", "", name.lower())
-    found = (family for family, pattern in _FAMILIES.items() if re.search(pattern, plain))
-    return plain if plain == "convert" else next(found, plain)
+            return [None] * len(names)
+        return provenance.of_profiled(delegate, names)
 
 
 def _source(node: Node | None) -> str | None:

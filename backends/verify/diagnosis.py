@@ -17,7 +17,7 @@ from torch.fx import Node
 from unclone.backends.lowered import Lowered
 from unclone.backends.lowering import donation, trial
 from unclone.backends.lowering.entry import lower
-from unclone.backends.lowering.keep_portable import nodes_by_method
+from unclone.backends.lowering.partitioners import nodes_by_method
 from unclone.backends.report import Verification
 from unclone.backends.verify import prefixes
 from unclone.backends.verify.verification import Mismatch, verify

@@ -7,16 +7,18 @@ import graphlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir.backend.canonical_partitioners.config_partitioner import format_target_name
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears
-from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS
+from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears, reasons
+from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, CopyConfig
+from unclone.backends.xnnpack.delegate_calls import assign_calls
 from unclone.backends.xnnpack.faults import why_wrong
 from unclone.backends.xnnpack.quantized_weights import mark_unpackable
-from unclone.backends.xnnpack.stages import assign_stages
 from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.regions import Region
 
@@ -63,9 +65,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             # Control-flow bodies are not partitioned.
             if node.graph is not ep.graph:
                 return False
-            with dynamic_sizes.at_their_bounds(node):
-                is_taken = stock_takes(node)
-            return is_taken and self._allows(node, state)
+            return _is_taken(node, stock_takes) and self._allows(node, state)
 
         nodes = [
             n for module in programs.graph_modules(ep.graph_module) for n in module.graph.nodes
@@ -79,10 +79,16 @@ class CopyAwarePartitioner(XnnpackPartitioner):
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         state, returned = set(programs.updated_buffers(ep)), _returned(ep)
+        for node in filter(ops.schema, ep.graph.nodes):
+            if origin.of(node).node in self.keep_portable:
+                self._allows(node, state)
+            elif format_target_name(node.target.__name__) not in self.target_partitioner_configs:
+                origin.note_objection(node, reasons.without_a_config(node))
         intruders: set[Node] = set()
 
         def allows(node: Node) -> bool:
             if ops.kind(node) == "clone" and node not in returned:
+                origin.note_objection(node, "a plain copy is no faster in a delegate")
                 return False
             return node not in state and node not in intruders and self._allows(node, state)
 
@@ -108,11 +114,13 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             origin.note_guard(other, f"{reason}, so it goes into another delegate call")
             apart.append((one, other))
         try:
-            stages = assign_stages(ep, groups, apart)
+            calls = assign_calls(ep, groups, apart)
         except graphlib.CycleError:
             return self.generate_per_op_partitions(ep) if apart else super().generate_partitions(ep)
         loose = {group[0] for group in groups if len(group) == 1}
-        trimmed = [_trim(stage, loose) for stage in stages]
+        trimmed = [_trim(call, loose) for call in calls]
+        for node in loose.difference(*trimmed):
+            origin.note_objection(node, "at a delegate's edge, it would be copied in or out")
         return [Partition(id=i, nodes=nodes) for i, nodes in enumerate(filter(None, trimmed))]
 
     def _groups(self, ep: ExportedProgram, allows: Callable[[Node], bool]) -> tuple[Groups, Groups]:
@@ -141,6 +149,29 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         return not reason
 
 
+def made_copy_aware(theirs: Any) -> Any:
+    """Our partitioner with the settings of a stock one. A user's own partitioner is kept."""
+    if type(theirs).__module__ != XnnpackPartitioner.__module__:
+        return theirs
+    ours = CopyAwarePartitioner(per_op_mode=theirs.per_op_mode)
+    configs = dict(theirs.target_partitioner_configs)
+    for target, config in ours.target_partitioner_configs.items():
+        if isinstance(config, CopyConfig) and type(configs.get(target)) in ALL_PARTITIONER_CONFIGS:
+            config.enabled_precision_types = configs[target].enabled_precision_types
+            configs[target] = config
+    ours.target_partitioner_configs = configs
+    ours.delegation_spec = theirs.delegation_spec
+    return ours
+
+
+def _is_taken(node: Node, config_takes: Callable[[Node], bool]) -> bool:
+    with dynamic_sizes.at_their_bounds(node):
+        if config_takes(node):
+            return True
+    origin.note_objection(node, reasons.of_a_config(node))
+    return False
+
+
 def _may_decompose_into_preserved(node: Node) -> bool:
     kind = ops.kind(node)
     is_unknown = ops.is_foreign(node) and not kind.startswith(facts.PURE_NAMESPACES)
@@ -154,15 +185,17 @@ class _GuardedConfig:
         self._config, self._allows, self._claimed = config, allows, claimed
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
-        with dynamic_sizes.at_their_bounds(node):
-            is_taken = self._config.check_constraints(node, ep)
+        is_taken = _is_taken(node, lambda node: self._config.check_constraints(node, ep))
         if not is_taken or not self._allows(node):
             return False
         members = self._config.get_node_and_deps(node, ep)
         refused = [member for member in members if not self._allows(member)]
         # An operator can do without its activation, unless a quantize follows that.
         is_quantized = any(map(quantization.takes_part, members))
-        return not refused or not (is_quantized or any(map(_is_essential, refused)))
+        if refused and (is_quantized or any(map(_is_essential, refused))):
+            origin.note_objection(node, f"it needs {ops.name(refused[0])}, which stays outside")
+            return False
+        return True
 
     def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
         self._claimed.append(list(filter(self._allows, self._config.get_partition(node, ep))))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
@@ -12,6 +13,17 @@ from torch.fx import GraphModule, Node
 from unclone.backends import pte
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.fx_passes.core import bodies, compat, facts, ops
+
+# One name for an operator in XNNPACK's profile and in a delegate's graph.
+_FAMILIES = {
+    "product": "conv|fullyconnected",
+    "join": "^copy|concatenate",
+    "mean": "^mean|globalavg",
+    "pool": "pooling",
+    "resize": "resize",
+    "pad": "pad",
+}
+_MOVING = ("join", "transpose", "slice", "pad", "reshape")
 
 
 def of_instructions(manager: ExecutorchProgramManager, method: pte.Method) -> dict[int, Node]:
@@ -51,3 +63,24 @@ def of_operators(delegate: Any, graph: xnn.XnnGraph) -> dict[xnn.Operator, Node]
         source = next((writers[t] for t in operator.operands if t in writers), calls[0])
         writers[operator.result] = found.setdefault(operator, source)
     return found
+
+
+def of_profiled(delegate: Any, names: Sequence[str]) -> list[Node | None]:
+    """XNNPACK's profile has names alone, after fusion, so they are matched in order."""
+    nodes: list[Node | None] = [None] * len(names)
+    graph = xnn.XnnGraph(delegate.processed_bytes)
+    written = of_operators(delegate, graph)
+    families = list(map(_family, names)), [_family(one.kind) for one in graph.operators]
+    for ran, at, count in difflib.SequenceMatcher(None, *families, False).get_matching_blocks():
+        nodes[ran : ran + count] = [written[one] for one in graph.operators[at : at + count]]
+    return nodes
+
+
+def only_moves(profiled_name: str) -> bool:
+    return _family(profiled_name) in _MOVING
+
+
+def _family(name: str) -> str:
+    plain = re.sub(r"\(.*|static| ", "", name.lower())
+    found = (family for family, pattern in _FAMILIES.items() if re.search(pattern, plain))
+    return plain if plain == "convert" else next(found, plain)

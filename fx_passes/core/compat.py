@@ -57,6 +57,7 @@ DATA_FILE = "constant_tag"
 DEBUG_HANDLE = "debug_handle"
 # Inside CUSTOM.
 DELEGATE_DATA_FILE = "delegate_constant_tag"
+DELEGATE_TAG = "delegation_tag"
 FOLDED_QUANTIZATION = "input_qparams"
 FUSED_QUANTIZATION = "IS_IMPLICIT_Q_DQ_TAG"
 MODULES = "nn_module_stack"
@@ -246,6 +247,14 @@ def run_xnnpack_passes(partition: ExportedProgram) -> ExportedProgram:
     config = get_xnnpack_edge_compile_config()
     partition._verifiers = [EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)]
     return XNNPACKPassManager(partition).transform()
+
+
+def last_objection_to(node: Node) -> str | None:
+    """Each module of XNNPACK's partitioner configs remembers the last node that it turned down."""
+    from executorch.backends.xnnpack.partition import config
+
+    modules = config.xnnpack_config, config.gemm_configs, config.generic_node_configs
+    return next((m.why.reason for m in (*modules, config.node_configs) if m.why.node is node), None)
 
 
 def rename_backend(delegate: Any, name: str) -> None:

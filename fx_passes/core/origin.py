@@ -16,6 +16,8 @@ _KEY = "unclone_origin"
 _SHAPE = "unclone_shape"
 # Why a partitioner treated the node specially.
 _GUARD = "unclone_guard"
+# Why the stages that could have delegated the node did not.
+_OBJECTIONS = "unclone_objections"
 # Set on a node that the user did not write: tracing or one of our repairs added it.
 _ADDED = "unclone_added"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -96,6 +98,16 @@ def note_guard(node: Node, reason: str) -> None:
 
 def guard_of(node: Node) -> str | None:
     return node.meta.get(compat.CUSTOM, {}).get(_GUARD)
+
+
+def note_objection(node: Node, reason: str) -> None:
+    """It is recorded at the end, and only if the node is still there and no delegate took it."""
+    reasons = list(dict.fromkeys([*objections_to(node), reason]))
+    node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _OBJECTIONS: reasons}
+
+
+def objections_to(node: Node) -> list[str]:
+    return node.meta.get(compat.CUSTOM, {}).get(_OBJECTIONS, [])
 
 
 def stamp(root: GraphModule) -> None:

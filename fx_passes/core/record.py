@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Decision:
-    """What happened to one copy or buffer, and why."""
+    """What happened to one copy, buffer or operator, and why."""
 
     op: str
-    # removed, kept, reused, placed, folded, rewritten or guarded
+    # removed, kept, reused, placed, folded, rewritten, guarded or declined
     action: str
     reason: str
     bytes: int

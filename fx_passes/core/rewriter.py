@@ -47,6 +47,10 @@ class Options:
     expands_attention: bool = False
     # Whether large attention runs in pieces. Outside a delegate, that is left to `fit`.
     cuts_scores: bool = False
+    # Nodes of the exported program that the rules must neither rewrite nor absorb into a rewrite.
+    left_alone: frozenset[str] = frozenset()
+    # The backend's model of its own speed, for the rules that it brings.
+    costs: Any = None
 
 
 class Rewriter:
@@ -68,8 +72,20 @@ class Rewriter:
     def calls(self, *kinds: str) -> Iterator[Node]:
         """The operators in use, in order. Those that a rewrite adds meanwhile are left out."""
         for node in list(self.graph.nodes):
-            if node.op == "call_function" and node.users and (not kinds or ops.kind(node) in kinds):
+            is_used = node.op == "call_function" and node.users
+            if is_used and (not kinds or ops.kind(node) in kinds) and not self.leaves_alone(node):
                 yield node
+
+    def leaves_alone(self, node: Node) -> bool:
+        return bool(self.options.left_alone) and origin.of(node).node in self.options.left_alone
+
+    def _would_absorb_what_is_left_alone(self, node: Node) -> bool:
+        """Whether such a node goes with `node`, because nothing else reads it."""
+        going = [node] if self.options.left_alone else []
+        for one in going:
+            operands = (n for n in one.all_input_nodes if n.op == "call_function")
+            going += [n for n in operands if n not in going and set(n.users) <= set(going)]
+        return any(map(self.leaves_alone, going))
 
     def before(self, anchor: Node) -> Builder:
         return Builder(anchor, self.edge, self.aliases.add)
@@ -128,6 +144,9 @@ class Rewriter:
 
     def replace(self, node: Node, new: Node, action: str, reason: str) -> bool:
         """Put a newly built value in `node`'s place, if it has its shape, dtype and layout."""
+        if self._would_absorb_what_is_left_alone(node):
+            self.erase_unused(new)
+            return False
         if refusal := self._why_unfit(node, new):
             self.erase_unused(new)
             self.keep(node, refusal)

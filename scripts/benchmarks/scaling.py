@@ -14,9 +14,11 @@ from unclone.backends import ArenaPlanner, checker
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from timing import print_table, quiet
+from torch.fx.passes.infra.pass_base import PassResult
 
-from unclone.backends.memory.planner import Request
+from unclone.backends.memory.planner import Planning
 from unclone.fx_passes import Record, RemoveCopies, preparation
+from unclone.fx_passes.core import collector
 from unclone.fx_passes.core.rewriter import Options
 
 _NODES_PER_BLOCK = 10
@@ -49,14 +51,14 @@ def measure(nodes: int) -> dict[str, float]:
         yield
         seconds[stage] = time.perf_counter() - start
 
-    def capture(*graph: Any) -> None:
-        intents["forward"] = checker.capture_intent(*graph)
-
     class Timed(ArenaPlanner):
         def run(self, module: Any, signature: Any = None) -> Any:
-            Request(Record(), observe=capture).attach_to(module)
-            with timed("planner, with capture"):
-                return super().run(module, signature)
+            with timed("planner, with capture"), collector.paused():
+                planning = Planning(self, module, signature)
+                planning.legalize()
+                intents["forward"] = checker.capture_intent(module, signature)
+                planning.place(Record())
+            return PassResult(module, True)
 
     # The model changes nothing in place, so it is functional as exported.
     program = torch.export.export(Deep(nodes), (torch.ones(8, 8),))

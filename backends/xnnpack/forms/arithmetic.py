@@ -76,20 +76,25 @@ def parts_to_slices(rewriter: Rewriter) -> None:
             split_into_slices(rewriter, node, STAYS_INSIDE)
 
 
+def _is_square(node: Node) -> bool:
+    kind = ops.kind(node)
+    return kind == "square" or (kind, *node.args[1:2]) in (("pow", 2), ("mul", *node.args[:1]))
+
+
 @rule(Dialect.ATEN, exact=False, in_bodies=False)
 def mean_squares_to_linears(rewriter: Rewriter) -> None:
-    """For an RMS norm, one product does what takes a pooling five operators."""
+    """Average an RMS norm's rows with one product. As a pooling, that takes five operators."""
     for node in rewriter.calls("mean"):
         square, args = ops.first(node), ops.arguments(node)
         tensor = shapes.value(square)
-        if ops.kind(square) != "pow" or square.args[1] != 2 or not _is_float32(node):
+        if not _is_square(square) or not _is_float32(node):
             continue
         if tensor.dim() < 2 or args.get("dim") not in ([-1], [tensor.dim() - 1]):
             continue
         width = tensor.shape[-1]
         is_plain_row = isinstance(width, int) and 0 < width <= _WIDEST_SUM
         if is_plain_row and args["keepdim"] and shapes.is_contiguous(tensor):
-            # One for each, so that equal layers make equal partitions.
+            # Each norm gets a constant of its own, so that equal layers make equal partitions.
             mean = rewriter.add_constant(
                 f"c_mean_of_{width}", torch.full([1, width], 1 / width), node
             )

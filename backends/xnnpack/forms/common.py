@@ -8,16 +8,14 @@ import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
-from unclone.fx_passes.core import compat, ops, quantization, shapes
+from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.forms.load_limit import LoadLimit
+from unclone.fx_passes.core import compat, ops, origin, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
 
 STAYS_INSIDE = "written this way, it can run inside XNNPACK"
-# Costs count in elements that a delegate copies in the same time.
-OPERATOR = 2_000
-PRODUCTS_PER_COPY = 16
-_DELEGATE_CALL = 20_000
 # These become delegated operators, or cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select
     flip upsample_nearest2d""".split()
@@ -27,15 +25,31 @@ def pays(saved: float, spent: float) -> bool:
     return saved > spent
 
 
+def costs(rewriter: Rewriter) -> Costs:
+    return rewriter.options.costs
+
+
+def is_worthwhile(node: Node, saved: float, spent: float, limit: LoadLimit) -> bool:
+    """For an operator that stays portable without its form. If it is not, that is noted."""
+    if not pays(saved, spent):
+        reason = "at this size, writing it with XNNPACK's operators would be slower"
+    elif not limit.joins_at(node):
+        reason = "delegating it would join two large calls, which need more memory to load"
+    else:
+        return True
+    origin.note_objection(node, reason)
+    return False
+
+
 def elements(node: Node) -> int:
     return shapes.nbytes(node) // shapes.value(node).element_size()
 
 
-def calls_saved(source: Node, result: Node) -> int:
+def calls_saved(rewriter: Rewriter, source: Node, result: Node) -> int:
     """The cost of the delegate call that is spared, or added, by delegating what lies between."""
     while ops.kind(source) in ops.RESHAPES:
         source = ops.first(source)
-    return _DELEGATE_CALL * (_is_delegated(source) + _feeds_a_delegate(result) - 1)
+    return costs(rewriter).call * (_is_delegated(source) + _feeds_a_delegate(result) - 1)
 
 
 def _is_delegated(node: Node) -> bool:
@@ -49,16 +63,21 @@ def _feeds_a_delegate(node: Node) -> bool:
     )
 
 
-def is_plain_float(rewriter: Rewriter, source: Node, result: Node) -> bool:
-    """Whether what lies between them is in float32, and no part of a quantized pattern."""
+def why_not_plain_float(rewriter: Rewriter, source: Node, result: Node) -> str | None:
+    """Why no form may stand for what lies between these two."""
     tensors = [shapes.value(source), shapes.value(result)]
+    fits = shapes.is_standard if compat.uses_dim_order(rewriter.program) else shapes.is_contiguous
     if any(map(quantization.takes_part, (source, *result.users))):
-        return False
-    if any(t.dtype != torch.float32 or shapes.is_data_dependent(t) for t in tensors):
-        return False
-    can_convert = compat.uses_dim_order(rewriter.program)
-    fits = shapes.is_standard if can_convert else shapes.is_contiguous
-    return all(map(fits, tensors)) and elements(source) > 0 and elements(result) > 0
+        return "unclone does not rewrite it next to a quantized operator"
+    if any(tensor.dtype != torch.float32 for tensor in tensors):
+        return "unclone rewrites it in float32 only"
+    if any(map(shapes.is_data_dependent, tensors)) or not elements(source) * elements(result):
+        return "unclone does not rewrite it where a size depends on data, or is zero"
+    return None if all(map(fits, tensors)) else "unclone does not rewrite it in this layout"
+
+
+def is_plain_float(rewriter: Rewriter, source: Node, result: Node) -> bool:
+    return not why_not_plain_float(rewriter, source, result)
 
 
 def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node) -> Node:

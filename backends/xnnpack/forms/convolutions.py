@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import common, gathers
 from unclone.backends.xnnpack.forms.layers import (
     Convolution,
@@ -24,8 +25,6 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 # XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
 _DEPTHWISE_TAPS = (3, 4, 9, 25)
-# Adding a partial result costs as much as this many taps.
-_TAPS_PER_SUM = 8
 # Windows that overlap are copied only if that is next to nothing beside the product.
 _MOST_OVERLAP = 1.5
 _FEWEST_OUTPUTS_FOR_OVERLAP = 256
@@ -33,7 +32,11 @@ _FEWEST_OUTPUTS_FOR_OVERLAP = 256
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def split_large_depthwise(rewriter: Rewriter) -> None:
-    """Into kernels of every n-th tap. Their padding folds into them, so nothing is copied."""
+    """Write a large kernel as a sum of small dilated ones, each with every n-th tap.
+
+    A 7x7 kernel becomes four of at most 4x4, with dilation 2. XNNPACK merges their padding into
+    them, so nothing is copied.
+    """
     for node, whole in convolutions_of(rewriter):
         outputs, inputs, *kernel = whole.weight.shape
         if (
@@ -44,12 +47,14 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
             continue
         steps = min(
             itertools.product(*(range(1, taps + 1) for taps in kernel)),
-            key=functools.partial(_depthwise_cost, kernel),
+            key=functools.partial(_depthwise_cost, common.costs(rewriter), kernel),
         )
         crops = any(
             (n - 1) * d > p for n, d, p in zip(steps, whole.dilation, whole.padding, strict=True)
         )
         if crops and not shapes.is_static(shapes.value(ops.first(node))):
+            reason = "XNNPACK is slow beyond 25 taps, and splitting this kernel needs static sizes"
+            rewriter.note(node, "declined", reason)
             continue
         result, conv = with_its_norm(rewriter, node, whole)
         terms = [
@@ -59,10 +64,10 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
         replace_by_sum(rewriter, result, terms, "XNNPACK's depthwise kernels end at 25 taps")
 
 
-def _depthwise_cost(kernel: Sequence[int], steps: Sequence[int]) -> float:
+def _depthwise_cost(costs: Costs, kernel: Sequence[int], steps: Sequence[int]) -> float:
     counts = [[len(range(at, k, n)) for at in range(n)] for k, n in zip(kernel, steps, strict=True)]
     return sum(
-        _TAPS_PER_SUM + next((most for most in _DEPTHWISE_TAPS if most >= taps), math.inf)
+        costs.taps_per_sum + next((most for most in _DEPTHWISE_TAPS if most >= taps), math.inf)
         for taps in map(math.prod, itertools.product(*counts))
     )
 
@@ -118,9 +123,10 @@ def convolve_as_product(rewriter: Rewriter) -> None:
             if image.op == "placeholder" and shapes.is_contiguous(shapes.value(image))
             else len(kernel) + 1
         )
-        windows = _windows(sizes, conv, channel)
+        costs = common.costs(rewriter)
+        windows = _windows(costs, sizes, conv, channel)
         products = common.elements(node) * conv.weight[0].numel()
-        if windows and common.pays(products / common.PRODUCTS_PER_COPY, windows.cost):
+        if windows and common.pays(products / costs.products_per_copy, windows.cost):
             ones, zeros = [1] * len(kernel), [0] * len(kernel)
             weight = conv.weight.movedim(1, channel).reshape(len(conv.weight), -1, *ones)
             product = Convolution(weight, conv.bias, ones, zeros, ones, 1)
@@ -128,7 +134,9 @@ def convolve_as_product(rewriter: Rewriter) -> None:
             common.replace(rewriter, image, node, form, "a product is faster than this convolution")
 
 
-def _windows(sizes: list[int], conv: Convolution, channel: int) -> gathers.Gather | None:
+def _windows(
+    costs: Costs, sizes: list[int], conv: Convolution, channel: int
+) -> gathers.Gather | None:
     """Gives [batch, channels and taps, windows], with the channels at `channel`."""
     if math.prod(sizes) > gathers.MOST_ELEMENTS:
         return None
@@ -136,7 +144,7 @@ def _windows(sizes: list[int], conv: Convolution, channel: int) -> gathers.Gathe
     for dim, (taps, step) in enumerate(zip(conv.kernel, conv.stride, strict=True), start=2):
         numbers = numbers.unfold(dim, taps, step)
     taps_first = numbers.movedim(list(range(-rank, 0)), list(range(2, 2 + rank)))
-    return gathers.plan_gather(taps_first.movedim(1, channel), sizes, may_multiply=False)
+    return gathers.plan_gather(costs, taps_first.movedim(1, channel), sizes, may_multiply=False)
 
 
 def _multiply_windows(

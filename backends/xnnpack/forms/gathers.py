@@ -1,6 +1,11 @@
 """Operators that only move data to fixed places, as what XNNPACK can move.
 
-Each is run once on its operand's element numbers, which shows where every element goes.
+Each is run once on its operand's element numbers, which shows where every element goes. If every
+dimension of the result walks along one dimension of the source, it is one take for each of those.
+
+For `x.flip(1)` on a 2x3 tensor, the numbers [[0, 1, 2], [3, 4, 5]] come out as [[2, 1, 0],
+[5, 4, 3]]. That is rows [0, 1], which needs no operator, and columns [2, 1, 0], which `takes.py`
+writes as three slices and a join.
 """
 
 from __future__ import annotations
@@ -14,25 +19,21 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common, takes
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-# What a portable kernel spends on an element, where it copies runs and where it does not.
-_BY_RUNS = dict.fromkeys(("index_select", "slice", "expand", "repeat"), 3)
-_BY_ELEMENTS = dict.fromkeys(
-    """index gather flip roll unfold as_strided diagonal upsample_nearest2d reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    """.split(),
-    24,
-)
-_COSTS = _BY_RUNS | _BY_ELEMENTS
-_PER_RUN = 32
-# Larger numbers are not all float32 values.
+# Whether the portable kernel copies runs of elements, or one at a time.
+_BY_RUNS = ("index_select", "slice", "expand", "repeat")
+_BY_ELEMENTS = """index gather flip roll unfold as_strided diagonal upsample_nearest2d
+    reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d""".split()
+# Elements are numbered in float32, which holds every integer up to this.
 MOST_ELEMENTS = 1 << 24
 _MOST_INDICES = 1 << 16
 
@@ -45,11 +46,7 @@ class Gather(NamedTuple):
     # The result's dimensions larger than 1, in the order in which the takes leave them.
     dims: list[int]
     shape: list[int]
-
-    @property
-    def cost(self) -> float:
-        transposed = 2 * math.prod(self.shape) if self.dims != sorted(self.dims) else 0
-        return sum(plan.cost for _, plan in self.plans) + transposed
+    cost: float
 
     def apply(self, build: Builder, source: Node) -> Node:
         taken = build.view(source, self.source_shape)
@@ -65,16 +62,21 @@ class Gather(NamedTuple):
 def spell_out_gathers(rewriter: Rewriter) -> None:
     state = programs.inputs(rewriter.program).keys() - programs.user_inputs(rewriter.program).keys()
     fixed = [
-        n for n in rewriter.calls(*_COSTS) if n.args[0] not in state and _is_fixed(rewriter, n)
+        n
+        for n in rewriter.calls(*_BY_RUNS, *_BY_ELEMENTS)
+        if n.args[0] not in state and _is_fixed(rewriter, n)
     ]
     limit = LoadLimit(rewriter.graph, set(fixed))
     for node in fixed:
         source, numbers = ops.first(node), _element_numbers(rewriter, node)
         shape = list(shapes.value(source).shape)
-        gather = numbers is not None and plan_gather(numbers, shape, not rewriter.options.exact)
-        if gather and gather.cost:
-            saved = _portable_cost(node, gather) + common.calls_saved(source, node)
-            if common.pays(saved, gather.cost) and limit.joins_at(node):
+        costs, may_multiply = common.costs(rewriter), not rewriter.options.exact
+        gather = numbers is not None and plan_gather(costs, numbers, shape, may_multiply)
+        if not gather:
+            origin.note_objection(node, "no few slices and joins pick these elements")
+        elif gather.cost:
+            saved = _portable_cost(costs, node, gather) + common.calls_saved(rewriter, source, node)
+            if common.is_worthwhile(node, saved, gather.cost, limit):
                 common.replace(rewriter, source, node, gather.apply)
 
 
@@ -86,8 +88,10 @@ def _is_fixed(rewriter: Rewriter, node: Node) -> bool:
         return False
     if ops.kind(node) == "as_strided" and not shapes.is_contiguous(shapes.value(source)):
         return False
+    if obstacle := common.why_not_plain_float(rewriter, source, node):
+        origin.note_objection(node, obstacle)
     return (
-        common.is_plain_float(rewriter, source, node)
+        not obstacle
         and max(map(common.elements, (source, node))) <= MOST_ELEMENTS
         and source not in rewriter.known
         and all(other in rewriter.known for other in others)
@@ -108,17 +112,21 @@ def _element_numbers(rewriter: Rewriter, node: Node) -> Tensor | None:
             return None
 
 
-def _portable_cost(node: Node, gather: Gather) -> float:
+def _portable_cost(costs: Costs, node: Node, gather: Gather) -> float:
     run = math.prod(gather.source_shape[max((dim for dim, _ in gather.plans), default=-1) + 1 :])
-    return common.elements(node) * max(_COSTS[ops.kind(node)], _PER_RUN / run)
+    by_runs = ops.kind(node) in _BY_RUNS
+    least = costs.portable_gather_by_runs if by_runs else costs.portable_gather_by_elements
+    return common.elements(node) * max(least, costs.portable_run / run)
 
 
-def plan_gather(numbers: Tensor, source_shape: list[int], may_multiply: bool) -> Gather | None:
+def plan_gather(
+    costs: Costs, numbers: Tensor, source_shape: list[int], may_multiply: bool
+) -> Gather | None:
     """`numbers` says which of the source's elements each of the result's is."""
     with compat.unset_fake_temporarily():
         for shape in (source_shape, [math.prod(source_shape)]):
             if found := _indices_by_dim(numbers.int(), shape):
-                return _plan(shape, *found, list(numbers.shape), may_multiply)
+                return _plan(costs, shape, *found, list(numbers.shape), may_multiply)
     return None
 
 
@@ -149,6 +157,7 @@ def _indices_by_dim(numbers: Tensor, shape: list[int]) -> tuple[list[Tensor], li
 
 
 def _plan(
+    costs: Costs,
     source_shape: list[int],
     indices: list[Tensor],
     dims: list[int],
@@ -160,10 +169,11 @@ def _plan(
     for dim in sorted(range(len(sizes)), key=lambda dim: (len(indices[dim]) / sizes[dim], -dim)):
         around = [math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])]
         fits = len(indices[dim]) <= _MOST_INDICES or bool((indices[dim].diff() == 1).all())
-        plan = takes.plan_take(indices[dim].numpy(), around, may_multiply) if fits else None
+        plan = takes.plan_take(costs, indices[dim].numpy(), around, may_multiply) if fits else None
         if plan is None:
             return None
         if plan.operators:
             plans.append((dim, plan))
         sizes[dim] = len(indices[dim])
-    return Gather(source_shape, plans, dims, shape)
+    transposed = costs.transposed * math.prod(shape) if dims != sorted(dims) else 0
+    return Gather(source_shape, plans, dims, shape, sum(p.cost for _, p in plans) + transposed)

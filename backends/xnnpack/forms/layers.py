@@ -64,7 +64,12 @@ def convolutions_of(rewriter: Rewriter) -> Iterator[tuple[Node, Convolution]]:
 def norm_after(rewriter: Rewriter, node: Node) -> Node | None:
     """The result of a batch norm with stored statistics, if that alone reads `node`."""
     norm, *others = node.users
-    if others or ops.kind(norm) != _BATCH_NORM or len(norm.users) != 1:
+    if (
+        others
+        or ops.kind(norm) != _BATCH_NORM
+        or len(norm.users) != 1
+        or rewriter.leaves_alone(norm)
+    ):
         return None
     (result,) = norm.users
     is_stored = all(operand in rewriter.known for operand in ops.nodes_in(norm.args[1:]))

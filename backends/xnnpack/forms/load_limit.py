@@ -6,14 +6,14 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from unclone.backends.xnnpack import stages
+from unclone.backends.xnnpack import delegate_calls
 from unclone.fx_passes.core import ops
 
 _NORMS = ("native_layer_norm", "native_group_norm", "_native_batch_norm_legit")
 
 
 class LoadLimit:
-    """Norms and the given `gathers` cut a graph into stretches, each with its weights."""
+    """Norms and the given `gathers` cut a graph into sections, each with its weights."""
 
     def __init__(self, graph: Graph, gathers: Collection[Node] = ()) -> None:
         self._weights, self._cuts = [0], {}
@@ -22,11 +22,11 @@ class LoadLimit:
                 self._cuts[node] = len(self._weights)
                 self._weights.append(0)
             else:
-                self._weights[-1] += stages.packed_bytes(node)
-        self._limit = max(stages.LIGHT_CALL, *self._weights)
+                self._weights[-1] += delegate_calls.packed_bytes(node)
+        self._limit = max(delegate_calls.LIGHT_CALL, *self._weights)
 
     def joins_at(self, node: Node) -> bool:
-        """Join the stretches around `node`, unless they would be the largest. Ask in order."""
+        """Join the sections around `node`, unless they would be the largest. Ask in order."""
         after = self._cuts[node]
         joined = self._weights[after - 1] + self._weights[after]
         if joined <= self._limit:

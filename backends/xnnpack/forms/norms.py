@@ -14,18 +14,15 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-# For each element, what the delegated form spares, with the transposes around the portable kernel.
-_GROUP_GAIN = 4
+# How many operators each norm becomes, with the transposes that the backend adds.
 _GROUP_OPERATORS = 24
-# ExecuTorch's own layer norm is vectorized, and slow only in starting a row.
-_ROW_GAIN = 1024
-_LANE_LOSS = 64
 _ROW_OPERATORS = 12
+# A layer norm's row is averaged as an image with up to this many channels, its lanes.
 _MOST_LANES = 32
 # A lane is added up in one run, whose rounding grows with its length.
 _LONGEST_LANE = 64
@@ -39,9 +36,10 @@ def _results(rewriter: Rewriter, *kinds: str) -> Iterator[tuple[Node, Node]]:
         if others or ops.kind(result) != "getitem" or result.args[1] != 0:
             continue
         operands = filter(shapes.is_tensor, node.all_input_nodes)
-        if all(shapes.value(operand).dtype == torch.float32 for operand in operands):
-            if common.is_plain_float(rewriter, ops.first(node), result):
-                yield node, result
+        if obstacle := common.why_not_plain_float(rewriter, ops.first(node), result):
+            origin.note_objection(node, obstacle)
+        elif all(shapes.value(operand).dtype == torch.float32 for operand in operands):
+            yield node, result
 
 
 def _mean(build: Builder, images: Node) -> Node:
@@ -66,8 +64,10 @@ def spell_out_group_norms(rewriter: Rewriter) -> None:
             continue
         if len(image) != 2 and shapes.view_sizes([batch, *image]) is None:
             continue
-        saved = _GROUP_GAIN * common.elements(source) + common.calls_saved(source, result)
-        if common.pays(saved, _GROUP_OPERATORS * common.OPERATOR) and limit.joins_at(node):
+        costs = common.costs(rewriter)
+        saved = costs.portable_group_norm_element * common.elements(source)
+        saved += common.calls_saved(rewriter, source, result)
+        if common.is_worthwhile(node, saved, _GROUP_OPERATORS * costs.operator, limit):
             common.replace(rewriter, source, result, functools.partial(_group_norm, node))
 
 
@@ -119,9 +119,13 @@ def spell_out_layer_norms(rewriter: Rewriter) -> None:
             continue
         count, width = common.elements(source), math.prod(row)
         lanes = max(n for n in range(1, _MOST_LANES + 1) if width % n == 0)
-        saved = _ROW_GAIN * count / width + common.calls_saved(source, result)
-        spent = _LANE_LOSS * count / lanes + _ROW_OPERATORS * common.OPERATOR
-        if width <= _LONGEST_LANE * lanes and common.pays(saved, spent) and limit.joins_at(node):
+        costs = common.costs(rewriter)
+        saved = costs.portable_layer_norm_row * count / width
+        saved += common.calls_saved(rewriter, source, result)
+        spent = costs.narrow_pooling * count / lanes + _ROW_OPERATORS * costs.operator
+        if width > _LONGEST_LANE * lanes:
+            origin.note_objection(node, "XNNPACK would lose accuracy in summing rows of this width")
+        elif common.is_worthwhile(node, saved, spent, limit):
             _move_affine_into_readers(rewriter, node, result)
             mean = common.constant(rewriter, torch.full([1, lanes, 1, 1], 1 / lanes), node)
             common.replace(rewriter, source, result, functools.partial(_layer_norm, node, mean))

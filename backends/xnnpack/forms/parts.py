@@ -51,8 +51,10 @@ def convolve_parts(rewriter: Rewriter) -> None:
         saved = float(common.elements(image) * is_join)
         for width, scale in zip(widths, scales, strict=True):
             taps = math.prod(whole.kernel) - _taps_before_upsampling(whole, scale) if scale else 0
-            saved += common.elements(node) * width * taps / common.PRODUCTS_PER_COPY
-        if not (is_join or any(scales)) or not common.pays(saved, _cost_of_sums(parts, node)):
+            saved += common.elements(node) * width * taps / common.costs(rewriter).products_per_copy
+        if not (is_join or any(scales)) or not common.pays(
+            saved, _cost_of_sums(rewriter, parts, node)
+        ):
             continue
         result, conv = with_its_norm(rewriter, node, whole)
         terms: list[Node] = []
@@ -130,7 +132,7 @@ def multiply_parts(rewriter: Rewriter) -> None:
             continue
         if not all(shapes.is_contiguous(shapes.value(part)) for part in parts):
             continue
-        if common.pays(common.elements(rows), _cost_of_sums(parts, node)):
+        if common.pays(common.elements(rows), _cost_of_sums(rewriter, parts, node)):
             weights = weight.split([shapes.value(part).shape[-1] for part in parts], 1)
             biases = [bias, *[None] * (len(parts) - 1)]
             terms = list(map(functools.partial(_linear, rewriter, node), parts, weights, biases))
@@ -145,8 +147,8 @@ def _are_plain(rewriter: Rewriter, parts: list[Node], layer: Node) -> bool:
     )
 
 
-def _cost_of_sums(parts: list[Node], layer: Node) -> int:
-    return (len(parts) - 1) * 2 * (common.elements(layer) + common.OPERATOR)
+def _cost_of_sums(rewriter: Rewriter, parts: list[Node], layer: Node) -> int:
+    return (len(parts) - 1) * 2 * (common.elements(layer) + common.costs(rewriter).operator)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -197,9 +199,9 @@ def _split(
         return
     rows = common.elements(layer) / len(weight)
     tiles = sum(math.ceil(len(some) / _TILE) for some in ranges) - math.ceil(len(weight) / _TILE)
-    spent = rows * tiles * _TILE * weight[0].numel() / common.PRODUCTS_PER_COPY
+    spent = rows * tiles * _TILE * weight[0].numel() / common.costs(rewriter).products_per_copy
     spent += (len(ranges) - 1) * (
-        len(stretch) * common.OPERATOR + common.elements(ops.first(layer)) / 4
+        len(stretch) * common.costs(rewriter).operator + common.elements(ops.first(layer)) / 4
     )
     if not common.pays(rows * len(taken), spent):
         return

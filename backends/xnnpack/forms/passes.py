@@ -1,8 +1,13 @@
-"""The order of the forms."""
+"""The order of the forms: equal ways to write an operator, which XNNPACK takes or runs faster."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
 from unclone.backends.xnnpack import claims, quantized_weights
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import (
     arithmetic,
     convolutions,
@@ -25,7 +30,14 @@ BEFORE_EDGE = (
 
 
 class JoinPartitions(CopyPass):
-    """For Edge programs bound for XNNPACK, after `RemoveCopies`."""
+    """For Edge programs bound for XNNPACK, after `RemoveCopies`.
+
+    Give it the same `keep_portable` as the partitioner, so that it leaves those operators whole.
+    """
+
+    def __init__(self, *, keep_portable: Iterable[str] = (), **settings: Any) -> None:
+        super().__init__(**settings)
+        self.options = replace(self.options, left_alone=frozenset(keep_portable), costs=Costs())
 
     rules = (
         arithmetic.parts_to_slices,

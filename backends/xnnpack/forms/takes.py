@@ -1,4 +1,10 @@
-"""Takes constant indices along one dimension with slices, joins, transposes and broadcasts."""
+"""Takes constant indices along one dimension with slices, joins, transposes and broadcasts.
+
+The search cuts the indices into simpler lists, plans each of those, and keeps the cheapest plan.
+For example, [0, 1, 4, 5, 8, 9] is three rows that take the same places in blocks of 4. So view the
+source as [3, 4], slice [0:2] from its last dimension, and view the result as [6]: one copy, where
+joining three slices would take four operators.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +18,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack.forms.common import OPERATOR
+from unclone.backends.xnnpack.costs import Costs
 from unclone.fx_passes.core import shapes
 from unclone.fx_passes.core.builder import Builder, aten
 
@@ -23,9 +29,6 @@ _MOST_PIECES = 12
 _MOST_OPERATORS = 48
 _MOST_LEVELS = 5
 _MOST_JOINED_AT_ONCE = 5
-# A kernel's cost for each run of elements.
-_PER_RUN = 16
-_TRANSPOSE = 2
 
 
 class Take(NamedTuple):
@@ -40,12 +43,16 @@ class _Job(NamedTuple):
     outer: int
     size: int
     inner: int
+    # How many more times the indices may be cut up.
     levels: int
+    costs: Costs
 
 
-def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> Take | None:
+def plan_take(
+    costs: Costs, indices: np.ndarray, sizes: Sequence[int], may_multiply: bool
+) -> Take | None:
     """The cheapest way found, for a source of three `sizes`. Repeating multiplies by one."""
-    search, (outer, size, inner) = _Search(may_multiply), sizes
+    search, (outer, size, inner) = _Search(costs, may_multiply), sizes
     plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
     if outer > 1 and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
 
@@ -55,7 +62,7 @@ def plan_take(indices: np.ndarray, sizes: Sequence[int], may_multiply: bool) -> 
                 build.view(turned.step(build, rows), [len(indices), outer, inner]), [1, 0, 2]
             )
 
-        moved = _TRANSPOSE * (size + len(indices)) * outer * inner + 2 * OPERATOR
+        moved = costs.transposed * (size + len(indices)) * outer * inner + 2 * costs.operator
         plans.append(Take(turned.cost + moved, turned.operators + 2, as_outermost))
     return _cheapest(iter(plans))
 
@@ -73,11 +80,11 @@ def _cheapest(plans: Iterator[Take | None]) -> Take | None:
 
 
 def _copy(job: _Job, rows: int, run: int) -> float:
-    return OPERATOR + job.outer * rows * job.inner * (1 + _PER_RUN / (run * job.inner))
+    return job.costs.of_copy(job.outer * rows * job.inner, run * job.inner)
 
 
 def _part(job: _Job, start: int, stop: int) -> Take:
-    """Past the source's end, zeros."""
+    """One slice, padded with zeros if it reaches past the source's end."""
     excess, stop = max(stop - job.size, 0), min(stop, job.size)
     steps = [(start, stop) != (0, job.size), excess > 0]
 
@@ -89,14 +96,15 @@ def _part(job: _Job, start: int, stop: int) -> Take:
 
 
 class _Search:
-    def __init__(self, may_multiply: bool) -> None:
-        self._may_multiply = may_multiply
+    def __init__(self, costs: Costs, may_multiply: bool) -> None:
+        self._costs, self._may_multiply = costs, may_multiply
         self._solve = functools.cache(lambda job: _cheapest(self._plans(job)))
 
     def best(
         self, indices: np.ndarray, outer: int, size: int, inner: int, levels: int
     ) -> Take | None:
-        return self._solve(_Job(indices.astype(np.int64).tobytes(), outer, size, inner, levels))
+        listed = indices.astype(np.int64).tobytes()
+        return self._solve(_Job(listed, outer, size, inner, levels, self._costs))
 
     def _plans(self, job: _Job) -> Iterator[Take | None]:
         indices = np.frombuffer(job.indices, np.int64)
@@ -151,7 +159,7 @@ class _Search:
             x = build.view(columns.step(build, x), [job.outer, *rows.T.shape, job.inner])
             return build.view(build.permute(x, [0, 2, 1, 3]), [job.outer, rows.size, job.inner])
 
-        own = min(_copy(job, rows.size, 1), _TRANSPOSE * _copy(job, rows.size, rows.size))
+        own = min(_copy(job, rows.size, 1), job.costs.transposed * _copy(job, rows.size, rows.size))
         return Take(columns.cost + own, columns.operators + 1, step)
 
     def _side_by_side(self, job: _Job, rows: np.ndarray) -> Take | None:
@@ -187,7 +195,7 @@ class _Search:
 
 
 def _periods(indices: np.ndarray) -> list[int]:
-    """The lengths of row at which all rows are alike, and a new step starts."""
+    """The widths at which the indices fold into rows that differ only by an offset."""
     widths = [width for width in range(1, len(indices)) if len(indices) % width == 0]
     if (np.diff(indices) == -1).all():
         return [width for width in widths if width <= _MOST_JOINED_AT_ONCE][-1:]

@@ -1,4 +1,4 @@
-"""Finds the regions of each delegate, and keeps a region's rewrite if it moves less."""
+"""Finds the regions of each delegate, and keeps a region's rewrite if it is estimated faster."""
 
 from __future__ import annotations
 
@@ -12,47 +12,55 @@ from torch.fx import GraphModule
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
+from unclone.backends.xnnpack import provenance
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
-from unclone.backends.xnnpack.relayout import costs
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
 from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_of
 from unclone.backends.xnnpack.relayout.writing import serialize
 from unclone.fx_passes.core import compat, programs, shapes
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import decision
+
+_SIZES_UNKNOWN = "the transposes after it stay, since its sizes inside XNNPACK cannot be followed"
 
 
-def relayout_delegates(module: GraphModule) -> None:
+def relayout_delegates(module: GraphModule, costs: Costs, record: Record) -> None:
     delegate: Any
     for delegate in module.modules():
         if getattr(delegate, "backend_id", None) == xnn.BACKEND:
-            blob = relayout(delegate.processed_bytes, _dynamic_sizes(delegate))
-            compat.replace_blob(delegate, blob)
+            graph = xnn.XnnGraph(delegate.processed_bytes)
+            known = shapes_of(graph, _dynamic_sizes(delegate))
+            unknown = [operator for operator in graph.operators if operator.result not in known]
+            if any(operator.kind == xnn.TRANSPOSE for operator in unknown):
+                cause = provenance.of_operators(delegate, graph)[unknown[0]]
+                record.add(decision(cause, "declined", _SIZES_UNKNOWN))
+            if relayout(graph, known, costs):
+                compat.replace_blob(delegate, serialize(graph, delegate.processed_bytes))
 
 
 def _dynamic_sizes(delegate: Any) -> list[list[bool]]:
+    """Which sizes of each input are dynamic, in memory order."""
     given = map(shapes.value, programs.user_inputs(delegate.original_module))
     return [[not isinstance(t.shape[dim], int) for dim in shapes.dim_order(t)] for t in given]
 
 
-def relayout(blob: bytes, dynamic_sizes: Sequence[Sequence[bool]]) -> bytes:
-    """`dynamic_sizes` marks the sizes of each input, in memory order."""
-    graph = xnn.XnnGraph(blob)
-    known = shapes_of(graph, dynamic_sizes)
-    if known is None:
-        return blob
+def relayout(graph: xnn.XnnGraph, known: Shapes, costs: Costs) -> bool:
+    """Edit the graph, and say whether it has changed."""
     readers = xnn.readers_of(graph.operators)
     replaced: dict[Operator, list[Operator]] = {}
     renamed: dict[XnnTensor, XnnTensor] = {}
-    for region in _regions(graph.operators):
-        if rewrite := _best_rewrite(region, readers, known):
+    for region in _regions([one for one in graph.operators if one.result in known]):
+        if rewrite := _best_rewrite(region, readers, known, costs):
             replaced |= rewrite.operators
             renamed |= rewrite.exits
     if not replaced:
-        return blob
+        return False
     graph.operators = [
         new for old in graph.operators for new in replaced.get(old, [_reading(old, renamed)])
     ]
     graph.tensors = [renamed.get(t, t) for t in graph.tensors if t.is_external]
-    return serialize(graph, blob)
+    return True
 
 
 def _reading(operator: Operator, renamed: dict[XnnTensor, XnnTensor]) -> Operator:
@@ -79,7 +87,7 @@ def _takes_any_layout(operator: Operator) -> bool:
 
 
 def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
-    """Those with a view, connected through any tensor but a constant."""
+    """Groups of connected operators that work in any layout. Each has a reshape or a transpose."""
     free = {operator: at for at, operator in enumerate(operators) if _takes_any_layout(operator)}
     touching: dict[XnnTensor, list[Operator]] = defaultdict(list)
     for operator in free:
@@ -99,7 +107,9 @@ def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
     return regions
 
 
-def _best_rewrite(region: list[Operator], readers: xnn.Readers, known: Shapes) -> Rewrite | None:
+def _best_rewrite(
+    region: list[Operator], readers: xnn.Readers, known: Shapes, costs: Costs
+) -> Rewrite | None:
     members = set(region)
     tensors = dict.fromkeys(t for one in region for t in (*one.operands, one.result))
     outside = list(dict.fromkeys(o for t in tensors for o in readers[t] if o not in members))
@@ -108,7 +118,7 @@ def _best_rewrite(region: list[Operator], readers: xnn.Readers, known: Shapes) -
     best, least = None, costs.of_operators(region, readers)
     for policy in Policy:
         with contextlib.suppress(Infeasible):
-            rewrite = Rewrite(region, exits, known, policy)
+            rewrite = Rewrite(region, exits, known, policy, costs)
             new = [operator for listed in rewrite.operators.values() for operator in listed]
             others = [_reading(operator, rewrite.exits) for operator in outside]
             if (cost := costs.of_operators(new, xnn.readers_of(new + others))) < least:

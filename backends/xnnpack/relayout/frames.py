@@ -1,4 +1,10 @@
-"""The shapes in which an operator, or a transpose, can work on data as it lies."""
+"""The shapes in which an operator, or a transpose, can work on data as it lies.
+
+Say that a program adds a bias of shape [C, 1, 1] to an image of shape [N, C, H, W], whose data lies
+as NHWC. No transpose is needed if the addition is declared on [N*H*W, C] and [1, C] instead. Such a
+set of shapes is a frame. Neighbours in memory may merge if each tensor has both or broadcasts both.
+A dimension that the operator slices, pads or joins has to stay one of its own.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +63,10 @@ def frames(
 def transposes(
     axes: list[Axis], old: Shape, new: Shape, ends_in_new: bool
 ) -> Iterator[tuple[Shape, list[int]]]:
-    """Shapes and orders that make `layouts.move`'s move, those that spare a reshape first."""
+    """Ways to reorder `axes` with one transpose: the shape that it reads, and its permutation.
+
+    Those that need no reshape before or after come first.
+    """
     back = [Axis(axes[at].size, (at,)) for at in _order(axes)]
     as_old, as_new = _blocks(layouts.regroup(axes, old)), _blocks(layouts.regroup(back, new))
     if as_new:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
-from unclone.backends.xnnpack.relayout import costs, frames, layouts
+from unclone.backends.xnnpack.relayout import frames, layouts
 from unclone.backends.xnnpack.relayout.frames import Frame
 from unclone.backends.xnnpack.relayout.layouts import ONE, Layout, Shape
 from unclone.backends.xnnpack.relayout.sizes import Shapes, enclosing
@@ -28,7 +29,7 @@ class Infeasible(Exception):
 
 
 class Policy(enum.Enum):
-    """Where a move that cannot be spared goes."""
+    """Where a transpose goes that cannot be avoided. Each is tried, and the cheapest is kept."""
 
     LATE = enum.auto()
     EARLY = enum.auto()
@@ -36,11 +37,15 @@ class Policy(enum.Enum):
 
 
 class _Version(NamedTuple):
+    """A tensor that holds a value's elements, and how they lie in it."""
+
     tensor: XnnTensor
     layout: Layout
 
 
 class _Wish(NamedTuple):
+    """The layout in which the nearest reader outside the region needs a value."""
+
     # How many operators lie between the value and the reader that has the wish.
     distance: int
     layout: Layout
@@ -56,8 +61,9 @@ class Rewrite:
         exits: Collection[XnnTensor],
         shapes: Shapes,
         policy: Policy,
+        costs: Costs,
     ) -> None:
-        self._shapes, self._policy = shapes, policy
+        self._shapes, self._policy, self._costs = shapes, policy, costs
         self._stored: dict[XnnTensor, list[_Version]] = {}
         self._views: dict[tuple[Any, ...], XnnTensor] = {}
         self._made: set[XnnTensor] = set()
@@ -136,8 +142,8 @@ class Rewrite:
             hints = [whole] if self._policy is Policy.AS_WRITTEN else hints
             if frame := next(frames.frames(layout, shapes, _special(operator), hints), None):
                 bounds = [[size.bound for size in shape] for shape in frame.shapes]
-                moved = sum(2 * math.prod(tensor.dims) for tensor in moving)
-                options.append((moved + costs.of_runs(operator.kind, bounds), layout, frame))
+                moved = self._costs.transposed * sum(math.prod(tensor.dims) for tensor in moving)
+                options.append((moved + self._costs.of_runs(operator.kind, bounds), layout, frame))
         if not options:
             raise Infeasible
         return min(options, key=lambda option: option[0])[1:]

@@ -15,10 +15,11 @@ _WINDOWED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "AvgPooling2d", "Ma
 _SAME_SHAPE = ("Softmax", "Convert", "Copy", "PReLU")
 
 
-def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes | None:
-    """`inputs` marks the dynamic sizes of each argument. None if the graph's sizes do not add up.
+def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
+    """`inputs` marks the dynamic sizes of each argument.
 
-    The runtime infers sizes anew, so it would not mind that, but a rewrite would.
+    A result whose declared sizes do not follow from its operands' is left out, with all that is
+    computed from it. The runtime would not mind, since it infers sizes anew, but a rewrite would.
     """
     shapes: Shapes = {}
     for tensor in graph.tensors:
@@ -26,11 +27,15 @@ def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes |
         marks = inputs[position] if position < len(inputs) else ()
         shapes[tensor] = _marked(tensor.dims, [*marks, *[False] * len(tensor.dims)])
     for operator in graph.operators:
-        operands, dims = [shapes[operand] for operand in operator.operands], operator.result.dims
-        inferred = _inferred(operator, operands)
-        if inferred is None or [size.bound for size in inferred] != dims:
-            return None
-        shapes[operator.result] = _marked(dims, [size.is_dynamic for size in inferred])
+        operands = [shapes[operand] for operand in operator.operands if operand in shapes]
+        inferred = (
+            _inferred(operator, operands) if len(operands) == len(operator.operands) else None
+        )
+        for result in operator.outputs.values():
+            del shapes[result]
+        dims = operator.result.dims
+        if inferred is not None and [size.bound for size in inferred] == dims:
+            shapes[operator.result] = _marked(dims, [size.is_dynamic for size in inferred])
     return shapes
 
 
@@ -56,8 +61,8 @@ def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
         if math.prod(operator.operands[0].dims) != math.prod(operator.result.dims):
             return None
         varies = any(size.is_dynamic for size in first)
-        sizes = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
-        return tuple(Size(given or dim, varies and not given) for given, dim in sizes)
+        wanted = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
+        return tuple(Size(given or dim, varies and not given) for given, dim in wanted)
     if kind in _SAME_SHAPE:
         return first
     if kind == "FullyConnected":
@@ -69,7 +74,10 @@ def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
     if kind == xnn.TRANSPOSE:
         return tuple(first[dim] for dim in settings["perm"])
     if kind == xnn.SLICE:
-        return None if any(s.is_dynamic for s in first) else tuple(map(Size, settings["sizes"]))
+        # A dynamic dimension that is taken whole stays dynamic: the runtime clamps the slice to it.
+        sizes = list(zip(first, settings["sizes"], strict=False))
+        cuts_dynamic = any(old.is_dynamic and old.bound != new for old, new in sizes)
+        return None if cuts_dynamic else tuple(old._replace(bound=new) for old, new in sizes)
     if kind == xnn.PAD:
         pads = zip(first, settings["pre_paddings"], settings["post_paddings"], strict=False)
         return tuple(size._replace(bound=size.bound + pre + post) for size, pre, post in pads)

@@ -3,7 +3,7 @@
 import random
 
 import torch
-from harness import calls, checked, export, module, pure, xnnpack_nodes
+from harness import calls, checked, decisions, export, module, pure, xnnpack_nodes
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
@@ -13,7 +13,10 @@ from unclone.backends import lower, pte
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
 from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.stock import lower_stock
+from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.relayout import sizes
 from unclone.backends.xnnpack.relayout.delegates import relayout
+from unclone.backends.xnnpack.relayout.sizes import shapes_of
 from unclone.backends.xnnpack.relayout.writing import serialize
 
 
@@ -67,7 +70,8 @@ def test_only_the_ends_are_transposed(_, make, shapes, dynamic):
 
 def test_a_delegate_that_gains_nothing_keeps_its_bytes():
     (blob,) = blobs(lower_stock(export(nn.Conv2d(3, 4, 3), calls((1, 3, 8, 8))[0])))
-    assert relayout(blob, [[False] * 4]) is blob
+    graph = XnnGraph(blob)
+    assert not relayout(graph, shapes_of(graph, [[False] * 4]), Costs())
 
 
 def test_a_graph_is_written_back_as_it_was_read():
@@ -79,11 +83,11 @@ def test_a_graph_is_written_back_as_it_was_read():
 
 
 def _factors(rng, count):
-    sizes = []
+    found = []
     for _ in range(rng.randint(0, 4)):
-        sizes.append(rng.choice([n for n in range(1, count + 1) if count % n == 0]))
-        count //= sizes[-1]
-    return rng.sample([*sizes, count], len(sizes) + 1)
+        found.append(rng.choice([n for n in range(1, count + 1) if count % n == 0]))
+        count //= found[-1]
+    return rng.sample([*found, count], len(found) + 1)
 
 
 def _step(rng, x, other):
@@ -117,3 +121,24 @@ def test_random_chains_match_eager(seed):
     model = pure(lambda *xs: [_chain(random.Random(f"{seed}:{n}"), x) for n, x in enumerate(xs)])
     given = calls(*[(2, 3, 4, 6), (4, 1, 12), (6, 8)] * 4, count=2)
     assert transposes(checked(model, given)) < transposes(lower_stock(export(model, given[0])))
+
+
+def _product_of_slices(self, x):
+    y = self.layers(x)
+    return y[:, :2] * y[:, 1:3]
+
+
+@parameterized.expand([("static", None), ("dynamic", [{2: Dim("n", min=9, max=40)}])])
+def test_slices_of_channels_need_no_transposes(_, dynamic):
+    given = [calls((2, 4, n if dynamic else 30))[0] for n in (30, 11, 40)]
+    assert transposes(checked(module(_product_of_slices, layers=_audio()), given, dynamic)) == 2
+
+
+def test_an_operator_of_unknown_sizes_stops_only_what_follows_it(monkeypatch):
+    model = module(lambda self, x: self.layers(x).softmax(-1).transpose(1, 2) * 2, layers=_audio())
+    given = calls((1, 4, 30))
+    monkeypatch.setattr(sizes, "_SAME_SHAPE", ())
+    lowered = checked(model, given)
+    assert transposes(lowered) == 3
+    (declined,) = decisions(lowered, "declined")
+    assert declined.node == "softmax"

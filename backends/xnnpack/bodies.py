@@ -41,31 +41,35 @@ from unclone.fx_passes.core import (
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, Rule
-from unclone.fx_passes.passes import CopyPass, RemoveCopies, run_rules
+from unclone.fx_passes.passes import RemoveCopies, run_rules
 from unclone.fx_passes.rules.constants import drop_unused_weights
 
 Weights = dict[Node, tuple[InputSpec, Any]]
 
 
-class DelegateBodies(CopyPass):
-    """After `JoinPartitions`."""
+class BodyDelegation:
+    """Its `rules` run after those of `JoinPartitions`."""
 
-    def __init__(self, partitioners: Sequence[Any], **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, partitioners: Sequence[Any]) -> None:
         self._partitioners = list(map(_without_copy_nodes, partitioners))
         delegate = Rule(self._delegate_all, Dialect.EDGE, exact=True, in_bodies=False)
-        self.rules = (delegate, drop_unused_weights)  # type: ignore[misc]
+        self.rules = (delegate, drop_unused_weights)
 
     def _delegate_all(self, rewriter: Rewriter) -> None:
         for node in rewriter.calls(*bodies.KINDS):
             call = bodies.ControlFlow(node, rewriter.module)
-            is_spared = any(origin.of(node).node in one.keep_portable for one in self._partitioners)
-            if is_spared or not call.is_editable:
+            if not call.is_editable:
+                rewriter.note(
+                    node, "declined", "its body is shared or writes in place, so it stays portable"
+                )
                 continue
             weights = _weights(rewriter, call)
             for position in range(len(call.bodies)):
                 if _may_gain(call.bodies[position]):
                     self._delegate(rewriter, call, position, weights)
+                else:
+                    for inner in call.bodies[position].graph.nodes:
+                        origin.note_objection(inner, "its loop or branch has no work for XNNPACK")
             call.drop_unused()
 
     def _delegate(
@@ -75,7 +79,7 @@ class DelegateBodies(CopyPass):
         stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
         program = _as_program(rewriter.program, body, stored, weights)
         for rules in (RemoveCopies.rules, JoinPartitions.rules, self.rules):
-            run_rules(program, rules, self.record, self.options)
+            run_rules(program, rules, rewriter.record, rewriter.options)
         for partitioner in self._partitioners:
             program = to_backend(program, partitioner)
 

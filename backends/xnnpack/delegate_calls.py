@@ -20,7 +20,7 @@ LIGHT_CALL = 8 << 20
 _LARGE_STATE = 8 << 10
 
 
-def assign_stages(
+def assign_calls(
     program: ExportedProgram, groups: list[list[Node]], apart: Iterable[tuple[Node, Node]]
 ) -> list[list[Node]]:
     """The nodes of each delegate call, in order.
@@ -29,17 +29,17 @@ def assign_stages(
     that it can, and moves to a later one if fewer bytes then have to wait in between.
     """
     pairs = list(apart)
-    stages = _stages(program, groups, pairs, set())
-    cuts = set(_cuts_of_heavy_calls(stages))
-    return _stages(program, groups, pairs, cuts) if cuts else stages
+    calls = _calls(program, groups, pairs, set())
+    cuts = set(_cuts_of_heavy_calls(calls))
+    return _calls(program, groups, pairs, cuts) if cuts else calls
 
 
-def _cuts_of_heavy_calls(stages: list[list[Node]]) -> Iterator[Node]:
+def _cuts_of_heavy_calls(calls: list[list[Node]]) -> Iterator[Node]:
     """The layers that start a new call, where one call would hold much of the model."""
-    weights = [sum(map(packed_bytes, stage)) for stage in stages]
-    for stage, own in zip(stages, weights, strict=True):
+    weights = [sum(map(packed_bytes, call)) for call in calls]
+    for call, own in zip(calls, weights, strict=True):
         held = 0
-        for node in stage if own > max(_LARGE_WEIGHT, _LARGE_SHARE * sum(weights)) else ():
+        for node in call if own > max(_LARGE_WEIGHT, _LARGE_SHARE * sum(weights)) else ():
             if held and packed_bytes(node) and held + packed_bytes(node) > LIGHT_CALL:
                 held = 0
                 yield node
@@ -54,7 +54,7 @@ def packed_bytes(node: Node) -> int:
     )
 
 
-def _stages(
+def _calls(
     program: ExportedProgram,
     groups: list[list[Node]],
     apart: list[tuple[Node, Node]],
@@ -102,27 +102,27 @@ def _stages(
         is_cut = earlier not in leader or later in openers or (earlier, later) in barriers
         return int(later in leader and is_cut)
 
-    # A portable operator's stage is that of the last call before it.
+    # A portable operator gets the number of the last call before it.
     order = list(graphlib.TopologicalSorter({unit: needs[unit] for unit in members}).static_order())
-    stage: dict[Node, int] = {}
+    call: dict[Node, int] = {}
     for unit in order:
         earliest = 0 if unit in leader else -1
-        stage[unit] = max([earliest, *(stage[other] + gap(other, unit) for other in needs[unit])])
-    # A stage of views alone makes no call, and must not become one.
-    worked = {stage[u] for u in order if u in leader and ops.kind(u) not in ops.RESHAPES}
+        call[unit] = max([earliest, *(call[other] + gap(other, unit) for other in needs[unit])])
+    # Views alone make no call, so nothing may move to a number that holds only views.
+    worked = {call[u] for u in order if u in leader and ops.kind(u) not in ops.RESHAPES}
     for unit in reversed(order):
         if unit in leader and _shrinks_by_waiting(members[unit]):
             users = [other for other in feeds[unit] if other.op != "output"]
-            latest = min((stage[u] - gap(unit, u) for u in users), default=stage[unit])
-            while latest > stage[unit] and latest not in worked:
+            latest = min((call[u] - gap(unit, u) for u in users), default=call[unit])
+            while latest > call[unit] and latest not in worked:
                 latest -= 1
-            stage[unit] = latest
+            call[unit] = latest
 
-    calls: dict[int, list[Node]] = defaultdict(list)
+    by_number: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node in leader:
-            calls[stage[leader[node]]].append(node)
-    return [calls[number] for number in sorted(calls)]
+            by_number[call[leader[node]]].append(node)
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _needs_a_new_call(group: list[Node]) -> bool:

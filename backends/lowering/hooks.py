@@ -1,0 +1,67 @@
+"""Runs the phases that lie inside ExecuTorch's own steps, as the passes that those steps take."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from unclone.backends.lowering import pipeline
+from unclone.backends.lowering.work import Build, Work
+from unclone.fx_passes import passes
+from unclone.fx_passes.core import compat
+
+
+class EdgePhase(ExportedProgramPassBase):
+    def __init__(self, build: Build, work: Work) -> None:
+        self._build, self._work = build, work
+
+    def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        return self.call(exported_program)
+
+    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        passes.require_program(exported_program)
+        self._work.program = compat.copy_program(exported_program)
+        pipeline.run(pipeline.EDGE, self._build, self._work)
+        return ExportedProgramPassResult(self._work.program, True)
+
+
+class LatePhases:
+    """A memory planning pass: the last hook that may edit the graph before it is emitted."""
+
+    # `to_executorch` sets this from its config.
+    enable_non_cpu_memory_planning = False
+
+    def __init__(self, build: Build, work: Work) -> None:
+        self._build, self._work = build, work
+
+    def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
+        work = self._work
+        work.planner.enable_non_cpu_memory_planning = self.enable_non_cpu_memory_planning
+        work.module, work.signature = module, signature
+        pipeline.run(pipeline.LATE, self._build, work)
+        if work.target.has_our_planner:
+            return work.planner.run_with(self._plan, module, signature)
+        self._plan(module, signature)
+        return PassResult(work.module, True)
+
+    def _plan(self, module: GraphModule, signature: Any) -> None:
+        self._work.module, self._work.signature = module, signature
+        pipeline.run(pipeline.PLANNING, self._build, self._work)
+
+    def run_multimethod(self) -> None:
+        """A planner that serves several methods finishes once, with the last of them."""
+        *_, last = (w for w in self._build.methods.values() if w.planner is self._work.planner)
+        if last is self._work:
+            last.planner.run_multimethod()
+
+
+def backend_config(build: Build) -> ExecutorchBackendConfig:
+    late = {name: LatePhases(build, work) for name, work in build.methods.items()}
+    return dataclasses.replace(build.config, memory_planning_pass=late)

@@ -1,0 +1,121 @@
+"""The stages after partitioning. `pipeline.py` has their order."""
+
+from __future__ import annotations
+
+from torch.export.graph_signature import InputKind
+
+from unclone.backends import checker
+from unclone.backends.lowering import attention_loops, refusals, trial
+from unclone.backends.lowering.tied import tied_weights
+from unclone.backends.lowering.work import Build, Work
+from unclone.backends.memory.initial_state import keep_initial_state
+from unclone.backends.memory.planner import Planning, why_stock_must_plan
+from unclone.backends.memory.tiling.fitting import Goal
+from unclone.backends.pte.loop_counters import clear_counters_first
+from unclone.backends.pte.tied_weights import store_once
+from unclone.backends.xnnpack import alike_partitions, reasons
+from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
+from unclone.backends.xnnpack.weight_cache import separate_packed_weights
+from unclone.fx_passes.core import compat, declared_sizes, programs
+from unclone.fx_passes.core.errors import UncloneError
+
+
+def name_delegates(build: Build) -> None:
+    for name in build.methods:
+        alike_partitions.name_as_xnnpack(build.edge.exported_program(name))
+
+
+def separate_weights(build: Build) -> None:
+    separate_packed_weights(build.edge)
+
+
+def relayout(work: Work) -> None:
+    relayout_delegates(work.module, work.target.costs, work.record)
+
+
+def expand_attention(work: Work) -> None:
+    attention_loops.expand_attention(work.module, work.target.xnnpack_partitioners)
+
+
+def store_first_values(work: Work) -> None:
+    is_asked = work.target.store_zero_state or getattr(work.planner, "store_zero_state", False)
+    keep_initial_state(work.module, work.signature, is_asked, work.left_to_clearing)
+
+
+def legalize(work: Work) -> None:
+    target, module, signature = work.target, work.module, work.signature
+    if not why_stock_must_plan(module, signature):
+        settings = target.donated, work.copied_outputs, target.in_place_kernels
+        work.planning = Planning(work.planner, module, signature, *settings)
+        work.planning.legalize()
+    elif target.donated or target.budget:
+        what = "Donation" if target.donated else "`fit`"
+        raise UncloneError(f"{what} needs an inference program with tensors on the CPU.")
+
+
+def tile(work: Work) -> None:
+    target = work.target
+    assert work.planning and target.budget
+    goal = Goal(target.method, target.budget, target.exact, work.state_sizes)
+    work.fit = work.planning.tile(goal)
+
+
+def split_pools(work: Work) -> None:
+    if work.planning:
+        work.planning.split_pools()
+
+
+def capture_intent(work: Work) -> None:
+    """The graph's meaning is final now. The checker will prove the file against it."""
+    if work.planning or not work.target.has_our_planner:
+        specs = programs.specs_of(work.module.graph, work.signature)
+        inputs = [node.name for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        donated = [inputs[position] for position in work.target.donated]
+        work.intent = checker.capture_intent(work.module, work.signature, donated)
+
+
+def place(work: Work) -> None:
+    if work.planning:
+        work.plan = work.planning.place(work.record)
+    elif work.target.has_our_planner:
+        work.planner.leave_to_stock(work.module, work.signature, work.record)
+    else:
+        work.module = work.planner.run(work.module, work.signature).graph_module
+
+
+def record_why_portable(work: Work) -> None:
+    for decision in reasons.decisions(work.module):
+        work.record.add(decision)
+
+
+def require_declared_sizes(work: Work) -> None:
+    declared_sizes.refuse_narrowed(work.module, declared_sizes.declared(work.exported))
+
+
+def clear_loop_counters(build: Build) -> None:
+    compat.edit_emitted_program(build.manager, clear_counters_first)
+
+
+def serialize(build: Build) -> None:
+    refusals.refuse_clashing_names(build.emitted)
+    if build.config.emit_mutable_buffer_names:
+        refusals.refuse_misplaced_first_values(build.emitted)
+    build.buffer, saved = store_once(build.manager.buffer)
+    for name, method in build.emitted.items():
+        for outcome in tied_weights(method, saved):
+            build.methods[name].record.add(outcome)
+
+
+def check(build: Build) -> None:
+    # A recipe's `check_export` has the bytes alone.
+    emitted = build.emitted.values() if hasattr(build, "manager") else ()
+    refusals.refuse_missing_kernels(build.buffer, emitted)
+    if findings := checker.check(build.buffer, build.intents):
+        listed = "\n".join(f"  {finding}" for finding in findings[:5])
+        raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")
+
+
+def try_on_the_runtime(build: Build) -> None:
+    if objection := next((w.objection for w in build.methods.values() if w.objection), None):
+        exported = {name: work.exported for name, work in build.methods.items()}
+        trial.require_runs(build.manager, exported, objection)

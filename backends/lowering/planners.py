@@ -1,0 +1,66 @@
+"""Chooses each method's memory planner, from those in the user's backend config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.memory_planning import greedy
+from executorch.exir.passes import MemoryPlanningPass
+from torch.export import ExportedProgram
+
+from unclone.backends.memory.planner import ArenaPlanner
+from unclone.fx_passes.core.errors import UncloneError
+
+# For the methods that a dict of planners leaves out. It is replaced, and never run.
+_DEFAULT = MemoryPlanningPass()
+
+
+def given_for(config: ExecutorchBackendConfig, method: str) -> Any:
+    given = config.memory_planning_pass
+    return given.get(method, _DEFAULT) if isinstance(given, dict) else given
+
+
+def becomes_ours(planner: Any) -> bool:
+    return isinstance(planner, ArenaPlanner) or _is_stock(planner)
+
+
+def all_become_ours(config: ExecutorchBackendConfig) -> bool:
+    given = config.memory_planning_pass
+    return all(map(becomes_ours, given.values() if isinstance(given, dict) else [given]))
+
+
+def _is_stock(planner: Any) -> bool:
+    algorithms = getattr(getattr(planner, "memory_planning_algo", None), "algo_list", None)
+    return type(planner) is MemoryPlanningPass and algorithms == [greedy]
+
+
+def choose(config: ExecutorchBackendConfig, methods: Mapping[str, ExportedProgram]) -> list[Any]:
+    """Ours with the settings of a stock one, or the user's own. Methods may share a planner."""
+    given = [given_for(config, name) for name in methods]
+    shares_state = len(methods) > 1 and any(
+        method.graph_signature.buffers_to_mutate for method in methods.values()
+    )
+    distinct = {id(planner): _ours_for(planner, shares_state) for planner in given}
+    first, *others = distinct.values()
+    if shares_state and any(planner.alloc_mutable_buffers for planner in distinct.values()):
+        if others or not first.share_mutable_buffers:
+            raise UncloneError(
+                "Several methods with state need one memory planning pass for all of them, "
+                "with share_mutable_buffers=True."
+            )
+    return [distinct[id(planner)] for planner in given]
+
+
+def _ours_for(theirs: Any, shares_state: bool) -> Any:
+    if not _is_stock(theirs):
+        return theirs
+    return ArenaPlanner(
+        alloc_graph_input=theirs.alloc_graph_input,
+        alloc_graph_output=theirs.alloc_graph_output,
+        alloc_mutable_buffers=theirs.alloc_mutable_buffers,
+        share_mutable_buffers=theirs.share_mutable_buffers
+        or (shares_state and theirs.alloc_mutable_buffers),
+        alignment=theirs.alignment,
+    )

@@ -1,0 +1,75 @@
+"""What the stages pass on to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import GraphModule
+
+from unclone.backends import checker
+from unclone.backends.lowering.target import Target
+from unclone.backends.memory.plan import Plan
+from unclone.backends.memory.planner import Planning
+from unclone.backends.report import Fit, QuantizedTensor, Requirement
+from unclone.backends.xnnpack.held_linears import HeldLinears
+from unclone.fx_passes.core.record import Record
+
+
+@dataclass
+class Work:
+    """One method on its way through the stages."""
+
+    target: Target
+    # What the finished method must compute. No stage edits it.
+    exported: ExportedProgram
+    record: Record = field(default_factory=Record)
+
+    # From the exported phase to the Edge phase: our own copy of the program.
+    program: ExportedProgram = field(init=False)
+    # The outputs that the user wrote as clones, by position.
+    copied_outputs: list[int] = field(default_factory=list)
+    # The state whose zeros are stored only on request, and the sizes of all methods' state.
+    left_to_clearing: set[str] = field(default_factory=set)
+    state_sizes: list[int] = field(default_factory=list)
+    held_linears: HeldLinears = field(default_factory=HeldLinears)
+    # What Edge's verifier has against the program.
+    objection: Exception | None = None
+
+    # From the late phase on: the graph in out-variant form, as `to_executorch` hands it over.
+    module: GraphModule = field(init=False)
+    signature: ExportGraphSignature = field(init=False)
+    planner: Any = None
+    # None if the user's planner, or ExecuTorch's, places the tensors.
+    planning: Planning | None = None
+    intent: checker.Intent | None = None
+    fit: Fit | None = None
+    plan: Plan | None = None
+
+
+@dataclass
+class Build:
+    """All methods of one file."""
+
+    methods: dict[str, Work]
+    config: ExecutorchBackendConfig
+    requirements: list[Requirement] = field(default_factory=list)
+    integer_ends: list[QuantizedTensor] = field(default_factory=list)
+    edge: EdgeProgramManager = field(init=False)
+    manager: ExecutorchProgramManager = field(init=False)
+    buffer: bytes = field(init=False)
+
+    @property
+    def programs(self) -> dict[str, ExportedProgram]:
+        return {name: work.program for name, work in self.methods.items()}
+
+    @property
+    def emitted(self) -> dict[str, ExportedProgram]:
+        return {name: self.manager.exported_program(name) for name in self.methods}
+
+    @property
+    def intents(self) -> dict[str, checker.Intent]:
+        return {name: work.intent for name, work in self.methods.items() if work.intent}

@@ -1,0 +1,76 @@
+"""The one model of XNNPACK's speed, which every rewrite for it asks whether it pays.
+
+The unit is the time that a delegate takes to copy one element. The figures are rough ratios,
+measured in float32 on x86.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.backends.xnnpack.overlap import ELEMENTWISE
+
+
+@dataclass(frozen=True)
+class Costs:
+    # Starting a delegate call, an operator inside it, and a kernel on one run of adjacent elements.
+    call: int = 20_000
+    operator: int = 2_000
+    run: int = 16
+    # An element of a transpose that moves the innermost dimension.
+    transposed: int = 2
+    # How many multiplications, or taps of a depthwise kernel, take as long as one copy or addition.
+    products_per_copy: int = 16
+    taps_per_sum: int = 8
+    # A pooling over images of `n` channels loses this much on an element, divided by `n`.
+    narrow_pooling: int = 64
+
+    # What ExecuTorch's portable kernels spend beyond the delegate. A gather copies whole runs or
+    # single elements. The layer norm is vectorized, and slow only in starting a row.
+    portable_run: int = 32
+    portable_gather_by_runs: int = 3
+    portable_gather_by_elements: int = 24
+    portable_group_norm_element: int = 4
+    portable_layer_norm_row: int = 1024
+
+    def of_copy(self, elements: int, run: int) -> float:
+        """One operator that copies `elements`, in runs of `run`."""
+        return self.operator + elements * (1 + self.run / run)
+
+    def of_operators(self, operators: Sequence[xnn.Operator], readers: xnn.Readers) -> float:
+        """The part of their time that depends on how their data lies."""
+        return sum(self.operator + self._of_operator(one, readers) for one in operators)
+
+    def _of_operator(self, operator: xnn.Operator, readers: xnn.Readers) -> float:
+        if operator.kind not in (xnn.TRANSPOSE, xnn.RESHAPE, "Copy"):
+            tensors = (*operator.operands, operator.result)
+            return self.of_runs(operator.kind, [tensor.dims for tensor in tensors])
+        if not xnn.is_copy(operator, readers):
+            return 0
+        dims = operator.operands[0].dims
+        old = [dim for dim, size in enumerate(dims) if size > 1]
+        new = [dim for dim in operator.settings.get("perm", old) if dims[dim] > 1]
+        kept = itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1], strict=True)
+        )
+        run = math.prod(dims[dim] for dim, _ in kept)
+        return math.prod(dims) * (1 + self.run / run if run > 1 else self.transposed)
+
+    def of_runs(self, kind: str, shapes: Sequence[Sequence[int]]) -> float:
+        """Starting the kernel on each run of adjacent elements. The result's shape is last."""
+        run, pattern = 1, None
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+            if max(sizes) == 1:
+                continue
+            own = [size == max(sizes) for size in sizes]
+            if kind not in ELEMENTWISE and not all(own):
+                run *= min(sizes)
+                break
+            if pattern not in (None, own):
+                break
+            run, pattern = run * max(sizes), own
+        return math.prod(shapes[-1]) * self.run / run
