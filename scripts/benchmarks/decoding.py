@@ -74,12 +74,12 @@ MODELS: dict[str, tuple[Callable[[], Any], bool]] = {
 }
 
 
-def _decoder(name: str) -> Decoder:
+def _decoder(name: str, clears_slots: bool = False) -> Decoder:
     build, is_quantized = MODELS[name]
     model = build().eval().requires_grad_(False)
     if is_quantized:
         quantize(model, HuggingFaceOptions(qlinear="8da4w", qembedding="8w"))
-    return Decoder(model, SLOTS, logits="last")
+    return Decoder(model, SLOTS, logits="last", clears_slots=clears_slots)
 
 
 def _call(position: int, count: int) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ def _call(position: int, count: int) -> tuple[Tensor, Tensor]:
 
 def lower_one(name: str, contender: str, path: Path) -> None:
     """In a process of its own, so that its memory can be measured."""
-    decoder = _decoder(name)
+    decoder = _decoder(name, clears_slots=contender == OURS)
     module = decoder if contender == OURS else CustomDecoder(decoder)
     for embedding in module.modules() if contender == THEIRS else ():
         if isinstance(embedding, torch.nn.Embedding):

@@ -16,13 +16,15 @@ from unclone.scripts.wording import plural
 
 if TYPE_CHECKING:
     from unclone.backends import Lowered
+    from unclone.scripts.models.loading import Model
 
 
 def run(options: Namespace, terminal: Terminal) -> int:
-    model = shared.load(options, terminal, options.output)
+    model = shared.load(options, terminal, options.output, verified=not options.no_verify)
     with terminal.working():
         lowered = shared.lower(options, terminal, model, verified=not options.no_verify)
         _require_budget(options, lowered)
+        findings = _compare_with_transformers(terminal, model, lowered)
         needs_stock = options.compare or options.html
         stock = shared.lower_with_stock(options, terminal, model) if needs_stock else None
         outputs = {options.output: lowered.buffer, **shared.reports(options, lowered, stock)}
@@ -51,9 +53,18 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
     if model.is_generator and not options.logits:
         terminal.show(*_advice_on_logits(lowered))
-    terminal.show(*_verdict(lowered))
+    terminal.show(*_verdict(lowered), *findings)
     terminal.show(f"Wrote {', '.join(outputs)}")
     return 0
+
+
+def _compare_with_transformers(terminal: Terminal, model: Model, lowered: Lowered) -> list[str]:
+    from unclone.backends import Runner
+
+    if model.expectation is None:
+        return []
+    terminal.step("comparing with transformers")
+    return model.expectation.check(Runner(lowered).run)
 
 
 def _require_budget(options: Namespace, lowered: Lowered) -> None:

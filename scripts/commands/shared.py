@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from unclone.scripts.models.loading import Model
 
 
-def load(options: Namespace, terminal: Terminal, output: str | None) -> Model:
+def load(
+    options: Namespace, terminal: Terminal, output: str | None, verified: bool = False
+) -> Model:
     source = parse_source(options.model)
     require_writable((output, options.report, options.html), source.path)
     flags = {field.name: getattr(options, field.name) for field in fields(HuggingFaceOptions)}
@@ -38,7 +40,7 @@ def load(options: Namespace, terminal: Terminal, output: str | None) -> Model:
         # isort: split
         from unclone.scripts.models.loading import load_model
 
-        model = load_model(source, HuggingFaceOptions(**flags), terminal.step)
+        model = load_model(source, HuggingFaceOptions(**flags), terminal.step, verified)
     for warning in model.warnings:
         terminal.warn(warning)
     return model
@@ -63,9 +65,9 @@ def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) 
         "backend_config": model.backend_config,
         "progress": terminal.step,
     }
-    if not verified:
-        return lower_program(model.programs, **settings)
     try:
+        if not verified:
+            return lower_program(model.programs, **settings)
         return lower_verified(model.programs, module=model.module, **settings)
     except Mismatch as error:
         raise UncloneError(
@@ -76,6 +78,10 @@ def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) 
             f"Cannot verify the lowered program, so nothing was written. {error} "
             "To write it unverified, pass --no-verify."
         ) from error
+    except UncloneError as error:
+        if model.model_type is None:
+            raise
+        raise UncloneError(f"Cannot lower this {model.model_type} model. {error}") from error
 
 
 def lower_with_stock(options: Namespace, terminal: Terminal, model: Model) -> Comparison:

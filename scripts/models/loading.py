@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.recurrence import recurrent_loops
+from unclone.scripts.models.huggingface.expectation import Expectation
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
@@ -36,17 +37,22 @@ class Model:
     backend_config: Any = None
     # A language model from `hf:`, for which --logits is a choice.
     is_generator: bool = False
+    # For `hf:`: transformers' name for the architecture, and what its own forward gives.
+    model_type: str | None = None
+    expectation: Expectation | None = None
     warnings: list[str] = field(default_factory=list)
 
 
-def load_model(source: Source, options: HuggingFaceOptions, step: Callable[[str], None]) -> Model:
+def load_model(
+    source: Source, options: HuggingFaceOptions, step: Callable[[str], None], verified: bool
+) -> Model:
     step(f"loading {source.location}")
     if source.kind == "pt2":
         return Model({"forward": load_pt2(Path(source.location))})
     if source.kind == "hf":
         from unclone.scripts.models.huggingface.export import export_model
 
-        exported = export_model(source.location, options, progress=step)
+        exported = export_model(source.location, options, progress=step, verified=verified)
         return Model(**vars(exported))
 
     built = _call_function(source)

@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 from pathlib import Path
 
@@ -125,6 +126,11 @@ class TestEncoderDecoders:
         buffer, tokens = Path("out.pte").read_bytes(), torch.tensor([[1, 5, 7, 9]])
         for runner in (Runner(buffer), *([] if why_unavailable() else [ArmRunner(buffer)])):
             for source in sources:
+                # A longer text before it has left nothing but NaN.
+                spoiled = runner.run("encoder", sources[0]) * torch.nan
+                for at in range(6):
+                    logits = runner.run("text_decoder", tokens[:, :1], spoiled, torch.tensor([at]))
+                assert logits.isnan().all()
                 encoded = runner.run("encoder", source)
                 logits = [
                     runner.run("text_decoder", tokens[:, [at]], encoded, torch.tensor([at]))
@@ -136,22 +142,38 @@ class TestEncoderDecoders:
         assert not {"addmm", "mm"} & set(instructions(buffer, "text_decoder"))
 
 
-class TestCarriedState:
+class TestANewText:
     @parameterized.expand(
         [
             ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"]}, (0, 3, 4, 6)),
             ("MambaForCausalLM", {"state_size": 4, "num_hidden_layers": 1}, range(7)),
+            # Long enough to be stored in pages.
+            (
+                "LlamaForCausalLM",
+                {"num_hidden_layers": 1, "max_position_embeddings": 128},
+                range(7),
+            ),
         ]
     )
-    def test_starts_anew_at_position_zero(self, architecture, config, edges):
-        model = save(
-            architecture, **{**TEXT, "num_hidden_layers": 2, "num_key_value_heads": 1, **config}
-        )
-        self.unclone.succeeds("lower", "hf:model", "-o", "out.pte")
+    def test_keeps_nothing_of_the_last_not_even_a_nan(self, architecture, config, edges):
+        sizes = {**TEXT, "num_hidden_layers": 2, "num_key_value_heads": 2, **config}
+        model = save(architecture, **sizes, tie_word_embeddings=False)
+        model.get_input_embeddings().weight[49] = torch.inf
+        model.save_pretrained("model")
+        flags = ["--no-verify", "--report", "report.json"]
+        flags += ["--disable_dynamic_shapes"] * (len(edges) == 7)
+        self.unclone.succeeds("lower", "hf:model", "-o", "out.pte", *flags)
         runner = Runner("out.pte")
-        for tokens in torch.randint(50, (2, 1, 6)):
+        for tokens in torch.randint(49, (2, 1, 6)):
             logits = [runner(tokens[:, a:b], torch.arange(a, b)) for a, b in pairwise(edges)]
             torch.testing.assert_close(torch.cat(logits, 1), model(tokens).logits)
+            # Going back does not make the file forget how far the text had come.
+            for position in (*range(6, 12), 2):
+                assert runner(torch.tensor([[49]]), torch.tensor([position])).isnan().all()
+        decisions = json.loads(Path("report.json").read_text())["decisions"]
+        paged = {d["node"] for d in decisions if "stored in pages" in d["reason"]}
+        is_long = model.config.max_position_embeddings == 128
+        assert ({"b_cache_keys_0", "b_cache_values_0"} <= paged) == is_long
 
 
 def test_audio_encoder_at_another_length(unclone):

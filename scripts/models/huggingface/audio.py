@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import Wrapped, main_result, one_method
+from unclone.scripts.models.huggingface.trials import SingleCalls, main_result, some_floats
+from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
 
 # Ten seconds at 16 kHz.
 _SAMPLES = 160_000
@@ -33,11 +33,15 @@ def _fewest_samples(config: Any) -> int:
 
 
 def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
-    most = count = options.max_seq_len or _SAMPLES
+    most = count = fewest = options.max_seq_len or _SAMPLES
     shapes = None
     if not options.disable_dynamic_shapes and hasattr(model.config, "conv_stride"):
-        fewest = _fewest_samples(model.config)
+        fewest = min(most, _fewest_samples(model.config))
         if fewest < most:
             count, shapes = min(most, 16 * fewest), ({1: Dim.DYNAMIC(min=fewest, max=most)},)
-    sound = torch.randn(1, count, generator=torch.Generator().manual_seed(0))
-    return one_method(AudioEncoder(model), (sound.to(model.dtype),), shapes)
+    calls = {
+        f"{size} samples": {"input_values": some_floats((1, size), model.dtype)}
+        for size in (most, max(fewest, count - 1), fewest)
+    }
+    method = Exportable(AudioEncoder(model), (some_floats((1, count), model.dtype),), shapes)
+    return Wrapped({"forward": method}, SingleCalls(calls))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import cache_utils
 
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core import compat
+from unclone.scripts.models.huggingface.wrapping import Unsupported
 
 _CARRIED = ("conv_states", "recurrent_states")
 
@@ -20,10 +21,7 @@ def cache_argument(model: Any) -> str:
     for name in ("cache", "past_key_values", "cache_params"):
         if name in parameters:
             return name
-    raise UncloneError(
-        f"{type(model).__name__} takes no cache of transformers' kind, so hf: cannot export it. "
-        "Export it in a function of your own, and give FILE.py:NAME."
-    )
+    raise Unsupported(model.config, "takes no cache of transformers' kind")
 
 
 def empty_cache(config: Any, length: int) -> Any:
@@ -33,11 +31,44 @@ def empty_cache(config: Any, length: int) -> Any:
         if type(layer) is cache_utils.StaticSlidingWindowLayer:
             cache.layers[position] = cache_utils.StaticLayer(length)
         elif getattr(layer, "is_sliding", False) or "Compressed" in type(layer).__name__:
-            raise UncloneError(
-                f"{config.model_type} has a cache of the kind {type(layer).__name__}, which hf: "
-                "cannot export. Export it in a function of your own, and give FILE.py:NAME."
-            )
+            raise Unsupported(config, f"has a cache of the kind {type(layer).__name__}")
     return cache
+
+
+class UsedSlots(nn.Module):
+    """Clears the slots that the last text used, when a new one starts.
+
+    A mask is not enough: it gives them a weight of 0, and 0 times a NaN is NaN.
+    """
+
+    highest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("highest", torch.zeros(1, dtype=torch.int64), persistent=False)
+
+    def forward(
+        self, caches: list[Tensor], is_new: Tensor, first: Tensor | int, last: Tensor
+    ) -> None:
+        """Call it before the slots from `first` to `last` are written, in each of `caches`."""
+        if not caches:
+            return
+        slots = caches[0].shape[2]
+        # A branch would copy the caches. So within a text, it clears the slot that is written next.
+        stale = self.highest * is_new
+        count: Any = stale.clamp(max=slots - 1).item() + 1
+        compat.assume(count >= 1)
+        compat.assume(count <= slots)
+        rows = torch.arange(count) + first
+        zeros: dict[Any, Tensor] = {}
+        for cache in caches:
+            batch, heads, _, width = cache.shape
+            if (kind := (cache.shape, cache.dtype)) not in zeros:
+                # In the order of a paged cache. `cache.new_zeros` would keep it from being paged.
+                by_slots = torch.zeros(count, batch, heads, width, dtype=cache.dtype)
+                zeros[kind] = by_slots.permute(1, 2, 0, 3)
+            cache.index_copy_(2, rows, zeros[kind])
+        self.highest.copy_((self.highest - stale).maximum(last))
 
 
 class CacheBuffers(nn.Module):
@@ -60,11 +91,14 @@ class CacheBuffers(nn.Module):
         if tensor is not None:
             self.register_buffer(name, torch.zeros_like(tensor), persistent=False)
 
+    def keys_and_values(self) -> list[Tensor]:
+        return [state for name, state in self.named_buffers() if not name.startswith(_CARRIED)]
+
     def at(self, position: Tensor) -> Any:
         """The cache for a call that starts at `position`. At 0, nothing is carried over."""
         for name, state in self.named_buffers():
             if name.startswith(_CARRIED):
-                state.mul_((position > 0).to(state.dtype))
+                state.masked_fill_(position == 0, 0)
         return self._lend(position)
 
     def _lend(self, position: Tensor | None) -> Any:

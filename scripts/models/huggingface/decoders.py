@@ -9,14 +9,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.huggingface import repairs
 from unclone.scripts.models.huggingface.options import LOGITS, HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import (
-    Exportable,
-    Wrapped,
-    length_for,
-    main_result,
-    some_tokens,
-)
+from unclone.scripts.models.huggingface.trials import Generation, main_result, some_tokens
+from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped, length_for
 
 _CACHE_LENGTH = 1024
 
@@ -24,34 +20,43 @@ _CACHE_LENGTH = 1024
 class Decoder(nn.Module):
     """Gives logits for tokens at consecutive positions, and keeps their keys and values.
 
-    With `logits="last"`, it gives those of the last token only.
+    With `logits="last"`, it gives those of the last token only. With `clears_slots`, a call at
+    position 0 zeroes the last text's keys and values, so that no NaN among them reaches the new
+    one. That takes a size that depends on data, which `lower` allows and few other backends do.
     """
 
-    def __init__(self, model: Any, cache_length: int, logits: str = "all") -> None:
+    def __init__(
+        self, model: Any, cache_length: int, logits: str = "all", *, clears_slots: bool = False
+    ) -> None:
         from unclone.scripts.models.huggingface import caches
 
         super().__init__()
         if logits not in LOGITS:
             raise UncloneError(f"`logits` is {logits!r}. Give 'last' or 'all'.")
-        self.model, self._logits = model, logits
+        self.model, self._logits = repairs.for_a_fixed_cache(model), logits
         self._argument = caches.cache_argument(model)
         cache = caches.empty_cache(model.config, cache_length)
         with torch.no_grad():
-            self._call(some_tokens(model.config.get_text_config(), 1), cache)
+            self._call(some_tokens(model.config.get_text_config(), 1), torch.arange(1), cache)
         self.cache = caches.CacheBuffers(cache)
+        self.used = caches.UsedSlots() if clears_slots else None
 
-    def _call(self, input_ids: Tensor, cache: Any) -> Tensor:
-        return main_result(self.model(input_ids, use_cache=True, **{self._argument: cache}))
+    def _call(self, input_ids: Tensor, positions: Tensor, cache: Any) -> Tensor:
+        given = {self._argument: cache, **repairs.missing_arguments(self.model, positions)}
+        return main_result(self.model(input_ids, use_cache=True, **given))
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
-        logits = self._call(input_ids, self.cache.at(cache_position[0]))
+        first = cache_position[0]
+        if self.used:
+            self.used(self.cache.keys_and_values(), first == 0, first, cache_position[-1])
+        logits = self._call(input_ids, cache_position, self.cache.at(first))
         return logits[:, -1:] if self._logits == "last" else logits
 
 
 def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     config = model.config.get_text_config()
     length = length_for(config, options, _CACHE_LENGTH)
-    decoder = Decoder(model, length, options.logits or "all")
+    decoder = Decoder(model, length, options.logits or "all", clears_slots=True)
     # Export cannot prove its guards for a call that fills the whole cache at once.
     most = min(options.max_prompt_len or length, length - 1)
     # transformers writes a recurrence as a Python loop over the tokens.
@@ -78,4 +83,5 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         "enable_dynamic_shape": dynamic,
     }
     inputs = (some_tokens(config, count), torch.arange(count))
-    return Wrapped({"forward": Exportable(decoder, inputs, shapes)}, facts)
+    trial = Generation(config, length, most if dynamic else 1, options.logits == "last")
+    return Wrapped({"forward": Exportable(decoder, inputs, shapes)}, trial, facts)

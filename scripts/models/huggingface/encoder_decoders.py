@@ -11,10 +11,10 @@ from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core import compat
-from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import caches
+from unclone.scripts.models.huggingface import caches, repairs
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped, length_for, some_tokens
+from unclone.scripts.models.huggingface.trials import Translation, some_floats, some_tokens
+from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped, length_for
 
 _TEXT_LENGTH = 512
 
@@ -54,13 +54,14 @@ class TextDecoder(nn.Module):
     def __init__(self, model: Any, length: int, encoded: Tensor, source_length: int | None) -> None:
         """`source_length` is the most rows that the encoder gives, if that varies."""
         super().__init__()
-        self.model, self._source_length = model, source_length
+        self.model, self._source_length = repairs.for_a_fixed_cache(model), source_length
         self._argument = caches.cache_argument(model)
         own = caches.empty_cache(model.config, length)
         cross: Any = cache_utils.DynamicCache()
         with torch.no_grad():
             self._call(torch.zeros(1, 1, dtype=torch.int64), encoded, own, cross, None)
         self.cache = caches.CacheBuffers(own)
+        self.used, self.used_by_source = caches.UsedSlots(), caches.UsedSlots()
         self._layers = len(cross.layers)
         for index, layer in enumerate(cross.layers):
             batch, heads, rows, width = layer.keys.shape
@@ -88,13 +89,26 @@ class TextDecoder(nn.Module):
         count = (1 + (position == 0) * (length - 1)).item()
         compat.assume(count >= 1)
         compat.assume(count <= length)
+        self.used(self.cache.keys_and_values(), position == 0, position, position)
         if self._source_length:
+            held = [state for _, state in self.named_buffers(recurse=False)]
+            self.used_by_source(held, position == 0, 0, torch.full((1,), length - 1))
             compat.assume(count <= self._source_length)
-            mask = (torch.arange(self._source_length) < length).view(1, 1, 1, -1)
+            mask = self._mask(torch.arange(self._source_length) < length, encoder_output.dtype)
         cross = cache_utils.Cache(layers=list(map(self._cross_layer, range(self._layers))))
         return self._call(
             input_ids, encoder_output[:, :count], self.cache.at(position), cross, mask
         )
+
+    def _mask(self, is_open: Tensor, dtype: torch.dtype) -> Tensor:
+        """transformers passes this mask on as it is, and its eager attention adds it to scores."""
+        is_open = is_open.view(1, 1, 1, -1)
+        decoder = self.model.get_decoder()
+        config = getattr(decoder, "config", self.model.config)
+        # transformers documents this attribute, despite its underscore.
+        if config._attn_implementation == "sdpa":  # noqa: SLF001
+            return is_open
+        return torch.where(is_open, 0.0, torch.finfo(dtype).min).to(dtype)
 
     def _cross_layer(self, index: int) -> _CrossLayer:
         keys, values = (getattr(self, f"cross_{name}_{index}") for name in ("keys", "values"))
@@ -107,17 +121,19 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     if model.main_input_name == "input_ids":
         length = length_for(config, options, _TEXT_LENGTH)
         source = some_tokens(config, length if options.disable_dynamic_shapes else min(length, 7))
+        sources = [some_tokens(config, length), some_tokens(config, length).flip(1)]
         if not options.disable_dynamic_shapes and length > 2:
+            sources[1] = sources[1][:, : min(length - 1, 5)]
             source_length, encoded_shape = length, {1: Dim("tokens", min=1, max=length)}
             source_shapes = (encoded_shape,)
     elif hasattr(config, "num_mel_bins") and hasattr(config, "max_target_positions"):
         length = length_for(config, options, config.max_target_positions)
         shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
-        source = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+        source = some_floats(shape, model.dtype)
+        sources = [source, -source]
     else:
-        raise UncloneError(
-            f"hf: cannot tell what the encoder of {config.model_type} takes. "
-            "Export it in a function of your own, and give FILE.py:NAME."
+        raise Unsupported(
+            config, f"has an encoder that takes {model.main_input_name} of an unknown shape"
         )
     with torch.no_grad():
         encoded = encoder(source)
@@ -134,4 +150,4 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         "text_decoder": Exportable(decoder, step, (None, encoded_shape, None)),
     }
     # A planned input would be copied at every token.
-    return Wrapped(methods, facts, borrows_inputs=True)
+    return Wrapped(methods, Translation(config, sources, length), facts, borrows_inputs=True)

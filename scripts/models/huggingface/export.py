@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +24,16 @@ from unclone.scripts.models.huggingface import (
     images,
     text_encoders,
 )
+from unclone.scripts.models.huggingface.expectation import Expectation, expect
 from unclone.scripts.models.huggingface.options import TASKS, HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize
-from unclone.scripts.models.huggingface.wrapping import Wrapped
+from unclone.scripts.models.huggingface.quantization import quantize, round_weights
+from unclone.scripts.models.huggingface.trials import Generation
+from unclone.scripts.models.huggingface.wrapping import (
+    EXPORT_IT_YOURSELF,
+    Unsupported,
+    Wrapped,
+    sharing_weights,
+)
 from unclone.scripts.wording import cause
 
 _SPEECH = "automatic-speech-recognition"
@@ -35,6 +46,8 @@ class Exported:
     constant_methods: dict[str, Any] | None
     backend_config: ExecutorchBackendConfig | None
     is_generator: bool
+    model_type: str
+    expectation: Expectation | None
 
 
 def export_model(
@@ -42,43 +55,94 @@ def export_model(
     options: HuggingFaceOptions | None = None,
     *,
     progress: Callable[[str], None] = lambda step: None,
+    verified: bool = False,
     **config_overrides: Any,
 ) -> Exported:
-    """Export by hub name or folder. `config_overrides` are such as `num_hidden_layers=6`."""
+    """Export by hub name or folder. `config_overrides` are such as `num_hidden_layers=6`.
+
+    With `verified`, it also notes what transformers' own forward gives, to compare the file with.
+    """
     options = options or HuggingFaceOptions()
     for flag in ("qlinear", "qembedding"):
         if getattr(options, f"{flag}_group_size") is not None and not getattr(options, flag):
             raise UncloneError(f"--{flag}_group_size has no effect without --{flag}. Add that.")
     model, task = _load(name, options, config_overrides)
-    wrap = _wrapper(name, model, task, options)
-    if options.qlinear or options.qembedding:
-        progress("quantizing")
-        quantize(model, options)
+    wrapped, expectation = wrap_model(model, task, options, progress, verified)
     progress("exporting")
     try:
-        wrapped = wrap(model, options)
-        with torch.no_grad():
-            programs = {
-                key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
-                for key, m in wrapped.methods.items()
-            }
-    except UncloneError:
-        raise
+        programs = _export(wrapped)
     except Exception as error:
-        remedy = "Export it in a function of your own, and give FILE.py:NAME."
-        if wrap is not images.wrap and not options.disable_dynamic_shapes:
-            remedy = "Try --disable_dynamic_shapes."
-        raise UncloneError(f"torch.export failed on {name}: {cause(error)} {remedy}") from error
+        remedy = EXPORT_IT_YOURSELF
+        if any(m.dynamic_shapes for m in wrapped.methods.values()):
+            progress("exporting with fixed sizes, to see whether that would help")
+            with contextlib.suppress(Exception):
+                fixed = replace(options, disable_dynamic_shapes=True, max_prompt_len=None)
+                _export(_wrapper(model, task, fixed)(model, fixed))
+                remedy = "It exports with --disable_dynamic_shapes."
+        raise Unsupported(model.config, f"fails in torch.export{_where(error)}", remedy) from error
     facts = {key: value for key, value in wrapped.facts.items() if value is not None}
     borrowing = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
     )
     config = borrowing if wrapped.borrows_inputs else None
-    return Exported(programs, facts or None, config, wrap is decoders.wrap)
+    is_generator = isinstance(wrapped.trial, Generation)
+    return Exported(
+        programs, facts or None, config, is_generator, model.config.model_type, expectation
+    )
+
+
+def wrap_model(
+    model: Any,
+    task: str,
+    options: HuggingFaceOptions,
+    progress: Callable[[str], None],
+    verified: bool,
+) -> tuple[Wrapped, Expectation | None]:
+    """All that comes before torch.export. It changes `model`."""
+    wrap = _wrapper(model, task, options)
+    original = sharing_weights(model) if verified else None
+    rounding = None
+    if options.qlinear or options.qembedding:
+        progress("quantizing")
+        quantize(model, options)
+        rounding = partial(round_weights, quantized=model)
+    with _refusing(model, f"cannot be set up for {task}"):
+        wrapped = wrap(model, options)
+    if original is None:
+        return wrapped, None
+    progress("running transformers' own forward")
+    with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
+        is_dynamic = (options.qlinear or "").startswith("8da")
+        return wrapped, expect(original, wrapped.trial, rounding, is_dynamic)
+
+
+@contextlib.contextmanager
+def _refusing(model: Any, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except UncloneError:
+        raise
+    except Exception as error:
+        raise Unsupported(model.config, f"{reason}{_where(error)}") from error
+
+
+def _export(wrapped: Wrapped) -> dict[str, ExportedProgram]:
+    with torch.no_grad():
+        return {
+            key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
+            for key, m in wrapped.methods.items()
+        }
+
+
+def _where(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "modeling_" in frame.filename]
+    place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    return f"{place} ({cause(error).rstrip('.')})"
 
 
 def _wrapper(
-    name: str, model: Any, task: str, options: HuggingFaceOptions
+    model: Any, task: str, options: HuggingFaceOptions
 ) -> Callable[[Any, HuggingFaceOptions], Wrapped]:
     source = model.main_input_name
     if task != "text-generation":
@@ -86,28 +150,21 @@ def _wrapper(
             raise UncloneError(f"--{flag} applies only to text-generation. Leave it out.")
     if options.image_size and source != "pixel_values":
         kind = "a text" if source == "input_ids" else "an audio"
-        raise UncloneError(f"{name} is {kind} model. Leave --image_size out.")
+        raise UncloneError(f"This is {kind} model. Leave --image_size out.")
     if getattr(model.config, "is_encoder_decoder", False) and task != "object-detection":
         if task not in ("text2text-generation", _SPEECH) or source == "pixel_values":
-            raise _unsupported(name, f"is an encoder-decoder model for {task}")
+            raise Unsupported(model.config, f"is an encoder-decoder model for {task}")
         return encoder_decoders.wrap
     if source == "input_ids":
         if task == "text-generation":
             return decoders.wrap
         return lambda model, options: text_encoders.wrap(model, task, options)
     if source not in ("pixel_values", "input_values"):
-        raise _unsupported(name, f"takes {source}")
+        raise Unsupported(model.config, f"takes {source}")
     return images.wrap if source == "pixel_values" else audio.wrap
 
 
-def _unsupported(name: str, reason: str) -> UncloneError:
-    return UncloneError(
-        f"{name} {reason}, which hf: does not cover. "
-        "Export it in a function of your own, and give FILE.py:NAME."
-    )
-
-
-def _task_and_class(name: str, config: Any, given: str | None) -> tuple[str, Any]:
+def _task_and_class(config: Any, given: str | None) -> tuple[str, Any]:
     if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING and given in (None, _SPEECH):
         return _SPEECH, transformers.AutoModelForSpeechSeq2Seq
     architecture = (config.architectures or [""])[0]
@@ -121,7 +178,7 @@ def _task_and_class(name: str, config: Any, given: str | None) -> tuple[str, Any
         # Such an ending also marks models of text and images, whose body is an encoder of either.
         task = "feature-extraction"
     if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
-        raise _unsupported(name, f"is of the type {config.model_type}")
+        raise Unsupported(config, "joins an encoder and a decoder of any kind")
     is_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
     if task == "text-classification" and is_audio and not given:
         task = "audio-classification"
@@ -131,7 +188,7 @@ def _task_and_class(name: str, config: Any, given: str | None) -> tuple[str, Any
 def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> tuple[Any, str]:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **overrides)
-        task, auto_class = _task_and_class(name, config, options.task)
+        task, auto_class = _task_and_class(config, options.task)
         model, loading = auto_class.from_pretrained(
             name,
             config=config,

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import (
-    Wrapped,
-    main_result,
-    one_method,
-)
+from unclone.scripts.models.huggingface.trials import SingleCalls, main_result, some_floats
+from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
 
 _IMAGE_SIZE = 224
 
@@ -30,8 +26,10 @@ class ImageModel(nn.Module):
 def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     if options.max_seq_len:
         raise UncloneError("This is an image model. Leave --max_seq_len out.")
-    size = options.image_size or getattr(model.config, "image_size", None) or _IMAGE_SIZE
+    config = getattr(model.config, "vision_config", None) or model.config
+    size = options.image_size or getattr(config, "image_size", None) or _IMAGE_SIZE
     sides = (size, size) if isinstance(size, int) else tuple(size)
-    shape = (1, getattr(model.config, "num_channels", 3), *sides)
-    image = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    return one_method(ImageModel(model), (image.to(model.dtype),))
+    shape = (1, getattr(config, "num_channels", 3), *sides)
+    image = some_floats(shape, model.dtype)
+    calls = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
+    return Wrapped({"forward": Exportable(ImageModel(model), (image,))}, SingleCalls(calls))

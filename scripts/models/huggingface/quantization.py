@@ -6,6 +6,7 @@ import importlib
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torchao import quantization
 from torchao.utils import unwrap_tensor_subclass
 
@@ -18,26 +19,28 @@ importlib.import_module(compat.QUANTIZED_OPERATORS)
 _FOUR_BIT_GROUP = 32
 
 
-class _Int8Linear(nn.Module):
-    """Weights in 8 bits, widened at each call. torchao's form of this has no runtime kernel."""
+class _Int8Weight(nn.Module):
+    """A weight in 8 bits, widened at each call. torchao's form of this has no runtime kernel.
 
-    weight: Tensor
-    scales: Tensor
+    As a parametrization, it leaves the layer its own `forward`, and a floating-point `weight`
+    for the models that read it, or cast to its dtype.
+    """
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        exact = linear.weight.float()
-        scales = exact.abs().amax(1).clamp(min=1e-12) / 127
-        self.register_buffer("weight", (exact / scales[:, None]).round().to(torch.int8))
-        self.register_buffer("scales", scales)
-        self.bias = linear.bias
+        self._dtype = dtype
 
-    def forward(self, x: Tensor) -> Tensor:
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        exact = weight.float()
+        scales = exact.abs().amax(1).clamp(min=1e-12) / 127
+        return (exact / scales[:, None]).round().to(torch.int8), scales
+
+    def forward(self, steps: Tensor, scales: Tensor) -> Tensor:
         # Unlike a cast, this operator is never folded back into a floating-point constant.
         weight = torch.ops.quantized_decomposed.dequantize_per_channel(
-            self.weight, self.scales, None, 0, -127, 127, torch.int8
+            steps, scales, None, 0, -127, 127, torch.int8
         )
-        return nn.functional.linear(x, weight.to(x.dtype), self.bias)
+        return weight.to(self._dtype)
 
 
 def quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
@@ -53,8 +56,9 @@ def quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
         if kind is nn.Linear and scheme == "8w":
             if group:
                 raise UncloneError("--qlinear 8w has one scale per row. Leave the group size out.")
-            for name in layers:
-                model.set_submodule(name, _Int8Linear(model.get_submodule(name)))  # type: ignore[arg-type]
+            for layer in layers.values():
+                weight = _Int8Weight(layer.weight.requires_grad_(False).dtype)
+                parametrize.register_parametrization(layer, "weight", weight)
             continue
         if group is None:
             group = _FOUR_BIT_GROUP if scheme.endswith("4w") else 0
@@ -68,6 +72,16 @@ def quantize(model: nn.Module, options: HuggingFaceOptions) -> None:
             model, _config(scheme, group), lambda _, name, chosen=layers: name in chosen
         )
     unwrap_tensor_subclass(model)
+
+
+def round_weights(original: nn.Module, quantized: nn.Module) -> None:
+    """Give `original`'s ordinary layers the values that `quantized` has for their weights."""
+    for name, layer in quantized.named_modules():
+        if isinstance(layer, (nn.Linear, nn.Embedding)) and parametrize.is_parametrized(layer):
+            own = original.get_submodule(name)
+            if not parametrize.is_parametrized(own):
+                rounded = layer.weight.dequantize().to(layer.weight.dtype)
+                own.weight = nn.Parameter(rounded, requires_grad=False)
 
 
 def _config(scheme: str, group: int) -> object:

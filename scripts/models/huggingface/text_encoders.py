@@ -9,13 +9,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.wrapping import (
-    Wrapped,
-    length_for,
-    main_result,
-    one_method,
-    some_tokens,
-)
+from unclone.scripts.models.huggingface.trials import SingleCalls, main_result, some_tokens
+from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped, length_for
 
 _ENCODER_LENGTH = 128
 
@@ -46,19 +41,27 @@ class SegmentedTextEncoder(TextEncoder):
         return main_result(outputs)
 
 
-def wrap(model: Any, task: str, options: HuggingFaceOptions) -> Wrapped:
-    length = length_for(model.config, options, _ENCODER_LENGTH)
-    model.config.use_cache = False
+def _inputs(config: Any, length: int, segmented: bool) -> dict[str, Tensor]:
     positions = torch.arange(length)[None]
-    # With some padding, so that verification exercises the mask.
-    inputs = [some_tokens(model.config, length), (positions < length - length // 8).long()]
+    inputs = {
+        "input_ids": some_tokens(config, length),
+        # With some padding, so that verification exercises the mask.
+        "attention_mask": (positions < length - length // 8).long(),
+    }
+    return inputs | {"token_type_ids": (positions >= length // 2).long()} if segmented else inputs
+
+
+def wrap(model: Any, task: str, options: HuggingFaceOptions) -> Wrapped:
+    config = model.config.get_text_config()
+    length = length_for(config, options, _ENCODER_LENGTH)
+    model.config.use_cache = config.use_cache = False
     reads_pairs = task in ("text-classification", "question-answering")
-    segmented = reads_pairs and getattr(model.config, "type_vocab_size", 0) > 1
-    if segmented:
-        inputs.append((positions >= length // 2).long())
-    shapes = None
+    segmented = reads_pairs and getattr(config, "type_vocab_size", 0) > 1
+    inputs = tuple(_inputs(config, length, segmented).values())
+    shapes, sizes = None, [length]
     if not options.disable_dynamic_shapes and length > 2:
         shapes = ({1: Dim("tokens", min=1, max=length)},) * len(inputs)
-    return one_method(
-        (SegmentedTextEncoder if segmented else TextEncoder)(model), tuple(inputs), shapes
-    )
+        sizes.append(min(length - 1, 11))
+    encoder = (SegmentedTextEncoder if segmented else TextEncoder)(model)
+    calls = {f"{size} tokens": _inputs(config, size, segmented) for size in sizes}
+    return Wrapped({"forward": Exportable(encoder, inputs, shapes)}, SingleCalls(calls))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.huggingface.trials import HubTrial
+
+EXPORT_IT_YOURSELF = "Export it in a function of your own, and give FILE.py:NAME."
 
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
 
@@ -24,31 +27,29 @@ class Exportable:
 @dataclass
 class Wrapped:
     methods: dict[str, Exportable]
+    trial: HubTrial
     # What a runner may ask the program. None stands for what the model does not say.
     facts: dict[str, Any] = field(default_factory=dict)
     # Whether inputs are read where the caller has them.
     borrows_inputs: bool = False
 
 
-def one_method(module: nn.Module, inputs: tuple[Tensor, ...], shapes: Any = None) -> Wrapped:
-    return Wrapped({"forward": Exportable(module, inputs, shapes)})
+class Unsupported(UncloneError):
+    """A model that hf: does not cover. `reason` ends a sentence that starts with its type."""
+
+    def __init__(self, config: Any, reason: str, remedy: str = EXPORT_IT_YOURSELF) -> None:
+        super().__init__(f"hf: cannot export this {config.model_type} model: it {reason}. {remedy}")
 
 
-def main_result(outputs: Any) -> Any:
-    if "start_logits" in outputs:
-        return outputs.start_logits, outputs.end_logits
-    if "pred_boxes" in outputs:
-        return outputs.logits, outputs.pred_boxes
-    return outputs.logits if "logits" in outputs else outputs[0]
+def sharing_weights(model: nn.Module) -> Any:
+    """A copy of `model` whose layers can be changed, and which takes no memory for parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def length_for(config: Any, options: HuggingFaceOptions, default: int) -> int:
     limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
-    most = next(filter(None, limits), float("inf"))
+    # XLNet says -1 for no limit.
+    most = next((limit for limit in limits if limit and limit > 0), float("inf"))
     if options.max_seq_len and options.max_seq_len > most:
         raise UncloneError(f"The model has {most} positions. Give --max_seq_len {most} or less.")
     return options.max_seq_len or int(min(default, most))
-
-
-def some_tokens(config: Any, count: int) -> Tensor:
-    return torch.randint(config.vocab_size, (1, count), generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,180 @@
+"""Compares a file with transformers' own forward, on a model that no wrapper has touched.
+
+Verifying a file against its exported program cannot show a fault in the wrapper that was exported.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unclone.backends.verify.closeness import distance, kind_mismatch
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.models.huggingface.trials import HubTrial, Results, Run
+from unclone.scripts.models.huggingface.wrapping import Unsupported, sharing_weights
+
+# Errors are shares of a result's spread. This much is always put down to rounding.
+_TOLERANCE = 2e-3
+_COARSE_TOLERANCE = 0.03
+# A file may stray this many times as far as transformers does under rounding as coarse as its own.
+_ROUNDING_MARGIN, _COARSE_RUNS = 3, 3
+# A result without information is off by 1 or more, so no rounding excuses this much in most rows.
+_MOST_TYPICAL_ERROR = 0.7
+# A classifier's few logits say nothing of their spread, so they are measured in their own unit.
+_FEW_VALUES = 32
+# Larger values are taken for the fill of a mask.
+_LARGEST_ORDINARY = 6e4
+
+
+class _Errors(NamedTuple):
+    """Over rows, such as the logits of each token."""
+
+    worst: float
+    typical: float
+
+
+@dataclass
+class Expectation:
+    """What transformers gives in a trial. It holds no model, only a few results."""
+
+    model_type: str
+    trial: HubTrial
+    expected: Results
+    allowed: _Errors
+    # With quantized weights: the results before they were rounded.
+    unquantized: Results | None
+
+    def check(self, run: Run) -> list[str]:
+        """Raise unless `run`, which calls a method by name, agrees. Return lines for the user."""
+        try:
+            with torch.no_grad():
+                # Cloned, since an input may be donated.
+                actual = self.trial.ours(lambda name, *inputs: run(name, *map(torch.clone, inputs)))
+            self._require_agreement(actual)
+        except UncloneError as error:
+            raise UncloneError(
+                f"The file for this {self.model_type} model does not match transformers' own "
+                f"forward, so nothing was written. {error}"
+            ) from error
+        rounded = " with the same rounded weights" if self.unquantized else ""
+        worst = _errors(actual, self.expected).worst
+        verdict = f"Matches transformers' own forward{rounded} (relative error {worst:.1e})."
+        return [verdict, *self.trial.notes, *self._loss(actual)]
+
+    def _require_agreement(self, actual: Results) -> None:
+        for name, expected in self.expected.items():
+            if problem := kind_mismatch(actual[name], expected):
+                raise UncloneError(f"For {name}, its result {problem}.")
+            if expected.any() and not actual[name].any():
+                raise UncloneError(f"For {name}, its result is all zeros.")
+            worst = _errors(actual, {name: expected}).worst
+            _require_within(f"For {name}, its result is", worst, self.allowed.worst)
+        typical = _errors(actual, self.expected).typical
+        _require_within("Half of its results are", typical, self.allowed.typical)
+
+    def _loss(self, actual: Results) -> list[str]:
+        if not self.unquantized:
+            return []
+        loss = _errors(actual, self.unquantized).typical
+        finding = f"On random input, quantization moves results by {loss:.1%} of their spread."
+        if loss >= 1:
+            raise UncloneError(
+                f"Quantization leaves nothing of this {self.model_type} model, so nothing was "
+                f"written. {finding} Use more bits or smaller groups, or pass --no-verify."
+            )
+        return [finding]
+
+
+def _require_within(subject: str, error: float, allowed: float) -> None:
+    if error > allowed:
+        size = f"{error:.1%} of the values' spread" if math.isfinite(error) else "NaN or infinity"
+        raise UncloneError(f"{subject} off by {size}, and rounding explains {allowed:.1%}.")
+
+
+def expect(
+    original: Any,
+    trial: HubTrial,
+    round_weights: Callable[[nn.Module], None] | None,
+    rounds_activations: bool,
+) -> Expectation:
+    """Run `trial` on `original`. A quantized file is held to it once its weights are rounded."""
+    expected, unquantized = _repeatable_results(original, trial), None
+    if round_weights:
+        round_weights(original)
+        expected, unquantized = _own_results(original, trial), expected
+    if not any(result.isfinite().any() for result in expected.values()):
+        remedy = "Try --dtype float32." if original.dtype == torch.float16 else "Check its weights."
+        raise Unsupported(original.config, "gives only NaN or infinity in transformers", remedy)
+    allowed = _Errors(_TOLERANCE, _TOLERANCE)
+    if rounds_activations or original.dtype == torch.float16:
+        coarse = _rounding_coarsely(original, rounds_activations)
+        runs = [_errors(_own_results(coarse, trial), expected) for _ in range(_COARSE_RUNS)]
+        worst, typical = (
+            max(_COARSE_TOLERANCE, _ROUNDING_MARGIN * max(filter(math.isfinite, own), default=0))
+            for own in zip(*runs, strict=True)
+        )
+        allowed = _Errors(worst, min(typical, _MOST_TYPICAL_ERROR))
+    return Expectation(original.config.model_type, trial, expected, allowed, unquantized)
+
+
+def _repeatable_results(original: Any, trial: HubTrial) -> Results:
+    with torch.random.fork_rng(devices=[]):
+        seed = torch.get_rng_state()
+        results = _own_results(original, trial)
+        # Many models draw a number for each layer, and use it only in training.
+        again = (
+            results if torch.equal(seed, torch.get_rng_state()) else _own_results(original, trial)
+        )
+    if _errors(again, results).worst > _TOLERANCE:
+        remedy = "To write it unverified, pass --no-verify."
+        raise Unsupported(original.config, "gives random results, which cannot be compared", remedy)
+    return results
+
+
+def _own_results(original: nn.Module, trial: HubTrial) -> Results:
+    with torch.no_grad():
+        # On a copy, since a model may change itself: BigBird drops its sparse attention for good.
+        return trial.theirs(sharing_weights(original))
+
+
+def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
+    """The model, with each layer's input off by about what the file's arithmetic loses."""
+    generator = torch.Generator().manual_seed(0)
+
+    def disturb(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not (inputs and isinstance(x := inputs[0], Tensor) and x.is_floating_point()):
+            return inputs
+        step = 4 * torch.finfo(x.dtype).eps * x.abs()
+        if to_eight_bits and isinstance(layer, nn.Linear):
+            step = step + (x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)) / 255
+        noise = torch.rand(x.shape, generator=generator) - 0.5
+        return ((x + step * noise).to(x.dtype), *inputs[1:])
+
+    model = sharing_weights(original)
+    for layer in model.modules():
+        if next(layer.parameters(recurse=False), None) is not None:
+            layer.register_forward_pre_hook(disturb)
+    return model
+
+
+def _errors(actual: Results, expected: Results) -> _Errors:
+    rows = torch.cat([_row_errors(actual[name], result) for name, result in expected.items()])
+    return _Errors(float(rows.max()), float(rows.median()))
+
+
+def _row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """The root mean square error of each row, such as one token's logits, over the spread."""
+    width = expected.shape[-1] if expected.dim() else 1
+    errors = distance(actual, expected).reshape(-1, width).square().mean(1).sqrt()
+    rows = expected.double().reshape(-1, width)
+    rows = rows.where(rows.abs() < _LARGEST_ORDINARY, torch.nan)
+    if width >= _FEW_VALUES:
+        # An offset that all logits share, as GPT-2's of about -100, is no part of their spread.
+        rows = rows - rows.nanmean(1, keepdim=True)
+    spread = float(rows.square().nanmean().sqrt().nan_to_num())
+    return errors / max(spread, 1.0 if expected.numel() < _FEW_VALUES else 1e-30)

@@ -1,0 +1,161 @@
+"""What to run on both sides, to compare a file with transformers: one trial for each kind of model.
+
+`theirs` calls a model as its own documentation does, and never through a wrapper of ours.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from unclone.fx_passes.core.compat import pytree
+
+# Calls a method by its name.
+Run = Callable[..., Any]
+# By a description such as "a text of 9 tokens".
+Results = dict[str, Tensor]
+
+# More than a page of the cache and a block of attention.
+_TOKENS = 80
+# Where each token takes a call.
+_STEPS = 10
+# A text outgrows a window of attention up to this length. Beyond, that would take minutes.
+_LONGEST_WINDOW = 1024
+_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+
+
+class HubTrial(Protocol):
+    # What it leaves untried.
+    notes: Sequence[str]
+
+    def theirs(self, model: Any) -> Results: ...
+
+    def ours(self, run: Run) -> Results: ...
+
+
+def main_result(outputs: Any) -> Any:
+    if "start_logits" in outputs:
+        return outputs.start_logits, outputs.end_logits
+    if "pred_boxes" in outputs:
+        return outputs.logits, outputs.pred_boxes
+    return outputs.logits if "logits" in outputs else outputs[0]
+
+
+def some_tokens(config: Any, count: int) -> Tensor:
+    """Without padding, which models such as RoBERTa leave out when they count positions."""
+    config = config.get_text_config()
+    generator = torch.Generator().manual_seed(count)
+    tokens = torch.randint(config.vocab_size, (1, count), generator=generator)
+    padding = getattr(config, "pad_token_id", None)
+    return tokens if padding is None else (tokens + (tokens == padding)) % config.vocab_size
+
+
+def some_floats(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+@dataclass
+class SingleCalls:
+    """A model without state. Each call's arguments are in the order that the file takes them."""
+
+    calls: dict[str, dict[str, Tensor]]
+    notes: Sequence[str] = ()
+
+    def theirs(self, model: Any) -> Results:
+        return self._results(lambda given: main_result(model(**given, return_dict=True)))
+
+    def ours(self, run: Run) -> Results:
+        return self._results(lambda given: run("forward", *given.values()))
+
+    def _results(self, call: Callable[[dict[str, Tensor]], Any]) -> Results:
+        return {
+            f"{name} (output {number})": result
+            for name, given in self.calls.items()
+            for number, result in enumerate(pytree.tree_leaves(call(given)))
+        }
+
+
+class Generation:
+    """Two texts in a row. The file takes them in pieces, and transformers each in one pass.
+
+    One pass is what a model was trained as, and needs no positions or masks from us.
+    """
+
+    def __init__(self, config: Any, slots: int, most_at_once: int, last_only: bool) -> None:
+        self._last_only = last_only
+        lengths = (getattr(config, name, None) for name in _WINDOWS)
+        windows = [size for size in lengths if isinstance(size, int) and 0 < size < slots]
+        self.notes: Sequence[str] = [
+            f"No text was as long as the model's window of {size:,} tokens."
+            for size in windows
+            if size > _LONGEST_WINDOW
+        ]
+        longest = max((size for size in windows if size <= _LONGEST_WINDOW), default=0)
+        count = min(slots, max(_TOKENS if most_at_once > 1 else _STEPS, longest + _STEPS))
+        # A prompt, two steps, a second turn of five tokens, and two more steps.
+        turns = {max(0, count - left) for left in (9, 8, 7, 2, 1, 0)} | {0}
+        edges = [e for a, b in pairwise(sorted(turns)) for e in range(a, b, most_at_once)]
+        short = min(slots - 1, 3) or 1
+        self._texts = {
+            f"a text of {count} tokens": (some_tokens(config, count), [*edges, count]),
+            "the start of a second text": (some_tokens(config, short), list(range(short + 1))),
+        }
+
+    def _compared(self, edges: list[int]) -> Tensor:
+        """The tokens whose logits are kept, since a long text's would take gigabytes."""
+        rows = torch.tensor(edges[1:]) - 1 if self._last_only else torch.arange(edges[-1])
+        return rows[rows >= edges[-1] - _TOKENS]
+
+    def theirs(self, model: Any) -> Results:
+        can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+        results: Results = {}
+        for name, (tokens, edges) in self._texts.items():
+            skipping = {"logits_to_keep": _TOKENS} if can_skip and edges[-1] > _TOKENS else {}
+            logits = model(tokens, return_dict=True, **skipping).logits
+            results[name] = logits[:, self._compared(edges) - edges[-1]]
+        return results
+
+    def ours(self, run: Run) -> Results:
+        results: Results = {}
+        for name, (tokens, edges) in self._texts.items():
+            count = len(self._compared(edges))
+            for start, end in pairwise(edges):
+                logits = run("forward", tokens[:, start:end], torch.arange(start, end))
+                results[name] = torch.cat([results.get(name, logits[:, :0]), logits], 1)[:, -count:]
+        return results
+
+
+class Translation:
+    """Sources in a row, each with several decoder steps, which transformers takes at once."""
+
+    notes: Sequence[str] = ()
+
+    def __init__(self, config: Any, sources: list[Tensor], slots: int) -> None:
+        self._target = some_tokens(config, min(slots, _STEPS))
+        self._sources = {
+            f"source {number + 1}, of length {source.shape[-1]}": source
+            for number, source in enumerate(sources)
+        }
+
+    def theirs(self, model: Any) -> Results:
+        return {
+            name: model(source, decoder_input_ids=self._target, return_dict=True).logits
+            for name, source in self._sources.items()
+        }
+
+    def ours(self, run: Run) -> Results:
+        results: Results = {}
+        for name, source in self._sources.items():
+            encoded = run("encoder", source)
+            steps = [
+                run("text_decoder", token, encoded, torch.tensor([position]))
+                for position, token in enumerate(self._target.split(1, dim=1))
+            ]
+            results[name] = torch.cat(steps, 1)
+        return results
