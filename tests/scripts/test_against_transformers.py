@@ -1,0 +1,118 @@
+"""`hf:` models against transformers: cases of the sweep, and that the check can fail."""
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from unclone.fx_passes.core.errors import UncloneError
+
+pytest.importorskip("transformers")
+
+import transformers
+from hub_cases import GENERATION, REFUSED, RIGHT, SPEECH, TRANSLATION, HubCase, build, judge
+
+from unclone.scripts.models.huggingface import decoders
+from unclone.scripts.models.huggingface.export import wrap_model
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
+
+
+class TestArchitectures:
+    @parameterized.expand(
+        [
+            ("gpt_neo", GENERATION, None),
+            ("bigbird_pegasus", TRANSLATION, None),
+            ("mamba2", GENERATION, "8w"),
+        ]
+    )
+    def test_the_file_is_right(self, model_type, task, qlinear):
+        case = HubCase(model_type, task, qlinear, backend="portable", slots=16)
+        assert judge(case) == (RIGHT, "")
+
+    @parameterized.expand(
+        [
+            ("bamba", GENERATION),
+            ("gemma2", GENERATION),
+            ("roberta", GENERATION),
+            ("mamba", GENERATION, "8w"),
+            ("qwen2_moe", GENERATION, "8da8w", "8w"),
+            ("t5", TRANSLATION, "8w"),
+        ]
+    )
+    def test_the_wrapper_is_right(self, *case):
+        assert judge(HubCase(*case), lowers=False) == (RIGHT, "")
+
+    @parameterized.expand(
+        [
+            ("led", TRANSLATION, "no mask for a single token"),
+            ("recurrent_gemma", GENERATION, "state in its layers"),
+            ("xlm", GENERATION, "the whole text"),
+            ("vit_mae", "feature-extraction", "random results"),
+        ]
+    )
+    def test_refused_by_name(self, model_type, task, reason):
+        status, message = judge(HubCase(model_type, task))
+        assert status == REFUSED and reason in message
+
+
+def test_a_fault_in_the_wrapper_stops_the_command(unclone, monkeypatch):
+    monkeypatch.setattr(decoders, "main_result", lambda outputs: outputs.logits * 1.1)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 0, "vocab_size": 50}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("model")
+    message = unclone.fails("lower", "hf:model", "-o", "out.pte", "--disable_dynamic_shapes")
+    assert "this llama model does not match transformers' own forward" in message
+
+
+def checker(model_type, task, **flags):
+    """Checks the wrapper, after passing each of its results through a function."""
+    options = HuggingFaceOptions(**flags)
+    model = build(HubCase(model_type, task)).to(getattr(torch, options.dtype or "float32"))
+    wrapped, expectation = wrap_model(model, task, options, lambda _: None, verified=True)
+
+    def check(change):
+        def run(method, *inputs):
+            result = wrapped.methods[method].module(*inputs)
+            return result if method == "encoder" else change(result, inputs)
+
+        return expectation.check(run)
+
+    return check
+
+
+FAULTS = {
+    "zeros": lambda result, _: torch.zeros_like(result),
+    "nan": lambda result, _: result * torch.nan,
+    "reversed": lambda result, _: result.flip(-1),
+    "halved": lambda result, _: result / 2,
+}
+
+
+class TestTheCheckCanFail:
+    @parameterized.expand(
+        [
+            ("llama", GENERATION, {"max_seq_len": 32}),
+            ("llama", GENERATION, {"max_seq_len": 32, "dtype": "float16"}),
+            ("llama", GENERATION, {"max_seq_len": 32, "qlinear": "8da4w", "qembedding": "4w"}),
+            ("whisper", SPEECH, {"max_seq_len": 4, "qlinear": "8w"}),
+            ("wav2vec2", SPEECH, {"max_seq_len": 2000}),
+            ("bert", "text-classification", {"qlinear": "8da8w"}),
+            ("vit", "image-classification", {"qlinear": "8da4w"}),
+        ]
+    )
+    def test_each_kind_of_model(self, model_type, task, flags):
+        check = checker(model_type, task, **flags)
+        findings = check(lambda result, _: result)
+        assert "Matches transformers' own forward" in findings[0]
+        assert ("quantization moves results by" in findings[-1]) == ("qlinear" in flags)
+        for fault in FAULTS.values():
+            with pytest.raises(UncloneError, match=f"this {model_type} model does not match"):
+                check(fault)
+
+    @parameterized.expand([(None,), ("8da4w",)])
+    def test_on_one_late_step(self, qlinear):
+        def spoil(result, inputs):
+            return result.flip(-1) if inputs[1][0] == 31 else result
+
+        with pytest.raises(UncloneError, match="a text of 32 tokens"):
+            checker("llama", GENERATION, max_seq_len=32, qlinear=qlinear)(spoil)
