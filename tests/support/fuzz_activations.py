@@ -53,6 +53,8 @@ def activated_arithmetic(scope: Scope) -> None:
         x = scope.pick(lambda v: v.is_float)
         # A factor takes values past the bounds of relu6 and hardswish.
         forms = [f"{x} * 5", f"{x} ** 2", f"{x} ** 3", f"{x} / ({scope.operand(x)}.abs() + 0.5)"]
+        square = scope.one_of(f"({x} * {x})", f"{x}.square()", f"{x}.pow(2)")
+        forms.append(f"{x} * ({square}.mean(-1, keepdim=True) + 0.5).rsqrt()")
         scope.assign(scope.one_of(*forms))
     activate(scope, scope.variables[-1])
 

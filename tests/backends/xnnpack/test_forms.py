@@ -306,3 +306,16 @@ def test_a_norm_stays_between_layers_too_heavy_to_load_together(_, width, portab
     with every_form():
         lowered = checked(model.eval(), calls((2, width), count=1))
     assert instructions(lowered).count("native_layer_norm") == portable
+
+
+@parameterized.expand(
+    [
+        ("power", lambda x, y: x.pow(2), True),
+        ("product", lambda x, y: x * x, True),
+        ("square", lambda x, y: x.square(), True),
+        ("two_operands", lambda x, y: x * y, False),
+    ]
+)
+def test_a_mean_of_squares_is_one_product_however_it_is_spelled(_, square, fires):
+    model = pure(lambda x, y: y * square(x, y).mean(-1, keepdim=True))
+    assert ("FullyConnected" in nodes(checked(model, calls((3, 16), (3, 16))))) == fires
