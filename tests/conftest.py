@@ -1,6 +1,7 @@
 import gc
 import os
 import zlib
+from collections import Counter
 
 import executorch.runtime  # noqa: F401  (must load before any kernel library)
 from fast_tracing import speed_up_tracing
@@ -10,6 +11,7 @@ os.environ["UNCLONE_VERIFY_ORIGINS"] = "1"
 
 speed_up_tracing()
 
+_QUICK_SAMPLE = 6
 _ABOUT_VERSIONS = """test_aliasing_cases test_cpp_callers test_donation test_faults test_runner
     test_upstream_faults""".split()
 
@@ -22,9 +24,24 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     help_ = "run every test of what differs by version, and every Nth of the others"
     parser.addoption("--sample", type=int, metavar="N", help=help_)
+    help_ = "run the tests marked `quick`, and a sample of each file's that are not marked `slow`"
+    parser.addoption("--quick", action="store_true", help=help_)
+
+
+def _quick(items):
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("quick"):
+            yield item
+        elif not item.get_closest_marker("slow"):
+            if seen[item.path] % _QUICK_SAMPLE == 0:
+                yield item
+            seen[item.path] += 1
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = list(_quick(items))
     if every := config.getoption("sample"):
         items[:] = [
             item

@@ -3,6 +3,7 @@
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
     XnnpackDynamicallyQuantizedPartitioner,
@@ -45,6 +46,7 @@ def test_the_phases_are_listed_in_the_order_in_which_they_run():
     assert phases == sorted(phases, key=list(pipeline.Phase).index)
 
 
+@pytest.mark.quick
 def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
     model = nn.Sequential(nn.Linear(32, 8)).eval()
     program = export(quantize(export(model, ROWS[0]), ROWS), ROWS[0])
@@ -142,6 +144,7 @@ def _transposes(lowered):
     return [nodes.count("XNNStaticTranspose") for nodes in xnnpack_nodes(lowered)]
 
 
+@pytest.mark.quick
 def test_a_second_partitioner_turns_nothing_off():
     given = [(x, torch.tensor([n])) for n, (x,) in enumerate(calls((1, 4, 12), count=2))]
     model, ours = _everything(), CopyAwarePartitioner()
