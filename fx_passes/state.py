@@ -1,8 +1,11 @@
 """Makes a program functional without letting torch's decomposition corrupt its state updates.
 
-Every `run_decompositions` replays the write-backs one after another, and replaces a buffer's
-final `copy` by its source, whatever the cast or broadcast. Both are harmless once no result
-aliases mutated storage and each such `copy` has a second one inside it.
+`run_decompositions` has two faults here:
+
+- It writes new values back to the buffers one after another. In `a, b = b, a`, the second write
+  then reads what the first has overwritten. So we clone each result that shares memory with state.
+- It replaces the last `buffer.copy_(v)` by `v`, and so loses a cast or a broadcast. So we write
+  `buffer.copy_(copy(buffer, v))`, whose inner `copy` survives.
 """
 
 from __future__ import annotations
@@ -54,12 +57,12 @@ def functionalize(
     origin.stamp(program.graph_module)
     _rename_namesakes_of_inputs(program, other_inputs)
     program = _retraced(program, prefers_loops)
-    # Only now, since an update in place could have changed a loop's counter unseen.
+    # Loops are counted last. Before this, an update through a view could change a counter unseen.
     return _retraced(program, prefers_loops) if counted_loops.make_scans(program) else program
 
 
 def _retraced(program: ExportedProgram, prefers_loops: bool) -> ExportedProgram:
-    """It edits `program`, and returns the functional copy."""
+    """Work around torch's faults in `program` itself, and trace it into a functional copy."""
     _give_state_its_own_storage(program)
     _make_updated_tensors_buffers(program)
     _double_copies(program)
@@ -85,7 +88,10 @@ def _retraced(program: ExportedProgram, prefers_loops: bool) -> ExportedProgram:
 
 
 def _fill_literals_in_bodies(program: ExportedProgram) -> None:
-    """`x[k] = 1.5` traces to a literal of one element, which `full` can make as well."""
+    """Older versions cannot lower a stored tensor inside a branch or a loop.
+
+    `x[k] = 1.5` traces to such a tensor, of one element. It is replaced by a call of `full`.
+    """
     for body in programs.graph_modules(program.graph_module):
         for node in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
             holder = ops.first(node)
@@ -107,7 +113,7 @@ def _fill_literals_in_bodies(program: ExportedProgram) -> None:
 
 
 def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collection[str]) -> None:
-    """Write-backs find their target by name, and confuse `self.x` with an input `x`."""
+    """Rename a buffer `self.x` if there is an input `x`. Updates find their target by name."""
     aliases = AliasAnalysis(program.graph, program.graph_signature)
     signature = program.graph_signature
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
@@ -172,6 +178,7 @@ def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
 
 
 def _double_copies(program: ExportedProgram) -> None:
+    """Turn `buffer.copy_(v)` into `buffer.copy_(copy(buffer, v))`, which keeps its cast."""
     for module in programs.graph_modules(program.graph_module):
         for node in module.graph.nodes:
             if ops.kind(node) == "copy_":
@@ -194,7 +201,7 @@ def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
 
 
 def _links_to(operand: Node) -> Iterator[Node]:
-    """Back to the value's storage, or to the result of an earlier mutating call."""
+    """The operand and what it is a view of, back to its base or to an earlier mutating call."""
     for link in alias.chain(operand):
         yield link
         if ops.kind(link) == "getitem":
@@ -202,7 +209,10 @@ def _links_to(operand: Node) -> Iterator[Node]:
 
 
 def _separate_results(program: ExportedProgram) -> None:
-    """Clone each result that the write-backs, replayed in turn, would change or confuse."""
+    """Clone each result that shares memory with state, since writing state back would change it.
+
+    A new state is also cloned if it is an input, or goes to two buffers: torch mixes those up.
+    """
     aliases = AliasAnalysis(program.graph, program.graph_signature)
     states = list(programs.write_backs(program.graph, program.graph_signature))
     output = program.graph.output_node()
@@ -223,9 +233,10 @@ def _separate_results(program: ExportedProgram) -> None:
 
 
 def separate_lookalike_views(program: ExportedProgram) -> None:
-    """Clone each returned view that has its base's shape at the example's size only.
+    """Clone each returned view whose shape equals its base's in the example, but not always.
 
-    Tracing compares the two, and so fixes the dynamic size.
+    An example is `x[:4]` of a dynamic `x` with 4 rows. Tracing would compare the two shapes, and
+    from then on assume that the size is 4.
     """
     output = program.graph.output_node()
     for result in output.all_input_nodes:
@@ -285,7 +296,10 @@ def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
 
 
 def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
-    """ExecuTorch drops them later; until then they keep dead copies alive."""
+    """Remove assertions about dtypes and offsets, which keep otherwise unused copies in the graph.
+
+    ExecuTorch would remove them too, but only after our passes.
+    """
     about_offsets: set[Node] = set()
     for node in graph.nodes:
         if ops.kind(node) == "sym_storage_offset" or about_offsets & set(node.all_input_nodes):
@@ -302,7 +316,7 @@ def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
 def declare_state(program: ExportedProgram, names: set[str]) -> None:
     """Have a method write back, unchanged, the buffers that only other methods update.
 
-    Otherwise each later stage would take them for constants. Those that it does not read go.
+    Otherwise later stages would take them for constants. Those that it never reads are removed.
     """
     output = program.graph.output_node()
     own = set(program.graph_signature.buffers_to_mutate.values())

@@ -53,7 +53,7 @@ def refuse_what_cannot_run(program: ExportedProgram) -> None:
 
 
 def refuse_uncounted_loops(functional: ExportedProgram) -> None:
-    """Those that only count are scans by now."""
+    """Loops that only count have become scans, so any `while_loop` that is left cannot run."""
     for node in programs.all_nodes(functional.graph_module):
         if ops.kind(node) == "while_loop":
             raise UncloneError(

@@ -1,4 +1,4 @@
-"""What a program needs of the app that runs it, beyond what every runtime gives."""
+"""What an app must do for a program to give right results, as listed in the report."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def shared_arenas(states: Sequence[str]) -> Requirement:
 
 
 def cleared_arena(buffer: bytes, intents: Mapping[str, checker.Intent]) -> Iterator[Requirement]:
-    """For the state whose first value, all zeros, is not in the file."""
+    """Some state that starts at zero is not stored in the file, so the app must zero the arena."""
     methods = pte.read_program(buffer).methods
     sizes = {
         placeholder.name: tensor.nbytes

@@ -1,4 +1,4 @@
-"""Checks a call's arguments, since the runtime's bindings take any bytes that fit."""
+"""Checks a call's arguments. ExecuTorch's bindings accept any tensor that has few enough bytes."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class ConstantArgument:
     donated = False
 
     def __init__(self, label: str, value: Any, in_file: Any) -> None:
-        # They differ for a string, which the file records as None.
+        # `value` and `in_file` differ for a string, which the file records as None.
         self.label, self._value, self._in_file = label, value, in_file
 
     def prepare(self, value: Any) -> Any:

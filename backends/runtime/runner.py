@@ -30,7 +30,7 @@ from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.values import byte_range, overlap
 
-# Kernels that ship in the wheel, and that only an import registers.
+# These kernels ship with ExecuTorch, but are only registered once their module is imported.
 _KERNEL_LIBRARIES = {
     "quantized_decomposed": "executorch.kernels.quantized",
     "torchao": "executorch.kernels.quantized",
@@ -76,7 +76,7 @@ class Runner:
             described = pte.read_program(self._buffer).methods
         except pte.InvalidProgram as error:
             raise UncloneError(f"Cannot load the program: {error}.") from None
-        # A file from `lower` already does this, and so is not copied.
+        # Otherwise a call that fails inside a loop would make the next one skip turns.
         self._buffer = clear_counters_first(self._buffer)
         self._data_path = None if data_path is None else os.fspath(data_path)
         self._lock = threading.Lock()
@@ -145,7 +145,7 @@ class Runner:
 
 
 def _share_state(methods: Iterable[pte.Method]) -> bool:
-    """Shared state has an arena of its own, or a name, at the same place in several methods."""
+    """Whether several methods have a tensor at one place, with a name or outside arena 1."""
     places: Counter[tuple[int, int, str | None]] = Counter()
     for method in methods:
         tensors = [value for value in method.values if isinstance(value, pte.Tensor)]
@@ -286,7 +286,8 @@ class _LoadedMethod:
 def _binding_fault(method: pte.Method, unplanned: list[int]) -> str | None:
     """Why the Python bindings cannot call this method correctly, if they cannot."""
     for position in unplanned:
-        # They give each unplanned output new storage, and so cut such an input off from its data.
+        # They give each unplanned output new storage. An input that is also an output then points
+        # at that storage, and no longer at the caller's data.
         if method.inputs[position] in method.outputs and compat.BINDINGS_REDIRECT_RETURNED_INPUTS:
             return (
                 f"Method {method.name!r} returns its unplanned input {position}, which ExecuTorch "

@@ -1,7 +1,8 @@
 """Runs XNNPACK's graph passes once for partitions that differ in their weights alone.
 
-Each of those passes traces the partition, so in a stack of equal layers they are the largest part
-of a lowering.
+Each of those passes traces the partition again, which is most of the time that it takes to lower a
+stack of equal layers. So we run them on the first layer only. For each other layer, we put its
+weights into a copy of that result.
 """
 
 from __future__ import annotations
@@ -23,20 +24,20 @@ from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import compat, ops, programs, shapes
 
-# With this, the backend runs one pass that finds nothing left to do, and serializes.
+# This setting makes the backend skip all passes but one, which changes nothing the second time.
 _NO_MORE_PASSES = [CompileSpec("dqlinear_partitioner", b"")]
-# Passes compute new weights for these.
+# The backend's passes compute new weights for these operators, so each partition needs its own run.
 _REWEIGHED = ("convolution", "prelu", "addmm", "mm")
 
 
 class AlikeXnnpackPartitions(BackendDetails):
-    """Gives what `XnnpackBackend` gives. `name_as_xnnpack` must follow."""
+    """Makes the same delegates as `XnnpackBackend`. Call `name_as_xnnpack` on the result."""
 
     @classmethod
     def copy_exported_program_for_preprocess(
         cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> ExportedProgram:
-        # Each is copied in its turn instead, so that not all weights are held twice at once.
+        # `preprocess` copies one partition at a time. Copying all here would double the memory.
         return edge_program
 
     @staticmethod
@@ -97,7 +98,10 @@ def _in_order(program: ExportedProgram) -> list[Node]:
 
 
 def _kind_of(program: ExportedProgram) -> Hashable:
-    """All that the passes see but names and weights. None if they may compute with a weight."""
+    """A key that is equal for partitions that differ only in names and in their weights' values.
+
+    None if the backend's passes may compute with a weight, so that their result cannot be shared.
+    """
     numbers = {node: number for number, node in enumerate(_in_order(program))}
     described: list[object] = [spec.kind for spec in program.graph_signature.input_specs]
     for node in numbers:
@@ -121,7 +125,7 @@ def _form(node: Node) -> object:
 
 
 def _after_passes(model: ExportedProgram) -> ExportedProgram | None:
-    """None if the passes have touched a weight."""
+    """A copy after the backend's passes, or None if they changed or added a weight."""
     passed = compat.run_xnnpack_passes(compat.copy_program(model))
     before, after = ([tensor for *_, tensor in programs.stored(one)] for one in (model, passed))
     is_same = list(map(id, before)) == list(map(id, after))

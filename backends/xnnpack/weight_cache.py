@@ -70,7 +70,7 @@ def _dtype(tensor: XnnTensor) -> str:
 
 
 def _key_leaves_out_bias(layer: Operator, weight: XnnTensor) -> bool:
-    """XNNPACK packs it among the scales, or converts it first."""
+    """True where XNNPACK converts the bias or packs it with the scales: it then has no name."""
     bias, given = layer.inputs.get("bias_id"), _dtype(layer.inputs["input1_id"])
     return bias is not None and given != "qint8" and _dtype(bias) != _dtype(weight)
 
@@ -112,7 +112,7 @@ class _Delegate:
                 self._set_apart(layer, name)
         blob = self._module.processed_bytes
         blob = serialize(self._graph, blob) if others else blob
-        # Wherever a name occurs: any other constant with these bytes may lie at the same address.
+        # Rename every use, since another constant with these bytes may lie at the same address.
         names = {weight: next(iter(packings)) for weight, packings in at_risk.items()}
         for old, new in names.items():
             blob = blob.replace(old.encode(), new.encode())
@@ -131,7 +131,10 @@ class _Delegate:
         return self._store.buffers[self._table_of(name)[name].buffer_index]
 
     def _packed_name(self, layer: Operator, weight: XnnTensor) -> str:
-        """As long as a plain name. It covers all that is packed but a bias that the key has."""
+        """A hash of all that affects the packed data, except a bias that is in the key anyway.
+
+        It has the length of ExecuTorch's own names, so it can replace one in a finished blob.
+        """
         settings = _LAYOUT_SETTINGS + (_TRANSPOSED_SETTINGS if layer.kind == _TRANSPOSED else ())
         described = [
             self._name(weight),
@@ -189,7 +192,7 @@ class _Delegate:
         table[name] = dataclasses.replace(
             table[self._name(model)], buffer_index=len(self._store.buffers)
         )
-        # Nothing reads the name at its end, but it keeps ExecuTorch from merging equal bytes.
+        # ExecuTorch stores equal bytes once. Appending the name, which nothing reads, stops that.
         self._store.buffers.append(data + name.encode())
         self._constants.append({"offset": _IN_NAMED_DATA, "size": len(data), "named_key": name})
         fields = {**model.fields, "id_out": None, "constant_buffer_idx": len(self._constants) - 1}
@@ -197,7 +200,7 @@ class _Delegate:
 
 
 def _bias_like(weight: XnnTensor, dtype: str, channels: int) -> XnnTensor:
-    """It still points at the weight's data. XNNPACK makes no use of a bias's scales."""
+    """The description of a bias, for `_copy` to give data. XNNPACK ignores a bias's scales."""
     fields = {"datatype": f"xnn_datatype_{dtype}", "num_dims": 1, "dims": [channels]}
     inline_scales = {"scale": [1.0] * channels, "scale_buffer_idx": 0, "num_scales": channels}
     kind, parameters = {

@@ -1,4 +1,8 @@
-"""A `while_loop` whose number of turns is known when it starts, as a `scan`."""
+"""Rewrites a `while_loop` that only counts as a `scan`, since ExecuTorch cannot emit the former.
+
+A loop that starts with `i = 1`, runs while `i < 8` and adds 3 each time takes three turns. It
+becomes a `scan` with the same body over a dummy sequence of length 3.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.values import LITERALS, KnownValues
 
 _SAME_VALUE = {"clone", "detach", "alias", "item", "_local_scalar_dense", *ops.RESHAPES}
-# The side on which each comparison has the smaller value, and whether the two may be equal.
+# For each comparison: the position of the operand that must be smaller, and 1 if it may be equal.
 _COMPARISONS = {"lt": (0, 0), "le": (0, 1), "gt": (1, 0), "ge": (1, 1)}
 
 
@@ -97,9 +101,10 @@ def _turns(count: Count, stop: Any) -> Any:
 
 
 def make_scans(program: ExportedProgram) -> bool:
-    """Whether a functional program has such loops.
+    """Replace the counting loops of a functional program, and say whether there were any.
 
-    Each becomes a call of a function, which the next trace of the program writes out.
+    Each becomes a call of a Python function that runs a `scan`. Tracing the program again turns
+    that call into the `scan` operator.
     """
     found = False
     for module in reversed(list(programs.graph_modules(program.graph_module))):
@@ -144,7 +149,8 @@ def _scan(
         following[count.position] = given[count.position] + count.step
         return following
 
-    # Tracing knows a literal's value, even through a clone, and would write it into the body.
+    # Tracing remembers the value of `torch.tensor(0)`, even through a clone, and would use that
+    # first value in every turn. It does not follow a value through `copy_`.
     first = [torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in as_tensors(carries)]
     clock = torch.zeros(turns, dtype=torch.bool)
     return tuple(as_given(torch.ops.higher_order.scan(step, first, [clock], operands)))

@@ -20,7 +20,7 @@ LITERALS = frozenset({InputKind.CONSTANT_TENSOR})
 WEIGHTS = LITERALS | {InputKind.PARAMETER}
 WEIGHTS_AND_BUFFERS = WEIGHTS | {InputKind.BUFFER}
 
-# A rule that only wants to look at a value does not get to compute a large one.
+# `peek` computes no value larger than this, since its callers only want to inspect it.
 _PEEK_BYTES = 1 << 22
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
@@ -72,7 +72,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def is_dense_tensor(value: Any) -> bool:
-    """Not a subclass, such as a quantized weight, whose storage is not its data."""
+    """False for a subclass such as a quantized weight, which keeps its data in other tensors."""
     return type(value) in (Tensor, torch.nn.Parameter)
 
 
@@ -103,7 +103,7 @@ class KnownValues:
             kind = InputKind.CONSTANT_TENSOR if compat.is_lifted_scalar(spec) else spec.kind
             if kind not in kinds or aliases.is_mutated(node):
                 continue
-            # A tagged weight goes to a separate file, where it can be swapped.
+            # A tagged weight goes to a separate file. The app may replace that file.
             tagged = compat.DELEGATE_DATA_FILE in node.meta.get(compat.CUSTOM, {})
             if is_plain(tensor) and not tagged:
                 self._values[node] = tensor.detach()
@@ -138,7 +138,7 @@ class KnownValues:
         return self._is_known[node]
 
     def _fails(self, node: Node) -> bool:
-        """That is no fault in a branch that is never taken, so it is left to run time."""
+        """Whether computing it raises. It may be in a branch that is never taken, so it stays."""
         try:
             if may_fail(node):
                 self.compute(node)

@@ -25,7 +25,7 @@ _TOO_LARGE = Refusal(
 
 
 def folding(growth: float) -> Rule:
-    """The rule, allowed to grow the weights by this share."""
+    """A rule that folds constants, and lets the stored weights grow by at most this fraction."""
 
     @rule(Dialect.ANY, exact=True, in_bodies=False)
     def fold(rewriter: Rewriter) -> None:
@@ -35,7 +35,7 @@ def folding(growth: float) -> Rule:
     return fold
 
 
-# A lowering folds twice, and allows 2% in all.
+# `lower` folds twice, and the two rounds together may grow the weights by 2%.
 fold_constants = folding(growth=0.009)
 
 
@@ -103,7 +103,7 @@ class _Folder:
         return groups
 
     def _choose_singly(self, group: dict[Node, None]) -> list[Node]:
-        """Fold what fits, and look for something smaller upstream of what does not."""
+        """Fold each result that fits the budget. For one that does not, try its operands."""
         chosen: list[Node] = []
         staying: set[Node] = set()
         for node in reversed(group):
@@ -124,7 +124,10 @@ class _Folder:
         return order == sorted(order) or (self._rewriter.edge and order == shapes.CHANNELS_LAST)
 
     def _afford(self, ends: list[Node]) -> bool:
-        """Charge the budget for storing `ends`, less what only they needed."""
+        """Whether the budget allows storing the values of `ends`. If so, their cost is deducted.
+
+        That is their bytes, less the weights and instructions that nothing else needs.
+        """
         gone, weights, pending = set(ends), set(), list(ends)
         while pending:
             for operand in pending.pop().all_input_nodes:
@@ -149,7 +152,7 @@ class _Folder:
         rewriter, fake = self._rewriter, shapes.value(node)
         order = shapes.dim_order(fake)
         stored = torch.empty_permuted(fake.shape, order, dtype=fake.dtype).copy_(tensor)
-        # Named by content, since all methods' constants meet by name in a `.ptd` file.
+        # A `.ptd` file holds all methods' constants by name, so the name depends on the content.
         constant = rewriter.add_constant(f"c_folded_{digest(stored)}", stored, node)
         if not rewriter.replace(node, constant, "folded", "it depends on constants alone"):
             programs.drop_input(rewriter.program, constant)
@@ -161,6 +164,6 @@ class _Folder:
 
 
 def _is_small_index(node: Node) -> bool:
-    """It is stored whatever the budget: computed at run time, it would take as much arena."""
+    """Such an index is always stored, since computing it would take as many bytes of arena."""
     is_small = shapes.value(node).dtype == torch.int64 and shapes.nbytes(node) <= _SMALL_INDEX_BYTES
     return is_small and all(ops.kind(u) in _GATHERS and u.args[0] is not node for u in node.users)

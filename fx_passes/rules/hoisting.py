@@ -16,7 +16,8 @@ class _Outside:
 
     def __init__(self, rewriter: Rewriter, call: bodies.ControlFlow, body: GraphModule) -> None:
         self._build = rewriter.before(call.node)
-        # A branch may not be taken, so only what can be folded is worth having outside.
+        # Work moved out of a branch would run even if the branch is not taken. So from a branch we
+        # only move what depends on constants, and is then computed at export time.
         self._copies = {
             formal: operand
             for formal, operand in call.operands_in(body).items()
@@ -25,7 +26,7 @@ class _Outside:
         self.fixed = dict.fromkeys(self._copies)
         for node in body.graph.nodes:
             if _is_movable(node) and all(n in self.fixed for n in node.all_input_nodes):
-                # A branch's condition may be all that keeps an index within its range.
+                # In `cond(i < 3, lambda: table[i], ...)`, the lookup can fail outside its branch.
                 if call.sequences or not values.may_fail(node):
                     self.fixed[node] = None
 
@@ -38,7 +39,7 @@ class _Outside:
 
 
 def _is_movable(node: Node) -> bool:
-    """A dequantize has to stay with its reader."""
+    """Only ATen's operators move. A backend looks for a dequantize right before its reader."""
     if ops.schema(node) is None or not shapes.is_tensor(node) or not node.all_input_nodes:
         return False
     is_pure = not ops.is_foreign(node) and not ops.is_random(node) and "empty" not in ops.kind(node)
@@ -77,7 +78,11 @@ def hoist_invariants(rewriter: Rewriter) -> None:
 
 
 def _ends(body: GraphModule, fixed: dict[Node, None]) -> list[Node]:
-    """The last fixed values that can go. A body's operands and results may share no storage."""
+    """The values to compute outside the body, and pass in as new operands.
+
+    Each is the same in every turn, and is read by an operator that stays. Views and returned values
+    stay inside, because torch lets no two of a body's operands and results share storage.
+    """
     returned = set(map(alias.root, body.graph.output_node().all_input_nodes))
     staying: set[Node] = set()
     ends = []
@@ -93,7 +98,7 @@ def _ends(body: GraphModule, fixed: dict[Node, None]) -> list[Node]:
 
 @rule(Dialect.ATEN, exact=False, beside_as_strided=False)
 def project_all_turns_at_once(rewriter: Rewriter) -> None:
-    """One product of many rows is faster than many products of one."""
+    """Apply a linear layer to the whole sequence before the loop, instead of to a row per turn."""
     for call in _calls(rewriter, "scan", "map_impl"):
         (body,) = call.bodies
         outside = _Outside(rewriter, call, body)
