@@ -47,7 +47,7 @@ def legalize(work: Work) -> None:
     if not why_stock_must_plan(module, signature):
         settings = target.donated, work.copied_outputs, target.in_place_kernels
         work.planning = Planning(work.planner, module, signature, *settings)
-        work.planning.legalize()
+        work.planning.legalize(bool(target.config.external_constants))
     elif target.donated or target.budget:
         what = "Donation" if target.donated else "`fit`"
         raise UncloneError(f"{what} needs an inference program with tensors on the CPU.")

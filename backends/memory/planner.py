@@ -129,11 +129,13 @@ class Planning:
     copied_outputs: Collection[int] = ()
     in_place_kernels: bool = True
 
-    def legalize(self) -> None:
+    def legalize(self, has_external_constants: bool = False) -> None:
         """Make every copy an instruction, and give every kernel a layout that it reads rightly."""
         compat.bind_allocations(self.planner, self.module)
         origin.stamp(self.module)
         normalize.restore_output_order(self.module, self.signature)
+        if has_external_constants:
+            normalize.separate_returned_constants(self.module)
         self._normalize(self.module, is_body=False, is_branch=False)
 
     def tile(self, goal: Goal) -> Fit:

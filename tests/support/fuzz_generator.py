@@ -195,7 +195,7 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
         options["backend"] = "xnnpack"
     if recipe.theme == "forms":
         options |= {"backend": "xnnpack", "all_forms": True}
-    if recipe.variant == "methods" and scope.chance(0.4):
+    if scope.chance(0.4 if recipe.variant == "methods" else 0.05):
         options["external_constants"] = True
     if scope.chance(0.15):
         options["exact"] = True

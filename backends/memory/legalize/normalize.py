@@ -98,6 +98,17 @@ def separate_results(module: GraphModule, needs_copy: set[Node], distinct: bool)
     output.args = (tuple(results),)
 
 
+def separate_returned_constants(module: GraphModule) -> None:
+    """Return a copy of each constant that a `.ptd` file holds.
+
+    The runtime reports such an output as having no memory. Python's bindings then give it a new
+    buffer, and the constant reads as zeros everywhere in the method.
+    """
+    placeholders = module.graph.find_nodes(op="placeholder")
+    constants = {n for n in placeholders if any(spec.const for spec in outgraph.specs(n))}
+    separate_results(module, constants, distinct=False)
+
+
 def control_flow_results(module: GraphModule) -> Iterator[Node]:
     for node in module.graph.nodes:
         if ops.kind(node) in ops.CONTROL_FLOW:

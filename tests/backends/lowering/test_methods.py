@@ -8,7 +8,8 @@ import torch
 from arm_host import ArmRunner, why_unavailable
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
-from harness import BACKENDS, calls, module, ramp
+from fuzz_hosts import write_external_constants
+from harness import BACKENDS, assert_matches_everywhere, calls, export, module, ramp
 from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
@@ -124,6 +125,18 @@ def test_with_a_memory_map_state_stays_where_module_shares_it(_, banks):
 def test_a_bank_too_small_for_shared_state_is_named():
     with pytest.raises(UncloneError, match="'bank2'.*short.*share"):
         sharing(torch.ones(64), **mapped((1, 4096), (2, 128)))
+
+
+def test_a_weight_in_a_separate_file_can_be_returned(tmp_path):
+    def forward(self, x):
+        self.total.add_(x)
+        return self.table * x, self.table, self.weight, self.total
+
+    members = {"table": ramp(4), "weight": torch.nn.Parameter(-ramp(4)), "total": ramp(4) * 3}
+    model, all_calls = module(forward, **members), calls((4,))
+    lowered = lower(export(model, all_calls[0]), backend_config=EXTERNAL)
+    data_path = write_external_constants(lowered, tmp_path)
+    assert_matches_everywhere(lowered, model, all_calls, data_path)
 
 
 @pytest.mark.filterwarnings("ignore:Methods share")
