@@ -21,15 +21,18 @@ from unclone.fx_passes.rules.broadcasts import remove_broadcasts, spell_out_copi
 from unclone.fx_passes.rules.cached_attention import attend_over_filled_part
 from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.clones import remove_clones
+from unclone.fx_passes.rules.complex_numbers import complete_complex_kernels
 from unclone.fx_passes.rules.constants import fold_constants
 from unclone.fx_passes.rules.early_slices import slice_early
 from unclone.fx_passes.rules.embeddings import drop_padding_indices, fit_tables_to_kernels
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
-from unclone.fx_passes.rules.integer_division import divide_by_flooring
+from unclone.fx_passes.rules.integers import divide_by_flooring, multiply_out_powers
 from unclone.fx_passes.rules.kernel_limits import (
+    cast_for_kernels,
     crop_by_slicing,
+    sum_on_the_general_path,
     unfold_numbers_as_vectors,
     widen_indices,
 )
@@ -168,7 +171,12 @@ class RemoveCopies(CopyPass):
     rules = (
         crop_by_slicing,
         divide_by_flooring,
+        multiply_out_powers,
+        cast_for_kernels,
+        sum_on_the_general_path,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
+        # After the broadcasts have gone, since it needs some.
+        complete_complex_kernels,
         hoist_invariants,
         fold_constants,
     )

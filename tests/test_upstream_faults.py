@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from aliasing_cases import CASES
-from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from harness import CL, assert_file_matches, calls, export, module, pure, ramp
 from parameterized import parameterized
 from torch._higher_order_ops.scan import scan
@@ -88,14 +88,18 @@ PROGRAMS = [
     ("strides.pin_strided_views", lambda m, x: x.sin()[2:].as_strided((2,), (1,), 1), calls((6,))),
     ("traceable._select_by_tensor", lambda m, x, k: x[k.item()], positions(1, -1)),
     ("traceable._loop_over_contiguous", summed_rows, nhwc(4, 2, 4, 2)),
-    ("integer_division._remainder", lambda m, k: k % 4, [(torch.tensor([-7, 5]),)]),
-    ("integer_division.fmod", lambda m, k: k.fmod(4), [(torch.tensor([2**62 + 1]),)]),
+    ("integers._remainder", lambda m, k: k % 4, [(torch.tensor([-7, 5]),)]),
+    ("integers.fmod", lambda m, k: k.fmod(4), [(torch.tensor([2**62 + 1]),)]),
     (
-        "integer_division._truncated",
+        "integers._truncated",
         lambda m, k: k.div(1, rounding_mode="trunc"),
         [(torch.tensor([2**62 + 1]),)],
     ),
-    ("integer_division._remainder_of_numbers", lambda m, x, k: x + k.item() % 4, positions(-1)),
+    ("integers._remainder_of_numbers", lambda m, x, k: x + k.item() % 4, positions(-1)),
+    ("integers._power", lambda m, k: k**39, [(torch.tensor([3]),)]),
+    ("sum_on_the_general_path", lambda m, k: k.sum(0), [(torch.tensor([2**24, 1]),)]),
+    ("cast_for_kernels.item", lambda m, x: x * x[0].half().item(), calls((3,))),
+    ("cast_for_kernels.add", lambda m, k: torch.ops.aten.add.Scalar(k, 0.5), [(torch.arange(3),)]),
     ("trial", lambda m, x: torch.fft.rfft(x).abs(), calls((3, 8))),
 ]
 
@@ -133,6 +137,25 @@ def test_the_embedding_kernel_misreads_narrow_scales():
     buffer = lower_stock(export(table, inputs), backend="portable").buffer
     with pytest.raises(AssertionError, match="not close"):
         assert_file_matches(buffer, table, [inputs], rtol=0.02, atol=0.05)
+
+
+@parameterized.expand(
+    [
+        ("_mirror_spectrum", torch.fft.fft),
+        ("_conjugate_at_once", torch.fft.ihfft),
+        ("_cast_through_floats", lambda x: x.long().cfloat()),
+        ("_cast_through_floats.precision", lambda x: x.cfloat().cdouble()),
+        ("_expand_operands.div", lambda x: x.cfloat() / x[0].cfloat()),
+        ("_expand_operands.mul", lambda x: x.cfloat() * 2),
+    ]
+)
+def test_a_kernel_mishandles_complex_numbers(_, function):
+    """For `complex_numbers`. Without the verifier, which would refuse most of them at once."""
+    model, all_calls = pure(function), calls((3, 8))
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    buffer = to_edge(export(model, all_calls[0]), compile_config=config).to_executorch().buffer
+    with pytest.raises((AssertionError, UncloneError)):
+        assert_file_matches(buffer, model, all_calls)
 
 
 def test_the_delegate_refuses_a_repeated_output():

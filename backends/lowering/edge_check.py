@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.core import compat, origin, programs
+from unclone.fx_passes.core.errors import UncloneError
 
 
 def objection(
@@ -22,6 +24,15 @@ def objection(
         EXIREdgeDialectVerifier(config, preserve_ops=preserved)(program)
     except (compat.SpecViolationError, AssertionError) as error:
         return error
+    return _doubt_about(program)
+
+
+def _doubt_about(program: ExportedProgram) -> Exception | None:
+    """The verifier lets through some operators that most kernels cannot run."""
+    for node in programs.all_nodes(program.graph_module):
+        results = compat.pytree.tree_leaves(node.meta.get("val"))
+        if any(torch.is_tensor(result) and result.is_complex() for result in results):
+            return UncloneError(f"few kernels take complex numbers, as {origin.describe(node)} has")
     return None
 
 

@@ -39,7 +39,7 @@ def write_data(manager: ExecutorchProgramManager, folder: str) -> str | None:
 def require_runs(
     manager: ExecutorchProgramManager, programs: Mapping[str, ExportedProgram], objection: Exception
 ) -> None:
-    """Refuse a program that the Edge verifier objected to, unless the runtime runs it."""
+    """Refuse a program that `edge_check` objected to, unless the runtime runs it."""
     example = Variety(sizes=False, integers="kept")
     inputs = {name: sample_inputs(program, 0, example) for name, program in programs.items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -49,16 +49,16 @@ def require_runs(
     if log is None:
         return
     reasons = _RUNTIME_LOG.findall(log) or log.splitlines()[-1:] or ["it crashed"]
+    reason = f"{reasons[0].rstrip('.: ')}."
     called = re.findall(f"^{_CALLING}(.*)$", log, re.MULTILINE)
     if failed := called and failed_nodes(manager, called[-1], log):
         raise OperatorRefusal(
-            f"The runtime cannot run {listed(map(_describe, failed))}: {reasons[0]} {_REMEDY}",
+            f"The runtime cannot run {listed(map(_describe, failed))}: {reason} {_REMEDY}",
             failed,
         ) from objection
     complaint = " ".join(str(objection).split())[:300]
     raise UncloneError(
-        f"The runtime cannot run this program: {reasons[0]} (Edge's verifier: {complaint}) "
-        f"{_REMEDY}"
+        f"The runtime cannot run this program: {reason} (The likely cause: {complaint}) {_REMEDY}"
     ) from objection
 
 

@@ -16,7 +16,11 @@ _LARGEST_ORDINARY = 1e8
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().double()
+    return (
+        (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+        .detach()
+        .double()
+    )
 
 
 def distance(actual: Tensor, expected: Tensor) -> Tensor:

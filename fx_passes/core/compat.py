@@ -100,6 +100,9 @@ def tags_of(target: Any) -> Sequence[torch.Tag]:
     return getattr(target, "tags", ())
 
 
+CONJUGATE = torch.ops.aten._conj_physical.default
+
+
 def edge_operator(namespace: str, name: str, overload: str) -> Any:
     return getattr(getattr(getattr(edge_ops.edge, namespace), name), overload or "default")
 

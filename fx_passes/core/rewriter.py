@@ -18,6 +18,7 @@ from unclone.fx_passes.core import builder, compat, labels, ops, origin, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis, Refusal
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Decision, Record
 from unclone.fx_passes.core.values import WEIGHTS_AND_BUFFERS, KnownValues
 
@@ -155,6 +156,16 @@ class Rewriter:
         self.note(node, action, reason, new)
         self._redirect(node, new)
         return True
+
+    def repair(self, node: Node, new: Node, reason: str) -> None:
+        """`replace` for an Edge node whose kernel is wrong or fails, which cannot be kept."""
+        if not shapes.is_standard(shapes.value(node)):
+            # No copy can give this layout, and no Edge operator relies on it.
+            node.meta["val"] = shapes.value(new)
+        elif not shapes.same_layout(shapes.value(new), shapes.value(node)):
+            new = self.clone(new, node)
+        if not self.replace(node, new, "rewritten", reason):
+            raise UncloneError(f"Cannot lower {origin.describe(node)}: {reason}.")
 
     def swap(self, node: Node, new: Node) -> None:
         """Put in another spelling of the very same computation. Nothing is recorded."""

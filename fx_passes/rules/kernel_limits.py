@@ -1,4 +1,4 @@
-"""Arguments that PyTorch takes, and on which the runtime's kernels fail or abort."""
+"""Arguments that PyTorch takes, and on which the runtime's kernels fail or go wrong."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
+
+_WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
 
 
 @rule(Dialect.ATEN, exact=True)
@@ -41,6 +43,40 @@ def crop_by_slicing(rewriter: Rewriter) -> None:
             if min(before, after) < 0:
                 dim = shapes.value(x).dim() - at
                 x = build(aten.slice.Tensor, x, dim, max(-before, 0), after if after < 0 else None)
-        if not shapes.same_layout(shapes.value(x), shapes.value(node)):
-            x = rewriter.clone(x, node)
-        rewriter.replace(node, x, "rewritten", "a negative padding is a slice")
+        rewriter.repair(node, x, "a negative padding is a slice")
+
+
+@rule(Dialect.EDGE, exact=True)
+def cast_for_kernels(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("add", *ops.SCALAR_READS):
+        if not shapes.is_tensor(node.args[0]):
+            continue
+        given = wanted = shapes.value(ops.first(node)).dtype
+        if ops.kind(node) in ops.SCALAR_READS:
+            wanted = torch.float32 if given in (torch.float16, torch.bfloat16) else given
+        elif not shapes.is_tensor(node.args[1]):
+            # The optimized kernel does not promote a tensor to the kind of the number it adds.
+            wanted = shapes.value(node).dtype
+        if wanted != given:
+            node.update_arg(0, rewriter.as_tensor(node.args[0], wanted, node))
+
+
+@rule(Dialect.EDGE, exact=True)
+def sum_on_the_general_path(rewriter: Rewriter) -> None:
+    """Over one dimension, the optimized kernel adds in float32, and aborts on a 0-d tensor."""
+    for node in rewriter.calls("sum"):
+        if "dim" not in ops.arguments(node):
+            continue
+        x, dims, keepdim, dtype = ops.arguments(node).values()
+        tensor = shapes.value(x)
+        if len(dims or ()) != 1 or tensor.dtype != shapes.value(node).dtype:
+            continue
+        if not tensor.dim():
+            node.update_arg(1, [])
+        elif tensor.dtype in _WIDER_THAN_FLOAT32:
+            build, dim = rewriter.before(node), dims[0] % tensor.dim()
+            total = build(
+                node.target, build(aten.unsqueeze.default, x, dim), [dim, dim + 1], dtype=dtype
+            )
+            total = build(aten.unsqueeze.default, total, dim) if keepdim else total
+            rewriter.repair(node, total, "over one dimension, the kernel would add in float32")

@@ -101,7 +101,18 @@ def _inputs(cases):
 
 def usual_mismatch(got, wanted):
     tolerance = _TOLERANCES.get(getattr(wanted, "dtype", None))
-    return mismatch(got, wanted, rtol=tolerance, atol=tolerance)
+    problem = mismatch(got, wanted, rtol=tolerance, atol=tolerance)
+    # Kernels add in half precision, so a sum that cancels is off by a share of the usual result.
+    is_half = tolerance == _TOLERANCES[torch.float16]
+    return problem and (mismatch(got, wanted) if is_half else problem)
+
+
+def _is_right_in_float32(case, position, got, wanted):
+    """Eager rounds each step in half precision, and may overflow where the lowered steps do not."""
+    if case.compare or kind_mismatch(got, wanted) or getattr(got, "dtype", None) != torch.float16:
+        return False
+    wide = [t.float() if t.dtype == torch.float16 else t.clone() for t in case.tensors]
+    return not usual_mismatch(got, pytree.tree_leaves(case.function(*wide))[position].half())
 
 
 def _quantized_mismatch(got, wanted):
@@ -139,8 +150,9 @@ def judge(cases, build, enter=lambda stage: None, quantization=None):
             results = iter(flat[len(flat) - sum(map(len, wanted)) :])
             for number, own in enumerate(wanted):
                 compare = kind_mismatch if number in random else cases[number].compare or usual
-                for value in own:
-                    if problem := compare(next(results), value):
+                for position, value in enumerate(own):
+                    problem = compare(result := next(results), value)
+                    if problem and not _is_right_in_float32(cases[number], position, result, value):
                         problems[number] = f"{where}: {problem}"
     nodes = _nodes_by_case(manager.exported_program())
     return [

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from sweep_cases import RIGHT, WRONG, Outcome
+from sweep_cases import Outcome
 
 
 class Journal:
@@ -16,11 +16,6 @@ class Journal:
 
     def get(self, case):
         return self._outcomes.get((case.family, case.name))
-
-    def troubled_families(self):
-        """Those with a case that has stopped its whole program."""
-        known = self._outcomes.items()
-        return {family for (family, _), outcome in known if outcome.status not in (RIGHT, WRONG)}
 
     def add(self, case, outcome):
         self._outcomes[case.family, case.name] = outcome

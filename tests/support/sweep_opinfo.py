@@ -1,5 +1,6 @@
 """A few samples of every operator in PyTorch's OpInfo, in each dtype in which eager has it."""
 
+import contextlib
 import itertools
 import random
 import zlib
@@ -8,6 +9,7 @@ import numpy
 import torch
 from sweep_cases import Case
 from sweep_operators import as_function
+from torch.utils import _pytree as pytree
 
 from unclone.backends.verify.closeness import kind_mismatch
 
@@ -15,6 +17,10 @@ DTYPES = ("float32", "float16", "int64", "int32", "bool")
 # Some operators have thousands of samples, which are slow to make.
 _MOST_CANDIDATES = 120
 _MOST_ELEMENTS = 5_000
+_OTHER_ARITHMETIC = """
+    addmm addr argsort bmm clamp cumsum cummin diff dot hardtanh isin linear masked_fill matmul max
+    max_pool2d min mm mv outer pad relu6 scatter_add index_add threshold topk trace where
+""".split()
 _UNDEFINED_VALUES = (
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 )  # fmt: skip
@@ -46,6 +52,25 @@ def _cases_of(op, family, dtype, most):
     for number, sample, function, tensors in candidates[:most]:
         name = f"{dtype} sample {number}: {sample.summary()[:200]}"
         yield Case(family, name, function, [t.detach() for t in tensors], compare=compare)
+    if dtype == "int64" and candidates:
+        yield from _with_large_integers(op, family, *candidates[0][2:])
+
+
+def _with_large_integers(op, family, function, tensors):
+    """OpInfo's integers have one digit, which hides a kernel that computes in floating point."""
+    is_arithmetic = type(op).__name__ in ("BinaryUfuncInfo", "ReductionOpInfo", "UnaryUfuncInfo")
+    if not is_arithmetic and family.split(".")[0] not in _OTHER_ARITHMETIC:
+        return
+    if "jiterator" in family or not tensors or tensors[0].dtype != torch.int64:
+        return
+    large = tensors[0] + 50 if "pow" in op.name else tensors[0] * (2**54 + 1) + 1
+    with contextlib.suppress(RuntimeError):
+        if not any(map(_is_inexact, pytree.tree_leaves(function(*tensors)))):
+            yield Case(family, "int64 with large values", function, [large, *tensors[1:]])
+
+
+def _is_inexact(result):
+    return not torch.is_tensor(result) or result.is_floating_point() or result.is_complex()
 
 
 def cases(dtypes, most, only=None):

@@ -12,7 +12,8 @@ from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, Outcome
 from unclone.backends.lowering import trial
 from unclone.fx_passes.core.errors import UncloneError
 
-_TIMEOUT_SECONDS = 600
+_TIMEOUT_SECONDS = 1800
+_REFUSED_IN_A_TRIAL = "The runtime cannot run"
 # Tracing leaks, and a new process costs little.
 _BATCHES_TO_A_PROCESS = 150
 
@@ -59,12 +60,16 @@ class Worker:
             return dict(zip(numbers, found, strict=True))
         blamed = numbers if len(numbers) == 1 else [numbers[place] for place in found.blamed]
         if blamed:
+            verdicts = dict.fromkeys(blamed, found.outcome)
+            # Another case may have brought on the trial, without which this one's file would fail.
+            if len(numbers) > 1 and _REFUSED_IN_A_TRIAL in found.outcome.symptom:
+                verdicts = {number: self.outcomes([number])[number] for number in blamed}
             rest = [number for number in numbers if number not in blamed]
             # Their kin are likely to fail too, and the others should not be lowered again for each.
             families = {self._cases[number].family for number in blamed}
             kin = [number for number in rest if self._cases[number].family in families]
             others = [number for number in rest if number not in kin]
-            return dict.fromkeys(blamed, found.outcome) | self.outcomes(kin) | self.outcomes(others)
+            return verdicts | self.outcomes(kin) | self.outcomes(others)
         half = len(numbers) // 2
         return self.outcomes(numbers[:half]) | self.outcomes(numbers[half:])
 

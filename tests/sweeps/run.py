@@ -36,6 +36,7 @@ import torch
 from fast_tracing import speed_up_tracing
 from fuzz_every_form import every_form
 from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case
+from sweep_forecast import may_lack_a_kernel
 from sweep_journal import Journal
 from sweep_worker import Worker
 
@@ -84,14 +85,12 @@ def _is_due(outcome, options):
     return not set(options.touching).isdisjoint(outcome.kernels)
 
 
-def _batches(cases, numbers, size, troubled=()):
-    """A program without inputs fails in ways of its own, which company would hide.
+def _batches(cases, numbers, size, is_troubled=lambda case: False):
+    """A program without inputs fails in ways of its own, which company would hide."""
 
-    The `troubled` families are kept from the others, which a refusal would have lowered twice.
-    """
-
+    @functools.cache
     def company(number):
-        return cases[number].family in troubled, not cases[number].inputs
+        return is_troubled(cases[number]), not cases[number].inputs
 
     for _, group in itertools.groupby(sorted(numbers, key=company), key=company):
         alike = list(group)
@@ -115,7 +114,7 @@ def _parse():
     add("--int8", choices=("static", "dynamic"), help="quantized pairs")
     add("--only", nargs="+", help="these operators, or the pairs that start with them")
     add("--share", default="1/1", help="K/N: every Nth program, to run N processes side by side")
-    add("--batch", type=int, default=16, help="cases to a program")
+    add("--batch", type=int, default=20, help="cases to a program")
     add("--journal", help="a file of outcomes: cases that are in it are counted and not run")
     add("--again", nargs="*", choices=_STATUSES, default=[WRONG, FAILS], help="but these are run")
     add("--touching", nargs="+", default=[], help="and so are those that called these kernels")
@@ -142,7 +141,7 @@ def main() -> int:
     every_batch = _batches(cases, range(len(cases)), options.batch)
     own = sorted(itertools.chain(*itertools.islice(every_batch, share - 1, None, shares)))
     due = [number for number in own if _is_due(journal.get(cases[number]), options)]
-    for batch in _batches(cases, due, options.batch, journal.troubled_families()):
+    for batch in _batches(cases, due, options.batch, may_lack_a_kernel):
         for number, outcome in sorted(worker.outcomes(batch).items()):
             journal.add(case := cases[number], outcome)
             if outcome.status != RIGHT:

@@ -1,11 +1,12 @@
-"""Integer `%` and its relatives, in terms of floor division, which the runtime gets right.
+"""Integer arithmetic that the runtime gets wrong, in terms of what it gets right.
 
-The runtime's `remainder` takes the dividend's sign, as C does, where Python takes the divisor's.
-Its `fmod` and its truncating division go through a double, which cannot hold every int64.
+Its `remainder` takes the dividend's sign, as C does, where Python takes the divisor's. Its `fmod`,
+`pow` and truncating division go through a double, which cannot hold every int64.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 
 import torch
@@ -18,6 +19,7 @@ from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_EXPONENT_BITS = 6
 _WRONG_SIGN = "the runtime's kernel gives a negative operand's remainder the wrong sign"
 _ROUNDED = "the runtime's kernel rounds integers above 2**53"
 
@@ -29,17 +31,11 @@ def divide_by_flooring(rewriter: Rewriter) -> None:
             continue
         dtype = shapes.value(node).dtype
         if ops.kind(node) == "remainder" and dtype in _SIGNED:
-            _replace(rewriter, node, _remainder(rewriter, node), _WRONG_SIGN)
+            rewriter.repair(node, _remainder(rewriter, node), _WRONG_SIGN)
         elif dtype == torch.int64 and ops.arguments(node).get("rounding_mode") != "floor":
-            _replace(rewriter, node, _truncated(rewriter, node), _ROUNDED)
+            rewriter.repair(node, _truncated(rewriter, node), _ROUNDED)
     for node in rewriter.calls("mod"):
         _remainder_of_numbers(rewriter, node)
-
-
-def _replace(rewriter: Rewriter, node: Node, new: Node, reason: str) -> None:
-    if not shapes.same_layout(shapes.value(new), shapes.value(node)):
-        new = rewriter.clone(new, node)
-    rewriter.replace(node, new, "rewritten", reason)
 
 
 def _operands(rewriter: Rewriter, node: Node) -> list[Node]:
@@ -87,3 +83,36 @@ def _remainder_of_numbers(rewriter: Rewriter, node: Node) -> None:
     shifted = build(operator.add, build(operator.mod, *node.args), divisor)
     node.update_arg(0, shifted)
     rewriter.note(node, "rewritten", _WRONG_SIGN)
+
+
+@rule(Dialect.EDGE, exact=True)
+def multiply_out_powers(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("pow"):
+        if not shapes.is_tensor(node) or shapes.value(node).dtype != torch.int64:
+            continue
+        base, exponent = node.args
+        # A double holds every power of two.
+        if not (isinstance(base, int) and base.bit_count() <= 1) and exponent not in (0, 1):
+            rewriter.repair(node, _power(rewriter, node), _ROUNDED)
+
+
+def _power(rewriter: Rewriter, node: Node) -> Node:
+    """The product of the base's repeated squares, one for each set bit of the exponent."""
+    build, number = rewriter.before(node), node.args[1]
+    multiply = functools.partial(build, aten.mul.Tensor)
+    base, exponent = _operands(rewriter, node)
+    squares = [base]
+    while len(squares) < (number.bit_length() if isinstance(number, int) else _EXPONENT_BITS):
+        squares.append(multiply(squares[-1], squares[-1]))
+    if isinstance(number, int):
+        return functools.reduce(multiply, (x for bit, x in enumerate(squares) if number >> bit & 1))
+
+    def has_none_of(bits: int) -> Node:
+        return build(aten.eq.Scalar, build(aten.bitwise_and.Scalar, exponent, bits), 0)
+
+    one = build.full([], 1, torch.int64)
+    factors = [build(aten.where.self, has_none_of(1 << n), one, x) for n, x in enumerate(squares)]
+    # With a negative or a larger exponent, a result that fits is -1, 0 or 1.
+    others = build(aten.pow.Tensor_Tensor, base, exponent)
+    product = functools.reduce(multiply, factors)
+    return build(aten.where.self, has_none_of(-1 << _EXPONENT_BITS), product, others)
