@@ -64,6 +64,12 @@ def test_a_fault_in_the_wrapper_stops_the_command(unclone, monkeypatch):
     assert "this llama model does not match transformers' own forward" in message
 
 
+def test_eight_bit_activations_hide_no_small_fault_in_the_wrapper(monkeypatch):
+    monkeypatch.setattr(decoders, "main_result", lambda outputs: outputs.logits * 1.01)
+    with pytest.raises(UncloneError, match=r"off by 1\.\d% of the values' spread"):
+        checker("llama", GENERATION, max_seq_len=16, qlinear="8da8w")
+
+
 def checker(model_type, task, **flags):
     """Checks the wrapper, after passing each of its results through a function."""
     options = HuggingFaceOptions(**flags)
@@ -72,7 +78,7 @@ def checker(model_type, task, **flags):
 
     def check(change):
         def run(method, *inputs):
-            result = wrapped.methods[method].module(*inputs)
+            result = wrapped.run(method, *inputs)
             return result if method == "encoder" else change(result, inputs)
 
         return expectation.check(run)

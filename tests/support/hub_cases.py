@@ -153,11 +153,7 @@ def _through_the_command(model, options, backend):
 
 def _through_the_wrapper(model, options):
     wrapped, expectation = export.wrap_model(model, options.task, options, lambda _: None, True)
-
-    def run(method, *inputs):
-        return wrapped.methods[method].module(*inputs)
-
-    expectation.check(run)
+    expectation.check(run := wrapped.run)
     first = next(iter(wrapped.methods.values()))
     if options.task == GENERATION and first.dynamic_shapes:
         return run, [(1, options.max_seq_len)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,11 @@ from unclone.scripts.models.huggingface.wrapping import Unsupported, sharing_wei
 
 # Errors are shares of a result's spread. This much is always put down to rounding.
 _TOLERANCE = 2e-3
-_COARSE_TOLERANCE = 0.03
+_HALF_TOLERANCE, _EIGHT_BIT_TOLERANCE = 0.03, 0.1
 # A file may stray this many times as far as transformers does under rounding as coarse as its own.
 _ROUNDING_MARGIN, _COARSE_RUNS = 3, 3
-# A result without information is off by 1 or more, so no rounding excuses this much in most rows.
-_MOST_TYPICAL_ERROR = 0.7
+# A result without information is off by 1 or more. Near that, most rows get half the margin.
+_LARGE_ERROR = 0.7
 # A classifier's few logits say nothing of their spread, so they are measured in their own unit.
 _FEW_VALUES = 32
 # Larger values are taken for the fill of a mask.
@@ -81,13 +81,24 @@ class Expectation:
         if not self.unquantized:
             return []
         loss = _errors(actual, self.unquantized).typical
-        finding = f"On random input, quantization moves results by {loss:.1%} of their spread."
-        if loss >= 1:
-            raise UncloneError(
-                f"Quantization leaves nothing of this {self.model_type} model, so nothing was "
-                f"written. {finding} Use more bits or smaller groups, or pass --no-verify."
-            )
-        return [finding]
+        advice = " Check it on real input, or use more bits or smaller groups." * (loss >= 1)
+        return [
+            f"On random input, quantization moves results by {loss:.1%} of their spread.{advice}"
+        ]
+
+    def allowing_for_rounding(self, original: Any, to_eight_bits: bool) -> Expectation:
+        """For a file that rounds its activations, to float16 or to eight bits."""
+        coarse = _rounding_coarsely(original, to_eight_bits)
+        runs = [
+            _errors(_own_results(coarse, self.trial), self.expected) for _ in range(_COARSE_RUNS)
+        ]
+        least = _EIGHT_BIT_TOLERANCE if to_eight_bits else _HALF_TOLERANCE
+        worst, typical = (
+            max(least, _ROUNDING_MARGIN * max(filter(math.isfinite, own), default=0))
+            for own in zip(*runs, strict=True)
+        )
+        typical = min(typical, max(_LARGE_ERROR, typical / 2))
+        return replace(self, allowed=_Errors(worst, typical))
 
 
 def _require_within(subject: str, error: float, allowed: float) -> None:
@@ -97,10 +108,7 @@ def _require_within(subject: str, error: float, allowed: float) -> None:
 
 
 def expect(
-    original: Any,
-    trial: HubTrial,
-    round_weights: Callable[[nn.Module], None] | None,
-    rounds_activations: bool,
+    original: Any, trial: HubTrial, round_weights: Callable[[nn.Module], None] | None
 ) -> Expectation:
     """Run `trial` on `original`. A quantized file is held to it once its weights are rounded."""
     expected, unquantized = _repeatable_results(original, trial), None
@@ -111,14 +119,6 @@ def expect(
         remedy = "Try --dtype float32." if original.dtype == torch.float16 else "Check its weights."
         raise Unsupported(original.config, "gives only NaN or infinity in transformers", remedy)
     allowed = _Errors(_TOLERANCE, _TOLERANCE)
-    if rounds_activations or original.dtype == torch.float16:
-        coarse = _rounding_coarsely(original, rounds_activations)
-        runs = [_errors(_own_results(coarse, trial), expected) for _ in range(_COARSE_RUNS)]
-        worst, typical = (
-            max(_COARSE_TOLERANCE, _ROUNDING_MARGIN * max(filter(math.isfinite, own), default=0))
-            for own in zip(*runs, strict=True)
-        )
-        allowed = _Errors(worst, min(typical, _MOST_TYPICAL_ERROR))
     return Expectation(original.config.model_type, trial, expected, allowed, unquantized)
 
 
@@ -149,11 +149,15 @@ def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
     def disturb(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if not (inputs and isinstance(x := inputs[0], Tensor) and x.is_floating_point()):
             return inputs
-        step = 4 * torch.finfo(x.dtype).eps * x.abs()
-        if to_eight_bits and isinstance(layer, nn.Linear):
-            step = step + (x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)) / 255
         noise = torch.rand(x.shape, generator=generator) - 0.5
-        return ((x + step * noise).to(x.dtype), *inputs[1:])
+        rounded = x + 4 * torch.finfo(x.dtype).eps * x.abs() * noise
+        if to_eight_bits and isinstance(layer, nn.Linear):
+            span = x.amax(-1, keepdim=True).clamp(min=0) - x.amin(-1, keepdim=True).clamp(max=0)
+            # A few more or fewer steps, so that each run rounds in a way of its own.
+            steps = 250 + 10 * torch.rand(span.shape, generator=generator)
+            step = (span / steps).clamp(min=1e-30)
+            rounded = (rounded / step).round() * step
+        return (rounded.to(x.dtype), *inputs[1:])
 
     model = sharing_weights(original)
     for layer in model.modules():

@@ -112,8 +112,14 @@ def wrap_model(
         return wrapped, None
     progress("running transformers' own forward")
     with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
-        is_dynamic = (options.qlinear or "").startswith("8da")
-        return wrapped, expect(original, wrapped.trial, rounding, is_dynamic)
+        expectation = expect(original, wrapped.trial, rounding)
+    to_eight_bits, is_half = (options.qlinear or "").startswith("8da"), options.dtype == "float16"
+    if to_eight_bits and not is_half:
+        # Eight-bit activations move results so far that they could hide a fault of the wrapper.
+        expectation.check(wrap(sharing_weights(original), options).run)
+    if to_eight_bits or is_half:
+        expectation = expectation.allowing_for_rounding(original, to_eight_bits)
+    return wrapped, expectation
 
 
 @contextlib.contextmanager

@@ -33,6 +33,10 @@ class Wrapped:
     # Whether inputs are read where the caller has them.
     borrows_inputs: bool = False
 
+    def run(self, method: str, *inputs: Tensor) -> Any:
+        """Call a method in PyTorch. This changes its state, which export would then store."""
+        return self.methods[method].module(*inputs)
+
 
 class Unsupported(UncloneError):
     """A model that hf: does not cover. `reason` ends a sentence that starts with its type."""
