@@ -150,7 +150,7 @@ class LateGraph:
                 if node.target is operator.getitem:
                     copies[node] = self._add.item(*args)
                 elif node.target is executorch_call_delegate:
-                    fakes = list(map(fake_of, outgraph.fakes(node)))
+                    fakes = list(map(fake_of, shapes.results(node)))
                     copies[node] = self._results(node.target, args, fakes)
                 else:
                     op = node.target.to_out_variant()

@@ -28,12 +28,6 @@ def specs(node: Node) -> list[TensorSpec]:
     return [spec for spec in found if isinstance(spec, TensorSpec)]
 
 
-def fakes(node: Node) -> list[Tensor]:
-    found = node.meta.get("val")
-    found = found if isinstance(found, (list, tuple)) else [found]
-    return [fake for fake in found if isinstance(fake, Tensor)]
-
-
 def label(node: Node) -> list[int]:
     """The dim order that the runtime's kernels will see."""
     return list(node.meta[compat.SPEC].dim_order)

@@ -15,7 +15,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.fx_passes.core import bodies, compat, facts, ops
+from unclone.fx_passes.core import bodies, compat, facts, ops, shapes
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class _Reader:
         self._step_of.update(dict.fromkeys([node, *step.before_nodes], step))
 
         changed = [n for n in ops.written(node) if n in given]
-        for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=True):
+        for spec, fake in zip(outgraph.specs(node), shapes.results(node), strict=True):
             if id(spec) not in self._latest:
                 is_single = isinstance(node.meta[compat.SPEC], TensorSpec)
                 step.results.append(self._define(spec, fake, node if is_single else None))

@@ -1,8 +1,8 @@
-"""One record of facts for each operator. It needs no torch, so it serves a finished `.pte` too.
+"""One record of facts for each operator. It imports no torch, so `inspect` can use it too.
 
 Records are keyed by *kind*: an operator's name, the same in its ATen, Edge and out-variant forms.
-An operator that is not listed computes something, and may overlap nothing. The checker has a table
-of its own, on purpose.
+An operator that is not listed is no copy, never runs in place, and mixes all its axes. The checker
+has a table of its own, so that a mistake here does not go unnoticed there.
 """
 
 from __future__ import annotations
@@ -40,11 +40,34 @@ class InPlace(enum.Enum):
     ANY = enum.auto()
 
 
+class Axes(enum.Enum):
+    """Which axis of an operand feeds each axis of the result. `axes.feeding` works it out."""
+
+    SAME = enum.auto()  # The first operand has the result's axes.
+    BROADCAST = enum.auto()  # All operands, lined up at their last axes.
+    EXPAND = enum.auto()
+    ALONG_DIM = enum.auto()  # As SAME, but for the axis `dim`.
+    JOIN = enum.auto()
+    INDEX = enum.auto()
+    SELECT = enum.auto()
+    PERMUTE = enum.auto()
+    RESHAPE = enum.auto()
+    REDUCTION = enum.auto()
+    PRODUCT = enum.auto()
+    LAYER_NORM = enum.auto()
+    BATCH_NORM = enum.auto()
+    PLANES = enum.auto()  # As SAME, but for the last two axes.
+    EMBEDDING = enum.auto()
+
+
 @dataclass(frozen=True)
 class Facts:
     copy: Copy | None = None
     in_place: InPlace = InPlace.NONE
-    # Each result element depends on the same position of the broadcast operands alone.
+    axes: Axes | None = None
+    # ATen computes each element of the result from the same position of the operands alone.
+    elementwise: bool = False
+    # It is elementwise, and its kernel takes any operand in a smaller shape that broadcasts.
     broadcasts: bool = False
     # In ATen its result may alias its operands, though its schema does not say so.
     hides_alias: bool = False
@@ -70,17 +93,20 @@ def _declare(kinds: str, **facts: Any) -> None:
         _TABLE[kind] = replace(_TABLE.get(kind, _PLAIN), **facts)
 
 
+_ELEMENTWISE = {"elementwise": True, "axes": Axes.BROADCAST}
 _declare("clone _to_copy copy_", copy=Copy.SAME_SHAPE)
 _declare("copy", copy=Copy.SAME_SHAPE, in_place=InPlace.FIRST)
-_declare("view", copy=Copy.RESHAPE, is_strided_view=True, hides_alias=True)
-_declare("squeeze unsqueeze alias detach", copy=Copy.RESHAPE, is_strided_view=True)
-_declare("permute transpose t", copy=Copy.PERMUTE, is_strided_view=True)
+_declare("view", copy=Copy.RESHAPE, axes=Axes.RESHAPE, is_strided_view=True, hides_alias=True)
+_declare(
+    "squeeze unsqueeze alias detach", copy=Copy.RESHAPE, axes=Axes.RESHAPE, is_strided_view=True
+)
+_declare("permute transpose t", copy=Copy.PERMUTE, axes=Axes.PERMUTE, is_strided_view=True)
 _declare("roll flip unfold as_strided", copy=Copy.REARRANGE)
 _declare("select slice diagonal", copy=Copy.PART, is_strided_view=True)
 _declare("narrow", copy=Copy.PART)
 _declare("split split_with_sizes unbind", copy=Copy.SPLIT)
 _declare("cat stack", copy=Copy.JOIN)
-_declare("expand", copy=Copy.REPEAT, is_strided_view=True)
+_declare("expand", copy=Copy.REPEAT, axes=Axes.EXPAND, is_strided_view=True)
 _declare("repeat repeat_interleave", copy=Copy.REPEAT)
 _declare("full", copy=Copy.FILL)
 _declare("full_like fill", copy=Copy.FILL, in_place=InPlace.FIRST)
@@ -90,8 +116,8 @@ _declare(
     copy=Copy.PAD,
 )
 _declare("index index_select gather index_put_ et_copy_index", copy=Copy.PICK)
-_declare("where", copy=Copy.PICK, in_place=InPlace.ANY, broadcasts=True)
-_declare("masked_fill", copy=Copy.PICK, in_place=InPlace.ANY)
+_declare("where", copy=Copy.PICK, in_place=InPlace.ANY, broadcasts=True, **_ELEMENTWISE)
+_declare("masked_fill", copy=Copy.PICK, in_place=InPlace.ANY, **_ELEMENTWISE)
 _declare(
     "select_scatter slice_scatter diagonal_scatter",
     copy=Copy.SCATTER_AT_VIEW,
@@ -106,6 +132,7 @@ _declare(
     logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor""",
     in_place=InPlace.ANY,
     broadcasts=True,
+    **_ELEMENTWISE,
 )
 _declare(
     """abs acos acosh asin asinh atan atanh bitwise_not bitwise_left_shift bitwise_right_shift ceil
@@ -113,6 +140,25 @@ _declare(
     logical_not logit neg reciprocal relu round rsqrt rsub sigmoid sign sin sinh sqrt tan tanh
     trunc""",
     in_place=InPlace.ANY,
+    **_ELEMENTWISE,
+)
+# These have no portable kernel. They are decomposed, unless a delegate takes them whole.
+_declare("silu mish hardswish relu6", **_ELEMENTWISE)
+_declare("clone _to_copy to", axes=Axes.SAME)
+_declare("softmax _softmax log_softmax _log_softmax cumsum", axes=Axes.ALONG_DIM)
+_declare("slice split split_with_sizes", axes=Axes.ALONG_DIM)
+_declare("cat", axes=Axes.JOIN)
+_declare("index_select", axes=Axes.INDEX)
+_declare("select", axes=Axes.SELECT)
+_declare("mean sum amax amin var any argmax argmin", axes=Axes.REDUCTION)
+_declare("linear matmul mm bmm addmm", axes=Axes.PRODUCT)
+_declare("layer_norm native_layer_norm rms_norm", axes=Axes.LAYER_NORM)
+_declare("_native_batch_norm_legit_no_training", axes=Axes.BATCH_NORM)
+_declare("_adaptive_avg_pool2d upsample_bilinear2d", axes=Axes.PLANES)
+_declare("embedding", axes=Axes.EMBEDDING)
+_declare("cortex_m::softmax", axes=Axes.ALONG_DIM)
+_declare(
+    "cortex_m::quantized_add cortex_m::quantized_mul cortex_m::quantized_div", axes=Axes.BROADCAST
 )
 # CMSIS-NN loads each element of these before it stores that of the result.
 _declare(
@@ -187,5 +233,5 @@ def copying(*ways: Copy) -> frozenset[str]:
 
 
 def is_copy(kind: str) -> bool:
-    """The one definition, for the figures, the budgets and the list of what remains."""
+    """Whether it counts as a copy in the report, in the budgets and in `explain`."""
     return of(kind).copy is not None or kind.endswith("_copy")

@@ -21,9 +21,7 @@ STRIDED_VIEWS = facts.kinds(lambda known: known.is_strided_view)
 SCATTERS = facts.kinds(lambda known: known.is_scatter)
 CONTROL_FLOW = facts.kinds(lambda known: known.has_bodies)
 BROADCASTING = facts.kinds(lambda known: known.broadcasts)
-_ON_ANY_OPERAND = facts.kinds(lambda known: known.in_place is InPlace.ANY)
-# A backend's own operators may run in place, but no rewrite knows their arguments.
-ELEMENTWISE = frozenset(kind for kind in _ON_ANY_OPERAND if "::" not in kind)
+ELEMENTWISE = facts.kinds(lambda known: known.elementwise)
 SCALAR_READS = ("item", "_local_scalar_dense")
 
 _SCALAR_MODULES = ("_operator", "builtins", "math", "torch")
@@ -177,7 +175,7 @@ def is_edge(node: Node) -> bool:
 def overwritable(node: Node) -> list[Node]:
     """The arguments on which the portable kernel's first result may lie, if their shapes match."""
     operands = nodes_in([node.args, {k: v for k, v in node.kwargs.items() if k != "out"}])
-    if kind(node) in _ON_ANY_OPERAND:
+    if facts_of(node).in_place is InPlace.ANY:
         return operands
     if facts_of(node).in_place is InPlace.FIRST and operands.count(first(node)) == 1:
         return [first(node)]

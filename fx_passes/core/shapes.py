@@ -24,6 +24,13 @@ def value(node: Node) -> Tensor:
     return node.meta["val"]
 
 
+def results(node: Node) -> list[Tensor]:
+    """The tensors that a node yields, whether it has one or several."""
+    found = node.meta.get("val")
+    found = found if isinstance(found, (list, tuple)) else [found]
+    return [result for result in found if isinstance(result, Tensor)]
+
+
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
 
@@ -136,13 +143,7 @@ def upper_bound(size: Size) -> int:
 
 def nbytes(node: Node) -> int:
     """The bytes of a node's results, at the largest allowed size."""
-    results = node.meta.get("val")
-    results = results if isinstance(results, (list, tuple)) else [results]
-    return sum(
-        math.prod(map(upper_bound, result.shape)) * result.element_size()
-        for result in results
-        if isinstance(result, Tensor)
-    )
+    return sum(math.prod(map(upper_bound, t.shape)) * t.element_size() for t in results(node))
 
 
 def view_sizes(shape: Sequence[Size]) -> list[int] | None:

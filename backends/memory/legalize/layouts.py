@@ -35,9 +35,9 @@ def _use_standard_labels(node: Node) -> None:
 
     Dimensions of size 1 can also make up such an order for an ordinary layout.
     """
-    if node.op != "get_attr" and not all(map(shapes.is_standard, outgraph.fakes(node))):
+    if node.op != "get_attr" and not all(map(shapes.is_standard, shapes.results(node))):
         node.meta["val"] = pytree.tree_map_only(Tensor, _standardized, node.meta["val"])
-    for spec, fake in zip(outgraph.specs(node), outgraph.fakes(node), strict=False):
+    for spec, fake in zip(outgraph.specs(node), shapes.results(node), strict=False):
         if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
             outgraph.relabel(spec, shapes.dim_order(fake))
     order = node.kwargs.get("dim_order")
@@ -75,7 +75,7 @@ def _legalize_kernel(node: Node) -> None:
         return
     kind = ops.kind(node)
     if all(order == shapes.CHANNELS_LAST for order in orders[: len(results)]):
-        shape = outgraph.fakes(node)[0].shape
+        shape = shapes.results(node)[0].shape
         same_shapes = all(shapes.same_sizes(shapes.value(n).shape, shape) for n in operands)
         if ops.facts_of(node).follows_layout:
             _convert_operand(node, ops.first(node), shapes.CHANNELS_LAST)
@@ -132,7 +132,7 @@ def _convert_results(node: Node, orders: list[list[int]]) -> None:
     """Have `node` compute in these orders, and restore the ones that its users expect."""
     outs = [node.kwargs[name] for name in outgraph.out_names(node)]
     single = shapes.is_tensor(node)
-    specs, fakes = outgraph.specs(node), outgraph.fakes(node)
+    specs, fakes = outgraph.specs(node), shapes.results(node)
     # The pieces of a split hang off its list of `out` tensors.
     containers = [node, *(out for out in ops.nodes_in(outs) if not shapes.is_tensor(out))]
     for position, (spec, fake) in enumerate(zip(specs, fakes, strict=True)):

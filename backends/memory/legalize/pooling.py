@@ -29,7 +29,7 @@ def spared_indices(node: Node, alignment: int) -> int:
     """The bytes that `split_pools` will take off this instruction."""
     if not (slices := _slices(node, alignment)):
         return 0
-    indices, (dim, width) = outgraph.fakes(node)[1], slices
+    indices, (dim, width) = shapes.results(node)[1], slices
     return indices.nbytes - indices.nbytes // indices.shape[dim] * width
 
 
@@ -39,7 +39,7 @@ def _slices(node: Node, alignment: int) -> tuple[int, int] | None:
         return None
     if any(user.users for user in node.users if user.args[1] == 1):
         return None
-    source, (pooled, indices) = shapes.value(ops.first(node)), outgraph.fakes(node)
+    source, (pooled, indices) = shapes.value(ops.first(node)), shapes.results(node)
     if not shapes.is_static(source) or indices.nbytes < _SMALLEST_INDICES:
         return None
     if outgraph.label(ops.first(node)) != list(range(source.dim())):
@@ -70,14 +70,14 @@ def _split(node: Node, dim: int, width: int) -> None:
     pieces: list[Node] = []
     # Last slice first: packed above the input, the result then grows down into what is freed.
     for channels, bound in reversed(list(zip(slices, bounds, strict=True))):
-        results = [narrowed(tensor, *bound) for tensor in outgraph.fakes(node)]
+        results = [narrowed(tensor, *bound) for tensor in shapes.results(node)]
         specs = [outgraph.new_spec(result) for result in results]
         outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
         args = [channels, *node.args[1:]]
         pieces.insert(
             0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0)
         )
-    whole = add.call(aten.cat.out, [pieces, dim], outgraph.fakes(node)[0])
+    whole = add.call(aten.cat.out, [pieces, dim], shapes.results(node)[0])
     allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
     for user in list(node.users):
         user.replace_all_uses_with(whole)

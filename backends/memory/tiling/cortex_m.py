@@ -14,11 +14,11 @@ from typing import Any
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.tiling import cuts
-from unclone.backends.memory.tiling.cuts import Operation, Rule
-from unclone.backends.memory.tiling.reach import Band, Cut
+from unclone.backends.memory.tiling.cuts import CutRule, Operation
+from unclone.backends.memory.tiling.reach import Band, Cut, Reach
+from unclone.fx_passes.core.shapes import CHANNELS_LAST
 
 NAMESPACE = "cortex_m::"
-_CHANNELS_LAST = [0, 2, 3, 1]
 
 # From the shape of a call's input and from its arguments, whatever decides which code runs.
 _Choice = Callable[[list[int], Mapping[str, Any]], object]
@@ -71,13 +71,13 @@ def _pad(call: Operation, axis: int) -> Cut | None:
     order = outgraph.label(call.node)
     if len(order) != 4 or call.shape[1] == 1:
         return None
-    is_labelled = outgraph.label(call.args["input"]) == _CHANNELS_LAST
+    is_labelled = outgraph.label(call.args["input"]) == CHANNELS_LAST
 
     def reads_channels_last(shape: list[int], args: Mapping[str, Any]) -> bool:
         """The kernel assumes that order for one channel or one pixel, whatever the tensor says."""
         return is_labelled or shape[1] == 1 or shape[2:] == [1, 1]
 
-    if reads_channels_last(call.shape_of(), call.args) != (order == _CHANNELS_LAST):
+    if reads_channels_last(call.shape_of(), call.args) != (order == CHANNELS_LAST):
         return None
     # The lists of amounts follow the order in memory.
     at = order.index(axis)
@@ -89,27 +89,25 @@ def _pad(call: Operation, axis: int) -> Cut | None:
 
 def _extreme(call: Operation, axis: int) -> Cut | None:
     """CMSIS-NN's minimum and maximum broadcast with other code for each pattern of sizes."""
-    is_broadcast = any(call.shape_of(name) != call.shape for (name, _), _ in call.tensors())
-    return None if is_broadcast else cuts.elementwise(call, axis)
+    is_broadcast = any(call.shape_of(name) != call.shape for name, _ in call.tensors())
+    return None if is_broadcast else Cut(dict.fromkeys(call.tensors(), Reach(axis)))
 
 
 def _rows_of_matrix(call: Operation, axis: int) -> Cut | None:
     return call.along(axis) if axis < len(call.shape) - 1 else None
 
 
-def _each(names: str, rule: Rule) -> dict[str, Rule]:
+def _each(names: str, rule: CutRule) -> dict[str, CutRule]:
     return {NAMESPACE + name: rule for name in names.split()}
 
 
-RULES: dict[str, Rule] = {
-    **_each("quantized_add quantized_mul quantized_div", cuts.elementwise),
+RULES: dict[str, CutRule] = {
     **_each("minimum maximum", _extreme),
-    **_each("quantize_per_tensor dequantize_per_tensor quantized_activation", cuts.first_only),
+    **_each("quantize_per_tensor dequantize_per_tensor quantized_activation", Operation.along),
     **_each("quantized_conv2d quantized_conv2d_nhwc", _convolution),
     **_each("quantized_depthwise_conv2d quantized_depthwise_conv2d_nhwc", _convolution),
     **_each("quantized_max_pool2d quantized_max_pool2d_nhwc", _pool),
     **_each("quantized_avg_pool2d quantized_avg_pool2d_nhwc", _pool),
     **_each("quantized_linear", _rows_of_matrix),
-    **_each("softmax", cuts.across_dim),
     **_each("pad", _pad),
 }

@@ -1,19 +1,20 @@
-"""How each of ExecuTorch's own kernels yields a part of its result. No other is cut."""
+"""How each of ExecuTorch's own kernels computes a band of its result. No other kernel is cut."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
 
 from unclone.backends.memory import outgraph
-from unclone.backends.memory.tiling.reach import Band, Border, Cut, Reach, Slot, Window
-from unclone.fx_passes.core import facts, ops, shapes
-from unclone.fx_passes.core.facts import Copy
+from unclone.backends.memory.tiling.reach import ArgumentPlace, Band, Border, Cut, Reach, Window
+from unclone.fx_passes.core import axes, facts, ops, quantization, shapes
+from unclone.fx_passes.core.facts import Axes, Copy
 
-Rule = Callable[["Operation", int], Cut | None]
+# How an operator is cut along an axis of its result, if it can be.
+CutRule = Callable[["Operation", int], Cut | None]
 # In floats: no optimized kernel works on wider vectors.
 _WIDEST_VECTOR = 16
 
@@ -23,16 +24,13 @@ class Operation:
 
     def __init__(self, node: Node) -> None:
         self.node, self.kind, self.args = node, ops.kind(node), ops.arguments(node)
-        self.shape = list(outgraph.fakes(node)[0].shape)
-        self.first: Slot = (next(iter(self.args)), None)
+        self.shape = list(shapes.results(node)[0].shape)
+        self.first: ArgumentPlace = (next(iter(self.args)), None)
 
-    def tensors(self) -> Iterator[tuple[Slot, Node]]:
+    def tensors(self) -> dict[ArgumentPlace, Node]:
         outs = outgraph.out_names(self.node)
-        for name, given in self.args.items():
-            items = enumerate(given) if isinstance(given, (list, tuple)) else [(None, given)]
-            for index, item in items:
-                if name not in outs and isinstance(item, Node) and not outgraph.is_alloc(item):
-                    yield (name, index), item
+        feeds = axes.along(self.node, 0, *(name for name in self.args if name not in outs))
+        return {feed[:2]: feed.operand for feed in feeds if not outgraph.is_alloc(feed.operand)}
 
     def shape_of(self, name: str | None = None) -> list[int]:
         return list(shapes.value(self.args[name or self.first[0]]).shape)
@@ -41,7 +39,7 @@ class Operation:
         """The first operand is cut along `axis`, and so are the named vectors."""
         return Cut({self.first: Reach(axis), **self.by_rows(*vectors)})
 
-    def by_rows(self, *names: str) -> dict[Slot, Reach]:
+    def by_rows(self, *names: str) -> dict[ArgumentPlace, Reach]:
         return {(name, None): Reach(0) for name in names if self.args[name] is not None}
 
     def per_axis(self, name: str, count: int) -> list[int]:
@@ -49,86 +47,25 @@ class Operation:
         return given * (count // len(given))
 
 
-def elementwise(call: Operation, axis: int) -> Cut | None:
-    reaches = {}
-    for slot, operand in call.tensors():
-        shape = shapes.value(operand).shape
-        own = axis - len(call.shape) + len(shape)
-        if own >= 0 and shape[own] > 1:
-            reaches[slot] = Reach(own)
-    return Cut(reaches) if reaches else None
-
-
-def first_only(call: Operation, axis: int) -> Cut:
-    return call.along(axis)
-
-
-def across_dim(call: Operation, axis: int) -> Cut | None:
-    """For an operator that works along its `dim`, and keeps the rank."""
-    if axis == call.args["dim"] % len(call.shape):
-        return None
-    return Cut({slot: Reach(axis) for slot, _ in call.tensors()})
-
-
-def _cat(call: Operation, axis: int) -> Cut | None:
-    has_empty = any(not shapes.value(operand).numel() for _, operand in call.tensors())
-    return None if has_empty else across_dim(call, axis)
-
-
-def _select(call: Operation, axis: int) -> Cut:
-    return call.along(axis + (axis >= call.args["dim"] % (len(call.shape) + 1)))
+def row_for_row(call: Operation, axis: int) -> Cut | None:
+    """Each row of the result comes from the same row of the operands that feed its axis."""
+    reaches = {feed[:2]: Reach(feed.axis) for feed in axes.feeding(call.node, axis)}
+    return Cut(reaches, _sized if call.kind == "expand" else lambda band: {}) if reaches else None
 
 
 def _reshape(call: Operation, axis: int) -> Cut | None:
-    source, count, leading = call.shape_of(), call.shape[axis], math.prod(call.shape[:axis])
-    for dim, size in enumerate(source):
-        if size > 1 and math.prod(source[:dim]) == leading:
-            if size % count and count % size:
-                return None
-            reach = Reach(dim, max(size // count, 1), max(count // size, 1))
-            return Cut({call.first: reach}, _sized if call.kind == "view" else lambda band: {})
-    return None
+    if (dim := axes.starting_alike(call.node, axis)) is None:
+        return None
+    old, new = call.shape_of()[dim], call.shape[axis]
+    # A squeeze would drop a band of one row, though it keeps that dimension of the whole.
+    if (old % new and new % old) or (call.kind == "squeeze" and dim in axes.reduced(call.node)):
+        return None
+    reach = Reach(dim, max(old // new, 1), max(new // old, 1))
+    return Cut({call.first: reach}, _sized if call.kind == "view" else lambda band: {})
 
 
 def _sized(band: Band) -> dict[str, Any]:
     return {"size": band.shape}
-
-
-def _squeeze(call: Operation, axis: int) -> Cut | None:
-    """It must not take a band of one row for a dimension to drop."""
-    cut, rank = _reshape(call, axis), len(call.shape_of())
-    dims = call.args["dim"] if isinstance(call.args["dim"], (list, tuple)) else [call.args["dim"]]
-    return cut if cut and cut.leading.axis not in [dim % rank for dim in dims] else None
-
-
-def _expand(call: Operation, axis: int) -> Cut | None:
-    cut = elementwise(call, axis)
-    return cut and Cut(cut.reaches, _sized)
-
-
-def _permute(call: Operation, axis: int) -> Cut:
-    return call.along(ops.permutation(call.node)[axis])
-
-
-def _reduced_dims(call: Operation) -> list[int]:
-    rank, given = len(call.shape_of()), call.args.get("dim")
-    dims = [given] if isinstance(given, int) else given or range(rank)
-    return [dim % rank for dim in dims]
-
-
-def _reduction(call: Operation, axis: int) -> Cut | None:
-    reduced = _reduced_dims(call)
-    kept = [dim for dim in range(len(call.shape_of())) if dim not in reduced]
-    return call.along(axis if call.args["keepdim"] else kept[axis])
-
-
-def _batch_norm(call: Operation, axis: int) -> Cut:
-    statistics = ("weight", "bias", "running_mean", "running_var")
-    return call.along(axis, *(statistics if axis == 1 else ()))
-
-
-def _layer_norm(call: Operation, axis: int) -> Cut | None:
-    return call.along(axis) if axis < len(call.shape) - len(call.args["normalized_shape"]) else None
 
 
 def _per_channel(call: Operation, axis: int) -> Cut | None:
@@ -136,21 +73,6 @@ def _per_channel(call: Operation, axis: int) -> Cut | None:
         return None
     is_channel = axis == call.args["axis"] % len(call.shape)
     return call.along(axis, *(("scales", "zero_points") if is_channel else ()))
-
-
-def _product(call: Operation, axis: int) -> Cut | None:
-    if call.kind == "bmm" and axis == 0:
-        return Cut({call.first: Reach(0), ("mat2", None): Reach(0)})
-    if axis == len(call.shape) - 1:
-        return None
-    if call.kind != "addmm":
-        return call.along(axis)
-    has_rows = len(call.shape_of()) == 2 and call.shape_of()[0] > 1
-    return Cut({("mat1", None): Reach(0), **({call.first: Reach(0)} if has_rows else {})})
-
-
-def _embedding(call: Operation, axis: int) -> Cut | None:
-    return Cut({("indices", None): Reach(axis)}) if axis < len(call.shape) - 1 else None
 
 
 def windowed(call: Operation, axis: int, kernel: Sequence[int], position: int) -> Cut | None:
@@ -207,19 +129,15 @@ def _pool(call: Operation, axis: int) -> Cut | None:
     return windowed(call, axis, call.per_axis("kernel_size", 2), position)
 
 
-def _by_plane(call: Operation, axis: int) -> Cut | None:
-    return call.along(axis) if axis < len(call.shape) - 2 else None
-
-
 def _nearest(call: Operation, axis: int) -> Cut | None:
     if axis < 2:
         return call.along(axis)
     scales = [new / old for new, old in zip(call.shape[2:], call.shape_of()[2:], strict=True)]
     # With any other scale, rounding could pick another row in a band than in the whole.
     is_exact = all(scale >= 1 and math.log2(scale).is_integer() for scale in scales)
-    if not is_exact or list(call.args.get("scale_factors", ()) or scales) != scales:
+    if not is_exact or "scale_factors" not in call.args:
         return None
-    if "scale_factors" not in call.args:
+    if list(call.args["scale_factors"] or scales) != scales:
         return None
     return Cut(
         {call.first: Reach(axis, 1, int(scales[axis - 2]))},
@@ -247,33 +165,19 @@ def bordered(
     return Cut({call.first: border}, lambda band: {} if band.is_padded else inner)
 
 
-def _each(kinds: str, rule: Rule, namespace: str = "") -> dict[str, Rule]:
-    return {namespace + kind: rule for kind in kinds.split()}
-
-
-_REDUCTIONS = "mean sum amax amin var"
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(ops.ELEMENTWISE, elementwise),
-    **_each("clone _to_copy full_like", first_only),
-    **_each("quantize_per_tensor dequantize_per_tensor", first_only, "quantized_decomposed::"),
-    **_each("quantize_per_channel dequantize_per_channel", _per_channel, "quantized_decomposed::"),
-    **_each("_softmax _log_softmax cumsum slice split split_with_sizes", across_dim),
-    **_each("view unsqueeze", _reshape),
-    **_each("permute transpose t", _permute),
-    **_each("mm addmm bmm linear", _product),
-    **_each(f"{_REDUCTIONS} any argmax argmin", _reduction),
-    **_each("max_pool2d_with_indices avg_pool2d", _pool),
-    **_each("_adaptive_avg_pool2d upsample_bilinear2d", _by_plane),
+_NOT_ROW_FOR_ROW = (None, Axes.RESHAPE, Axes.INDEX)
+RULES: dict[str, CutRule] = {
+    **dict.fromkeys(facts.kinds(lambda known: known.axes not in _NOT_ROW_FOR_ROW), row_for_row),
+    **dict.fromkeys(("view", "unsqueeze", "squeeze"), _reshape),
+    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d"), _pool),
     **dict.fromkeys(facts.copying(Copy.PAD), _pad),
-    "cat": _cat,
-    "select": _select,
-    "squeeze": _squeeze,
-    "expand": _expand,
-    "embedding": _embedding,
+    quantization.QUANTIZE_PER_TENSOR: Operation.along,
+    quantization.DEQUANTIZE_PER_TENSOR: Operation.along,
+    quantization.QUANTIZE_PER_CHANNEL: _per_channel,
+    quantization.DEQUANTIZE_PER_CHANNEL: _per_channel,
+    "full_like": Operation.along,
     "convolution": _convolution,
     "upsample_nearest2d": _nearest,
-    "native_layer_norm": _layer_norm,
-    "_native_batch_norm_legit_no_training": _batch_norm,
 }
 
 
@@ -288,7 +192,6 @@ def may_round_differently(call: Operation, axis: int) -> bool:
         # A divisor of one element becomes a factor.
         divisor = call.args["other"]
         return isinstance(divisor, Node) and shapes.value(divisor).numel() == call.shape[axis]
-    if call.kind in (*_REDUCTIONS.split(), "_softmax", "_log_softmax"):
-        cut = RULES[call.kind](call, axis)
-        return cut is None or min(_reduced_dims(call)) < cut.leading.axis
+    if call.kind in ("mean", "sum", "amax", "amin", "var", "_softmax", "_log_softmax"):
+        return any(min(axes.reduced(call.node)) < f.axis for f in axes.feeding(call.node, axis))
     return False

@@ -14,7 +14,7 @@ import numpy as np
 
 Rows = Any
 # An argument's name, and the position within it if it is a list.
-Slot = tuple[str, int | None]
+ArgumentPlace = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Band:
 class Cut:
     """How an operator yields its result in bands. Operands that are not listed are read whole."""
 
-    reaches: Mapping[Slot, Reach]
+    reaches: Mapping[ArgumentPlace, Reach]
     # The arguments that differ for a band.
     adapt: Callable[[Band], Mapping[str, Any]] = field(default=lambda band: {})
     # Whether the kernel is right for a band that reads so many rows, and is padded or not.

@@ -10,12 +10,11 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Step, Value
 from unclone.backends.memory.tiling import cortex_m, cuts, prices
 from unclone.backends.memory.tiling.cuts import Operation
-from unclone.backends.memory.tiling.reach import Cut, Reach, Slot
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.backends.memory.tiling.reach import ArgumentPlace, Cut, Reach
+from unclone.fx_passes.core import compat, ops, quantization, shapes
 from unclone.fx_passes.core.facts import Copy
 
 _RULES = {**cuts.RULES, **cortex_m.RULES}
-_QUANTIZED = ("quantized_decomposed::", "torchao::", cortex_m.NAMESPACE)
 
 # A value, and the axis along which it is cut.
 Stream = tuple[Value, int]
@@ -28,7 +27,7 @@ class Tiled:
     step: Step
     axis: int
     cut: Cut
-    reads: list[tuple[Slot, Stream, Reach]]
+    reads: list[tuple[ArgumentPlace, Stream, Reach]]
     read_whole: list[Value]
 
     @cached_property
@@ -80,8 +79,11 @@ class Stretches:
     def __init__(self, order: list[Step], exact: bool) -> None:
         self.order = order
         self.position = {step: position for position, step in enumerate(order)}
-        # A rounding error could move a value to the next step of a quantized tensor.
-        self._exact = exact or any(ops.kind(s.node).startswith(_QUANTIZED) for s in order)
+        # Quantizing would turn a small rounding difference into a whole integer step.
+        self._exact = exact or any(
+            quantization.takes_part(step.node) or ops.kind(step.node).startswith(cortex_m.NAMESPACE)
+            for step in order
+        )
         self.tiled = cache(self._tiled)
 
     def _tiled(self, step: Step, axis: int) -> Tiled | None:
@@ -93,15 +95,16 @@ class Stretches:
         if axis >= result.fake.dim() or result.fake.shape[axis] < 2 or not result.nbytes:
             return None
         call = Operation(node)
-        if not all(outgraph.specs(operand) for _, operand in call.tensors()):
+        # A number that is computed at run time has no spec, and no rule allows for one.
+        if not all(map(outgraph.specs, outgraph.operands(node))):
             return None
         cut = rule(call, axis)
         if cut is None or (self._exact and cuts.may_round_differently(call, axis)):
             return None
         values = {id(value.spec): value for value in step.reads}
-        given = {slot: values[id(operand.meta[compat.SPEC])] for slot, operand in call.tensors()}
-        reads = [(slot, (given[slot], reach.axis), reach) for slot, reach in cut.reaches.items()]
-        whole = [value for slot, value in given.items() if slot not in cut.reaches]
+        given = {place: values[id(n.meta[compat.SPEC])] for place, n in call.tensors().items()}
+        reads = [(at, (given[at], reach.axis), reach) for at, reach in cut.reaches.items()]
+        whole = [value for place, value in given.items() if place not in cut.reaches]
         tiled = Tiled(step, axis, cut, reads, whole)
         extras = step.results[len(tiled.streams) :]
         streams = [*tiled.streams, *(stream for _, stream, _ in reads)]

@@ -84,7 +84,7 @@ class _BandWriter:
         self._nodes = nodes
         self._node = {tiled: nodes[tiled.step.node.name] for tiled in self._stretch.tiled}
         last = self._node[self._stretch.tiled[-1]]
-        self._pieces = _Pieces(last, outgraph.fakes(last)[0])
+        self._pieces = _Pieces(last, shapes.results(last)[0])
         # The rows that exist of each stream, in order, and the band that came in this turn.
         self._held: dict[Stream, list[_Part]] = {s: [] for t in self._node for s in t.streams}
         self._fresh: dict[Stream, Node] = {}

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core import axes, ops, origin, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -180,7 +180,6 @@ def _move_affine_into_readers(rewriter: Rewriter, node: Node, result: Node) -> N
 def _linear_readers(rows: Node) -> list[Node] | None:
     """None unless each whole row, wherever it is moved, ends as the input of a linear layer."""
     linears: list[Node] = []
-    last = shapes.value(rows).dim() - 1
     for user in rows.users:
         kind = ops.kind(user)
         if kind not in ("linear", *_KEEP_ROWS) or rows in ops.nodes_in(user.args[1:]):
@@ -188,11 +187,8 @@ def _linear_readers(rows: Node) -> list[Node] | None:
         if kind == "linear":
             linears.append(user)
             continue
-        if not shapes.same_sizes(shapes.value(user).shape[-1:], shapes.value(rows).shape[-1:]):
-            return None
-        if kind == "permute" and ops.permutation(user)[last] != last:
-            return None
-        if kind in ("slice", "index_select") and ops.arguments(user)["dim"] in (-1, last):
+        feeds = axes.feeding(user, shapes.value(user).dim() - 1)
+        if [feed.axis for feed in feeds] != [shapes.value(rows).dim() - 1]:
             return None
         if (later := _linear_readers(user)) is None:
             return None

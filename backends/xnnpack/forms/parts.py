@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.layers import (
@@ -21,13 +20,12 @@ from unclone.backends.xnnpack.forms.layers import (
     replace_by_sum,
     with_its_norm,
 )
-from unclone.fx_passes.core import ops, origin, shapes
+from unclone.fx_passes.core import ops, shapes, walker
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 _INTO_WEIGHTS = "a layer's weights take it over"
-_POINTWISE = ops.ELEMENTWISE | {"silu", "hardswish"}
 # XNNPACK computes this many outputs at a time.
 _TILE = 16
 
@@ -188,9 +186,13 @@ def _split(
     weight: Tensor,
     compute: Callable[[slice], Node],
 ) -> None:
-    stretch = _activation(result)
-    last = stretch[-1]
-    if not shapes.is_contiguous(shapes.value(last)):
+    last = result
+    while last.users and all(ops.kind(user) in ops.ELEMENTWISE for user in last.users):
+        last = max(last.users)
+    # The activation between the layer and its slices may read nothing else but single numbers.
+    activation, operands = walker.grow(rewriter, last, functools.partial(_is_activation, result))
+    others = [n for n in operands if not (shapes.is_tensor(n) and common.elements(n) == 1)]
+    if others != [result] or not shapes.is_contiguous(shapes.value(last)):
         return
     slices = {user: _range_along(user, dim) for user in last.users}
     ranges = [some for some in slices.values() if some]
@@ -201,36 +203,20 @@ def _split(
     tiles = sum(math.ceil(len(some) / _TILE) for some in ranges) - math.ceil(len(weight) / _TILE)
     spent = rows * tiles * _TILE * weight[0].numel() / common.costs(rewriter).products_per_copy
     spent += (len(ranges) - 1) * (
-        len(stretch) * common.costs(rewriter).operator + common.elements(ops.first(layer)) / 4
+        (1 + len(activation)) * common.costs(rewriter).operator + common.elements(ops.first(layer)) / 4
     )
     if not common.pays(rows * len(taken), spent):
         return
     for part, some in zip(slices, ranges, strict=True):
         new, build = {result: compute(slice(some.start, some.stop))}, rewriter.before(part)
-        for node in stretch[1:]:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda n, new=new: new.get(n, n))  # type: ignore[misc]
-            new[node] = build(node.target, *args, **kwargs)
-            origin.inherit(new[node], node)
+        for node in activation:
+            new[node] = walker.rebuild(build, node, new)
         rewriter.replace(part, new[last], "rewritten", _INTO_WEIGHTS)
 
 
-def _activation(result: Node) -> list[Node]:
-    """`result`, and the pointwise operators on it alone that lead to one value."""
-    stretch = [result]
-    while readers := sorted({u for node in stretch for u in node.users}.difference(stretch)):
-        others = [n for n in readers[0].all_input_nodes if n not in stretch]
-        is_alone = all(
-            shapes.is_tensor(n) and shapes.equal(shapes.value(n).numel(), 1) for n in others
-        )
-        if ops.kind(readers[0]) not in _POINTWISE or not is_alone:
-            break
-        stretch.append(readers[0])
-    is_closed = all(user in stretch for node in stretch[:-1] for user in node.users)
-    return (
-        stretch
-        if is_closed and shapes.value(stretch[-1]).dim() == shapes.value(result).dim()
-        else [result]
-    )
+def _is_activation(result: Node, node: Node) -> bool:
+    is_elementwise = ops.kind(node) in ops.ELEMENTWISE and shapes.is_tensor(node)
+    return is_elementwise and shapes.same_sizes(*(shapes.value(n).shape for n in (node, result)))
 
 
 def _range_along(node: Node, dim: int) -> range | None:

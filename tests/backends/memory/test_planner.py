@@ -32,7 +32,7 @@ from unclone.backends.memory.planner import Planning
 from unclone.backends.memory.sharing import Sharing
 from unclone.backends.pte.stats import inspect_pte
 from unclone.fx_passes import Record, prepare
-from unclone.fx_passes.core import ops
+from unclone.fx_passes.core import facts
 
 SHAPE = (2, 4, 300)
 INDEX = torch.tensor([1, 0])
@@ -154,7 +154,8 @@ def reused_kinds(functions):
 def test_every_kernel_in_the_table_is_right_in_place():
     assert KERNELS.keys() <= reused_kinds(KERNELS)
     # The rest are decomposed before they reach the planner, or change the dtype.
-    untested = ops.ELEMENTWISE - KERNELS.keys()
+    in_place = facts.kinds(lambda known: known.elementwise and known.in_place is facts.InPlace.ANY)
+    untested = in_place - KERNELS.keys()
     assert untested == {"floor_divide", "isinf", "isnan", "logit", "masked_fill", "rsub"}
 
 
