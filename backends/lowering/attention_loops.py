@@ -17,7 +17,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from unclone.backends.memory.late_graphs import LateGraph, Operands
+from unclone.backends.memory.late_graphs import LateGraph, NamedNodes
 from unclone.backends.memory.outgraph import aten
 from unclone.backends.xnnpack import attention_block
 from unclone.backends.xnnpack.attention_block import STEEPNESS, Block
@@ -31,7 +31,7 @@ _MASK = ("last", "first", "bias")
 def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
     """For a graph in out-variant form."""
     lowered: dict[tuple[Block, bool], ExportedProgram] = {}
-    sights: dict[object, Operands] = {}
+    sights: dict[object, NamedNodes] = {}
     for node in [n for n in module.graph.nodes if ops.kind(n) == filled_attention.KIND]:
         spared = any(origin.of(node).node in one.keep_portable for one in partitioners)
         arguments = ops.arguments(node)
@@ -47,7 +47,7 @@ def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
 class _Expansion:
     def __init__(
         self,
-        operands: Operands,
+        operands: NamedNodes,
         window: int,
         partitioners: Sequence[Any],
         lowered: dict[tuple[Block, bool], ExportedProgram],
@@ -59,7 +59,7 @@ class _Expansion:
         is_narrow = 0 < 2 * window <= one.most_pages * one.page
         self._skips_pages = "first" in operands and (is_narrow or one.heads_first)
 
-    def result(self, graph: LateGraph, sights: dict[object, Operands]) -> Node:
+    def result(self, graph: LateGraph, sights: dict[object, NamedNodes]) -> Node:
         tokens = self._fakes["query"].shape[0]
         for name in ("keys", "values") if self._one.by_pages else ():
             pages, heads, *rest = self._fakes[name].shape
@@ -81,10 +81,10 @@ class _Expansion:
             return self._single(graph, operands)
         return graph.cond(operands.pop("is_one"), self._single, self._several, operands)
 
-    def _single(self, graph: LateGraph, operands: Operands) -> Node:
+    def _single(self, graph: LateGraph, operands: NamedNodes) -> Node:
         return self._attend(graph, self._one, operands["query"], operands)
 
-    def _several(self, graph: LateGraph, operands: Operands) -> Node:
+    def _several(self, graph: LateGraph, operands: NamedNodes) -> Node:
         operands = {name: operands[name] for name in self._operands}
         tokens, _, group, _ = self._fakes["query"].shape
         most = shapes.upper_bound(tokens)
@@ -95,10 +95,10 @@ class _Expansion:
         is_few = graph.scalar("le", graph.size(operands["query"], 0), _FEW_TOKENS)
         return graph.cond(is_few, few, many, operands)
 
-    def _loop(self, size: int, graph: LateGraph, operands: Operands) -> Node:
+    def _loop(self, size: int, graph: LateGraph, operands: NamedNodes) -> Node:
         block = attention_block.block_for(self._fakes, size)
 
-        def turn(graph: LateGraph, rows: Node, operands: Operands) -> Node:
+        def turn(graph: LateGraph, rows: Node, operands: NamedNodes) -> Node:
             sight = self._sight(graph, block, rows, operands)
             return self._attend(
                 graph, block, _rows_of(graph, operands["query"], rows), operands | sight
@@ -120,7 +120,9 @@ class _Expansion:
             return result
         return graph.call(aten.slice_copy.Tensor_out, [result, 0, 0, tokens], [tokens, *shape])
 
-    def _sight(self, graph: LateGraph, block: Block, rows: Node, operands: Operands) -> Operands:
+    def _sight(
+        self, graph: LateGraph, block: Block, rows: Node, operands: NamedNodes
+    ) -> NamedNodes:
         """The pages that these tokens see, and the block's inputs that follow from the mask."""
 
         def page_of(ends: Node, extreme: Any) -> Any:
@@ -166,7 +168,7 @@ class _Expansion:
         assert bias is not None
         return sight | {"seen": bias}
 
-    def _attend(self, graph: LateGraph, block: Block, query: Node, given: Operands) -> Node:
+    def _attend(self, graph: LateGraph, block: Block, query: Node, given: NamedNodes) -> Node:
         pages = given["pages"]
         wanted = _input_shapes(block, pages)
         inputs = given | {"query": query}

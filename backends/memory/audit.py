@@ -12,8 +12,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.xnnpack import provenance
+from unclone.backends.xnnpack import lowered_calls
 from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.facts import Copy
@@ -42,8 +41,6 @@ _BY_WAY = {
     None: Refusal("it is a custom operator"),
 }
 _TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
-_WANTS_ANOTHER_LAYOUT = Refusal("XNNPACK changes the layout around this operator")
-_RESHAPES_A_SHARED_VALUE = Refusal("XNNPACK copies to reshape what something else reads too")
 _SEAM = Refusal("tiling moves rows into or out of a piece")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
@@ -143,19 +140,14 @@ def _hint(node: Node, why: Refusal) -> str | None:
 def _inside_delegate(
     plan: Plan, step: Step, earlier: dict[str | None, Decision]
 ) -> Iterator[Decision]:
-    lowered = getattr(plan.sharing.body.module, str(ops.first(step.node).target))
-    inside = f"(inside {lowered.backend_id})"
-    if lowered.backend_id == xnn.BACKEND:
-        graph = xnn.XnnGraph(lowered.processed_bytes)
-        nodes = provenance.of_operators(lowered, graph)
-        copies = [(nodes[copy], copy.result.nbytes) for copy in graph.copies()]
-    else:
-        calls = filter(ops.is_copy, lowered.original_module.graph.nodes)
-        copies = [(n, shapes.nbytes(n)) for n in calls if ops.kind(n) not in ops.RESHAPES]
-    for node, size in copies:
-        is_own = ops.is_copy(node) and ops.kind(node) not in ops.RESHAPES
-        other = (
-            _RESHAPES_A_SHARED_VALUE if ops.kind(node) in ops.RESHAPES else _WANTS_ANOTHER_LAYOUT
-        )
-        kept = _kept(node, size, None, earlier) if is_own else _kept(node, size, other, {})
-        yield replace(kept, reason=f"{kept.reason} {inside}")
+    module = plan.sharing.body.module
+    lowered = getattr(module, str(ops.first(step.node).target))
+    calls = filter(ops.is_copy, lowered.original_module.graph.nodes)
+    copies: Iterable[tuple[Node, int, Refusal | None]] = (
+        lowered_calls.copies(lowered)
+        if lowered_calls.delegate_of(module, step.node)
+        else [(n, shapes.nbytes(n), None) for n in calls if ops.kind(n) not in ops.RESHAPES]
+    )
+    for node, size, why in copies:
+        kept = _kept(node, size, why, {} if why else earlier)
+        yield replace(kept, reason=f"{kept.reason} (inside {lowered.backend_id})")

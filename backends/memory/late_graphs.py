@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,19 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.builder import Extent
+from unclone.fx_passes.core.errors import UncloneError
 
-Operands = dict[str, Node]
+NamedNodes = dict[str, Node]
+# An out variant may lack these arguments, since its `out` tensor says the same.
+_SAID_BY_OUT = {"dtype", "layout", "device", "pin_memory"}
+
+
+def keywords_for(out_variant: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a functional call's keyword arguments, those that its out variant has to get."""
+    taken = {formal.name for formal in compat.schema_of(out_variant).arguments}  # type: ignore[union-attr]
+    if lost := given.keys() - taken - _SAID_BY_OUT:
+        raise UncloneError(f"{out_variant} does not take the argument {min(lost)!r}.")
+    return {name: value for name, value in given.items() if name in taken}
 
 
 class LateGraph:
@@ -98,11 +109,11 @@ class LateGraph:
     def cond(
         self,
         predicate: Node,
-        if_true: Callable[[LateGraph, Operands], Node],
-        if_false: Callable[[LateGraph, Operands], Node],
-        operands: Operands,
+        if_true: Callable[[LateGraph, NamedNodes], Node],
+        if_false: Callable[[LateGraph, NamedNodes], Node],
+        operands: NamedNodes,
     ) -> Node:
-        def side(build: Callable[[LateGraph, Operands], Node]) -> tuple[Node, Tensor]:
+        def side(build: Callable[[LateGraph, NamedNodes], Node]) -> tuple[Node, Tensor]:
             return self._body(
                 list(map(shapes.value, operands.values())),
                 lambda graph, *inputs: build(graph, dict(zip(operands, inputs, strict=True))),
@@ -113,7 +124,7 @@ class LateGraph:
         return self._add.item(self._results(torch.ops.higher_order.cond, args, [fake]), 0)
 
     def map(
-        self, turn: Callable[[LateGraph, Node, Operands], Node], rows: Node, operands: Operands
+        self, turn: Callable[[LateGraph, Node, NamedNodes], Node], rows: Node, operands: NamedNodes
     ) -> Node:
         table = shapes.value(rows)
         body, fake = self._body(
@@ -154,7 +165,7 @@ class LateGraph:
                     copies[node] = self._results(node.target, args, fakes)
                 else:
                     op = node.target.to_out_variant()
-                    named = {k: v for k, v in kwargs.items() if k in ("dim_order", "alpha")}
+                    named = keywords_for(op, kwargs)
                     copies[node] = self._add.call(op, args, fake_of(shapes.value(node)), **named)
         (result,) = program.graph.output_node().all_input_nodes
         return copies[result]

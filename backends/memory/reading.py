@@ -15,6 +15,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
+from unclone.backends.xnnpack import lowered_calls
 from unclone.fx_passes.core import bodies, compat, facts, ops, shapes
 
 
@@ -147,10 +148,8 @@ class _Reader:
         for module in normalize.bodies(self._module, step.node):
             boundary = _body_boundary(step.node, module)
             step.bodies.append(read_body(module, boundary, self._in_place_kernels))
-        if ops.kind(step.node) == "executorch_call_delegate":
-            lowered = getattr(self._module, str(ops.first(step.node).target))
-            if lowered.backend_id == "XnnpackBackend":
-                step.blob = lowered.processed_bytes
+        if delegate := lowered_calls.delegate_of(self._module, step.node):
+            step.blob = delegate.processed_bytes
 
     def _order_effects(self, step: Step) -> None:
         """Random numbers and custom operators may depend on the order of calls."""

@@ -13,17 +13,17 @@ from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
-from unclone.fx_passes.core import ops, programs, shapes
+from unclone.backends.xnnpack import lowered_calls
+from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.compat import pytree
 
 
 def legalize_layouts(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
-        kind = ops.kind(node)
         _use_standard_labels(node)
-        if kind == "executorch_call_delegate":
-            _relabel_for_delegate(module, node)
-        elif kind == "copy_":
+        if delegate := lowered_calls.delegate_of(module, node):
+            _relabel_for_delegate(node, *lowered_calls.dim_orders(delegate))
+        elif ops.kind(node) == "copy_":
             _convert_operand(node, ops.nodes_in(node.args)[1], outgraph.label(ops.first(node)))
         elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
             if not ops.is_foreign(node) and not ops.schema(node).name.startswith("dim_order_ops"):  # type: ignore[union-attr]
@@ -109,23 +109,11 @@ def _forget_memory_format(node: Node) -> None:
         node.update_kwarg("memory_format", None)
 
 
-def _relabel_for_delegate(module: GraphModule, node: Node) -> None:
-    """XNNPACK reads a tensor's label, which must be the order that it was compiled for.
-
-    Where dimensions of size 1 allow both, that is the contiguous one, and a later trace may differ.
-    """
-    delegate = getattr(module, str(ops.first(node).target))
-    if delegate.backend_id != "XnnpackBackend":
-        return
-    inner = delegate.original_module
-    for position, formal in enumerate(programs.user_inputs(inner), start=1):
-        if shapes.is_tensor(operand := node.args[position]):
-            assert isinstance(operand, Node)
-            order = shapes.dim_order(shapes.value(formal))
+def _relabel_for_delegate(node: Node, inputs: list[list[int]], outputs: list[list[int]]) -> None:
+    for position, order in enumerate(inputs, start=1):
+        if isinstance(operand := node.args[position], Node) and shapes.is_tensor(operand):
             node.update_arg(position, Inserter(node).reorder(operand, order))
-    _convert_results(
-        node, [shapes.dim_order(shapes.value(n)) for n in programs.user_outputs(inner)]
-    )
+    _convert_results(node, outputs)
 
 
 def _convert_results(node: Node, orders: list[list[int]]) -> None:
