@@ -25,8 +25,8 @@ from unclone.backends.checker.intent import (
     Intent,
     Placeholder,
     Routine,
-    Slot,
     Statement,
+    Variable,
     delegate_name,
     require_form,
 )
@@ -69,8 +69,8 @@ def capture_intent(
     reader = _GraphReader(frozenset(write_backs))
     body = reader.read(graph_module)
     inputs = {
-        placeholder.name: slot
-        for placeholder, slot in zip(placeholders, body.inputs, strict=True)
+        placeholder.name: variable
+        for placeholder, variable in zip(placeholders, body.inputs, strict=True)
         if placeholder.kind == "input"
     }
     kept = [
@@ -178,14 +178,14 @@ class _GraphReader:
         self.random_ops: set[str] = set()
         self.delegate_inputs: dict[str, int] = {}
         self._write_backs = write_backs
-        self._values: dict[Node, Any] = {}  # a slot, a tuple of slots, or a submodule
-        self._slots = map(Slot, itertools.count())
+        self._values: dict[Node, Any] = {}  # a variable, a tuple of variables, or a submodule
+        self._variables = map(Variable, itertools.count())
 
     def read(self, module: GraphModule) -> Routine:
         inputs, declared, steps = [], [], []
         for node in module.graph.nodes:
             if node.op == "placeholder":
-                self._values[node] = next(self._slots)
+                self._values[node] = next(self._variables)
                 inputs.append(self._values[node])
                 declared.append(_declare_results(node)[0])
             elif node.op == "get_attr":
@@ -218,16 +218,18 @@ class _GraphReader:
         if not isinstance(value, torch.Tensor):
             self._values[node] = value
             return []
-        self._values[node] = slot = next(self._slots)
+        self._values[node] = variable = next(self._variables)
         in_memory_order = value.detach().permute(value.dim_order()).reshape(-1)
         data = in_memory_order.view(torch.uint8).numpy().tobytes()
         return [
-            Statement(LITERAL, (data,), (slot,), (_declare(TensorSpec.from_tensor(value), value),))
+            Statement(
+                LITERAL, (data,), (variable,), (_declare(TensorSpec.from_tensor(value), value),)
+            )
         ]
 
     def _step(self, node: Node, op: str, args: tuple[Any, ...], **details: Any) -> Statement:
         declared = _declare_results(node)
-        results = tuple(next(self._slots) for _ in declared)
+        results = tuple(next(self._variables) for _ in declared)
         is_list = isinstance(node.meta.get("spec"), list | tuple)
         self._values[node] = results if is_list else results[0]
         return Statement(op, args, results, declared, **details)

@@ -65,7 +65,7 @@ class Evaluator:
             term, declared, moves.resized_shape(name, args) if unmeant else None
         )
         if unmeant and op == operators.RESIZE:
-            # It only sets sizes. Whatever then reads its elements is not meant.
+            # It only sets sizes. Its elements match nothing in the intent, so none may be read.
             return Evaluation(self._results(term, declared, tuple(args[0])), term, True)
         forms = [result.form for result in results if type(result) is Operand]
         contents = moves.moved_contents(name, args, forms)

@@ -13,15 +13,15 @@ COND, LOOP, LITERAL = "cond", "loop", "literal"
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
-    """A variable. Only an in-place operator assigns one a second time."""
+class Variable:
+    """Only an in-place operator assigns one a second time."""
 
     index: int
 
 
 @dataclass(frozen=True, slots=True)
 class Statement:
-    """One call. `args` are slots, literals and tuples of them, in the schema's order.
+    """One call. `args` are variables, literals and tuples of them, in the schema's order.
 
     COND takes (predicate, operands) and has two bodies. LOOP, a scan or a map, takes
     (first carries, sequences, other operands) and has one. LITERAL takes a constant's bytes.
@@ -29,7 +29,7 @@ class Statement:
 
     op: str
     args: tuple[Any, ...]
-    results: tuple[Slot, ...]
+    results: tuple[Variable, ...]
     declared: tuple[Declared, ...]
     mutates: tuple[int, ...] = ()  # positions of the arguments that it writes besides `results`
     bodies: tuple[Routine, ...] = ()
@@ -37,7 +37,7 @@ class Statement:
 
 @dataclass(frozen=True, slots=True)
 class Routine:
-    inputs: tuple[Slot, ...]
+    inputs: tuple[Variable, ...]
     declared: tuple[Declared, ...]
     steps: tuple[Statement, ...]
     outputs: tuple[Any, ...]
@@ -56,8 +56,8 @@ class Intent:
 
     body: Routine  # its outputs are the file's outputs
     placeholders: tuple[Placeholder, ...]
-    write_backs: tuple[tuple[Slot, Slot], ...]  # (placeholder, new value)
-    returned_inputs: dict[int, Slot]  # output position -> the mutated input that it stands for
+    write_backs: tuple[tuple[Variable, Variable], ...]  # (placeholder, new value)
+    returned_inputs: dict[int, Variable]  # output position -> the mutated input that it stands for
     mutating_ops: dict[str, tuple[int, ...]]
     scratch_arguments: dict[str, tuple[int, ...]]  # memory that a kernel may use during the call
     random_ops: frozenset[str]

@@ -13,8 +13,8 @@ from unclone.backends.checker.intent import (
     LOOP,
     Intent,
     Routine,
-    Slot,
     Statement,
+    Variable,
     require_form,
 )
 from unclone.backends.checker.terms import Form, Operand
@@ -33,8 +33,8 @@ def evaluate(intent: Intent, placeholders: Sequence[Any], evaluator: Evaluator) 
     run.variables.update(
         {old.index: run.copy(run.get(old).form, run.get(new)) for old, new in intent.write_backs}
     )
-    for position, slot in intent.returned_inputs.items():
-        outputs[position] = run.get(slot)
+    for position, variable in intent.returned_inputs.items():
+        outputs[position] = run.get(variable)
     evaluator.recording = False
     evaluator.draws.clear()
     return Meaning(outputs, list(run.get(intent.body.inputs)))
@@ -48,13 +48,13 @@ class _Run:
 
     def get(self, argument: Any) -> Any:
         kind = type(argument)
-        if kind is Slot:
+        if kind is Variable:
             return self.variables[argument.index]
         return tuple(map(self.get, argument)) if kind is tuple else argument
 
-    def assign(self, slots: Sequence[Slot], values: Sequence[Any]) -> None:
-        for slot, value in zip(slots, values, strict=True):
-            self.variables[slot.index] = value
+    def assign(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.variables[variable.index] = value
 
     def copy(self, form: Form, source: Operand) -> Operand:
         args = (Operand((), form), source, False)
@@ -79,8 +79,10 @@ class _Run:
         # An in-place operator declares nothing: its result has the form of its first argument.
         outcome = evaluator.call(step.op, args, step.declared or (args[0].form,))
         for position in step.mutates:
-            if type(slot := step.args[position]) is Slot:
-                self.variables[slot.index] = evaluator.mutated(outcome, position, args[position])
+            if type(variable := step.args[position]) is Variable:
+                self.variables[variable.index] = evaluator.mutated(
+                    outcome, position, args[position]
+                )
         return outcome.results
 
     def _loop(

@@ -1,6 +1,6 @@
 """Operators that, for some shapes and layouts, only move runs of bytes.
 
-Each rule gives the results' contents, or None when the call rearranges or converts its elements
+Each mover gives the results' contents, or None when the call rearranges or converts its elements
 and must count as a computation.
 """
 
@@ -22,7 +22,7 @@ from unclone.backends.checker.terms import (
     make_form,
 )
 
-_Rule = Callable[[Sequence[Any], Sequence[Form]], list[Content | None]]
+_Mover = Callable[[Sequence[Any], Sequence[Form]], list[Content | None]]
 
 _SAME_SHAPE = names("""
     clone _clone_dim_order _to_copy _to_dim_order_copy alias_copy detach_copy lift_fresh_copy
@@ -30,10 +30,10 @@ _SAME_SHAPE = names("""
 
 
 def moved_contents(name: str, args: Sequence[Any], forms: Sequence[Form]) -> list[Content] | None:
-    rule = _RULES.get(name)
-    if rule is None:
+    mover = _MOVERS.get(name)
+    if mover is None:
         return None
-    contents = [content for content in rule(args, forms) if content is not None]
+    contents = [content for content in mover(args, forms) if content is not None]
     return contents if len(contents) == len(forms) else None
 
 
@@ -146,7 +146,7 @@ def _concatenate(parts: Sequence[Operand], dim: int, out: Form, stacks: bool) ->
     return join(piece for part in parts for piece in part.content)
 
 
-_RULES: dict[str, _Rule] = {
+_MOVERS: dict[str, _Mover] = {
     **dict.fromkeys(
         _SAME_SHAPE | names("view_copy squeeze_copy unsqueeze_copy"),
         lambda args, forms: [_reshape(args[0], forms[0])],

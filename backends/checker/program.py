@@ -73,7 +73,7 @@ def _check_method(
     if intent:
         before = [entry.values[index] for index in range(len(intent.placeholders))]
         meaning = evaluate(intent, before, evaluator)
-        targets = {slot for slot, _ in intent.write_backs}
+        targets = {variable for variable, _ in intent.write_backs}
         read_only = {
             ("input", index)
             for index in method.inputs

@@ -335,7 +335,7 @@ class Replay:
         self._machine.rejoin(fork, *sides)
 
     def _loop(self, loop: Loop) -> None:
-        """By induction: one turn, started with nothing known of the bytes that any turn writes."""
+        """Check one turn, knowing nothing of the bytes that turns write. It stands for all."""
         machine, evaluator, indices = self._machine, self._evaluator, loop.carries + loop.stacks
         first = [self.read(index, "a loop") for index in loop.carries]
         forms = [self._places_in(index)[0].form for index in indices]

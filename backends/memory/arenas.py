@@ -57,7 +57,7 @@ def pack_body(
     if memory_map is not None:
         return packed
     options = [packed]
-    # Pieces that lie inside a whole must move with it, which can leave holes.
+    # A slice that is laid inside its whole cannot be packed on its own, which can leave holes.
     if sum(packed.sizes) - padding > 1.01 * packed.live + 4 * alignment:
         options.append(pack(best_plan(body, alignment, pieces=False)))
     plain = plain_plan(body, alignment)

@@ -72,7 +72,7 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
         for inner in plan.nested.get(step, ()):
             yield from _audit(inner, earlier)
         elided = sum(move.size for move in step.moves if sharing.is_elided(move))
-        if outgraph.is_seam(node):
+        if outgraph.kept_copies(node) is not None:
             if elided < shapes.nbytes(node):
                 yield _kept(node, shapes.nbytes(node) - elided, _SEAM, {})
             continue

@@ -1,4 +1,4 @@
-"""Writes a plan into the graph: the order, the addresses, and no instruction for an elided move."""
+"""Writes a plan into the graph: sets the order and addresses, and removes the needless copies."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def commit(plan: Plan, addresses: Mapping[Storage, Address]) -> None:
 
 
 def _size_loop_results(step: Step) -> None:
-    """A loop leaves its carries, and the rows that it stacks, at their largest sizes."""
+    """Give a loop's results their run-time sizes. The runtime would leave them at their largest."""
     add, carries = Inserter(step.node), sum(len(body.carries) for body in step.bodies)
     given = [
         (node, dim, size)
@@ -39,7 +39,7 @@ def _size_loop_results(step: Step) -> None:
             return size
         for node, dim, other in given:
             if shapes.equal(size, other):
-                return add.raw(aten.sym_size.int, [node, dim], {}, size, None)
+                return add.size(node, dim)
         raise UncloneError(
             f"Cannot lower {origin.describe(step.node)}: a result has a dynamic size that none of "
             "the loop's operands has. Reshape that result after the loop instead."
@@ -47,18 +47,13 @@ def _size_loop_results(step: Step) -> None:
 
     for position, result in enumerate(step.results):
         if not all(isinstance(size, int) for size in result.fake.shape[position >= carries :]):
-            sizes, out = (
-                list(map(at_run_time, result.fake.shape)),
-                add.alloc(result.fake, result.spec),
-            )
+            sizes = list(map(at_run_time, result.fake.shape))
+            out = add.alloc(result.fake, result.spec)
             add.raw(aten.empty.out, [sizes], {"out": out}, result.fake, result.spec)
 
 
 def _sizes_of(add: Inserter, node: Node) -> list[int | Node]:
-    return [
-        size if isinstance(size, int) else add.raw(aten.sym_size.int, [node, dim], {}, size, None)
-        for dim, size in enumerate(shapes.value(node).shape)
-    ]
+    return [add.size(node, dim) for dim in range(shapes.value(node).dim())]
 
 
 class _Writer:
@@ -72,8 +67,8 @@ class _Writer:
 
     def write(self) -> None:
         for value in self._sharing.body.values:
-            if (address := self._address(value)) and not value.previous:
-                value.spec.mem_id, value.spec.mem_offset = address
+            if self._has_address(value) and not value.previous:
+                value.spec.mem_id, value.spec.mem_offset = self._address(value)
                 value.spec.lifetime = list(self._sharing.life[value])
         for node in self._graph.find_nodes(op="get_attr"):
             self._output.prepend(node)
@@ -87,21 +82,23 @@ class _Writer:
         )
         self._module.recompile()
 
-    def _address(self, value: Value, offset: int = 0) -> Address | None:
-        base = self._addresses.get(self._sharing.storage[value])
-        return base and (base[0], base[1] + self._sharing.offset[value] + offset)
+    def _has_address(self, value: Value) -> bool:
+        return self._sharing.storage[value] in self._addresses
+
+    def _address(self, value: Value, offset: int = 0) -> Address:
+        mem_id, base = self._addresses[self._sharing.storage[value]]
+        return mem_id, base + self._sharing.offset[value] + offset
 
     def _write_step(self, step: Step) -> None:
         for inner in self._plan.nested.get(step, ()):
-            for result, own in zip(step.results, inner.sharing.body.results, strict=False):
-                if own and own.original().home is Home.BRANCH_RESULT:
-                    address = self._address(result)
-                    assert address is not None
-                    self._addresses[inner.sharing.storage[own]] = address
-            for result, carry in zip(step.results, inner.sharing.body.carries, strict=False):
-                address = self._address(result)
-                assert address is not None
-                self._addresses[inner.sharing.storage[carry]] = address
+            body = inner.sharing.body
+            # A branch's results and a loop's carries lie where the step's own results do.
+            returned = [
+                v if v and v.original().home is Home.BRANCH_RESULT else None for v in body.results
+            ]
+            for result, own in zip(step.results, body.carries or returned, strict=False):
+                if own:
+                    self._addresses[inner.sharing.storage[own]] = self._address(result)
             _Writer(inner, self._addresses).write()
         if ops.kind(step.node) in ("scan", "map_impl"):
             _size_loop_results(step)
@@ -139,7 +136,7 @@ class _Writer:
             )
 
     def _put_in_place(self, step: Step, in_place: bool) -> None:
-        """Even after a clone, this beats `index_put.out`, which goes element by element."""
+        """Use `index_put_`. Even with a clone before it, it is faster than `index_put.out`."""
         node, add = step.node, Inserter(step.node)
         base, indices, values, accumulate, out = ops.arguments(node).values()
         if not in_place:
@@ -181,9 +178,7 @@ class _Writer:
         """The part of a split or concatenated tensor that one piece fills."""
         piece = move.target if whole is move.source else move.source
         spec = outgraph.new_spec(piece.fake, piece.spec.dim_order)
-        address = self._address(whole, offset)
-        assert address is not None
-        spec.mem_id, spec.mem_offset = address
+        spec.mem_id, spec.mem_offset = self._address(whole, offset)
         return add.alloc(piece.fake, spec)
 
     def _stand_in(self, add: Inserter, move: Move, source: Node) -> Node:
@@ -193,7 +188,7 @@ class _Writer:
             len(move.step.moves) == 1 and is_interchangeable(move.source, target)
         ):
             return source
-        if self._address(target) and shapes.is_static(target.fake):
+        if self._has_address(target) and shapes.is_static(target.fake):
             return add.alloc(target.fake, target.spec)
         assert move.view_sizes is not None
         view = add.view(source, move.view_sizes, target.fake, target.spec)

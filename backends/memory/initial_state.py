@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from unclone.fx_passes import state
 from unclone.fx_passes.core import compat, shapes
 
-# By less than this, stored zeros may grow a method.
+# A method stores zeros only while they add less than this to the file.
 _ZERO_BYTES = 16 * 1024
 
 

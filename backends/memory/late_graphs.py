@@ -1,4 +1,4 @@
-"""Builds scalars, loops and branches straight in out-variant form, where nothing is traced."""
+"""Builds scalars, loops and branches in out-variant form, after ExecuTorch's last trace."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class LateGraph:
         self._module, self._model = module, model
         self._position = model if model.graph is module.graph else module.graph.output_node()
         self._add = Inserter(self._position, model)
+        self.size = self._add.size
 
     def _fake(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         sizes = list(map(shapes.scalar, shape))
@@ -55,12 +56,6 @@ class LateGraph:
         if shapes.same_sizes(shapes.value(node).shape, list(map(shapes.scalar, shape))):
             return node
         return self.call(aten.view_copy.out, [node, list(shape)], shape)
-
-    def size(self, node: Node, dim: int) -> Extent:
-        size = shapes.value(node).shape[dim]
-        if isinstance(size, int):
-            return size
-        return self._add.raw(aten.sym_size.int, [node, dim], {}, size, None)
 
     def scalar(self, name: str, left: Any, right: Any) -> Any:
         value = getattr(operator, name)(shapes.scalar(left), shapes.scalar(right))

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 
 class Home(enum.Enum):
-    """Storage that exists before planning. A value that joins it must keep to its rules."""
+    """Storage that exists before planning. Each kind limits what else may be put into it."""
 
     READ_ONLY = "a constant, or memory that the caller did not donate"
     CALLER = "the caller's memory"
@@ -42,14 +42,18 @@ class Value:
     previous: Value | None = None
     is_returned: bool = False
     outlives_call: bool = False
-    # A returned copy: it may share neither state nor a donated input.
+    # The model returns it as a copy, so it may lie neither on state nor on a donated input.
     stands_apart: bool = False
-    # A move reaches into it by address, so it must lie in an arena.
+    # Part of it is copied by address, so it must lie in an arena.
     needs_address: bool = False
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.nbytes = self.spec.nbytes()
+
+    @property
+    def has_default_order(self) -> bool:
+        return list(self.spec.dim_order) == sorted(self.spec.dim_order)
 
     def original(self) -> Value:
         value = self
@@ -60,7 +64,7 @@ class Value:
 
 @dataclass(eq=False)
 class Move:
-    """Bytes that a step copies unchanged. It needs no instruction if both ends coincide."""
+    """Bytes that a step copies unchanged. It is *elided* if source and target share an address."""
 
     step: Step
     source: Value
@@ -74,7 +78,7 @@ class Move:
     view_sizes: list[Any] | None = None
     # For a leading part of dynamic length: the sizes to which that view is then cut down.
     cut_sizes: list[Any] | None = None
-    # Its kernel would be wrong in this dim order. It is placement, or a copy between addresses.
+    # The slice or join kernel is wrong in this dim order, so any copy is made as a plain `clone`.
     is_by_address: bool = False
 
 
@@ -109,8 +113,8 @@ class Body:
     donated: list[Value] = field(default_factory=list)
     # The first results of a `scan`'s body are the next values of these.
     carries: list[Value] = field(default_factory=list)
-    # A C++ caller may pass a result straight into the next call, whose inputs are then copied into
-    # the arena one by one. These are the planned inputs with their turns, and for each such result
-    # the last input that could take it.
+    # In C++, `h = forward(x, h)` hands a result that lies in the arena to the next call, which
+    # copies its inputs in one by one. `turns` gives each planned input's place in that order, and
+    # `last_taker` the last input as which each result could be passed. It must survive until then.
     turns: dict[Value, int] = field(default_factory=dict)
     last_taker: dict[Value, Value] = field(default_factory=dict)

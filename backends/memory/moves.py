@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -17,11 +16,10 @@ from unclone.fx_passes.core.regions import Region
 
 def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     """`operands` are the step's tensor arguments, in order."""
-    if not outgraph.is_seam(step.node):
+    if (kept := outgraph.kept_copies(step.node)) is None:
         return _moves(step, operands)
-    order = list(operands[0].spec.dim_order)
-    moves = _moves(step, operands) if order == sorted(order) else _by_address(step, operands)
-    for position in outgraph.kept_copies(step.node) if moves else ():
+    moves = _moves(step, operands) if operands[0].has_default_order else _by_address(step, operands)
+    for position in kept if moves else ():
         moves[position].required = "tiling keeps these rows for the next piece"
     return moves
 
@@ -33,11 +31,7 @@ def _by_address(step: Step, operands: list[Value]) -> list[Move]:
         start = result.nbytes // result.fake.shape[args["dim"]] * args["start"]
         moves = [Move(step, operands[0], result, result.nbytes, source_offset=start)]
     else:
-        starts = itertools.accumulate((part.nbytes for part in operands), initial=0)
-        moves = [
-            Move(step, part, result, part.nbytes, target_offset=start)
-            for part, start in zip(operands, starts, strict=False)
-        ]
+        moves = _end_to_end(step, result, operands, joins=True)
     for move in moves:
         move.is_by_address = move.source.needs_address = move.target.needs_address = True
     return moves
@@ -121,8 +115,11 @@ def _pieces(step: Step, whole: Value, pieces: list[Value], joins: bool) -> list[
     if not all(_is_plain(v) and v.fake.dtype == whole.fake.dtype for v in (whole, *pieces)):
         return []
     dim = ops.arguments(step.node)["dim"] % max(whole.fake.dim(), 1)
-    if math.prod(whole.fake.shape[:dim]) != 1 or not whole.nbytes:
-        return []
+    is_outermost = math.prod(whole.fake.shape[:dim]) == 1
+    return _end_to_end(step, whole, pieces, joins) if is_outermost and whole.nbytes else []
+
+
+def _end_to_end(step: Step, whole: Value, pieces: list[Value], joins: bool) -> list[Move]:
     moves, offset = [], 0
     for piece in pieces:
         if joins:

@@ -63,28 +63,32 @@ def mark_whole(node: Node) -> None:
 
 
 def is_band(node: Node) -> bool:
-    """A piece that is not the joined result of its stretch."""
+    """Whether tiling added it, and it holds only some rows, not a joined result."""
     return node.meta.get(_PIECE, False)
 
 
 def mark_seam(node: Node, kept_copies: Iterable[int] = ()) -> None:
-    """A slice or a join between pieces. The listed operands are copied, never placed."""
+    """A *seam* is a slice or a join that tiling adds. The listed operands must really be copied."""
     node.meta[_SEAM] = frozenset(kept_copies)
 
 
-def is_seam(node: Node) -> bool:
-    return _SEAM in node.meta
+def kept_copies(node: Node) -> frozenset[int] | None:
+    """None for a node that is no seam."""
+    return node.meta.get(_SEAM)
 
 
-def kept_copies(node: Node) -> frozenset[int]:
-    return node.meta[_SEAM]
+def erase(call: Node) -> None:
+    """Remove a call that nothing reads, with its `alloc` and `getitem` nodes."""
+    for node in (call, *filter(is_alloc, call.all_input_nodes)):
+        for unused in (*node.users, node):
+            node.graph.erase_node(unused)
 
 
 def fake_like(
-    model: Tensor, shape: Sequence[shapes.Size], order: Sequence[int], **kw: Any
+    model: Tensor, shape: Sequence[Any], order: Sequence[int], dtype: Any = None
 ) -> Tensor:
     with model.fake_mode:  # type: ignore[attr-defined]
-        return torch.empty_permuted(list(shape), list(order), dtype=kw.get("dtype", model.dtype))
+        return torch.empty_permuted(list(shape), list(order), dtype=dtype or model.dtype)
 
 
 def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
@@ -120,6 +124,13 @@ class Inserter:
     def alloc(self, fake: Tensor, spec: TensorSpec) -> Node:
         return self.raw(memory.alloc, [(tuple(spec.shape), spec.dtype)], {}, fake, spec)
 
+    def size(self, node: Node, dim: int) -> int | Node:
+        """A fixed size as it is, and a dynamic one as the instruction that reads it."""
+        size = shapes.value(node).shape[dim]
+        if isinstance(size, int):
+            return size
+        return self.raw(aten.sym_size.int, [node, dim], {}, size, None)
+
     def view(self, base: Node, sizes: Sequence[Any], fake: Tensor, spec: TensorSpec) -> Node:
         """A tensor that is pointed at `base`'s data at run time."""
         return self.raw(memory.view, [base, list(sizes)], {}, fake, spec)
@@ -129,6 +140,17 @@ class Inserter:
     ) -> Node:
         spec = new_spec(fake, order)
         return self.raw(op, args, {**kwargs, "out": self.alloc(fake, spec)}, fake, spec)
+
+    def again(self, call: Node, args: dict[str, Any], fakes: list[Tensor], orders: Any) -> Node:
+        """The first result of `call`'s kernel on other arguments, with results like `fakes`."""
+        specs = list(map(new_spec, fakes, orders))
+        args = args | dict(zip(out_names(call), map(self.alloc, fakes, specs), strict=True))
+        formals = ops.schema(call).arguments  # type: ignore[union-attr]
+        positional = [args[formal.name] for formal in formals if not formal.kwarg_only]
+        named = {formal.name: args[formal.name] for formal in formals if formal.kwarg_only}
+        if len(fakes) == 1:
+            return self.raw(call.target, positional, named, fakes[0], specs[0])
+        return self.item(self.raw(call.target, positional, named, fakes, specs), 0)
 
     def copy_into(self, source: Node, target: Node) -> Node:
         """Copy between tensors of one shape and dim order."""

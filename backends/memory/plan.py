@@ -23,7 +23,7 @@ class Plan:
 
     @property
     def duration(self) -> int:
-        """Ticks of the packer's clock, on which bodies run inside the step that calls them."""
+        """Its length in the packer's time steps, with those of the bodies that it calls."""
         inside = sum(plan.duration for plans in self.nested.values() for plan in plans)
         return self.sharing.end + 1 + inside
 
@@ -72,7 +72,7 @@ class Plan:
     def _times(
         self, value: Value, is_state: bool, begins: list[int], ends: list[int]
     ) -> Iterator[tuple[int, int]]:
-        """When `value`'s bytes are in use. After the call, the next one's inputs take turns."""
+        """When `value`'s bytes are in use, until the next call's inputs have been copied in."""
         body, (start, end) = self.sharing.body, self.sharing.life[value]
         turns, next_call = body.turns if body.last_taker else {}, ends[-1] + 1
         if is_state:
@@ -116,11 +116,9 @@ def _name(value: Value) -> str:
 
 
 def best_plan(body: Body, alignment: int, pieces: bool = True) -> Plan:
-    """Updates in place come first, since they cost time as well as space; then the peak."""
+    """Prefer updates in place, since a copied update costs time too. Then prefer a low peak."""
     nested = {
-        step: [best_plan(inner, alignment, pieces) for inner in step.bodies]
-        for step in body.steps
-        if step.bodies
+        s: [best_plan(b, alignment, pieces) for b in s.bodies] for s in body.steps if s.bodies
     }
     plans = []
     for schedule in schedules.candidates(body):

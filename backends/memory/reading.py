@@ -36,23 +36,16 @@ def read_body(module: GraphModule, boundary: Boundary, in_place_kernels: bool) -
     return _Reader(module, boundary, in_place_kernels).read()
 
 
-def _body_boundary(call: Node, module: GraphModule) -> Boundary:
+def _body_boundary(flow: bodies.ControlFlow, module: GraphModule) -> Boundary:
     """A body reads its operands where they are, except the slices that a loop copies out."""
-    placeholders = bodies.inputs(module)
-    first = len(call.args[1]) if ops.kind(call) == "scan" else 0  # type: ignore[arg-type]
-    sliced = {"scan": 2, "map_impl": 1}.get(ops.kind(call))
-    count = len(call.args[sliced]) if sliced else 0  # type: ignore[arg-type]
-    homes = dict.fromkeys(placeholders[:first], Home.CARRY)
-    homes |= dict.fromkeys(placeholders[first + count :], Home.READ_ONLY)
-    result_home = Home.BRANCH_RESULT if ops.kind(call) == "cond" else None
-    return Boundary(homes, result_home)
+    homes = dict.fromkeys(bodies.inputs(module)[: flow.carries], Home.CARRY)
+    homes |= dict.fromkeys(flow.operands_in(module), Home.READ_ONLY)
+    return Boundary(homes, Home.BRANCH_RESULT if ops.kind(flow.node) == "cond" else None)
 
 
 class _Reader:
     def __init__(self, module: GraphModule, boundary: Boundary, in_place_kernels: bool) -> None:
-        self._module = module
-        self._in_place_kernels = in_place_kernels
-        self._boundary = boundary
+        self._module, self._boundary, self._in_place_kernels = module, boundary, in_place_kernels
         self._body = Body(module)
         self._latest: dict[int, Value] = {}
         self._step_of: dict[Node, Step] = {}
@@ -70,7 +63,7 @@ class _Reader:
                 postponed.append(Step(node, rank, is_write_back=True))
             elif node.op == "call_function" and not outgraph.is_alloc(node):
                 self._step(Step(node, rank))
-        # Whatever their place in the graph, no operator reads what they write.
+        # Write-backs come last: wherever they stand in the graph, all operators read the old value.
         for step in postponed:
             self._step(step)
         self._results()
@@ -146,7 +139,7 @@ class _Reader:
 
     def _nested(self, step: Step) -> None:
         for module in normalize.bodies(self._module, step.node):
-            boundary = _body_boundary(step.node, module)
+            boundary = _body_boundary(bodies.ControlFlow(step.node, self._module), module)
             step.bodies.append(read_body(module, boundary, self._in_place_kernels))
         if delegate := lowered_calls.delegate_of(self._module, step.node):
             step.blob = delegate.processed_bytes
@@ -193,7 +186,7 @@ def _could_take(given: Value, result: Value) -> bool:
 
 
 def _require_separating_copies(body: Body) -> None:
-    """On each way from an input or an output to another output, one copy has to stay."""
+    """Keep one copy on each chain of copies from an input or an output to another output."""
     returned = list(dict.fromkeys(v for v in body.results if v and v.is_returned))
     claimed: dict[Value, list[tuple[int, int]]] = {v: [(0, v.nbytes)] for v in returned}
     # The largest first: it gets to keep its place, and the smaller one is copied.

@@ -106,7 +106,7 @@ def _reads_before_writes(body: Body) -> dict[Step, _Update]:
 
 
 def _overwriting_readers(value: Value) -> list[Step]:
-    """The reader that starts the new value, if only one can."""
+    """The reader that could compute its result on top of `value`, if there is exactly one."""
     steps = [s for s in value.readers if value in s.overwritable and _size(s) == value.nbytes]
     return steps if len(steps) == 1 else []
 
@@ -119,9 +119,8 @@ def _list_schedule(
 ) -> list[Step]:
     """Run ready steps by priority.
 
-    An update waits for its readers for as long as anything else can run; then the smallest gives
-    way. If `frugal`, a step that frees as much as it takes, or may become mere placement, goes at
-    once.
+    An update waits until the old value has been read. If only waiting updates are left, the
+    smallest runs, as a copy. With `frugal`, a step that adds no live bytes runs at once.
     """
     updates = updates or {}
     followers: dict[Step, list[Step]] = defaultdict(list)

@@ -28,7 +28,7 @@ _SPAN = 16
 @dataclass(eq=False)
 class Storage:
     values: list[Value]
-    # The value whose home this is.
+    # The value that was here before planning, if any: an input, state or a constant.
     anchor: Value | None
     mem_id: int | None
     spans: dict[int, list[Value]] = field(default_factory=lambda: defaultdict(list))
@@ -99,9 +99,9 @@ class Sharing:
             attempt()
 
     def attempts(self, pieces: bool) -> list[Callable[[], None]]:
-        """In order of worth: updates of state, partial updates, copies, then mere reuse.
+        """Each chance to share, the most valuable first: updates, then copies, then other reuse.
 
-        Any other order is as safe.
+        Each attempt checks for conflicts itself, so any other order is as safe.
         """
         moves = sorted((m for step in self.schedule for m in step.moves), key=lambda m: -m.size)
         whole = [m for m in moves if m.source.nbytes == m.target.nbytes]
@@ -143,7 +143,7 @@ class Sharing:
         carry, following = self.body.carries[position], self.body.results[position]
         if following is None or not _fits_exactly(carry, following):
             return
-        # The views in between go first, or each would count as a write.
+        # Elide the views between the two first. Otherwise each would count as a write to the carry.
         value = following
         while value.producer and ops.kind(value.producer.node) == "view" and value.producer.moves:
             self._elide(value.producer.moves[0])
@@ -154,7 +154,7 @@ class Sharing:
         self._merge(carry, following, 0)
 
     def _lay_on_taker(self, result: Value) -> None:
-        """Lying exactly on its last taker, a result needs no place apart from it."""
+        """Put a result exactly on the input as which it may be handed back. That saves space."""
         taker = self.body.last_taker[result]
         ours, theirs = self.storage[result], self.storage[taker]
         if ours.anchor is None and ours.mem_id == theirs.mem_id:
@@ -222,7 +222,7 @@ class Sharing:
         return None
 
     def _can_point_at(self, anchor: Value, value: Value, kept: Storage, moved: Storage) -> bool:
-        """Unplanned memory has no offsets: a tensor can only take over its pointer."""
+        """A tensor can share memory outside the arena only by pointing at its start, as a view."""
         if value.producer is None or value.producer.bodies or len(value.producer.moves) > 1:
             return False
         if value.needs_address:
@@ -230,7 +230,7 @@ class Sharing:
         if is_interchangeable(anchor, value):
             return True
         moves = self._moves_into[value]
-        # A view of a view needs no word from the anchor, so it may be a leading part.
+        # Such a view takes its pointer from its own source, so it may be shorter than the anchor.
         if anchor.producer is None and self._is_view(value, kept, moved) and moves[0].view_sizes:
             return not moves[0].required
         sizes = moves[0].view_sizes if moves else shapes.view_sizes(value.fake.shape)
@@ -337,7 +337,7 @@ def _delegate_may_overwrite(step: Step, operand: Value, result: Value) -> bool:
 
 
 def _towards_state_first(moves: list[Move]) -> list[Move]:
-    """The views around an update must go before a snapshot of the old value may."""
+    """Elide the views around an update first, or a copy of the old value could block them."""
 
     def leads_to_update(move: Move) -> bool:
         readers = move.target.readers

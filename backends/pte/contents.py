@@ -75,23 +75,13 @@ def _pieces(buffer: bytes) -> Iterator[tuple[str, str, object, memoryview]]:
                 offset = offsets[is_state][value.data_index]
                 yield part, name, start + offset, segment[offset : offset + value.nbytes]
             else:
-                yield (
-                    part,
-                    name,
-                    (part, value.data_index),
-                    program.constants[value.data_index][: value.nbytes],
-                )
+                data = program.constants[value.data_index][: value.nbytes]
+                yield part, name, (part, value.data_index), data
     for entry in root.tables(_NAMED_DATA):
         start, data = segments[entry.scalar(1, "I")]
         yield "weights of delegates", f"delegate weight {entry.string(0)[:12]}", start, data
     for method, plan in zip(program.methods.values(), root.tables(1), strict=False):
-        for number, (delegate, entry) in enumerate(
-            zip(method.delegates, plan.tables(7), strict=True)
-        ):
+        for number, entry in enumerate(plan.tables(7)):
             place = entry.table(1).scalar(0, "b"), entry.table(1).scalar(1, "I")
-            yield (
-                "graphs of delegates",
-                f"{delegate.backend} {number} of {method.name}",
-                place,
-                delegate.blob,
-            )
+            name = f"{method.delegates[number].backend} {number} of {method.name}"
+            yield "graphs of delegates", name, place, method.delegates[number].blob

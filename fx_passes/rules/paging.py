@@ -1,5 +1,10 @@
 """Stores a cache in pages of slots, each with all heads, so that its filled part is one run.
 
+With 2 heads (a, b), 4 slots and pages of 2 slots, its rows are reordered like this:
+
+    by head   a0 a1 a2 a3 b0 b1 b2 b3    the first two slots lie in two places
+    in pages  a0 a1 b0 b1 a2 a3 b2 b3    they are the first page, which needs no copy to read
+
 The buffer keeps its name and shape, and only the order of its rows changes. So every use of it, in
 every method, has to be one that is rewritten here.
 """
@@ -19,7 +24,7 @@ from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter, decision
 from unclone.fx_passes.rules import indexing
 
-# A call reads half a page too much on average, and pays a little for each page.
+# Large pages make a call read more unfilled slots, and small pages cost more operators.
 _BEST_PAGE, _PAGE_SIZES = 64, range(16, 129)
 _REASON = "its slots are stored in pages, so that attention reads the filled ones where they lie"
 
@@ -49,7 +54,7 @@ class _Uses:
 
 
 def page_caches(rewriters: Sequence[Rewriter]) -> None:
-    """`rewriters` are those of all methods, whose state nobody else can see."""
+    """`rewriters` are those of all methods. Nothing else may read their reordered buffers."""
     uses: dict[str, _Uses] = defaultdict(_Uses)
     for rewriter in rewriters:
         program = rewriter.program
@@ -57,7 +62,7 @@ def page_caches(rewriters: Sequence[Rewriter]) -> None:
         for node, spec in programs.updated_buffers(program).items():
             _collect(rewriter, node, written[node], uses[str(spec.target)])
     layouts = {name: layout for name, found in uses.items() if (layout := _layout_of(found))}
-    # An attention takes its keys and values in one form.
+    # An attention's keys (argument 1) and values (2) are either both in pages, or neither is.
     while True:
         reads = {(node, at) for name in layouts for _, node, at in uses[name].reads}
         alone = [n for n in layouts if any((r, 3 - at) not in reads for _, r, at in uses[n].reads)]
@@ -156,7 +161,7 @@ def _after(node: Node) -> Node:
 
 
 def _rows(build: Builder, slots: Node, heads: int, page: int) -> Node:
-    """Where each slot's heads lie. A negative or a too large slot gives such a row."""
+    """The row of each head of each slot. A negative or too large slot gives a row that is, too."""
     slots = build.cast(slots, torch.int64)
     pages = build(aten.div.Scalar_mode, slots, page, rounding_mode="floor")
     starts = build(aten.add.Tensor, slots, build(aten.mul.Scalar, pages, (heads - 1) * page))

@@ -38,7 +38,7 @@ class _Sum:
 
 @dataclass(frozen=True)
 class Visible:
-    """For each query, as int64 vectors. They may lie outside the cache, or cross."""
+    """Each query's first and last slot, as int64. They may lie outside the cache, or cross."""
 
     last: Node
     first: Node | None
@@ -179,7 +179,7 @@ class _MaskReader:
         return _Sum(slot=1, constant=offsets.pop()) if len(offsets) == 1 else None
 
     def _from_table(self, picked: Node, opens: bool) -> list[_Sum] | None:
-        """Rows of a stored mask. The same rows of a list of their ends take its place."""
+        """For rows of a stored mask: store each row's first and last slot, and pick from those."""
         table, known = ops.first(picked), self._rewriter.known
         if table not in known or not _picks_whole_rows(picked):
             return None

@@ -1,4 +1,4 @@
-"""With nothing to sum over, the matrix kernels leave their result as they find it."""
+"""Makes a matrix product over an empty dimension zero. Its kernels would write nothing at all."""
 
 from __future__ import annotations
 
@@ -34,12 +34,7 @@ def _skip(node: Node) -> None:
 
 def _select_zeros(node: Node, left: Node) -> None:
     add, users, fake = Inserter(node.next, node), list(node.users), shapes.value(node)
-    depth, last = shapes.value(left).shape[-1], fake.dim() - 1
-    count = (
-        depth
-        if isinstance(depth, int)
-        else add.raw(aten.sym_size.int, [left, last], {}, depth, None)
-    )
+    count = add.size(left, fake.dim() - 1)
     flag = outgraph.fake_like(fake, [], [], dtype=torch.bool)
     any_terms = add.call(aten.full.out, [[], count], flag)
     zero = add.call(aten.full.out, [[], 0], outgraph.fake_like(fake, [], []))

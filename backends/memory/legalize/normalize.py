@@ -69,7 +69,7 @@ def separate_scratch(module: GraphModule) -> None:
 
 
 def separate_write_backs(module: GraphModule) -> None:
-    """Write-backs are simultaneous, so one that reads other state reads a copy of it."""
+    """Write-backs run one by one, so one that reads other state needs a copy of the old one."""
     copies = write_backs(module)
     targets = {ops.first(node) for node in copies}
     output = module.graph.output_node()

@@ -2,7 +2,7 @@
 
 The portable kernel always writes int64 indices, twice the size of its result. Slice by slice,
 only a part of them exists at once, and the result can take the place of input already pooled.
-The slices and their concatenation become placement.
+The planner then lays the slices inside their wholes, so slicing and joining copy nothing.
 """
 
 from __future__ import annotations
@@ -71,16 +71,9 @@ def _split(node: Node, dim: int, width: int) -> None:
     # Last slice first: packed above the input, the result then grows down into what is freed.
     for channels, bound in reversed(list(zip(slices, bounds, strict=True))):
         results = [narrowed(tensor, *bound) for tensor in shapes.results(node)]
-        specs = [outgraph.new_spec(result) for result in results]
-        outs = dict(zip(outgraph.out_names(node), map(add.alloc, results, specs), strict=True))
-        args = [channels, *node.args[1:]]
-        pieces.insert(
-            0, add.item(add.raw(node.target, args, {**node.kwargs, **outs}, results, specs), 0)
-        )
+        args = ops.arguments(node) | {"self": channels}
+        pieces.insert(0, add.again(node, args, results, [None] * len(results)))
     whole = add.call(aten.cat.out, [pieces, dim], shapes.results(node)[0])
-    allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
-    for user in list(node.users):
+    for user in node.users:
         user.replace_all_uses_with(whole)
-        node.graph.erase_node(user)
-    for unused in (node, *allocs):
-        node.graph.erase_node(unused)
+    outgraph.erase(node)

@@ -72,7 +72,7 @@ class FirstFit:
         while True:
             bases = self.place(order)
             yield [bases[index] for index in indices]
-            # Moving them all, or all to the front, soon returns to an order already tried.
+            # Move each by a random amount. Moving them to the front soon repeats an earlier order.
             rank = {index: float(position) for position, index in enumerate(order)}
             for index in order:
                 if bases[index] + self._heights[index] > target:

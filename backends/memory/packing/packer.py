@@ -6,9 +6,9 @@ See docs/internals/packing.md.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from operator import add
 
 from unclone.backends.memory.packing.first_fit import FirstFit, is_sparse
@@ -95,44 +95,31 @@ def pack_shapes(shapes: Sequence[Shape], *, reorder: bool = True) -> tuple[list[
     if not rest:
         return bases, bottom
 
-    best = _Best([shapes[index] for index in rest], sections)
-    _improve(best, reorder)
-    for index, base in zip(rest, best.bases, strict=True):
+    packed, size = _smallest([shapes[index] for index in rest], sections, reorder)
+    for index, base in zip(rest, packed, strict=True):
         bases[index] = bottom + base
-    return bases, bottom + best.size
+    return bases, bottom + size
 
 
-class _Best:
-    """The smallest plan so far. At first, the shapes lie end to end."""
-
-    def __init__(self, shapes: Sequence[Shape], sections: int) -> None:
-        self.shapes = shapes
-        self.sections = sections
-        self._heights = [height(shape) for shape in shapes]
-        self.bound = max(*loads(shapes, sections), *self._heights)
-        self.bases: list[int] = []
-        self.size = 0
-        for shape_height in self._heights:
-            self.bases.append(self.size)
-            self.size += shape_height
-
-    @property
-    def is_done(self) -> bool:
-        return self.size == self.bound
-
-    def offer(self, bases: list[int]) -> None:
-        size = max(map(add, bases, self._heights))
-        if size < self.size:
-            self.bases, self.size = bases, size
+def _smallest(shapes: Sequence[Shape], sections: int, reorder: bool) -> tuple[list[int], int]:
+    """Try first fit, and the skyline if that does not reach the lower bound."""
+    heights = list(map(height, shapes))
+    bound = max(*loads(shapes, sections), *heights)
+    # To begin with, the shapes lie end to end.
+    *best, size = accumulate(heights, initial=0)
+    for bases in _plans(shapes, sections, bound, reorder):
+        if (top := max(map(add, bases, heights))) < size:
+            best, size = bases, top
+        if size == bound:
+            break
+    return best, size
 
 
-def _improve(best: _Best, reorder: bool) -> None:
-    """Try first fit, and the skyline if that does not reach the bound."""
-    if is_sparse(best.shapes):
-        first_fit = FirstFit(best.shapes)
+def _plans(
+    shapes: Sequence[Shape], sections: int, bound: int, reorder: bool
+) -> Iterator[list[int]]:
+    if is_sparse(shapes):
+        first_fit = FirstFit(shapes)
         passes = min(REORDER_PASSES, REORDER_WORK // first_fit.work_per_pass) if reorder else 0
-        for bases in islice(first_fit.plans(best.bound), 1 + passes):
-            best.offer(bases)
-            if best.is_done:
-                return
-    best.offer(stack([roofline(shape) for shape in best.shapes], best.sections))
+        yield from islice(first_fit.plans(bound), 1 + passes)
+    yield stack([roofline(shape) for shape in shapes], sections)

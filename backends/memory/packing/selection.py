@@ -23,11 +23,8 @@ def select(
     `pinned` is a plan for the pinned shapes that fits the capacity. They may be moved.
     """
     members = [*pinned, *(index for index in candidates if height(shapes[index]) <= capacity)]
-    selection = _Selection(
-        [shapes[index] for index in members],
-        [weights[index] for index in members],
-        dict(enumerate(pinned.values())),
-    )
+    own_shapes, own_weights = [shapes[i] for i in members], [weights[i] for i in members]
+    selection = _Selection(own_shapes, own_weights, dict(enumerate(pinned.values())))
     return {members[position]: base for position, base in selection.plan(capacity).items()}
 
 

@@ -43,8 +43,8 @@ class _Arena:
     size: int
 
 
-@dataclass(frozen=True)
-class _Overflow:
+@dataclass
+class _Overflow(Exception):
     """Items that have nowhere to go but this bank, and do not fit in it."""
 
     bank: Bank
@@ -97,11 +97,7 @@ class _Banks:
     """Fills the banks of a memory map, fastest first."""
 
     def __init__(
-        self,
-        items: Sequence[Item],
-        banks: Sequence[Bank],
-        alignment: int,
-        padding: int,
+        self, items: Sequence[Item], banks: Sequence[Bank], alignment: int, padding: int
     ) -> None:
         for bank in banks:
             if (bank.alignment or alignment) % alignment:
@@ -124,25 +120,23 @@ class _Banks:
         }
 
     def fill(self) -> list[_Arena]:
-        pinned = []
-        for bank in self._banks:
-            arena = self._pack(bank, self._pins[bank.mem_id])
-            if isinstance(arena, _Overflow):
-                raise NoRoom(self._explain(arena, pins_alone=True))
-            pinned.append(arena)
+        try:
+            pinned = [self._pack(bank, self._pins[bank.mem_id]) for bank in self._banks]
+        except _Overflow as overflow:
+            raise NoRoom(self._explain(overflow, pins_alone=True)) from None
 
         overflows: list[_Overflow] = []
         for weights in self._weightings(overflows):
-            arenas = self._fill_by(weights, pinned)
-            if not isinstance(arenas, _Overflow):
-                return arenas
-            overflows.append(arenas)
+            try:
+                return self._fill_by(weights, pinned)
+            except _Overflow as overflow:
+                overflows.append(overflow)
         nearest = min(overflows, key=lambda overflow: overflow.shortfall)
         raise NoRoom(self._explain(nearest, pins_alone=False))
 
     def _weightings(self, overflows: Sequence[_Overflow]) -> Iterator[list[int]]:
         """What each item is worth in a fast bank. After an overflow, fitting outranks speed."""
-        # Among items that nobody counted accesses for, still prefer any to none.
+        # Add 1, so that an item without counted accesses is still worth a place in a fast bank.
         accesses = [item.accesses + 1 for item in self._items]
         yield accesses
         if len(self._banks) == 1 or self._is_hopeless():
@@ -159,13 +153,11 @@ class _Banks:
         indices = chain(self._unpinned, *self._pins.values())
         return most_live([self._items[i] for i in indices]) > sum(map(self._room, self._banks))
 
-    def _fill_by(
-        self, weights: Sequence[int], pinned: Sequence[_Arena]
-    ) -> list[_Arena] | _Overflow:
+    def _fill_by(self, weights: Sequence[int], pinned: Sequence[_Arena]) -> list[_Arena]:
         arenas = []
         waiting = self._unpinned
         for bank, pins in zip(self._banks, pinned, strict=True):
-            arena: _Arena | _Overflow = pins
+            arena = pins
             if waiting and bank is self._banks[-1]:
                 arena = self._pack(bank, [*pins.bases, *waiting])
             elif waiting:
@@ -173,8 +165,6 @@ class _Banks:
                 bases = select(shapes, weights, pins.bases, waiting, self._room(bank))
                 size = max((base + height(shapes[i]) for i, base in bases.items()), default=0)
                 arena = _Arena(bank.mem_id, bases, size)
-            if isinstance(arena, _Overflow):
-                return arena
             arenas.append(arena)
             waiting = [index for index in waiting if index not in arena.bases]
         return arenas
@@ -185,15 +175,14 @@ class _Banks:
     def _room(self, bank: Bank) -> int:
         return max(0, bank.size - self._padding)
 
-    def _pack(self, bank: Bank, members: Sequence[int]) -> _Arena | _Overflow:
+    def _pack(self, bank: Bank, members: Sequence[int]) -> _Arena:
         shapes = [self._shapes_in(bank)[index] for index in members]
         bases, size = pack_shapes(shapes)
         needed = size + self._padding if size else 0
         if needed > bank.size:
             culprits = [(members[position], size) for position, size in _live_at_peak(shapes)]
-            return _Overflow(bank, needed, culprits)
-        by_index = dict(zip(members, bases, strict=True))
-        return _Arena(bank.mem_id, by_index, size)
+            raise _Overflow(bank, needed, culprits)
+        return _Arena(bank.mem_id, dict(zip(members, bases, strict=True)), size)
 
     def _explain(self, overflow: _Overflow, *, pins_alone: bool) -> str:
         bank, culprits = overflow.bank, overflow.culprits

@@ -1,14 +1,21 @@
-"""Which rows each operator of a stretch yields in each turn, and which must be kept for later.
+"""Which rows each operator of a stretch computes in each turn, and which must be kept for later.
 
-Every operator keeps just ahead of those that read it, so no row is computed twice, but for one that
-is thrown away at each edge. Several paces are worked out at once, their turns side by side.
+A *stretch* is a run of operators that is cut into bands of rows. In each *turn*, every operator
+computes just the rows that its readers need next. For two convolutions with kernels of 3 rows and
+no padding, on 10 rows, in two turns:
+
+            first reads   and computes   second reads   and computes
+    turn 1  0..6          0..4           0..4           0..2
+    turn 2  5..9          5..7           3..7           3..5
+
+Rows 3 and 4 of the first result are kept for the second turn, not computed again. A *pace* is one
+way to divide the rows into turns. The arrays here hold the turns of several paces end to end.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,31 +36,17 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class _Front:
-    """An operator's rows so far are `end - slope * left`, where that is among its rows."""
+    """With the share `left` still to do, an operator has computed `end - slope * left` rows."""
 
     end: float
     slope: float
 
 
-def _readers(stretch: Stretch) -> dict[Stream, list[tuple[Tiled, Reach]]]:
-    readers = defaultdict(list)
-    for tiled in stretch.tiled:
-        for _, stream, reach in tiled.reads:
-            readers[stream].append((tiled, reach))
-    return readers
-
-
 def _fronts(stretch: Stretch) -> dict[Tiled, _Front]:
-    readers = _readers(stretch)
     fronts: dict[Tiled, _Front] = {}
     for tiled in reversed(stretch.tiled):
-        later: list[_Front] = [
-            _Front(
-                reach.ahead(fronts[reader].end), fronts[reader].slope * reach.stride / reach.granule
-            )
-            for stream in tiled.streams
-            for reader, reach in readers[stream]
-        ]
+        asking = [(fronts[r], reach) for s in tiled.streams for r, reach in stretch.readers[s]]
+        later = [_Front(r.ahead(f.end), f.slope * r.stride / r.granule) for f, r in asking]
         if not later or any(value in stretch.sinks for value, _ in tiled.streams):
             later.append(_Front(tiled.size, tiled.size))
         fronts[tiled] = _Front(max(f.end for f in later), max(f.slope for f in later))
@@ -61,7 +54,7 @@ def _fronts(stretch: Stretch) -> dict[Tiled, _Front]:
 
 
 def paces(stretch: Stretch) -> list[Pace]:
-    """From two turns to one for each row of the largest tensor."""
+    """Ever finer: from two turns, to one turn for each row of the largest tensor."""
     fronts = _fronts(stretch)
     start = max(front.end / front.slope for front in fronts.values())
     slope = fronts[max(fronts, key=lambda tiled: tiled.step.results[0].nbytes)].slope
@@ -83,13 +76,14 @@ class Bands:
     def __init__(self, stretch: Stretch, paces: Sequence[Pace]) -> None:
         lengths = list(map(len, paces))
         self.firsts = np.cumsum([0, *lengths[:-1]])
+        # Added before a running maximum or minimum, this keeps one pace from affecting the next.
         self._apart = np.repeat(np.arange(len(paces)), lengths) * 2 * _NEVER
         self._lasts = np.cumsum(lengths) - 1
         # An operator yields the rows from `low` to `high`, and reads those in `needed`.
         self.low: dict[Tiled, Counts] = {}
         self.high: dict[Tiled, Counts] = {}
         self.needed: dict[tuple[Tiled, Reach], tuple[Counts, Counts]] = {}
-        self.readers = _readers(stretch)
+        self.readers = stretch.readers
         left = np.concatenate(paces)
         for tiled, front in _fronts(stretch).items():
             self._advance(tiled, front, left, stretch)

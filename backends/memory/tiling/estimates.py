@@ -1,4 +1,4 @@
-"""What a stretch would need at each pace, without building it. The planner has the last word."""
+"""Estimates a stretch's memory at each pace, without building it. The best are then planned."""
 
 from __future__ import annotations
 
@@ -38,13 +38,12 @@ def takes_arena(value: Value) -> bool:
 
 
 def is_copied_in(stream: Stream) -> bool:
-    """A channels-last band is reached by its address, and only the arena has addresses."""
-    order = list(stream[0].spec.dim_order)
-    return not takes_arena(stream[0]) and order != sorted(order)
+    """A channels-last tensor is sliced by address, so one outside the arena is copied into it."""
+    return not takes_arena(stream[0]) and not stream[0].has_default_order
 
 
 def bytes_of(values: Iterable[Value], sharing: Sharing) -> int:
-    """Bytes that values share count once."""
+    """The arena bytes that they take. Bytes that they share count once."""
     runs = defaultdict(list)
     for value in values:
         storage = sharing.storage[value]
@@ -71,7 +70,7 @@ class Estimate:
         self._producer = {stream: tiled for tiled in stretch.tiled for stream in tiled.streams}
 
     def options(self) -> list[Option]:
-        """Each is smaller than the one before."""
+        """The paces worth having, cheapest first. Each has a lower peak than the one before."""
         if not self._paces:
             return []
         self._bands = bands = Bands(self._stretch, self._paces)
@@ -101,7 +100,7 @@ class Estimate:
         return self._stretches.is_needed_after(value, self._stretch.last)
 
     def _rows_held(self, stream: Stream) -> tuple[Counts, Counts]:
-        """Before each turn, and after it."""
+        """How many of its rows are in memory before each turn, and after it."""
         bands, (value, axis) = self._bands, stream
         kept_from, size = bands.kept_from(stream), value.fake.shape[axis]
         if producer := self._producer.get(stream):
@@ -124,7 +123,7 @@ class Estimate:
             copied, in_use = self._gather(tiled, stream, bands.needed[tiled, reach])
             gathered += copied
             if bands.readers[stream][-1] == (tiled, reach):
-                released += self._growth(stream)
+                released += self._freed(stream)
                 reusable += in_use
                 is_overwriting |= _may_overwrite(tiled, stream[0])
         self._note(self._live + gathered, active)
@@ -143,13 +142,13 @@ class Estimate:
         for stream in tiled.streams:
             self._live = self._live + (high - low) * row_bytes(stream)
             if not bands.readers[stream]:
-                self._live = self._live - self._growth(stream)
+                self._live = self._live - self._freed(stream)
         if not is_run(tiled.streams[0]):
             self._note(self._live + computed, is_cropped)
         self._price += active * tiled.price + is_cropped * prices.COPY
 
-    def _growth(self, stream: Stream) -> Counts:
-        """The bytes that go once a turn's last reader has its rows."""
+    def _freed(self, stream: Stream) -> Counts:
+        """The bytes that are freed in each turn, once its last reader has run."""
         before, after = self._held[stream]
         producer = self._producer.get(stream)
         made = self._bands.high[producer] - self._bands.low[producer] if producer else 0
@@ -158,13 +157,13 @@ class Estimate:
     def _gather(
         self, tiled: Tiled, stream: Stream, needed: tuple[Counts, Counts]
     ) -> tuple[Counts, Counts]:
-        """The bytes copied to form an operand, and those of it that lie in what is then let go."""
+        """The bytes copied to form an operand, and those of it that are freed after the call."""
         start, end = needed
         rows, producer = np.maximum(end - start, 0), self._producer.get(stream)
         if producer is None:
             is_placed = is_run(stream) and (takes_arena(stream[0]) or is_copied_in(stream))
             self._price += (rows > 0) * (prices.TENSOR + (0 if is_placed else prices.COPY))
-            freed = np.minimum(rows * row_bytes(stream), self._growth(stream))
+            freed = np.minimum(rows * row_bytes(stream), self._freed(stream))
             return rows * row_bytes(stream) * (not is_placed), freed * is_placed
         low, high = self._bands.low[producer], self._bands.high[producer]
         is_band = (start == low) & (end == high)

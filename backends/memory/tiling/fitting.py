@@ -24,7 +24,7 @@ from unclone.fx_passes.core import compat, origin
 from unclone.fx_passes.core.errors import UncloneError
 
 Budget = int | Literal["min"]
-# The estimates are rough, so this many of the smallest are planned.
+# The estimates are rough, so this many of the smallest tilings are really planned and compared.
 _FINALISTS = 5
 _WHOLE = Tiling((), 0, 0)
 
@@ -54,7 +54,7 @@ class Goal:
 
 
 class Fitter:
-    """`module` is normalized, but for its pools. `read` gives the planner's model of a copy."""
+    """`module` is ready to plan, but for `split_pools`. `read` models it or a copy of it."""
 
     def __init__(
         self,
@@ -95,12 +95,12 @@ class Fitter:
                 f"{self._goal.method} does not fit in {budget:,} bytes. The smallest arena reached "
                 f"is {smallest.arena:,} bytes. At its peak it holds:\n{smallest.at_peak}"
             )
-        fitting = [smallest, *finalists, *self._until_within(budget, ladder)]
+        fitting = [*finalists, *self._until_within(budget, ladder)]
         worthwhile = (t for t in fitting if t.arena <= budget and t.ram <= plain.ram)
         return min(worthwhile, key=lambda trial: (trial.spills, trial.method_memory))
 
     def _until_within(self, budget: int, ladder: list[Tiling]) -> list[_Trial]:
-        # One rung above the budget too, in case its estimate is too high.
+        # Also try the tiling just above the budget, in case its estimate is too high.
         above = [rung for rung in ladder if rung.peak > budget][-1:]
         below = [rung for rung in ladder if rung.peak <= budget]
         found, limit = [], 2 * budget

@@ -1,4 +1,4 @@
-"""The method memory that a step or a plan will take, known before there is a file."""
+"""Predicts the bytes that a step or a plan will take from the runtime's method allocator."""
 
 from __future__ import annotations
 

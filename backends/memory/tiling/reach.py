@@ -29,7 +29,7 @@ class Reach:
         return low // self.granule * self.stride, high // self.granule * self.stride
 
     def ahead(self, high: float) -> float:
-        """`needed`'s end as a straight line, which goes on past both edges."""
+        """The end of the rows in `needed`, neither rounded nor limited to the operand's size."""
         return high / self.granule * self.stride
 
     def is_padded(self, low: Rows, high: Rows) -> Rows:
@@ -42,10 +42,10 @@ class Reach:
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Reach):
-    """A convolution's or a pool's.
+    """The rows that a convolution or a pool reads.
 
-    Their kernels pad both edges or neither. So a band at an edge is padded on both sides, and
-    starts where its windows fall as they do in the whole.
+    Their kernels pad both edges or neither. So a band at an edge is padded on both sides, and the
+    rows that come of the wrong padding are thrown away. It starts at a multiple of the stride.
     """
 
     size: int
@@ -81,7 +81,7 @@ class Window(Reach):
 
 @dataclass(frozen=True, kw_only=True)
 class Border(Reach):
-    """A pad's. A band at an edge gets both borders, and enough rows to mirror in them."""
+    """The rows that a pad reads. A band at an edge gets both borders, and enough rows to mirror."""
 
     size: int
     before: int

@@ -15,7 +15,7 @@ from unclone.backends.memory.sharing import Sharing
 from unclone.backends.memory.tiling.estimates import Estimate, Option, bytes_of
 from unclone.backends.memory.tiling.stretches import Stretches, is_barrier
 
-# Each rung of the ladder is at most this share of the one before.
+# Sizes within this share of each other count as about equal. The ladder's steps are no finer.
 _RUNG = 0.96
 # How far a stretch may reach, in operators that need memory of their own.
 _LONGEST = 48
@@ -39,7 +39,7 @@ class TilingSearch:
         self._live = [
             n - spared_indices(s.node, alignment) for n, s in zip(live, order, strict=True)
         ]
-        # Before each step, and after the last.
+        # The values that are live before each step and after the last. `_crossing` is their bytes.
         self._entering: list[list[Value]] = [[] for _ in range(len(order) + 1)]
         for value, (start, end) in sharing.life.items():
             start, end = (0, len(order) + 1) if value.home is Home.STATE else (start, end)
@@ -49,7 +49,7 @@ class TilingSearch:
         self._options = cache(self._estimate)
 
     def ladder(self) -> list[Tiling]:
-        """Ever smaller tilings, to just past the least arena and method memory together."""
+        """Tilings with ever lower peaks, until the method memory that they add outweighs that."""
         rungs = [Tiling((), max(self._live, default=0), 0)]
         least = rungs[0]
         while rung := self.cheapest(int(rungs[-1].peak * _RUNG) - 1):
@@ -80,7 +80,7 @@ class TilingSearch:
         return best[-1] if budget > 0 else None
 
     def _edges(self, over: Sequence[bool], budget: int, direction: int) -> set[int]:
-        """Where a stretch may end or begin: away from the peaks, only at a narrower place."""
+        """Where a stretch may end or begin. Further from a peak, fewer bytes must be live."""
         edges, narrowest = set(), 0
         for position in range(len(over))[::direction]:
             crossing = self._crossing[position + (direction > 0)]

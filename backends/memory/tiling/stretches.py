@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -54,8 +55,12 @@ class Stretch:
     last: int
     tiled: list[Tiled] = field(default_factory=list)
     ahead: list[Step] = field(default_factory=list)
-    # What is needed afterwards, and is therefore joined.
+    # The results that are needed after the stretch, so that their bands are joined again.
     sinks: set[Value] = field(default_factory=set)
+    # In order, the operators that read each value in bands.
+    readers: dict[Stream, list[tuple[Tiled, Reach]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
 
 def is_run(stream: Stream) -> bool:
@@ -67,12 +72,6 @@ def is_run(stream: Stream) -> bool:
 
 def row_bytes(stream: Stream) -> int:
     return stream[0].nbytes // stream[0].fake.shape[stream[1]]
-
-
-def _can_be_cut(stream: Stream) -> bool:
-    """The kernels that slice and join know the contiguous order alone."""
-    order = list(stream[0].spec.dim_order)
-    return order == sorted(order) or is_run(stream)
 
 
 class Stretches:
@@ -108,9 +107,9 @@ class Stretches:
         tiled = Tiled(step, axis, cut, reads, whole)
         extras = step.results[len(tiled.streams) :]
         streams = [*tiled.streams, *(stream for _, stream, _ in reads)]
-        if any(v.readers or v.outlives_call for v in extras) or not all(map(_can_be_cut, streams)):
-            return None
-        return tiled if all(value.nbytes for value, _ in streams) else None
+        # The kernels that slice and join are right in the contiguous order alone.
+        can_cut = all(s[0].nbytes and (s[0].has_default_order or is_run(s)) for s in streams)
+        return tiled if can_cut and not any(v.readers or v.outlives_call for v in extras) else None
 
     def between(self, first: int, last: int, axis: int) -> Stretch | None:
         """The stretch whose last operator is cut along `axis`, if its first one is cut too."""
@@ -130,7 +129,8 @@ class Stretches:
             else:
                 stretch.tiled.insert(0, tiled)
                 stretch.sinks.update(v for v, _ in tiled.streams if self.is_needed_after(v, last))
-                for _, (value, dim), _ in tiled.reads:
+                for _, (value, dim), reach in reversed(tiled.reads):
+                    stretch.readers[value, dim].insert(0, (tiled, reach))
                     wanted.setdefault(value, set()).add(dim)
             for value in step.reads if tiled is None else tiled.read_whole:
                 wanted.setdefault(value, set()).add(None)
@@ -142,5 +142,5 @@ class Stretches:
 
 
 def is_barrier(step: Step) -> bool:
-    """Bands are read later than the whole was, so nothing may be changed in place meanwhile."""
+    """No stretch crosses a write in place: its later bands would read the changed tensor."""
     return bool(step.bodies) or any(value.previous for value in step.results)

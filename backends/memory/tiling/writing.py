@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
-from unclone.backends.memory.model import Value
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.backends.memory.tiling.bands import Bands
 from unclone.backends.memory.tiling.estimates import Option, is_copied_in, takes_arena
@@ -39,9 +38,7 @@ class _Pieces:
 
     def __init__(self, position: Node, model: Tensor) -> None:
         self._position = position
-        self.fake = cache(
-            lambda shape, order, dtype: outgraph.fake_like(model, shape, order, dtype=dtype)
-        )
+        self.fake = cache(partial(outgraph.fake_like, model))
 
     def inserter(self, model: Node) -> Inserter:
         return Inserter(self._position, model, is_piece=True)
@@ -100,15 +97,13 @@ class _BandWriter:
                 self._run(tiled, turn)
         self._join_sinks()
         for node in reversed(self._node.values()):
-            allocs = [operand for operand in node.all_input_nodes if outgraph.is_alloc(operand)]
-            for user in [user for holder in (node, *allocs) for user in holder.users]:
-                if ops.kind(user) == "getitem":
-                    node.graph.erase_node(user)
-            for unused in (node, *allocs):
-                node.graph.erase_node(unused)
+            outgraph.erase(node)
 
     def _open_sources(self) -> None:
-        """Bands that are mere placement are all taken at once, so the whole goes bit by bit."""
+        """Slice the stretch's inputs up front, where a slice is only an address and no copy.
+
+        Nothing then reads the whole any more, so each band's bytes are free once it is used.
+        """
         for tiled, node in self._node.items():
             for (name, index), stream, reach in tiled.reads:
                 if stream in self._held:
@@ -138,7 +133,7 @@ class _BandWriter:
                 operand if index is None else [*given[:index], operand, *given[index + 1 :]]
             )
         for stream in dict.fromkeys(stream for _, stream, _ in tiled.reads):
-            if stream in self._held and bands.readers[stream][-1][0] is tiled:
+            if stream in self._held and self._stretch.readers[stream][-1][0] is tiled:
                 self._let_go(node, stream, int(self._kept_from(stream)[turn]))
         if low == high:
             return
@@ -157,10 +152,8 @@ class _BandWriter:
         add, values = self._pieces.inserter(node), tiled.step.results[: len(outgraph.specs(node))]
         orders = [value.spec.dim_order for value in values]
         fakes = [
-            self._pieces.resized(value.fake, order, tiled.axis, rows)
-            if value.nbytes
-            else value.fake
-            for value, order in zip(values, orders, strict=True)
+            self._pieces.resized(v.fake, v.spec.dim_order, tiled.axis, rows) if v.nbytes else v.fake
+            for v in values
         ]
         if ops.facts_of(node).copy is Copy.SPLIT:
             return self._split(tiled, add, args, fakes)
@@ -168,16 +161,7 @@ class _BandWriter:
         for name in [name for name, given in args.items() if given in outgraph.scratch(node)]:
             fake = self._pieces.fake((args[name].meta[compat.SPEC].nbytes(),), (0,), torch.uint8)
             args[name] = add.alloc(fake, outgraph.new_spec(fake))
-        specs = list(map(outgraph.new_spec, fakes, orders))
-        args |= zip(outgraph.out_names(node), map(add.alloc, fakes, specs), strict=True)
-        formals = ops.schema(node).arguments  # type: ignore[union-attr]
-        positional = [args[formal.name] for formal in formals if not formal.kwarg_only]
-        named = {formal.name: args[formal.name] for formal in formals if formal.kwarg_only}
-        if len(fakes) == 1:
-            return [(tiled.streams[0], add.raw(node.target, positional, named, fakes[0], specs[0]))]
-        return [
-            (tiled.streams[0], add.item(add.raw(node.target, positional, named, fakes, specs), 0))
-        ]
+        return [(tiled.streams[0], add.again(node, args, fakes, orders))]
 
     def _split(
         self, tiled: Tiled, add: Inserter, args: dict[str, Any], fakes: list[Tensor]
@@ -196,7 +180,7 @@ class _BandWriter:
             early = self._early.get((stream, low, high))
             return early or self._pieces.slice(reader, self._sources[stream], axis, low, high)
         wanted = [part for part in self._held[stream] if part.low < high and low < part.high]
-        # All of this turn's band goes into the join, since only then can it be written in place.
+        # Join all of this turn's band, since only then can its kernel write straight into the join.
         is_fresh = len(wanted) > 1 and wanted[-1].node is self._fresh.get(stream)
         end = wanted[-1].high if is_fresh and is_run(stream) else high
         parts = [
@@ -206,7 +190,7 @@ class _BandWriter:
         joined = self._pieces.join(reader, parts, axis)
         assert joined[:2] == (low, end)
         if len(parts) > 1:
-            # Placed end to end, the bands would slide through as many bytes as the whole has.
+            # Copy the older rows. If each band lay behind the last, they would fill a whole tensor.
             outgraph.mark_seam(joined.node, range(len(parts) - is_fresh))
             self._fresh.pop(stream, None)
         return self._pieces.slice(reader, joined, axis, low, high)
@@ -225,8 +209,5 @@ class _BandWriter:
                     if is_copied_in(stream):
                         whole = self._pieces.inserter(node).clone(whole)
                     outgraph.mark_whole(whole)
-                    self._holder(stream[0]).replace_all_uses_with(whole)
-
-    def _holder(self, value: Value) -> Node:
-        assert value.node is not None
-        return self._nodes[value.node.name]
+                    assert stream[0].node is not None
+                    self._nodes[stream[0].node.name].replace_all_uses_with(whole)
