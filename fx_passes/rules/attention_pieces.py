@@ -14,8 +14,10 @@ from unclone.fx_passes.rules.attention_operands import Operands
 from unclone.fx_passes.rules.masks import Mask
 
 MOST_SCORES = 4 << 20
-# Each block of queries packs the keys and values anew.
+# XNNPACK packs the keys and values again for each block of queries, so blocks stay large.
 FEWEST_ROWS = 512
+# Each piece adds to the time that lowering takes. Beyond about this many, pieces grow instead.
+MOST_PIECES = 32
 _ROWS = -2
 
 
@@ -24,15 +26,17 @@ def in_pieces(
     operands: Operands,
     mask: Mask | None,
     attend: Callable[[Operands, Mask | None], Node],
+    limit: int = 0,
 ) -> Node:
-    """By batch, then by head, then by blocks of queries."""
+    """By batch, then by head, then by blocks of queries, until no piece has over `limit` scores."""
     query, key = shapes.value(operands.query), shapes.value(operands.key)
     if not shapes.is_static(query) or not shapes.is_static(key):
         return attend(operands, mask)
     dim = next((dim for dim in range(-key.dim(), _ROWS) if key.shape[dim] > 1), _ROWS)
     count = (query if dim == _ROWS else key).shape[dim]
     scores = math.prod(query.shape[:-1]) * key.shape[_ROWS]
-    most = max(count * MOST_SCORES // scores, FEWEST_ROWS if dim == _ROWS else 1)
+    limit = limit or max(MOST_SCORES, math.ceil(scores / MOST_PIECES))
+    most = max(count * limit // scores, FEWEST_ROWS if dim == _ROWS else 1)
     if most >= count:
         return attend(operands, mask)
     step = math.ceil(count / math.ceil(count / most))
@@ -51,5 +55,5 @@ def in_pieces(
         if dim != _ROWS:
             piece = replace(piece, key=part(piece.key, start), value=part(piece.value, start))
         own = mask and Mask(part(mask.bias, start), mask.gate and part(mask.gate, start))
-        results.append(in_pieces(build, piece, own, attend))
+        results.append(in_pieces(build, piece, own, attend, limit))
     return build(aten.cat.default, results, query.dim() + dim)

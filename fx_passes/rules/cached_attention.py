@@ -1,4 +1,4 @@
-"""Has attention over a cache read only as far as its mask is open."""
+"""Makes attention over a cache read only the slots that its mask leaves visible."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from unclone.fx_passes.rules.visible_slots import Visible, visible_slots
 
 # Below this, the loop's own instructions cost more than the slots that it skips.
 _FEWEST_SLOTS = 128
-# So far under its row's highest, a bias leaves a weight of exactly 0 for any score below 1e29.
+# A bias this far below its row's highest hides the slot: its weight is 0 for scores below 1e29.
 _SHUT = -1e30
 _REASON = "attention over the filled part of the cache only"
 
@@ -38,7 +38,7 @@ class _Visibility:
 def attend_over_filled_part(rewriter: Rewriter) -> None:
     if not rewriter.options.expands_attention:
         return
-    reaches: dict[object, _Visibility] = {}
+    visibilities: dict[object, _Visibility] = {}
     stored = [
         n for n in rewriter.graph.find_nodes(op="placeholder") if n.users and n in rewriter.known
     ]
@@ -49,11 +49,13 @@ def attend_over_filled_part(rewriter: Rewriter) -> None:
         build = rewriter.before(node)
         mask = broadcast_source(rewriter, ops.arguments(node)["attn_mask"])
         key = (mask, str(shapes.value(operands.query).shape[:-1]), operands.group)
-        if key not in reaches or not rewriter.stays_valid(mask, mask):
-            reaches[key] = _reach(rewriter, build, mask, operands)
-        result = build.cast(_attend(build, node, operands, reaches[key]), shapes.value(node).dtype)
+        if key not in visibilities or not rewriter.stays_valid(mask, mask):
+            visibilities[key] = _visibility_of(rewriter, build, mask, operands)
+        result = build.cast(
+            _attend(build, node, operands, visibilities[key]), shapes.value(node).dtype
+        )
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
-    # Such as a mask of slots by slots, which ExecuTorch would store even if nothing reads it.
+    # Drop constants that are now unused, such as a full mask. ExecuTorch would still store them.
     for node in filter(lambda node: not node.users, stored):
         programs.drop_input(rewriter.program, node)
 
@@ -74,7 +76,7 @@ def _reads_a_masked_cache(rewriter: Rewriter, node: Node, operands: Operands) ->
 
 
 def _is_cache(rewriter: Rewriter, node: Node) -> bool:
-    """Whether it is what a method updates, or arrives from one that does."""
+    """Whether it is state that a method updates, or a view or copy of such state."""
     while ops.kind(node) in ops.STRIDED_VIEWS | ops.SCATTERS | {"clone", "_to_copy", "to"}:
         if ops.kind(node) in ops.SCATTERS:
             return True
@@ -82,7 +84,9 @@ def _is_cache(rewriter: Rewriter, node: Node) -> bool:
     return node.op == "placeholder" and rewriter.aliases.is_updated(node)
 
 
-def _reach(rewriter: Rewriter, build: Builder, mask: Node, operands: Operands) -> _Visibility:
+def _visibility_of(
+    rewriter: Rewriter, build: Builder, mask: Node, operands: Operands
+) -> _Visibility:
     tokens, slots = build.size(operands.query, -2), shapes.value(operands.key).shape[-2]
     if visible := visible_slots(rewriter, build, mask, slots):
         return _from_ends(build, visible, tokens, slots)
@@ -147,7 +151,7 @@ def _as_stored(build: Builder, cache: Node) -> Node:
     return build.view(cache, [heads, slots, width])
 
 
-def _attend(build: Builder, node: Node, operands: Operands, reach: _Visibility) -> Node:
+def _attend(build: Builder, node: Node, operands: Operands, visibility: _Visibility) -> Node:
     *outer, tokens, width = build.sizes(operands.query)
     heads = math.prod(shapes.value(operands.key).shape[:-2])
     query = _tokens_first(build, scaled_query(build, node, operands))
@@ -158,12 +162,12 @@ def _attend(build: Builder, node: Node, operands: Operands, reach: _Visibility) 
             build.view(cache, [heads, *shapes.value(cache).shape[-2:]])
             for cache in (operands.key, operands.value)
         )
-    limits = (reach.last, reach.first, reach.window, reach.bias)
+    limits = (visibility.last, visibility.first, visibility.window, visibility.bias)
     result = build(filled_attention.operator(), query, keys, values, *limits)
     result = build.view(result, [tokens, *outer, shapes.value(result).shape[-1]])
     order = [*range(1, len(outer) + 1), 0, len(outer) + 1]
-    if reach.gate is None:
+    if visibility.gate is None:
         return build.permute(result, order)
-    # Before the permute, which then cancels against the model's own.
-    gate = _tokens_first(build, build.with_rank(reach.gate, len(order)))
+    # Multiply before permuting, so that this permute can cancel against the model's own.
+    gate = _tokens_first(build, build.with_rank(visibility.gate, len(order)))
     return build.permute(build(aten.mul.Tensor, result, gate), order)

@@ -17,7 +17,7 @@ from executorch.exir.dialects.edge.op.api import to_variant
 from torchgen.model import SchemaKind
 
 from unclone.backends import pte
-from unclone.backends.checker.operators import known_scratch
+from unclone.backends.checker.operators import known_scratch, tolerates_overlap
 
 _GARBAGE = 0x7B
 
@@ -116,7 +116,7 @@ class ReferenceMachine:
             self.paths.add((packet, _pad_is_misread(self._method.tensor(instruction.args[0]))))
         for position in known_scratch(instruction.op, len(given)):
             list(given.values())[position].fill_(_GARBAGE)
-        if not any(word in packet for word in ("add", "mul", "activation", "relu", "clamp")):
+        if not tolerates_overlap(instruction.op, 0):
             for out in outs:
                 out.fill_(_GARBAGE)
         functional = to_variant(kernel, SchemaKind.functional)

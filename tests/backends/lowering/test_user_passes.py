@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from executorch.exir.dialects._ops import ops as dialects
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult, ExportPass
 from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
+from fuzz_reference import quantize
 from harness import BACKENDS, calls, export, instructions, pure
 from parameterized import parameterized
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends import Runner, UncloneError, lower, lower_verified
 
@@ -57,11 +56,7 @@ def test_what_is_no_pass_is_refused(given, message):
 @parameterized.expand(BACKENDS)
 def test_quantized_io_leaves_the_conversion_to_the_caller(backend):
     ((x,),) = calls((3, 8), count=1)
-    config = xnnpack_quantizer.get_symmetric_quantization_config()
-    quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-    observed = prepare_pt2e(export(nn.Linear(8, 4), (x,)).module(), quantizer)
-    observed(x)
-    model = convert_pt2e(observed)
+    model = quantize(export(nn.Linear(8, 4), (x,)), [(x,)])
     program = torch.export.export(model, (x,))
     lowered = lower_verified(program, backend=backend, quantized_io=True)
     runner, (given, returned) = Runner(lowered), lowered.report.quantized_io

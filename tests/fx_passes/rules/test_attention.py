@@ -218,6 +218,12 @@ def test_large_scores_go_by_batch_head_and_query(name, function, batch, rows, sl
     assert softmaxes(lowered) == IN_PIECES[name]
 
 
+def test_the_number_of_pieces_has_a_cap():
+    with mock.patch.multiple(attention_pieces, MOST_SCORES=1, FEWEST_ROWS=1, MOST_PIECES=4):
+        lowered = checked(pure(attend), calls(*[(1, 2, 12, 2)] * 3, count=2))
+    assert softmaxes(lowered) == 4
+
+
 @parameterized.expand(
     [
         ("large", 1100, None, "xnnpack", 2),

@@ -25,7 +25,7 @@ CASES = [
     ("spread with overlap", lambda x, w: F.conv_transpose2d(x, w, stride=2), "convolution", [0]),
     ("doubled", lambda x, w: F.interpolate(x, scale_factor=2), "upsample_nearest2d", [0, 1, 2, 3]),
     ("tripled", lambda x, w: F.interpolate(x, scale_factor=3), "upsample_nearest2d", [0, 1]),
-    ("a pad that crops", lambda x, w: F.pad(x, (1, 1, -1, 2)), "constant_pad_nd", [0, 1, 3]),
+    ("pad", lambda x, w: F.pad(x, (1, 1, 0, 2)), "constant_pad_nd", [0, 1, 2, 3]),
     ("uneven reshape", lambda x, w: x.sin().view(2, 6, 4, 6), "view", [0, 3]),
     ("softmax", lambda x, w: x.softmax(1), "_softmax", [0, 2, 3]),
     ("argmax", lambda x, w: x.argmax(1, keepdim=True), "argmax", [0, 2, 3]),

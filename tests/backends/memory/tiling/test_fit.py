@@ -6,15 +6,14 @@ import arm_host
 import pytest
 import torch
 import torch.nn.functional as F
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
 from executorch.exir.memory_planning import MemoryPlanningAlgorithmSuite, naive
 from executorch.exir.passes import MemoryPlanningPass
+from fuzz_reference import quantize
 from harness import CL, assert_matches_everywhere, calls, checked, decisions, export, module, pure
 from parameterized import parameterized
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, pte
 from unclone.backends.memory.tiling import search
@@ -168,11 +167,8 @@ def test_what_is_not_cut(_, model, dynamic, backend):
 
 
 def test_a_quantized_program_keeps_every_bit():
-    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
-    quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-    observed = prepare_pt2e(export(bottleneck(), IMAGES[0]).module(), quantizer)
-    observed(*IMAGES[0])
-    program = torch.export.export(convert_pt2e(observed), IMAGES[0])
+    model = quantize(export(bottleneck(), IMAGES[0]), IMAGES, is_per_channel=True)
+    program = torch.export.export(model, IMAGES[0])
     whole, tiled = (lower(program, backend="portable", fit=fit) for fit in (None, "min"))
     assert arena(tiled) < arena(whole) / 2
     for inputs in IMAGES:
