@@ -7,6 +7,8 @@ from unittest import mock
 import cortex_m_programs
 import pytest
 import torch
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from fuzz_any_tiling import any_tiling
 from harness import CL, calls, instructions, module
@@ -15,7 +17,7 @@ from random_networks import CONVOLUTIONAL, PADS_AND_SUMS, random_network
 from reference_machine import ReferenceMachine
 from torch import nn
 
-from unclone.backends import ArenaPlanner, UncloneError, checker, pte
+from unclone.backends import ArenaPlanner, UncloneError, checker, lower, pte
 from unclone.backends.memory.tiling import cortex_m
 from unclone.backends.pte.stats import inspect_pte
 
@@ -66,6 +68,16 @@ def test_lower_takes_the_pass_manager_and_gives_integer_ends():
     (result,) = ReferenceMachine(ours().buffer)(integers.to(torch.int8))
     floats = (result.float() - returned.zero_point) * returned.scale
     assert (floats - program().module()(x)).abs().mean() < returned.scale
+
+
+def test_bands_get_the_scratch_of_the_processor_that_is_named():
+    passes = CortexMPassManager(None, target_config=CortexMTargetConfig(cpu=CortexM.M4))
+    machine = ReferenceMachine(
+        lower(program(), transform_passes=passes, quantized_io=True, fit="min").buffer
+    )
+    machine(torch.zeros(SHAPE, dtype=torch.int8))
+    assert all(scratch == m4 for *_, (_, m4), scratch in machine.paths)
+    assert any(scratch != m55 for *_, (m55, _), scratch in machine.paths)
 
 
 def test_the_planner_works_alone():
