@@ -11,7 +11,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 
 from unclone.backends.lowering import planners
-from unclone.backends.memory.tiling.fitting import Budget
+from unclone.backends.memory.tiling.fitting import ArenaLimit
 from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
@@ -34,7 +34,7 @@ class Target:
     # The inputs of all methods by name, and the positions of those that this one is given to reuse.
     input_names: Collection[str] = ()
     donated: list[int] = field(default_factory=list)
-    budget: Budget | None = None
+    budget: ArenaLimit | None = None
     quantized_io: bool = False
     store_zero_state: bool = False
     in_place_kernels: bool = True

@@ -32,7 +32,7 @@ class _Reference:
 
 
 # An operator with its arguments and keyword arguments.
-_Step = tuple[Any, Any, Any]
+_HeldCall = tuple[Any, Any, Any]
 
 
 @functools.cache
@@ -52,7 +52,7 @@ class HeldLinears(CopyPass):
 
     def __init__(self) -> None:
         super().__init__()
-        self._held: list[list[_Step]] = []
+        self._held: list[list[_HeldCall]] = []
         self.hold = Rule(self._hold, Dialect.ATEN, exact=True, in_bodies=False)
         self.rules = (Rule(self._release, Dialect.EDGE, exact=True, in_bodies=False),)  # type: ignore[misc]
 

@@ -28,7 +28,7 @@ NAME = "openai/whisper-tiny"
 _START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 _MOST_TOKENS = 200
 
-Step = Callable[[Tensor, Tensor], Tensor]
+Decode = Callable[[Tensor, Tensor], Tensor]
 
 
 class _StockEncoder(nn.Module):
@@ -80,7 +80,7 @@ def _stock(model: Any, features: Tensor) -> bytes:
     return edge.to_executorch(config).buffer
 
 
-def _greedy(step: Step, start: list[int], end: int) -> list[int]:
+def _greedy(step: Decode, start: list[int], end: int) -> list[int]:
     tokens = list(start)
     for position in range(_MOST_TOKENS):
         logits = step(torch.tensor([[tokens[position]]]), torch.tensor([position]))
@@ -92,19 +92,19 @@ def _greedy(step: Step, start: list[int], end: int) -> list[int]:
     return tokens
 
 
-def _ours_for(program: Any, features: Tensor) -> Step:
+def _ours_for(program: Any, features: Tensor) -> Decode:
     (rows,) = program.load_method("encoder").execute([features])
     decoder = program.load_method("text_decoder")
     return lambda token, position: decoder.execute([token, rows, position])[0]
 
 
-def _stock_for(program: Any, features: Tensor) -> Step:
+def _stock_for(program: Any, features: Tensor) -> Decode:
     cross = program.load_method("encoder").execute([features])
     decoder = program.load_method("text_decoder")
     return lambda token, position: decoder.execute([token, position, *cross])[0]
 
 
-def _eager_for(model: Any, features: Tensor) -> Step:
+def _eager_for(model: Any, features: Tensor) -> Decode:
     encoded = model.get_encoder()(features)
     cache = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cache_utils.DynamicCache())
     given = {"encoder_outputs": encoded, "use_cache": True, caches.cache_argument(model): cache}
@@ -141,7 +141,7 @@ def main() -> None:
     }
     start = [tokenizer.get_vocab()[token] for token in _START]
 
-    def transcribe(begin: Callable[[Tensor], Step], _: int = 0) -> list[int]:
+    def transcribe(begin: Callable[[Tensor], Decode], _: int = 0) -> list[int]:
         return _greedy(begin(features), start, tokenizer.eos_token_id)
 
     texts = {name: transcribe(begin) for name, begin in contenders.items()}

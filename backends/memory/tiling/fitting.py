@@ -23,7 +23,7 @@ from unclone.backends.report import Fit, TiledStretch
 from unclone.fx_passes.core import compat, origin
 from unclone.fx_passes.core.errors import UncloneError
 
-Budget = int | Literal["min"]
+ArenaLimit = int | Literal["min"]
 # The estimates are rough, so this many of the smallest tilings are really planned and compared.
 _FINALISTS = 5
 _WHOLE = Tiling((), 0, 0)
@@ -47,7 +47,7 @@ class _Trial:
 @dataclass(frozen=True)
 class Goal:
     method: str
-    budget: Budget
+    budget: ArenaLimit
     exact: bool
     # The size of each state of any method. They all count, if the methods share them.
     shared_state: Sequence[int]

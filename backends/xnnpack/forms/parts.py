@@ -203,7 +203,8 @@ def _split(
     tiles = sum(math.ceil(len(some) / _TILE) for some in ranges) - math.ceil(len(weight) / _TILE)
     spent = rows * tiles * _TILE * weight[0].numel() / common.costs(rewriter).products_per_copy
     spent += (len(ranges) - 1) * (
-        (1 + len(activation)) * common.costs(rewriter).operator + common.elements(ops.first(layer)) / 4
+        (1 + len(activation)) * common.costs(rewriter).operator
+        + common.elements(ops.first(layer)) / 4
     )
     if not common.pays(rows * len(taken), spent):
         return

@@ -23,7 +23,7 @@ from unclone.fx_passes.core import shapes
 from unclone.fx_passes.core.builder import Builder, aten
 
 # Takes along the middle dimension of three.
-Step = Callable[[Builder, Node], Node]
+Emit = Callable[[Builder, Node], Node]
 
 _MOST_PIECES = 12
 _MOST_OPERATORS = 48
@@ -34,7 +34,7 @@ _MOST_JOINED_AT_ONCE = 5
 class Take(NamedTuple):
     cost: float
     operators: int
-    step: Step
+    step: Emit
 
 
 class _Job(NamedTuple):
@@ -210,7 +210,7 @@ def _periods(indices: np.ndarray) -> list[int]:
     return periods
 
 
-def _together(plans: list[Take], step: Step) -> Take:
+def _together(plans: list[Take], step: Emit) -> Take:
     return Take(sum(plan.cost for plan in plans), sum(plan.operators for plan in plans), step)
 
 

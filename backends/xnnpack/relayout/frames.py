@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.relayout import layouts
-from unclone.backends.xnnpack.relayout.layouts import ONE, Axis, Layout, Shape, Size
+from unclone.backends.xnnpack.relayout.layouts import ONE, Axis, Layout, Length, Shape
 
 
 class Frame(NamedTuple):
@@ -95,7 +95,7 @@ def _order(axes: Sequence[Axis]) -> list[int]:
     return sorted(range(len(axes)), key=lambda at: axes[at].place)
 
 
-def _above_one(shape: Shape) -> list[Size]:
+def _above_one(shape: Shape) -> list[Length]:
     return [size for size in shape if size != ONE]
 
 

@@ -12,27 +12,27 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
-class Size(NamedTuple):
+class Length(NamedTuple):
     bound: int
     is_dynamic: bool = False
 
 
 class Axis(NamedTuple):
-    size: Size
+    size: Length
     place: tuple[float, ...]
 
 
-ONE = Size(1)
-Shape = tuple[Size, ...]
+ONE = Length(1)
+Shape = tuple[Length, ...]
 Layout = tuple[tuple[Axis, ...], ...]
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def product(sizes: Iterable[Length]) -> Length:
     listed = list(sizes)
-    return Size(math.prod(s.bound for s in listed), any(s.is_dynamic for s in listed))
+    return Length(math.prod(s.bound for s in listed), any(s.is_dynamic for s in listed))
 
 
-def size_of(axes: Iterable[Axis]) -> Size:
+def size_of(axes: Iterable[Axis]) -> Length:
     return product(axis.size for axis in axes)
 
 
@@ -108,8 +108,8 @@ def _take(rest: deque[Axis], count: int, end: int) -> list[Axis] | None:
         if is_dynamic or max(count, bound) % min(count, bound):
             return None
         if bound > count:
-            rest[end] = Axis(Size(bound // count), (*place, 1 + end))
-            taken.append(Axis(Size(count), (*place, -end)))
+            rest[end] = Axis(Length(bound // count), (*place, 1 + end))
+            taken.append(Axis(Length(count), (*place, -end)))
         else:
             taken.append(rest[end])
             del rest[end]
@@ -137,7 +137,7 @@ def _finest(one: Sequence[Axis], other: Sequence[Axis]) -> Shape | None:
     steps = list(itertools.pairwise(sorted(ends)))
     if any(end.is_dynamic or end.bound % start.bound for start, end in steps):
         return None
-    return tuple(Size(end.bound // start.bound) for start, end in steps)
+    return tuple(Length(end.bound // start.bound) for start, end in steps)
 
 
 def _split(axes: Sequence[Axis], sizes: Shape) -> list[Axis]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
-from unclone.backends.xnnpack.relayout.layouts import ONE, Shape, Size
+from unclone.backends.xnnpack.relayout.layouts import ONE, Length, Shape
 
 Shapes = dict[xnn.XnnTensor, Shape]
 _WINDOWED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "AvgPooling2d", "MaxPooling2d")
@@ -40,19 +40,19 @@ def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
 
 
 def _marked(dims: Sequence[int], marks: Sequence[bool]) -> Shape:
-    return tuple(Size(dim, mark and dim > 1) for dim, mark in zip(dims, marks, strict=False))
+    return tuple(Length(dim, mark and dim > 1) for dim, mark in zip(dims, marks, strict=False))
 
 
 def enclosing(shapes: Sequence[Shape]) -> Shape:
     """The largest size in each dimension, counted from the last."""
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=ONE)
-    sizes = [Size(max(column).bound, any(s.is_dynamic for s in column)) for column in columns]
+    sizes = [Length(max(column).bound, any(s.is_dynamic for s in column)) for column in columns]
     return tuple(reversed(sizes))
 
 
 def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
     kind, settings, first = operator.kind, operator.settings, operands[0]
-    declared = tuple(map(Size, operator.result.dims))
+    declared = tuple(map(Length, operator.result.dims))
     if kind in ELEMENTWISE:
         whole = enclosing(operands)
         pairs = (pair for one in operands for pair in zip(one[::-1], whole[::-1], strict=False))
@@ -62,7 +62,7 @@ def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
             return None
         varies = any(size.is_dynamic for size in first)
         wanted = zip(settings["new_shape"] or [1], operator.result.dims, strict=False)
-        return tuple(Size(given or dim, varies and not given) for given, dim in wanted)
+        return tuple(Length(given or dim, varies and not given) for given, dim in wanted)
     if kind in _SAME_SHAPE:
         return first
     if kind == "FullyConnected":
@@ -88,7 +88,7 @@ def _inferred(operator: xnn.Operator, operands: list[Shape]) -> Shape | None:
         joined = whole[axis]._replace(bound=sum(shape[axis].bound for shape in operands))
         return (*whole[:axis], joined, *whole[axis + 1 :])
     if kind in _WINDOWED:
-        inner = [Size(declared[dim].bound, first[dim].is_dynamic) for dim in (1, 2)]
+        inner = [Length(declared[dim].bound, first[dim].is_dynamic) for dim in (1, 2)]
         return (first[0], *inner, first[3] if "Pooling" in kind else declared[3])
     if kind in ("GlobalAvgPooling2d", "StaticResizeBilinear2D"):
         return (first[0], *declared[1:3], first[3])
