@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -34,16 +35,14 @@ from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
+from unclone.fx_passes.core.walks import reachable
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 
 
 def is_functional(program: ExportedProgram) -> bool:
-    return not any(
-        ops.written(node) and "auto_functionalized" not in ops.kind(node)
-        for module in programs.graph_modules(program.graph_module)
-        for node in module.graph.nodes
-    )
+    writers = filter(ops.written, programs.all_nodes(program.graph_module))
+    return all("auto_functionalized" in ops.kind(node) for node in writers)
 
 
 def functionalize(
@@ -179,12 +178,11 @@ def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
 
 def _double_copies(program: ExportedProgram) -> None:
     """Turn `buffer.copy_(v)` into `buffer.copy_(copy(buffer, v))`, which keeps its cast."""
-    for module in programs.graph_modules(program.graph_module):
-        for node in module.graph.nodes:
-            if ops.kind(node) == "copy_":
-                inner = Builder(node, False, lambda *_: None)(aten.copy.default, *node.args[:2])
-                origin.mark_as_added(node)
-                node.update_arg(1, inner)
+    for node in programs.all_nodes(program.graph_module):
+        if ops.kind(node) == "copy_":
+            inner = Builder(node)(aten.copy.default, *node.args[:2])
+            origin.mark_as_added(node)
+            node.update_arg(1, inner)
 
 
 def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
@@ -192,12 +190,10 @@ def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
 
     So an operand that anything else reads is cloned. The planner drops the clone where it can.
     """
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
     for node in list(program.graph.nodes):
         for operand in ops.written(node) if "auto_functionalized" in ops.kind(node) else ():
             if any(len(link.users) > 1 for link in _links_to(operand)):
-                clone = Builder(node, False, aliases.add)(aten.clone.default, operand)
-                node.replace_input_with(operand, clone)
+                node.replace_input_with(operand, Builder(node)(aten.clone.default, operand))
 
 
 def _links_to(operand: Node) -> Iterator[Node]:
@@ -266,7 +262,7 @@ def _separate_masks_for_bodies(program: ExportedProgram) -> None:
         for node in [n for n in module.graph.nodes if ops.kind(n) in ops.CONTROL_FLOW]:
             for operand in filter(shapes.is_tensor, node.all_input_nodes):
                 if shapes.value(operand).dtype == torch.bool and aliases.is_mutated(operand):
-                    clone = Builder(node, False, aliases.add)(aten.clone.default, operand)
+                    clone = Builder(node, added=aliases.add)(aten.clone.default, operand)
                     origin.mark_as_added(clone)
                     node.replace_input_with(operand, clone)
     programs.sync_outputs(program)
@@ -274,16 +270,15 @@ def _separate_masks_for_bodies(program: ExportedProgram) -> None:
 
 def _separate_carries_of_while_loops(program: ExportedProgram) -> None:
     """Torch cannot retrace a loop that gets one tensor both as a carry and as an operand."""
-    for module in programs.graph_modules(program.graph_module):
-        for node in [n for n in module.graph.nodes if ops.kind(n) == "while_loop"]:
-            roots = [alias.root(given) for given in ops.nodes_in(node.args[2:])]
-            build = Builder(node, False, lambda *_: None)
-            carries = list(node.args[2])
-            for at, carry in enumerate(carries):
-                if shapes.is_tensor(carry) and roots.count(alias.root(carry)) > 1:
-                    carries[at] = build(aten.clone.default, carry)
-                    origin.mark_as_added(carries[at])
-            node.update_arg(2, tuple(carries))
+    loops = [n for n in programs.all_nodes(program.graph_module) if ops.kind(n) == "while_loop"]
+    for node in loops:
+        roots = [alias.root(given) for given in ops.nodes_in(node.args[2:])]
+        carries: list[Any] = list(node.args[2])  # type: ignore[arg-type]
+        for at, carry in enumerate(carries):
+            if shapes.is_tensor(carry) and roots.count(alias.root(carry)) > 1:
+                carries[at] = Builder(node)(aten.clone.default, carry)
+                origin.mark_as_added(carries[at])
+        node.update_arg(2, tuple(carries))
 
 
 def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
@@ -300,15 +295,11 @@ def _drop_checks_of_metadata(graph: torch.fx.Graph) -> None:
 
     ExecuTorch would remove them too, but only after our passes.
     """
-    about_offsets: set[Node] = set()
-    for node in graph.nodes:
-        if ops.kind(node) == "sym_storage_offset" or about_offsets & set(node.all_input_nodes):
-            about_offsets.add(node)
+    offsets = [node for node in graph.nodes if ops.kind(node) == "sym_storage_offset"]
+    about_offsets = set(reachable(offsets, lambda node: node.users))
     for node in list(graph.nodes):
-        kind = ops.kind(node)
-        if kind == "_assert_tensor_metadata" or (
-            kind == "_assert_scalar" and node in about_offsets
-        ):
+        checks_an_offset = ops.kind(node) == "_assert_scalar" and node in about_offsets
+        if checks_an_offset or ops.kind(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
     graph.eliminate_dead_code()
 

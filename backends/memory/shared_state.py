@@ -94,8 +94,8 @@ class SharedState:
         self._require_room(start)
         for sizes in tables:
             sizes[_MEM_ID] = start + self._size + overlap.PADDING
-        for module in (inner for root in self._modules for inner in programs.graph_modules(root)):
-            for spec in (spec for node in module.graph.nodes for spec in outgraph.specs(node)):
+        for module in self._modules:
+            for spec in (s for node in programs.all_nodes(module) for s in outgraph.specs(node)):
                 if spec.mem_id == _PENDING:
                     spec.mem_id, spec.mem_offset = _MEM_ID, start + spec.mem_offset
 

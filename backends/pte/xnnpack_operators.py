@@ -63,6 +63,10 @@ class Operator:
     def result(self) -> XnnTensor:
         return next(iter(self.outputs.values()))
 
+    @property
+    def tensors(self) -> list[XnnTensor]:
+        return [*self.operands, self.result]
+
 
 Readers = dict[XnnTensor, list[Operator]]
 

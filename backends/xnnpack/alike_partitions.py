@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core.walks import reachable
 
 # This setting makes the backend skip all passes but one, which changes nothing the second time.
 _NO_MORE_PASSES = [CompileSpec("dqlinear_partitioner", b"")]
@@ -88,13 +89,8 @@ def name_as_xnnpack(program: ExportedProgram) -> None:
 
 def _in_order(program: ExportedProgram) -> list[Node]:
     """The inputs, then the rest as it is reached from the output. The graph's own order varies."""
-    seen = dict.fromkeys(program.graph.find_nodes(op="placeholder"))
-    pending = [program.graph.output_node()]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen[node] = None
-            pending += node.all_input_nodes
-    return list(seen)
+    used = reachable([program.graph.output_node()], lambda node: node.all_input_nodes)
+    return list(dict.fromkeys([*program.graph.find_nodes(op="placeholder"), *used]))
 
 
 def _kind_of(program: ExportedProgram) -> Hashable:

@@ -28,6 +28,7 @@ from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS, CopyConfig
 from unclone.backends.xnnpack.forms.passes import JoinPartitions
 from unclone.fx_passes.core import (
+    alias,
     bodies,
     builder,
     compat,
@@ -116,9 +117,7 @@ def _weights(rewriter: Rewriter, call: bodies.ControlFlow) -> Weights:
 
 
 def _is_rearranged_weight(rewriter: Rewriter, node: Node) -> bool:
-    source = node
-    while ops.kind(source) in ops.PERMUTES | ops.RESHAPES:
-        source = ops.first(source)
+    source = alias.before(node, ops.PERMUTES | ops.RESHAPES)
     is_stored = source is not node and source.op == "placeholder" and node in rewriter.known
     return is_stored and shapes.is_contiguous(shapes.value(node))
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
-from unclone.fx_passes.core import facts, ops, shapes
+from unclone.fx_passes.core import alias, facts, ops, shapes
 
 _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}
 DELEGATED_KINDS = frozenset(facts.kind_of(f"aten::{name.split('.')[0]}") for name in _DELEGATED)
@@ -49,8 +49,7 @@ class CopyConfig(XNNPartitionerConfig):
             return False
         if shapes.dim_order(old) not in (list(range(old.dim())), shapes.CHANNELS_LAST):
             return False
-        while ops.kind(source) == "getitem":
-            source = ops.first(source)
+        source = alias.before(source, ["getitem"])
         if self._isolated or source.op == "placeholder":
             return True
         return format_target_name(source.target.__name__) not in _DELEGATED  # type: ignore[union-attr]

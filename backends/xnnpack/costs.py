@@ -47,8 +47,7 @@ class Costs:
 
     def _of_operator(self, operator: xnn.Operator, readers: xnn.Readers) -> float:
         if operator.kind not in (xnn.TRANSPOSE, xnn.RESHAPE, "Copy"):
-            tensors = (*operator.operands, operator.result)
-            return self.of_runs(operator.kind, [tensor.dims for tensor in tensors])
+            return self.of_runs(operator.kind, [tensor.dims for tensor in operator.tensors])
         if not xnn.is_copy(operator, readers):
             return 0
         dims = operator.operands[0].dims

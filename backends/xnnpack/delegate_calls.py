@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import packed_operands
 from unclone.fx_passes.core import alias, ops, programs, shapes
+from unclone.fx_passes.core.walks import reachable
 
 # While a delegate loads, all its weights are in memory twice: as stored, and packed.
 _LARGE_WEIGHT = 32 << 20
@@ -74,6 +75,10 @@ def _calls(
         if earlier is not later:
             needs[later][earlier] = feeds[earlier][later] = None
 
+    def depends_on(node: Node, source: Node) -> bool:
+        start = leader.get(source, source)
+        return leader.get(node, node) in reachable([start], feeds.__getitem__)
+
     for node in graph.nodes:
         members[leader.get(node, node)].append(node)
         for operand in node.all_input_nodes:
@@ -83,15 +88,14 @@ def _calls(
     for reader, update in sorted(
         alias.reads_before_updates(graph), key=lambda pair: pair[0] > pair[1]
     ):
-        units = leader.get(update, update), leader.get(reader, reader)
-        if reader < update or not _reaches(feeds, *units):
+        if reader < update or not depends_on(reader, update):
             link(reader, update)
 
     barriers = set()
     for pair in [*apart, *_around_large_updates(program, leader)]:
         earlier, later = (leader.get(node, node) for node in sorted(pair))
         if earlier is not later:
-            if _reaches(feeds, later, earlier):
+            if depends_on(earlier, later):
                 earlier, later = later, earlier
             link(earlier, later)
             barriers.add((earlier, later))
@@ -157,15 +161,3 @@ def _shrinks_by_waiting(group: list[Node]) -> bool:
     results = [node for node in group if any(user not in group for user in node.users)]
     waiting = sum(shapes.nbytes(node) for node in results if node.op != "placeholder")
     return sum(map(shapes.nbytes, operands - set(group))) <= waiting
-
-
-def _reaches(feeds: dict[Node, dict[Node, None]], start: Node, goal: Node) -> bool:
-    seen, pending = {start}, [start]
-    while pending:
-        for later in feeds[pending.pop()]:
-            if later is goal:
-                return True
-            if later not in seen:
-                seen.add(later)
-                pending.append(later)
-    return start is goal

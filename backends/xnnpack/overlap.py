@@ -8,12 +8,11 @@ A reader of the output could take over its producer's work, and so read the inpu
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
-from typing import NamedTuple
 
-from unclone.backends.pte.delegate_blobs import xnnpack_graph
+from unclone.backends.pte import xnnpack_operators as xnn
+from unclone.fx_passes.core.walks import reachable
 
 # XNNPACK reads a little past the end of its inputs.
 PADDING = 64
@@ -25,24 +24,12 @@ ELEMENTWISE = frozenset(
 )
 
 
-class _Flow(NamedTuple):
-    # By value id: the result of each node that reads it, or None if that node is not elementwise.
-    results: dict[int, list[int | None]]
-    # The value id of each argument of the call, by position.
-    arguments: dict[int, int]
-
-
 @lru_cache(maxsize=64)
-def _read(blob: bytes) -> _Flow:
-    graph = xnnpack_graph(blob)
-    tensors = [v["xvalue_union"].get("tensor_value", v["xvalue_union"]) for v in graph["xvalues"]]
-    flow = _Flow(defaultdict(list), {t["external_id"]: t["id_out"] for t in tensors if t["flags"]})
-    for entry in graph["xnodes"]:
-        kind, fields = entry["xnode_union_type"].removeprefix("XNN"), entry["xnode_union"]
-        for name, value in fields.items():
-            if name.endswith("_id") and not name.startswith("output"):
-                flow.results[value].append(fields["output_id"] if kind in ELEMENTWISE else None)
-    return flow
+def _read(blob: bytes) -> tuple[dict[int, xnn.XnnTensor], xnn.Readers]:
+    """The call's arguments by position, and the operators that read each tensor."""
+    graph = xnn.XnnGraph(blob)
+    arguments = {t.fields["external_id"]: t for t in graph.tensors if t.fields["flags"]}
+    return arguments, xnn.readers_of(graph.operators)
 
 
 def may_overwrite(blob: bytes, inputs: Collection[int], outputs: Collection[int]) -> bool:
@@ -50,18 +37,12 @@ def may_overwrite(blob: bytes, inputs: Collection[int], outputs: Collection[int]
 
     The two must have one shape and layout, which every value between them then has too.
     """
-    flow = _read(blob)
-    new = {value for position, value in flow.arguments.items() if position in outputs}
-    reached = {value for position, value in flow.arguments.items() if position in inputs}
-    if not new or any(flow.results[value] for value in new):
+    arguments, readers = _read(blob)
+    old = {tensor for position, tensor in arguments.items() if position in inputs}
+    new = {tensor for position, tensor in arguments.items() if position in outputs}
+    if not new or any(readers[tensor] for tensor in new):
         return False
-    others = set(flow.arguments.values()) - new
-    pending = list(reached)
-    while pending:
-        for later in flow.results[pending.pop()]:
-            if later is None or later in others:
-                return False
-            if later not in reached:
-                reached.add(later)
-                pending.append(later)
-    return True
+    others = set(arguments.values()) - new
+    derived = reachable(old, lambda tensor: [reader.result for reader in readers[tensor]])
+    operators = (reader for tensor in derived for reader in readers[tensor])
+    return all(one.kind in ELEMENTWISE and one.result not in others for one in operators)

@@ -67,9 +67,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
                 return False
             return _is_taken(node, stock_takes) and self._allows(node, state)
 
-        nodes = [
-            n for module in programs.graph_modules(ep.graph_module) for n in module.graph.nodes
-        ]
+        nodes: list[Any] = list(programs.all_nodes(ep.graph_module))
         present = [node for node in nodes if node.target in preserved]
         may_add_more = any(map(_may_decompose_into_preserved, nodes))
         if may_add_more or not all(map(takes, present)):
@@ -192,7 +190,8 @@ class _GuardedConfig:
         refused = [member for member in members if not self._allows(member)]
         # An operator can do without its activation, unless a quantize follows that.
         is_quantized = any(map(quantization.takes_part, members))
-        if refused and (is_quantized or any(map(_is_essential, refused))):
+        is_essential = any(ops.kind(one) not in fusions.FUSED_ACTIVATIONS for one in refused)
+        if is_essential or (refused and is_quantized):
             origin.note_objection(node, f"it needs {ops.name(refused[0])}, which stays outside")
             return False
         return True
@@ -200,10 +199,6 @@ class _GuardedConfig:
     def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
         self._claimed.append(list(filter(self._allows, self._config.get_partition(node, ep))))
         return self._claimed[-1]
-
-
-def _is_essential(member: Node) -> bool:
-    return ops.kind(member) not in fusions.FUSED_ACTIVATIONS
 
 
 def _returned(ep: ExportedProgram) -> set[Node]:

@@ -42,7 +42,7 @@ def why_portable(node: Node) -> str | None:
 
 def decisions(module: GraphModule) -> Iterator[Decision]:
     """One for each of the user's operators. Copies are left out, since the planner lists those."""
-    nodes = (node for inner in programs.graph_modules(module) for node in inner.graph.nodes)
+    nodes = programs.all_nodes(module)
     working = (n for n in nodes if ops.schema(n) and not ops.is_copy(n) and shapes.nbytes(n))
     for node in {(origin.of(node).node, ops.name(node)): node for node in working}.values():
         if reason := why_portable(node):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from torch.export.graph_signature import ExportGraphSignature, InputKind
@@ -10,6 +10,8 @@ from torch.fx import Graph, Node
 
 from unclone.fx_passes.core import ops, origin, programs
 
+# The planner will try to put the result of each of these in its source's place.
+_SAME_BYTES = ops.RESHAPES | {"clone"}
 _OWNERS = {
     InputKind.PARAMETER: "a parameter",
     InputKind.BUFFER: "a buffer",
@@ -52,16 +54,16 @@ def root(node: Node) -> Node:
     return last
 
 
-def _holds_same_bytes(node: Node) -> bool:
-    """A reshape or a clone, which the planner will try to give its source's place."""
-    return ops.kind(node) in ops.RESHAPES or ops.kind(node) == "clone"
+def before(node: Node, kinds: Collection[str]) -> Node:
+    """The first value on the way back from `node` that no operator of these kinds made."""
+    while ops.kind(node) in kinds:
+        node = ops.first(node)
+    return node
 
 
 def before_copies(node: Node) -> Node:
     """The value that `node` holds all of, in order, through any reshapes and clones."""
-    while _holds_same_bytes(node):
-        node = ops.first(node)
-    return node
+    return before(node, _SAME_BYTES)
 
 
 def readers(node: Node) -> Iterator[Node]:
@@ -69,7 +71,7 @@ def readers(node: Node) -> Iterator[Node]:
     pending = [node]
     while pending:
         for user in pending.pop().users:
-            if _holds_same_bytes(user):
+            if ops.kind(user) in _SAME_BYTES:
                 pending.append(user)
             elif user.op != "output":
                 yield user

@@ -49,7 +49,12 @@ def fake_of(tensor: torch.Tensor, neighbour: Node) -> torch.Tensor:
 class Builder:
     """Inserts before `anchor`, on whose behalf the new nodes compute."""
 
-    def __init__(self, anchor: Node, edge: bool, added: Callable[[Node, Node], None]) -> None:
+    def __init__(
+        self,
+        anchor: Node,
+        edge: bool = False,
+        added: Callable[[Node, Node], None] = lambda *_: None,
+    ) -> None:
         self._anchor = anchor
         self._edge = edge
         self._added = added

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from unclone.fx_passes.core import bodies, compat, ops, programs, shapes
+from unclone.fx_passes.core import alias, bodies, compat, ops, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.values import LITERALS, KnownValues
 
@@ -69,9 +69,7 @@ def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Coun
 
 
 def _before_copies(value: Any) -> Any:
-    while isinstance(value, Node) and ops.kind(value) in _SAME_VALUE:
-        value = ops.first(value)
-    return value
+    return alias.before(value, _SAME_VALUE) if isinstance(value, Node) else value
 
 
 def _number(program: ExportedProgram, module: GraphModule, value: Any) -> int | None:

@@ -28,7 +28,7 @@ def _var_mean(
 
 
 def table_for(root: GraphModule, prefers_loops: bool) -> dict[Any, Callable[..., Any]]:
-    nodes = [node for module in programs.graph_modules(root) for node in module.graph.nodes]
+    nodes = list(programs.all_nodes(root))
     # An instance norm's schema hides that it updates its running statistics.
     leading_there = {
         node.target

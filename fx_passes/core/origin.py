@@ -157,19 +157,17 @@ def succeed(new: Node, old: Node) -> None:
 
 def verify(root: GraphModule) -> None:
     """Fail on a value whose origin is lost or no longer fits its shape."""
-    for module in programs.graph_modules(root):
-        for node in module.graph.nodes:
-            if not shapes.is_tensor(node) or node.op in ("output", "get_attr"):
-                continue
-            if _recorded(node) is None:
-                raise LostOrigin(f"{node.name} has no origin")
-            shape = tuple(shapes.value(node).shape)
-            claimed = node.meta.get(_SHAPE, shape)
-            if not shapes.same_sizes(claimed, shape):
-                raise LostOrigin(
-                    f"{node.name} has shape {shape} but stands for {of(node).node}, "
-                    f"of shape {claimed}"
-                )
+    for node in programs.all_nodes(root):
+        if not shapes.is_tensor(node) or node.op in ("output", "get_attr"):
+            continue
+        if _recorded(node) is None:
+            raise LostOrigin(f"{node.name} has no origin")
+        shape = tuple(shapes.value(node).shape)
+        claimed = node.meta.get(_SHAPE, shape)
+        if not shapes.same_sizes(claimed, shape):
+            raise LostOrigin(
+                f"{node.name} has shape {shape} but stands for {of(node).node}, of shape {claimed}"
+            )
 
 
 def verify_if_asked(root: GraphModule) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -14,6 +15,7 @@ from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.walks import reachable
 from unclone.fx_passes.rules import indexing
 
 _SCALARS = (*torch.types.py_sym_types, int, float, type(None))
@@ -89,12 +91,7 @@ def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
 def _add_one_by_one(rewriter: Rewriter, node: Node) -> None:
     """torch writes `sym_sum` into its checks of an index, and ExecuTorch does not know it."""
     terms: Any = node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args
-    total = terms[0]
-    for term in terms[1:]:
-        value = shapes.scalar(total) + shapes.scalar(term)
-        with rewriter.graph.inserting_before(node):
-            total = rewriter.graph.call_function(operator.add, (total, term))
-        total.meta.update(node.meta, val=value)
+    total = functools.reduce(functools.partial(rewriter.before(node), operator.add), terms)
     node.replace_all_uses_with(total)
     rewriter.graph.erase_node(node)
 
@@ -124,14 +121,10 @@ def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
 
 def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:
     """Once an index is used as a tensor, its scalar feeds only checks, some untraceable."""
-    reached, pending = set(), [scalar]
-    while pending:
-        for user in pending.pop().users:
-            if user.op == "output" or not isinstance(user.meta.get("val"), _SCALARS):
-                return
-            if user not in reached:
-                reached.add(user)
-                pending.append(user)
-    for node in sorted(reached, reverse=True):
+    idle = [scalar]
+    for user in reachable(scalar.users, lambda node: node.users):
+        if user.op == "output" or not isinstance(user.meta.get("val"), _SCALARS):
+            return
+        idle.append(user)
+    for node in sorted(idle, reverse=True):
         rewriter.graph.erase_node(node)
-    rewriter.graph.erase_node(scalar)

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from unclone.fx_passes.core import facts, ops, regions, shapes
+from unclone.fx_passes.core import alias, facts, ops, regions, shapes
 from unclone.fx_passes.core.builder import Builder, Extent, aten
 from unclone.fx_passes.core.facts import Copy
 from unclone.fx_passes.core.regions import Region
@@ -236,10 +236,7 @@ def _narrow_read(rewriter: Rewriter, node: Node, updated: set[Node]) -> None:
     if located is None or not shapes.is_static(shapes.value(node)):
         return
     root, view = located
-    source = root
-    while ops.kind(source) == "clone":
-        source = ops.first(source)
-    if source not in updated or not rewriter.stays_valid(root, root):
+    if alias.before(root, ["clone"]) not in updated or not rewriter.stays_valid(root, root):
         return
     if ops.kind(node) == "index":
         region = view.index(ops.arguments(node)["indices"])

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
-from unclone.fx_passes.core import ops, quantization, shapes
+from unclone.fx_passes.core import alias, ops, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -139,6 +139,5 @@ def products_to_batches(rewriter: Rewriter) -> None:
 
 
 def _is_weight_like(rewriter: Rewriter, node: Node) -> bool:
-    while ops.kind(node) in ("view", "permute"):
-        node = ops.first(node)
-    return node in rewriter.known or quantization.is_dequantize(node)
+    source = alias.before(node, ["view", "permute"])
+    return source in rewriter.known or quantization.is_dequantize(source)

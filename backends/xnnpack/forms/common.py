@@ -10,7 +10,7 @@ from torch.fx import Node
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import compat, ops, origin, quantization, shapes
+from unclone.fx_passes.core import alias, compat, ops, origin, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
@@ -47,8 +47,7 @@ def elements(node: Node) -> int:
 
 def calls_saved(rewriter: Rewriter, source: Node, result: Node) -> int:
     """The cost of the delegate call that is spared, or added, by delegating what lies between."""
-    while ops.kind(source) in ops.RESHAPES:
-        source = ops.first(source)
+    source = alias.before(source, ops.RESHAPES)
     return costs(rewriter).call * (_is_delegated(source) + _feeds_a_delegate(result) - 1)
 
 

@@ -21,6 +21,7 @@ from unclone.backends.xnnpack.relayout.writing import serialize
 from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
+from unclone.fx_passes.core.walks import reachable
 
 _SIZES_UNKNOWN = "the transposes after it stay, since its sizes inside XNNPACK cannot be followed"
 
@@ -70,11 +71,9 @@ def _reading(operator: Operator, renamed: dict[XnnTensor, XnnTensor]) -> Operato
 
 
 def _takes_any_layout(operator: Operator) -> bool:
-    tensors = [*operator.operands, operator.result]
-    if any(
-        t.quantization.get("quant_params_type", "PerTensorQuant") != "PerTensorQuant"
-        for t in tensors
-    ):
+    tensors = operator.tensors
+    schemes = {tensor.quantization.get("quant_params_type") for tensor in tensors}
+    if schemes - {None, "PerTensorQuant"}:
         return False
     if all(operand.is_constant for operand in operator.operands):
         return False
@@ -91,19 +90,15 @@ def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
     free = {operator: at for at, operator in enumerate(operators) if _takes_any_layout(operator)}
     touching: dict[XnnTensor, list[Operator]] = defaultdict(list)
     for operator in free:
-        for tensor in (*operator.operands, operator.result):
+        for tensor in operator.tensors:
             if not tensor.is_constant:
                 touching[tensor].append(operator)
     regions, seen = [], set()
-    for start in (operator for operator in free if operator.kind in VIEWS):
-        members, pending = [], [start]
-        while pending:
-            if (operator := pending.pop()) not in seen:
-                seen.add(operator)
-                members.append(operator)
-                pending += (o for t in (*operator.operands, operator.result) for o in touching[t])
-        if members:
+    for start in free:
+        if start.kind in VIEWS and start not in seen:
+            members = reachable([start], lambda one: (o for t in one.tensors for o in touching[t]))
             regions.append(sorted(members, key=free.__getitem__))
+            seen.update(regions[-1])
     return regions
 
 
@@ -111,7 +106,7 @@ def _best_rewrite(
     region: list[Operator], readers: xnn.Readers, known: Shapes, costs: Costs
 ) -> Rewrite | None:
     members = set(region)
-    tensors = dict.fromkeys(t for one in region for t in (*one.operands, one.result))
+    tensors = dict.fromkeys(t for one in region for t in one.tensors)
     outside = list(dict.fromkeys(o for t in tensors for o in readers[t] if o not in members))
     results = (operator.result for operator in region)
     exits = {t for t in results if t.is_external or not members.issuperset(readers[t])}

@@ -117,8 +117,7 @@ class Rewrite:
 
     def _choose(self) -> tuple[Layout, Frame]:
         operator, wish = self._at, self._wishes.get(self._at.result)
-        tensors = [*operator.operands, operator.result]
-        shapes = [self._shapes[tensor] for tensor in tensors]
+        shapes = [self._shapes[tensor] for tensor in operator.tensors]
         whole = enclosing(shapes)
         by_size = sorted(operator.operands, key=lambda t: (t.is_constant, -t.nbytes))
         lying = [stored.layout for operand in by_size for stored in self._versions(operand)]
