@@ -21,18 +21,15 @@ class Budget:
     def overrun(self, report: Report) -> str | None:
         """What exceeds the budget and which copies remain, or None if everything fits."""
         stats = report.stats
+        figures = [
+            ("copies", stats.copies, self.copies),
+            ("copied bytes", stats.bytes_copied, self.copied_bytes),
+            ("arena bytes", stats.arena, self.arena),
+            ("bytes copied in delegates", stats.delegate_bytes_copied, self.delegate_copied_bytes),
+        ]
         lines = [
             f"{name}: {actual:,} is over the budget of {limit:,}"
-            for name, actual, limit in (
-                ("copies", stats.copies, self.copies),
-                ("copied bytes", stats.bytes_copied, self.copied_bytes),
-                ("arena bytes", stats.arena, self.arena),
-                (
-                    "bytes copied in delegates",
-                    stats.delegate_bytes_copied,
-                    self.delegate_copied_bytes,
-                ),
-            )
+            for name, actual, limit in figures
             if limit is not None and actual > limit
         ]
         if not lines:

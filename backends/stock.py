@@ -33,8 +33,8 @@ def lower_stock(
     if backend not in ("xnnpack", "portable"):
         raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
     programs = dict(program) if isinstance(program, dict) else {"forward": program}
-    namespaces = set().union(*(operator_namespaces(p.graph_module) for p in programs.values()))
-    load_kernels(namespaces)
+    modules = [one.graph_module for one in programs.values()]
+    load_kernels(set().union(*map(operator_namespaces, modules)))
     edge = to_edge_transform_and_lower(
         {name: declared_sizes.independent_copy(one) for name, one in programs.items()},
         partitioner=[XnnpackPartitioner()] if backend == "xnnpack" else None,
@@ -44,8 +44,6 @@ def lower_stock(
     return edge.to_executorch(
         ExecutorchBackendConfig(
             run_reinplace_pass=reinplace,
-            do_quant_fusion_and_const_prop=any(
-                quantization.needs_fusion(p.graph_module) for p in programs.values()
-            ),
+            do_quant_fusion_and_const_prop=any(map(quantization.needs_fusion, modules)),
         )
     )

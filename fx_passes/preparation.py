@@ -74,23 +74,15 @@ def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, Exp
     return methods
 
 
-def updated_buffers(methods: Mapping[str, ExportedProgram]) -> set[str]:
-    return {
-        name for one in methods.values() for name in one.graph_signature.buffers_to_mutate.values()
-    }
-
-
-def shared_buffers(methods: Mapping[str, ExportedProgram]) -> list[str]:
-    """The state that more than one method uses, once `share_state` has run."""
-    users = Counter(
-        name for one in methods.values() for name in one.graph_signature.buffers_to_mutate.values()
-    )
-    return sorted(name for name, count in users.items() if count > 1)
+def updated_buffers(methods: Mapping[str, ExportedProgram]) -> Counter[str]:
+    """For each buffer that is state, the number of methods that write it back."""
+    signatures = (method.graph_signature for method in methods.values())
+    return Counter(name for one in signatures for name in one.buffers_to_mutate.values())
 
 
 def share_state(methods: Mapping[str, ExportedProgram]) -> None:
     """Make a buffer that one of these functional methods updates state in all of them."""
-    updated = updated_buffers(methods)
+    updated = set(updated_buffers(methods))
     _require_one_name_per_state(methods, updated)
     for method in methods.values():
         state.declare_state(method, updated)

@@ -58,12 +58,10 @@ def measure_both(
     """Fill in the memory of each program that `time_both` could run."""
     inputs = example_inputs(model)
     try:
-        if comparison.our_seconds is not None:
-            comparison.our_profile = (
-                profile(lowered, inputs)
-                if with_profile
-                else Profile([], memory_of(lowered.buffer, inputs))
-            )
+        if comparison.our_seconds is not None and with_profile:
+            comparison.our_profile = profile(lowered, inputs)
+        elif comparison.our_seconds is not None:
+            comparison.our_profile = Profile([], memory_of(lowered.buffer, inputs))
         if comparison.buffer is not None and comparison.stock_seconds is not None:
             comparison.stock_memory = memory_of(comparison.buffer, inputs)
     except UncloneError as error:

@@ -21,8 +21,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.{1 if seconds >= 0.01 else 3}f} ms"
 
 
-def plural(count: int, noun: str, nouns: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
 def printable(text: str) -> str:

@@ -30,12 +30,8 @@ def resolve(
         for method, program in programs.items():
             for position, spec in enumerate(user_inputs(program).values()):
                 name = spec.arg.name
-                if isinstance(wanted, bool) or wanted not in (
-                    position,
-                    str(position),
-                    name,
-                    f"{method}.{name}",
-                ):
+                spellings = (position, str(position), name, f"{method}.{name}")
+                if isinstance(wanted, bool) or wanted not in spellings:
                     continue
                 if not isinstance(spec.arg, TensorArgument):
                     raise UncloneError(f"Cannot donate {name!r}: only tensors can be donated.")
@@ -84,11 +80,8 @@ def outcomes(
 
 
 def _why_unusable(donor: Value, values: list[Value]) -> str:
-    alike = [
-        v
-        for v in values
-        if v.producer and (v.nbytes, v.spec.dtype) == (donor.nbytes, donor.spec.dtype)
-    ]
+    wanted = donor.nbytes, donor.spec.dtype
+    alike = [v for v in values if v.producer and (v.nbytes, v.spec.dtype) == wanted]
     if not alike:
         return "no output or temporary has its size and dtype"
     if all(value.stands_apart for value in alike):

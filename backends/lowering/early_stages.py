@@ -43,13 +43,14 @@ def make_functional(work: Work) -> None:
 def share_state(build: Build) -> None:
     methods = build.programs
     preparation.share_state(methods)
-    updated, shared = preparation.updated_buffers(methods), preparation.shared_buffers(methods)
+    updated = preparation.updated_buffers(methods)
+    shared = sorted(name for name, writers in updated.items() if writers > 1)
     stored = (one for method in methods.values() for one in programs.stored(method))
     sizes = {spec.target: tensor.nbytes for _, spec, tensor in stored if spec.target in updated}
     for work in build.methods.values():
         work.state_sizes = list(sizes.values())
         # With named buffers, the emitter confuses stored zeros with any constant that equals them.
-        work.left_to_clearing = updated if build.config.emit_mutable_buffer_names else set(shared)
+        work.left_to_clearing = set(updated if build.config.emit_mutable_buffer_names else shared)
     if shared and any(work.target.places_state for work in build.methods.values()):
         build.requirements.append(requirements.shared_arenas(shared))
         warnings.warn(build.requirements[-1].message, SharedStateWarning, stacklevel=5)

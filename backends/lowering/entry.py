@@ -124,13 +124,10 @@ def lower(
 
 def _report(backend: str, build: Build) -> Report:
     works, emitted = build.methods.items(), build.emitted
+    installed = {name: versions.installed(name) for name in ("executorch", "torch")}
     return Report(
         backend,
-        {
-            "unclone": versions.own(),
-            "executorch": compat.EXECUTORCH_VERSION,
-            "torch": compat.TORCH_VERSION,
-        },
+        {"unclone": versions.own(), **installed},
         inspect_pte(build.buffer),
         [dataclasses.replace(one, method=name) for name, work in works for one in work.record],
         [

@@ -30,7 +30,6 @@ def without_float_ends(
     for name, program in edited.items():
         found += [*_inputs(name, program), *_outputs(name, program)]
         programs.sync_outputs(program)
-        program.graph_module.recompile()
     if not found:
         raise UncloneError(
             "`quantized_io` needs an input that is only quantized, or an output that is only "

@@ -221,7 +221,7 @@ class _Hooks:
         return [one for given in made for one in user_passes.as_list(given)]
 
     def _prepare(self, build: Build) -> None:
-        self.folds.refuse_folded(preparation.updated_buffers(build.programs))
+        self.folds.refuse_folded(set(preparation.updated_buffers(build.programs)))
         pipeline.run(pipeline.ATEN, build)
         self.config.build = build
         for setting, value in vars(hooks.backend_config(build)).items():

@@ -64,10 +64,6 @@ class Target:
         return len(self.xnnpack_partitioners) == len(self.partitioners)
 
     @property
-    def kept_portable(self) -> frozenset[str]:
-        return frozenset().union(*(one.keep_portable for one in self.xnnpack_partitioners))
-
-    @property
     def has_our_planner(self) -> bool:
         return planners.becomes_ours(planners.given_for(self.config, self.method))
 
@@ -106,4 +102,5 @@ class Target:
     @property
     def left_alone(self) -> frozenset[str]:
         """The nodes that are not meant for XNNPACK, which its rewrites must not touch."""
-        return self.kept_portable.union(self.taken_by_others)
+        kept_portable = (one.keep_portable for one in self.xnnpack_partitioners)
+        return frozenset(self.taken_by_others).union(*kept_portable)

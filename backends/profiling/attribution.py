@@ -80,12 +80,10 @@ class _Labels:
         if not inner:
             return [OperatorTime("delegate call", name, ARITHMETIC, 0, 0)]
         nodes = self._nodes_inside(call.instruction, inner)
-        labels = [
-            OperatorTime(
-                op, name, MOVEMENT if provenance.only_moves(op) else ARITHMETIC, 0, 0, _source(n)
-            )
-            for op, n in zip(inner, nodes, strict=True)
-        ]
+        labels = []
+        for op, node in zip(inner, nodes, strict=True):
+            work = MOVEMENT if provenance.only_moves(op) else ARITHMETIC
+            labels.append(OperatorTime(op, name, work, 0, 0, _source(node)))
         return [*labels, OperatorTime("starting a delegate call", name, OVERHEAD, 0, 0)]
 
     def _nodes_inside(self, call: pte.Instruction, names: tuple[str, ...]) -> list[Node | None]:

@@ -32,18 +32,14 @@ _RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTIL
 def invented_inputs(method: pte.Method) -> list[Any]:
     """At their largest sizes. Integers are zero, which is a valid index."""
     generator = torch.Generator().manual_seed(0)
-    inputs: list[Any] = []
-    for value in (method.values[index] for index in method.inputs):
-        if isinstance(value, pte.Tensor):
-            if value.mem_id is not None and value.nbytes > method.arenas.get(value.mem_id, 0):
-                raise pte.InvalidProgram(f"an input of {method.name!r} is larger than its arena")
-            inputs.append(_invented(value, generator))
-        else:
-            inputs.append(value)
-    return inputs
+    return [_invented(method, method.values[index], generator) for index in method.inputs]
 
 
-def _invented(value: pte.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _invented(method: pte.Method, value: Any, generator: torch.Generator) -> Any:
+    if not isinstance(value, pte.Tensor):
+        return value
+    if value.mem_id is not None and value.nbytes > method.arenas.get(value.mem_id, 0):
+        raise pte.InvalidProgram(f"an input of {method.name!r} is larger than its arena")
     dtype = getattr(torch, value.dtype)
     try:
         tensor = torch.empty_permuted(value.shape, value.dim_order, dtype=dtype).zero_()

@@ -85,9 +85,7 @@ class ConstantArgument:
 
     def prepare(self, value: Any) -> Any:
         # The runtime lets floats differ by 1e-4, and then computes with the exported one.
-        both_nan = (
-            value != value and self._value != self._value if isinstance(value, float) else False
-        )
+        both_nan = isinstance(value, float) and value != value and self._value != self._value
         if isinstance(value, Tensor) or not (value == self._value or both_nan):
             raise UncloneError(
                 f"{self.label} was fixed at {self._value!r} when the program was exported. "

@@ -20,11 +20,7 @@ from torch import Tensor
 from unclone.backends import pte
 from unclone.backends.lowered import Lowered
 from unclone.backends.pte.loop_counters import clear_counters_first
-from unclone.backends.runtime.arguments import (
-    ConstantArgument,
-    ShapeRules,
-    TensorArgument,
-)
+from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -186,9 +182,7 @@ class _LoadedMethod:
         ]
         self._shape_rules = None
         if program and any(tensor.dynamic for tensor in tensors.values()):
-            self._shape_rules = ShapeRules(
-                program, [label.replace("I", "i", 1) for label in labels]
-            )
+            self._shape_rules = ShapeRules(program, [f"i{label[1:]}" for label in labels])
 
         plain = pytree.tree_structure((tuple(range(len(values))), {}))
         self._takes_flat = self._in_spec in (None, plain)

@@ -130,12 +130,16 @@ def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
+def _counts_up(tensor: Tensor) -> bool:
+    return tensor.dim() == 1 and _is_integer(tensor.dtype) and bool((tensor.diff() == 1).all())
+
+
 def _resize(example: Tensor, shape: list[int]) -> Tensor:
     if list(example.shape) == shape:
         return example
     if example.numel() == 0:
         return torch.zeros(shape, dtype=example.dtype)
-    if example.dim() == 1 and _is_integer(example.dtype) and (example.diff() == 1).all():
+    if _counts_up(example):
         return example[0] + torch.arange(shape[0])
     for dim, size in enumerate(shape):
         example = example.index_select(dim, torch.arange(size) % example.shape[dim])
@@ -157,9 +161,7 @@ def _vary(example: Tensor, call: int, variety: Variety, generator: torch.Generat
         return example
     if example.dtype == torch.bool and example.numel() == 1:
         return example ^ bool(call % 2)
-    if example.numel() == 1 or (
-        example.dim() == 1 and _is_integer(example.dtype) and (example.diff() == 1).all()
-    ):
+    if example.numel() == 1 or _counts_up(example):
         # Most likely positions in a cache: move on to the next ones.
         return example + call
     return example.roll(call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,11 +80,7 @@ def mismatch(
         wrong = distance(actual, expected) > atol if atol else actual != expected
     if not wrong.any():
         return None
-    index = (
-        tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
-        if wrong.dim()
-        else ()
-    )
+    index = tuple(map(int, np.unravel_index(wrong.numpy().argmax(), wrong.shape)))
     return (
         f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, by up to "
         f"{float(distance(actual, expected).max()):.3g}; at {list(index)} it is "

@@ -75,11 +75,8 @@ class _Rounder(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
         quantizes, first = self._quantizes, args[0] if args else None
-        if (
-            (quantizes or name in _INEXACT)
-            and isinstance(first, Tensor)
-            and first.is_floating_point()
-        ):
+        is_inexact = quantizes or name in _INEXACT
+        if is_inexact and isinstance(first, Tensor) and first.is_floating_point():
             rounding = max(2 * torch.finfo(first.dtype).eps, _ACCUMULATION_NOISE)
             size = _QUANTIZATION_NOISE if quantizes else rounding
             noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1

@@ -46,7 +46,7 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
     elif kind == "constant_pad_nd" and _is_dequantized_for_real(ops.first(node)):
         if not any(map(quantization.takes_part, node.users)):
             yield ops.first(node), "XNNPACK's backend would quantize only its result"
-    elif "batch_norm" in kind and _is_normed(ops.first(node)):
+    elif "batch_norm" in kind and "batch_norm" in ops.kind(_producer(ops.first(node))):
         yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
     elif kind == quantization.DEQUANTIZE_PER_TENSOR and _loses_channels_last(node):
         yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
@@ -68,10 +68,6 @@ def _is_dequantized_for_real(node: Node) -> bool:
 
 def _producer(node: Node) -> Node:
     return ops.first(node) if ops.kind(node) == "getitem" else node
-
-
-def _is_normed(node: Node) -> bool:
-    return ops.kind(node) == "getitem" and "batch_norm" in ops.kind(ops.first(node))
 
 
 def _loses_channels_last(dequantize: Node) -> bool:

@@ -21,8 +21,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from unclone.fx_passes.core import compat, programs
 from unclone.fx_passes.core.errors import UncloneError
 
-_SYMBOLIC = torch.types.py_sym_types
-
 
 class DeclaredSize(NamedTuple):
     # Such as "dimension 1 of 'tokens'".
@@ -48,10 +46,8 @@ def declared(program: ExportedProgram) -> list[DeclaredSize]:
         value = node.meta.get("val")
         for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
             for symbol in compat.symbols_in(size) & program.range_constraints.keys():
-                bounds, name = (
-                    program.range_constraints[symbol],
-                    f"dimension {dim} of {node.name!r}",
-                )
+                bounds = program.range_constraints[symbol]
+                name = f"dimension {dim} of {node.name!r}"
                 # Export traces as if no dynamic size were 0 or 1.
                 least = max(bounds.lower, 2)
                 found.setdefault(symbol, DeclaredSize(name, symbol, least, bounds.upper))
@@ -83,7 +79,7 @@ def independent_copy(program: ExportedProgram) -> ExportedProgram:
     for node in programs.all_nodes(duplicate.graph_module):
         node.meta.pop(compat.TENSOR_META, None)
         if "val" in node.meta:
-            kinds = (torch.Tensor, *_SYMBOLIC)
+            kinds = (torch.Tensor, *torch.types.py_sym_types)
             node.meta["val"] = compat.pytree.tree_map_only(kinds, move, node.meta["val"])
     return duplicate
 

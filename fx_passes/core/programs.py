@@ -58,11 +58,8 @@ def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
     """The parameters, buffers and constants, with what the program holds for each."""
     for node, spec in inputs(program).items():
         if spec.target is not None:
-            yield (
-                node,
-                spec,
-                program.state_dict.get(spec.target, program.constants.get(spec.target)),
-            )
+            table = program.state_dict if spec.target in program.state_dict else program.constants
+            yield node, spec, table.get(spec.target)
 
 
 def drop_input(program: ExportedProgram, node: Node) -> None:

@@ -80,6 +80,11 @@ def is_plain(tensor: Any) -> bool:
     return is_dense_tensor(tensor) and tensor.device.type == "cpu"
 
 
+def is_repeatable(node: Node) -> bool:
+    """Whether the operator is known to give the same result whenever its operands are the same."""
+    return not (ops.is_foreign(node) or ops.is_random(node) or "empty" in ops.kind(node))
+
+
 def may_fail(node: Node) -> bool:
     """Whether an operator rejects some values, as it does an index that is out of range."""
     kind, schema = ops.kind(node), ops.schema(node)
@@ -113,11 +118,9 @@ class KnownValues:
         self._values[node], self._is_known[node] = tensor, True
 
     def _can_compute(self, node: Node) -> bool:
-        if node.op != "call_function" or ops.is_foreign(node) or ops.is_random(node):
-            return False
         if ops.schema(node) is None and ops.kind(node) != "getitem":
             return False
-        if ops.written(node) or self._aliases.is_mutated(node) or "empty" in ops.kind(node):
+        if ops.written(node) or self._aliases.is_mutated(node) or not is_repeatable(node):
             return False
         results = pytree.tree_leaves(node.meta.get("val"))
         return all(isinstance(result, Tensor) and shapes.is_static(result) for result in results)

@@ -92,9 +92,8 @@ def _swap_last(build: Builder, node: Node) -> Node:
 def _is_transposed(node: Node) -> bool:
     """Then it can be a product's left operand, which a backend reads without repacking it."""
     tensor, rank = shapes.value(node), shapes.value(node).dim()
-    return not shapes.is_contiguous(tensor) and shapes.is_dense(
-        tensor, [*range(rank - 2), rank - 1, rank - 2]
-    )
+    swapped = [*range(rank - 2), rank - 1, rank - 2]
+    return not shapes.is_contiguous(tensor) and shapes.is_dense(tensor, swapped)
 
 
 def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -> Node:

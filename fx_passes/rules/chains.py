@@ -8,7 +8,7 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-from unclone.fx_passes.rules.clones import remove_copy
+from unclone.fx_passes.rules.clones import keep_as_clone, remove_copy
 
 
 @rule(Dialect.ANY, exact=True)
@@ -38,19 +38,11 @@ def _merge_permutes(rewriter: Rewriter, node: Node) -> None:
         source, order = ops.first(source), [inner[dim] for dim in order]
     if order == sorted(order):
         if not remove_copy(rewriter, node, source, "the permutes cancel") and rewriter.edge:
-            _leave_one_copy(rewriter, node, source)
+            keep_as_clone(rewriter, node, source, "the permutes cancel, leaving a clone")
     elif shapes.moves_no_data(shapes.value(source).shape, order):
         _merge_views(rewriter, node, source)
     elif source is not ops.first(node):
         _swap_in(rewriter, node, rewriter.before(node).permute(source, order), "two permutes merge")
-
-
-def _leave_one_copy(rewriter: Rewriter, node: Node, source: Node) -> None:
-    refusal = rewriter.why_not_alias(node, source)
-    if refusal and shapes.same_layout(shapes.value(node), shapes.value(source)):
-        clone = rewriter.clone(source, node)
-        if rewriter.replace(node, clone, "rewritten", "the permutes cancel, leaving a clone"):
-            rewriter.keep(clone, refusal)
 
 
 def _merge_views(rewriter: Rewriter, node: Node, source: Node) -> None:

@@ -37,6 +37,16 @@ def remove_copy(rewriter: Rewriter, node: Node, source: Node, reason: str) -> bo
     return True
 
 
+def keep_as_clone(rewriter: Rewriter, node: Node, source: Node, reason: str) -> None:
+    """A needed copy is cheapest as a clone, and `to_edge` drops a same-dtype cast unasked."""
+    refusal = rewriter.why_not_alias(node, source)
+    same_layout = shapes.same_layout(shapes.value(node), shapes.value(source))
+    if refusal and same_layout and not ops.aliased(node):
+        clone = rewriter.clone(source, node)
+        if rewriter.replace(node, clone, "rewritten", reason):
+            rewriter.keep(clone, refusal)
+
+
 def _cancels(dequantize: Node, quantize: Node) -> bool:
     if _INVERSES.get(ops.kind(dequantize)) != ops.kind(quantize):
         return False

@@ -22,16 +22,13 @@ def freeze_scales(rewriter: Rewriter) -> None:
         if ops.first(node).op != "placeholder" or not isinstance(scale, Node):
             continue
         choice = ops.first(scale) if ops.kind(scale) == "getitem" else scale
-        if (
-            ops.kind(choice) != quantization.CHOOSE_PER_TENSOR
-            or ops.first(choice) not in rewriter.known
-        ):
+        is_chosen = ops.kind(choice) == quantization.CHOOSE_PER_TENSOR
+        if not is_chosen or ops.first(choice) not in rewriter.known:
             continue
         with compat.unset_fake_temporarily():
             exact = rewriter.known.compute(ops.first(choice))
             step, zero = choice.target(exact, *choice.args[1:])  # type: ignore[operator]
         dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
         args = integers, float(step), int(zero), *rest
-        rewriter.replace(
-            node, rewriter.before(node)(dequantize, *args, **node.kwargs), "folded", _REASON
-        )
+        frozen = rewriter.before(node)(dequantize, *args, **node.kwargs)
+        rewriter.replace(node, frozen, "folded", _REASON)

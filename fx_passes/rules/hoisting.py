@@ -42,8 +42,7 @@ def _is_movable(node: Node) -> bool:
     """Only ATen's operators move. A backend looks for a dequantize right before its reader."""
     if ops.schema(node) is None or not shapes.is_tensor(node) or not node.all_input_nodes:
         return False
-    is_pure = not ops.is_foreign(node) and not ops.is_random(node) and "empty" not in ops.kind(node)
-    return is_pure and not shapes.is_data_dependent(shapes.value(node))
+    return values.is_repeatable(node) and not shapes.is_data_dependent(shapes.value(node))
 
 
 def _calls(rewriter: Rewriter, *kinds: str) -> list[bodies.ControlFlow]:

@@ -17,7 +17,7 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.core.values import KnownValues
-from unclone.fx_passes.rules.clones import remove_copy
+from unclone.fx_passes.rules.clones import keep_as_clone, remove_copy
 
 Arguments = dict[str, Any]
 Identity = Callable[[Arguments, KnownValues], Any]
@@ -169,14 +169,4 @@ def remove_identities(rewriter: Rewriter) -> None:
         if not shapes.same_sizes(shapes.value(node).shape, shapes.value(source).shape):
             continue
         if not remove_copy(rewriter, node, source, RULES[ops.kind(node)][0]):
-            _keep_as_clone(rewriter, node, source)
-
-
-def _keep_as_clone(rewriter: Rewriter, node: Node, source: Node) -> None:
-    """A needed copy is cheapest as a clone, and `to_edge` drops a same-dtype cast unasked."""
-    refusal = rewriter.why_not_alias(node, source)
-    same_layout = shapes.same_layout(shapes.value(node), shapes.value(source))
-    if refusal and same_layout and not ops.aliased(node):
-        clone = rewriter.clone(source, node)
-        if rewriter.replace(node, clone, "rewritten", "a plain clone does the same"):
-            rewriter.keep(clone, refusal)
+            keep_as_clone(rewriter, node, source, "a plain clone does the same")

@@ -7,7 +7,6 @@ view its root as [rows, slots, run] and list the slots.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -59,24 +58,8 @@ def _checked(build: Builder, term: Term) -> Node:
     return _plus(build, build(aten.add.Tensor, index, zero), laps, -term.bound)
 
 
-@dataclass(frozen=True)
-class Slots:
-    """A region as `root.view(rows, slots, run)[:, index]`."""
-
-    rows: int
-    slots: int
-    run: int
-    index: Node
-
-    @property
-    def picked(self) -> list[int]:
-        return [self.rows, shapes.value(self.index).shape[0], self.run]
-
-    def of(self, build: Builder, root: Node) -> Node:
-        return build.view(root, [self.rows, self.slots, self.run])
-
-
-def slots_of(build: Builder, root: Node, region: Region) -> Slots:
+def _as_slots(build: Builder, root: Node, region: Region) -> tuple[list[int], Node]:
+    """The sizes [rows, slots, run] and the index with which the region is `view[:, index]`."""
     total = shapes.value(root).numel()
     indexed = {d for term in region.terms for d, size in enumerate(term.shape) if size > 1}
     dims = [dim for dim, size in enumerate(region.sizes) if size != 1]
@@ -105,7 +88,7 @@ def slots_of(build: Builder, root: Node, region: Region) -> Slots:
     for term in region.terms:
         positions = spread(_checked(build, term), dict(enumerate(term.shape)))
         index = _plus(build, index, positions, term.stride // run)
-    return Slots(rows, total // rows // run, run, as_index(build, index))
+    return [rows, total // rows // run, run], as_index(build, index)
 
 
 def read(build: Builder, root: Node, region: Region) -> Node:
@@ -113,16 +96,16 @@ def read(build: Builder, root: Node, region: Region) -> Node:
         flat = build.view(root, [shapes.value(root).numel()])
         part = build(aten.slice.Tensor, flat, 0, region.offset, region.offset + region.numel)
     else:
-        slots = slots_of(build, root, region)
-        part = build(aten.index_select.default, slots.of(build, root), 1, slots.index)
+        sizes, index = _as_slots(build, root, region)
+        part = build(aten.index_select.default, build.view(root, sizes), 1, index)
     return build.view(part, region.sizes)
 
 
 def write(build: Builder, root: Node, region: Region, values: Node, accumulate: bool) -> Node:
     """`root` with `values`, of the region's shape, put there."""
-    slots = slots_of(build, root, region)
-    values = build.view(values, slots.picked)
-    updated = put(build, slots.of(build, root), 1, slots.index, values, accumulate)
+    (rows, slots, run), index = _as_slots(build, root, region)
+    values = build.view(values, [rows, shapes.value(index).shape[0], run])
+    updated = put(build, build.view(root, [rows, slots, run]), 1, index, values, accumulate)
     return build.view(updated, shapes.value(root).shape)
 
 

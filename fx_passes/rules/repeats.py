@@ -51,17 +51,11 @@ def share_masks(rewriter: Rewriter) -> None:
 
 def _recipe(rewriter: Rewriter, node: Node, firsts: dict[Node, Node]) -> str:
     """The same for two nodes that are certain to have one value."""
-    if not shapes.is_tensor(node) or any(
-        map(rewriter.aliases.is_mutated, [node, *node.all_input_nodes])
-    ):
+    involved = [node, *node.all_input_nodes]
+    if not shapes.is_tensor(node) or any(map(rewriter.aliases.is_mutated, involved)):
         return node.name
     if node.op == "placeholder" and node in rewriter.known and not shapes.value(node).dim():
         return f"={values.digest(rewriter.known.compute(node))}"
-    if (
-        not ops.schema(node)
-        or ops.is_foreign(node)
-        or ops.is_random(node)
-        or "empty" in ops.kind(node)
-    ):
+    if not ops.schema(node) or not values.is_repeatable(node):
         return node.name
     return repr((node.target, map_arg((node.args, node.kwargs), firsts.__getitem__)))

@@ -24,6 +24,7 @@ from unclone.fx_passes.rules import indexing
 
 _VIEW_SCATTERS = facts.copying(Copy.SCATTER_AT_VIEW)
 _INDEX_SCATTERS = facts.copying(Copy.SCATTER_AT_INDEX)
+_PARTS_OF_A_NEST = _VIEW_SCATTERS | _INDEX_SCATTERS | ops.STRIDED_VIEWS
 _REASON = "an update that touches only what it changes"
 
 
@@ -44,9 +45,7 @@ def rewrite_updates(rewriter: Rewriter) -> None:
     patches = _find_patches(rewriter)
     updated = {patch.root for patch in patches.values()}
     # Outermost first: the scatters inside a nest are then left without users.
-    for node in reversed(
-        list(rewriter.calls(*_VIEW_SCATTERS, *_INDEX_SCATTERS, *ops.STRIDED_VIEWS))
-    ):
+    for node in reversed(list(rewriter.calls(*_PARTS_OF_A_NEST))):
         if node.users and (new := _rewrite(rewriter, node, patches.get(node))):
             rewriter.replace(node, new, "rewritten", _REASON)
     updated.update(rewriter.calls("index_put"))
@@ -101,7 +100,7 @@ def _drop_unchanged(rewriter: Rewriter) -> None:
 
 def _find_patches(rewriter: Rewriter) -> dict[Node, _Patch]:
     patches: dict[Node, _Patch] = {}
-    for node in rewriter.calls(*_VIEW_SCATTERS, *_INDEX_SCATTERS, *ops.STRIDED_VIEWS):
+    for node in rewriter.calls(*_PARTS_OF_A_NEST):
         if ops.kind(node) in ops.STRIDED_VIEWS:
             patch = patches.get(ops.first(node))
             view = patch.view.through(node) if patch else None
@@ -128,11 +127,7 @@ def _rewrite(rewriter: Rewriter, node: Node, patch: _Patch | None) -> Node | Non
     is_scatter = ops.kind(node) not in ops.STRIDED_VIEWS
     if patch and not rewriter.stays_valid(patch.root, patch.root):
         return None
-    spans_root = bool(
-        patch
-        and patch.view.is_contiguous()
-        and patch.view.numel == shapes.value(patch.root).numel()
-    )
+    spans_root = patch is not None and _is_whole(patch.view, patch.root)
     if is_scatter and not (patch and patch.nested and spans_root):
         return _on_its_own(build, node)
     # A view only needs rewriting where it undoes a permute under the scatter.
@@ -142,6 +137,10 @@ def _rewrite(rewriter: Rewriter, node: Node, patch: _Patch | None) -> Node | Non
     values = _values(build, patch.scatter, patch.region.sizes)
     updated = indexing.write(build, patch.root, patch.region, values, _accumulates(patch.scatter))
     return build.laid_out_like(build.view(updated, patch.view.sizes), node)
+
+
+def _is_whole(view: Region, root: Node) -> bool:
+    return view.is_contiguous() and view.numel == shapes.value(root).numel()
 
 
 def _on_its_own(build: Builder, scatter: Node) -> Node | None:
@@ -242,8 +241,7 @@ def _narrow_read(rewriter: Rewriter, node: Node, updated: set[Node]) -> None:
         region = view.index(ops.arguments(node)["indices"])
     else:
         region = view.through(node)
-    is_whole = view.numel == shapes.value(root).numel() and view.is_contiguous()
-    if region is None or is_whole or not 0 < region.numel < view.numel:
+    if region is None or _is_whole(view, root) or not 0 < region.numel < view.numel:
         return
     if ops.aliased(node) and not rewriter.stays_valid(node, node):
         return

@@ -70,10 +70,8 @@ def _of_model(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str
         from unclone.scripts.comparison import example_inputs
 
         lowered = shared.lower(options, terminal, model, verified=False)
-        methods, examples = (
-            _chosen(pte.read_program(lowered.buffer), options),
-            example_inputs(model),
-        )
+        methods = _chosen(pte.read_program(lowered.buffer), options)
+        examples = example_inputs(model)
         terminal.step("profiling")
         inputs = _given_inputs(options, methods) or {m.name: examples[m.name] for m in methods}
         result = profile(lowered, inputs)

@@ -39,11 +39,7 @@ def arenas(ours: Stats, buffer: bytes, stock: Comparison) -> Iterable[Markup]:
     for side, stats, content in programs:
         for method in stats.methods:
             methods[method.name].append(_ArenaMap(side, method, arena_map(content, method.name)))
-    planned = {
-        name: plans
-        for name, plans in methods.items()
-        if any(p.lifetimes.occupants() for p in plans)
-    }
+    planned = [name for name in methods if any(p.lifetimes.occupants() for p in methods[name])]
     if not planned:
         return
     yield tag("h2", "Arena")
@@ -54,7 +50,8 @@ def arenas(ours: Stats, buffer: bytes, stock: Comparison) -> Iterable[Markup]:
         tag("label", tag("input", type="checkbox", id="same-scale", checked=""), "same scale"),
         class_="legend",
     )
-    for name, plans in planned.items():
+    for name in planned:
+        plans = methods[name]
         if len(planned) > 1:
             yield tag("h3", name)
         tallest = max(plan.stats.arena for plan in plans)

@@ -39,11 +39,8 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
     """
     for node, whole in convolutions_of(rewriter):
         outputs, inputs, *kernel = whole.weight.shape
-        if (
-            inputs != 1
-            or not 1 < outputs == whole.groups
-            or math.prod(kernel) <= max(_DEPTHWISE_TAPS)
-        ):
+        is_depthwise = inputs == 1 and 1 < outputs == whole.groups
+        if not is_depthwise or math.prod(kernel) <= max(_DEPTHWISE_TAPS):
             continue
         steps = min(
             itertools.product(*(range(1, taps + 1) for taps in kernel)),
@@ -118,11 +115,8 @@ def convolve_as_product(rewriter: Rewriter) -> None:
         sizes = list(shapes.value(image).shape)
         sizes[2:] = [size + 2 * pad for size, pad in zip(sizes[2:], conv.padding, strict=True)]
         # An input is still channels first, so a window's pixels lie closer than its channels.
-        channel = (
-            1
-            if image.op == "placeholder" and shapes.is_contiguous(shapes.value(image))
-            else len(kernel) + 1
-        )
+        channels_first = image.op == "placeholder" and shapes.is_contiguous(shapes.value(image))
+        channel = 1 if channels_first else len(kernel) + 1
         costs = common.costs(rewriter)
         windows = _windows(costs, sizes, conv, channel)
         products = common.elements(node) * conv.weight[0].numel()

@@ -61,11 +61,8 @@ class Gather(NamedTuple):
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def spell_out_gathers(rewriter: Rewriter) -> None:
     state = programs.inputs(rewriter.program).keys() - programs.user_inputs(rewriter.program).keys()
-    fixed = [
-        n
-        for n in rewriter.calls(*_BY_RUNS, *_BY_ELEMENTS)
-        if n.args[0] not in state and _is_fixed(rewriter, n)
-    ]
+    gathers = rewriter.calls(*_BY_RUNS, *_BY_ELEMENTS)
+    fixed = [node for node in gathers if node.args[0] not in state and _is_fixed(rewriter, node)]
     limit = LoadLimit(rewriter.graph, set(fixed))
     for node in fixed:
         source, numbers = ops.first(node), _element_numbers(rewriter, node)

@@ -34,26 +34,16 @@ class Convolution:
     def apply(self, rewriter: Rewriter, model: Node, image: Node) -> Node:
         weight = common.constant(rewriter, self.weight, model)
         bias = None if self.bias is None else common.constant(rewriter, self.bias, model)
-        geometry = (
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.transposed,
-            [0] * len(self.kernel),
-        )
-        return rewriter.before(model)(
-            aten.convolution.default, image, weight, bias, *geometry, self.groups
-        )
+        build, output_padding = rewriter.before(model), [0] * len(self.kernel)
+        geometry = self.stride, self.padding, self.dilation, self.transposed, output_padding
+        return build(aten.convolution.default, image, weight, bias, *geometry, self.groups)
 
 
 def convolutions_of(rewriter: Rewriter) -> Iterator[tuple[Node, Convolution]]:
     for node in rewriter.calls("convolution"):
         args, rank = ops.arguments(node), shapes.value(node).dim() - 2
-        if (
-            args["transposed"]
-            or rank > 2
-            or not common.is_plain_float(rewriter, args["input"], node)
-        ):
+        is_plain = common.is_plain_float(rewriter, args["input"], node)
+        if args["transposed"] or rank > 2 or not is_plain:
             continue
         if all(operand in rewriter.known for operand in ops.nodes_in(node.args[1:])):
             weight, bias = (args[n] and rewriter.known.compute(args[n]) for n in ("weight", "bias"))
@@ -64,12 +54,8 @@ def convolutions_of(rewriter: Rewriter) -> Iterator[tuple[Node, Convolution]]:
 def norm_after(rewriter: Rewriter, node: Node) -> Node | None:
     """The result of a batch norm with stored statistics, if that alone reads `node`."""
     norm, *others = node.users
-    if (
-        others
-        or ops.kind(norm) != _BATCH_NORM
-        or len(norm.users) != 1
-        or rewriter.leaves_alone(norm)
-    ):
+    is_only_reader = not others and ops.kind(norm) == _BATCH_NORM
+    if not is_only_reader or len(norm.users) != 1 or rewriter.leaves_alone(norm):
         return None
     (result,) = norm.users
     is_stored = all(operand in rewriter.known for operand in ops.nodes_in(norm.args[1:]))

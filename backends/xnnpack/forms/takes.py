@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ def plan_take(
 
         moved = costs.transposed * (size + len(indices)) * outer * inner + 2 * costs.operator
         plans.append(Take(turned.cost + moved, turned.operators + 2, as_outermost))
-    return _cheapest(iter(plans))
+    return _cheapest(plans)
 
 
 def take(build: Builder, source: Node, dim: int, plan: Take) -> Node:
@@ -74,7 +74,7 @@ def take(build: Builder, source: Node, dim: int, plan: Take) -> Node:
     return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
 
 
-def _cheapest(plans: Iterator[Take | None]) -> Take | None:
+def _cheapest(plans: Iterable[Take | None]) -> Take | None:
     usable = (plan for plan in plans if plan and plan.operators <= _MOST_OPERATORS)
     return min(usable, key=lambda plan: plan.cost, default=None)
 
@@ -202,9 +202,8 @@ def _periods(indices: np.ndarray) -> list[int]:
     periods = [1]
     for width in widths[1:]:
         steps = np.diff(indices.reshape(-1, width), axis=1)
-        goes_on = (indices[periods[-1]] - indices[0]) * width == (
-            indices[width] - indices[0]
-        ) * periods[-1]
+        last = periods[-1]
+        goes_on = (indices[last] - indices[0]) * width == (indices[width] - indices[0]) * last
         if not goes_on and (steps == steps[0]).all():
             periods.append(width)
     return periods
