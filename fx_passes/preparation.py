@@ -96,7 +96,7 @@ def rewrite_method(method: ExportedProgram, record: Record, options: Options) ->
 def page_state(
     methods: Mapping[str, ExportedProgram], records: Mapping[str, Record], options: Options
 ) -> None:
-    """After `rewrite_method`, for state that only these methods can see."""
+    """Store caches in pages. Run it after `rewrite_method`, only on state the app never sees."""
     if any(ops.kind(n) == filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
         page_caches([Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()])
         for name, method in methods.items():

@@ -1,9 +1,11 @@
 """Writes the operator of `filled_attention` out as a loop over blocks of tokens.
 
-Each turn finds the last slot that its tokens see, and attends over the pages up to there. A few
-tokens go one by one instead, since a block is padded to its size. A single token needs no loop.
-Its mask is worked out once for all layers: each layer's weights push the runtime's own code out of
-the processor's caches, so even a tiny instruction is slow there.
+Each turn finds the last slot that its tokens see, and attends over the pages up to there. A call
+with only a few tokens takes them one by one, since padding them to a block would cost more.
+
+A single token needs no loop, and its mask is computed once for all layers. Even those tiny
+instructions are slow in each layer, because the weights have pushed the runtime's code out of the
+processor's caches.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ _MASK = ("last", "first", "bias")
 
 
 def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
-    """For a graph in out-variant form."""
+    """Replace each of these operators in `module`, which is in out-variant form."""
     lowered: dict[tuple[Block, bool], ExportedProgram] = {}
     sights: dict[object, NamedNodes] = {}
     for node in [n for n in module.graph.nodes if ops.kind(n) == filled_attention.KIND]:
@@ -55,7 +57,7 @@ class _Expansion:
         self._operands, self._partitioners, self._lowered = operands, partitioners, lowered
         self._fakes = {name: shapes.value(operand) for name, operand in operands.items()}
         self._one = one = attention_block.block_for(self._fakes, 1)
-        # Leading pages can be skipped only by a copy, which a narrow window repays.
+        # Skipping the first pages means copying the rest, which pays only for a narrow window.
         is_narrow = 0 < 2 * window <= one.most_pages * one.page
         self._skips_pages = "first" in operands and (is_narrow or one.heads_first)
 

@@ -70,7 +70,7 @@ def choose_planners(build: Build) -> None:
     is_ours = planners.all_become_ours(config)
     build.config = dataclasses.replace(
         config,
-        # Our planner does both, and asks first whether it is safe.
+        # Our planner does the work of these two passes, and first checks that it is safe.
         remove_view_copy=config.remove_view_copy and not is_ours,
         run_reinplace_pass=config.run_reinplace_pass and not is_ours,
         do_quant_fusion_and_const_prop=config.do_quant_fusion_and_const_prop

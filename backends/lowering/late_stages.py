@@ -66,7 +66,7 @@ def split_pools(work: Work) -> None:
 
 
 def capture_intent(work: Work) -> None:
-    """The graph's meaning is final now. The checker will prove the file against it."""
+    """Record what the graph computes, now that this is final. The checker holds the file to it."""
     if work.planning or not work.target.has_our_planner:
         specs = programs.specs_of(work.module.graph, work.signature)
         inputs = [node.name for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]

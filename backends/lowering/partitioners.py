@@ -22,7 +22,10 @@ def of_backend(backend: str) -> list[Any]:
 
 
 def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) -> list[Any]:
-    """Beside ours, a stock XNNPACK partitioner would take just what ours knows to go wrong."""
+    """A method's partitioners. If one is ours, any stock XNNPACK one is replaced by ours too.
+
+    Otherwise the stock one would take just the operators that ours left out because they go wrong.
+    """
     listed = list(given.get(name, ()) if isinstance(given, Mapping) else given)
     has_ours = any(isinstance(one, CopyAwarePartitioner) for one in listed)
     return list(map(made_copy_aware, listed)) if has_ours else listed
@@ -31,7 +34,7 @@ def for_method(given: Sequence[Any] | Mapping[str, Sequence[Any]], name: str) ->
 def nodes_by_method(
     methods: Mapping[str, ExportedProgram], names: Iterable[str]
 ) -> dict[str, set[str]]:
-    """A name counts for every method that has it, unless it is `method.name`."""
+    """Sort `keep_portable`'s names by method. A plain name counts for every method that has it."""
     wanted = {names} if isinstance(names, str) else set(names)
     found: dict[str, set[str]] = {method: set() for method in methods}
     unknown = set(wanted)

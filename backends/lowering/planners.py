@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from unclone.backends.memory.planner import ArenaPlanner
 from unclone.fx_passes.core.errors import UncloneError
 
-# For the methods that a dict of planners leaves out. It is replaced, and never run.
+# Stands in for a method that a dict of planners leaves out. Ours replaces it before it could run.
 _DEFAULT = MemoryPlanningPass()
 
 
@@ -37,7 +37,7 @@ def _is_stock(planner: Any) -> bool:
 
 
 def choose(config: ExecutorchBackendConfig, methods: Mapping[str, ExportedProgram]) -> list[Any]:
-    """Ours with the settings of a stock one, or the user's own. Methods may share a planner."""
+    """Each method's planner. A stock one becomes ours with its settings; any other is kept."""
     given = [given_for(config, name) for name in methods]
     shares_state = len(methods) > 1 and any(
         method.graph_signature.buffers_to_mutate for method in methods.values()

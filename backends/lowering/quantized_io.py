@@ -24,7 +24,7 @@ Programs = dict[str, ExportedProgram]
 def without_float_ends(
     given: Mapping[str, ExportedProgram],
 ) -> tuple[Programs, list[QuantizedTensor]]:
-    """Edited copies, and how the caller must convert. What is not quantized stays as it is."""
+    """Copies of the programs with integer inputs and outputs, and how the caller converts each."""
     edited = {name: compat.copy_program(program) for name, program in given.items()}
     found = []
     for name, program in edited.items():
@@ -39,7 +39,7 @@ def without_float_ends(
 
 
 def constant_methods(tensors: list[QuantizedTensor]) -> dict[str, Any]:
-    """Under the names that ExecuTorch's own `QuantizeInputs` and `QuantizeOutputs` give them."""
+    """The scales and zero points as methods, named as by `QuantizeInputs` and `QuantizeOutputs`."""
     methods = {}
     for tensor in tensors:
         dtype = scalar_type_enum(getattr(torch, tensor.dtype))

@@ -47,7 +47,7 @@ class Target:
 
     @property
     def why_no_xnnpack_rewrites(self) -> str | None:
-        """Our rewrites for XNNPACK rely on the partitioner to keep its faults away from them."""
+        """Why our rewrites for XNNPACK are off. Only our partitioner avoids its faults."""
         for one in self.partitioners:
             if isinstance(one, XnnpackPartitioner) and not isinstance(one, CopyAwarePartitioner):
                 return f"it needs CopyAwarePartitioner in place of {type(one).__name__}"
@@ -55,7 +55,7 @@ class Target:
 
     @property
     def xnnpack_partitioners(self) -> list[CopyAwarePartitioner]:
-        """Those that may delegate what our rewrites make."""
+        """The partitioners that may delegate what our rewrites for XNNPACK make."""
         ours = [one for one in self.partitioners if isinstance(one, CopyAwarePartitioner)]
         return [] if self.why_no_xnnpack_rewrites else ours
 
@@ -69,7 +69,7 @@ class Target:
 
     @property
     def places_state(self) -> bool:
-        """If not, the app supplies the memory of the state."""
+        """Whether the planner puts state in an arena. If not, the app supplies that memory."""
         return getattr(planners.given_for(self.config, self.method), "alloc_mutable_buffers", True)
 
     def why_not_ours(self, kinds: Collection[str]) -> str | None:
@@ -88,7 +88,7 @@ class Target:
 
     @cached_property
     def options(self) -> Options:
-        """For the rules. Weights in a separate file can be swapped, so they are no constants."""
+        """The rules' settings. Weights in a separate file may be swapped, so none is folded."""
         delegates_attention = not self.why_not_ours(["scaled_dot_product_attention"])
         return Options(
             self.exact,

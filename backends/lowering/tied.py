@@ -13,7 +13,7 @@ from unclone.fx_passes.core.rewriter import decision
 
 
 def tied_weights(program: ExportedProgram, saved: Sequence[int]) -> Iterator[Decision]:
-    """`saved` has the sizes of the copies that were cut out of the file."""
+    """A decision for each such weight. `saved` has the sizes of the copies cut out of the file."""
     modules = program.graph_module.modules()
     delegates = [module.original_module for module in modules if hasattr(module, "original_module")]
     inside = {tensor.data_ptr() for one in delegates for *_, tensor in programs.stored(one)}

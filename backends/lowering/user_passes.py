@@ -16,7 +16,7 @@ from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
 
 _CORTEX_M = "executorch.backends.cortex_m."
-# The quantizer gives the operands and the result of these one scale, and the passes convert bounds.
+# These are right on raw integers: operands and result share one scale, and bounds are converted.
 _NEED_NO_SCALES = frozenset(
     """clamp hardtanh minimum maximum amin amax max_pool2d max_pool2d_with_indices
     upsample_nearest2d""".split()
@@ -24,7 +24,7 @@ _NEED_NO_SCALES = frozenset(
 
 
 class _RunManager(ExportedProgramPassBase):
-    """Given to ExecuTorch as it is, a pass manager would replace all other passes, ours too."""
+    """Runs a pass manager as one pass. Given a manager, ExecuTorch would drop all other passes."""
 
     def __init__(self, manager: Any) -> None:
         self.manager = manager
@@ -40,14 +40,14 @@ class _RunManager(ExportedProgramPassBase):
             return self.manager(program).exported_program
         if not _is_cortex_m(self.manager):
             return compat.transform(program, self.manager)
-        # Before 1.6, it transforms only the program that it holds.
+        # Before 1.6, the Cortex-M manager transforms only the program that it holds.
         holder = copy.copy(self.manager)
         holder.exported_program = program
         return holder.transform()
 
 
 def _refuse_unconverted(program: ExportedProgram) -> None:
-    """The passes strip the scales off every quantized operator, also one that they then leave."""
+    """Raise if the Cortex-M passes took an operator's scales, but gave it no integer kernel."""
     for node in program.graph.nodes:
         kind = ops.kind(node)
         if not node.meta.get(compat.FOLDED_QUANTIZATION) or not ops.schema(node) or "::" in kind:
@@ -67,7 +67,7 @@ def _is_cortex_m(manager: object) -> bool:
 
 
 def as_list(given: Any) -> list[Any]:
-    """From a pass manager, a pass, or a list of either."""
+    """A flat list of passes, from a pass manager, a pass, or a list of either."""
     if isinstance(given, PassManager):
         return [_RunManager(given)]
     if isinstance(given, (list, tuple)):
@@ -90,7 +90,7 @@ def target_cortex_m(passes: Iterable[Any]) -> bool:
 
 
 def cortex_m_config() -> EdgeCompileConfig:
-    """Without it, linear layers would silently stay on float kernels."""
+    """The Cortex-M compile config. Without it, linear layers silently stay on float kernels."""
     from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
 
     return cortex_m_edge_compile_config()

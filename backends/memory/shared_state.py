@@ -29,7 +29,7 @@ def room_for(sizes: Collection[int], alignment: int) -> int:
 
 
 class SharedState:
-    """State has arena 2 to itself, or lies behind the other tensors if that is a declared bank."""
+    """Places shared state in arena 2: alone, or after other tensors if a memory map uses it."""
 
     def __init__(self, alignment: int, memory_map: TargetMemoryMap | None) -> None:
         self._map = memory_map

@@ -26,7 +26,7 @@ _BOOKKEEPING = ("sym_size", "sym_numel", "empty", "_empty_dim_order", "_local_sc
 def operator_times(
     method: pte.Method, calls: list[list[Event]], lowered: Lowered | None
 ) -> list[OperatorTime]:
-    """The median over the calls, largest first."""
+    """Each operator's median time over the calls, slowest first."""
     labels = _Labels(method, lowered)
     totals: dict[OperatorTime, list[float]] = defaultdict(lambda: [0.0] * len(calls))
     counts: Counter[OperatorTime] = Counter()
@@ -67,7 +67,7 @@ class _Labels:
             inner = []
 
     def _label(self, position: int, inner: tuple[str, ...]) -> list[OperatorTime]:
-        """One for each operator inside the instruction, and one for the rest of its time."""
+        """A label for each operator inside the instruction, and one for the rest of its time."""
         call, node = self._calls[position], self._nodes.get(position)
         name = call.instruction.op
         if call.instruction.kind != "delegate":

@@ -30,7 +30,7 @@ _RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTIL
 
 
 def invented_inputs(method: pte.Method) -> list[Any]:
-    """At their largest sizes. Integers are zero, which is a valid index."""
+    """Made-up inputs at their largest sizes. Integers are zero, which is a valid index."""
     generator = torch.Generator().manual_seed(0)
     return [_invented(method, method.values[index], generator) for index in method.inputs]
 
@@ -50,7 +50,7 @@ def _invented(method: pte.Method, value: Any, generator: torch.Generator) -> Any
 
 
 def profile(program: Lowered | bytes, inputs: Inputs, data_path: str | None = None) -> Profile:
-    """Of the methods that `inputs` has flat inputs for. A `Lowered` gives source lines."""
+    """Profile each method for which `inputs` has flat inputs. A `Lowered` adds source lines."""
     lowered, buffer = (program, program.buffer) if isinstance(program, Lowered) else (None, program)
     described = pte.read_program(buffer)
     findings, dump = _probe(buffer, described, inputs, data_path, times=True)
@@ -93,7 +93,7 @@ def _probe(
             "times": times,
         }
         torch.save(job, folder / probe.JOB)
-        # From that folder, so that no file of the user's stands in for a module.
+        # Run in that folder, so that no file in the user's own can shadow a Python module.
         command = [sys.executable, "-m", probe.__name__, name]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=name)
         if not (folder / probe.FINDINGS).exists():

@@ -1,4 +1,4 @@
-"""The fresh process. It reads a job from the folder that it is given, and writes its findings."""
+"""Measures a program in a fresh process. The job and the findings are files in one folder."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ ARITHMETIC, MOVEMENT, OVERHEAD = KINDS = ("arithmetic", "data movement", "overhe
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """In one call of its method. Operators that differ in nothing else count as one."""
+    """An operator's time in one call of its method. Those with equal labels are added up."""
 
     op: str
     # "portable", or a delegate's backend
@@ -26,7 +26,7 @@ class OperatorTime:
 @dataclass(frozen=True)
 class MethodProfile:
     name: str
-    # Of a call without the profiler, which adds a little to each operator.
+    # The time of one call without the profiler, which adds a little to each operator.
     seconds: float
     operators: list[OperatorTime]
 
@@ -40,7 +40,7 @@ class Memory:
     """How far loading and calling raise a process's resident bytes. The parts add up to `peak`."""
 
     peak: int
-    # With the program's own structures.
+    # The weights as loaded, with the program's own structures.
     weights: int
     arena: int
     # What the calls allocate, nearly all of it the delegates' workspace.

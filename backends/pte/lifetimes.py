@@ -137,7 +137,7 @@ class Lifetimes:
         return Peak(int(live.argmax()), int(live.max() + self.widths[self.is_state].sum()))
 
     def live_at(self, time: int) -> list[Occupant]:
-        """Largest first. A value that is written over its operand stands for both."""
+        """The values in use at `time`, largest first. Values that share their bytes count once."""
         live = [one for one in self.occupants() if one.first <= time <= one.last]
         distinct, reached = [], (0, 0)
         for one in sorted(live, key=lambda one: (one.mem_id, one.offset, -one.size, -one.first)):
@@ -147,7 +147,7 @@ class Lifetimes:
         return sorted(distinct, key=lambda one: -one.size)
 
     def occupants(self) -> list[Occupant]:
-        """A tensor that no instruction writes is part of another value, and is not listed."""
+        """The arenas' values. A tensor that nothing writes is part of another, and left out."""
         return [
             Occupant(
                 t.mem_id or 0, t.offset, t.nbytes, first, int(last), producer, t.shape, t.dtype

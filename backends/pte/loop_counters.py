@@ -28,7 +28,7 @@ _METHODS, _CHAINS, _INSTRUCTIONS, _CALL, _ARGUMENTS = 1, 5, 2, 1, 1
 
 
 def clear_counters_first(program: bytes) -> bytes:
-    """`program` is a whole file, or the part before its segments. Its length stays."""
+    """Edit the loops of a whole file, or of the part before its segments. The length stays."""
     edits = list(_edits(memoryview(program)))
     if not edits:
         return program

@@ -24,13 +24,13 @@ def _aligned(size: int) -> int:
 
 
 def tensor_bytes(rank: int, dynamic: bool = False) -> int:
-    """The strides are computed; sizes and dim order stay in the file unless they can change."""
+    """Bytes for one tensor. Its strides are allocated, and if dynamic its sizes and dim order."""
     copied = _aligned(4 * rank) + _aligned(rank) if dynamic else 0
     return VALUE + _TENSOR_IMPL + _aligned(4 * rank) + copied
 
 
 def list_bytes(length: int) -> int:
-    """Of integers or tensors, whose items are values of their own."""
+    """Bytes for a list of integers or tensors. Its items are values, and are counted apart."""
     return VALUE + _BOXED_LIST + 2 * POINTER * length
 
 
@@ -43,7 +43,7 @@ def _value_bytes(value: Value) -> int:
 
 
 def kernel_call_bytes(arguments: int, ranks: Iterable[int]) -> int:
-    """To look up its kernel, the runtime describes the arguments, and never frees that."""
+    """Bytes for one kernel call, with the description of its arguments that the runtime keeps."""
     return INSTRUCTION + (POINTER + _TENSOR_META) * arguments + _aligned(sum(ranks))
 
 

@@ -21,7 +21,7 @@ class Port:
     channels_last: bool = False
     # The caller provides its memory.
     unplanned: bool = False
-    # Of a constant result, unless that is a large tensor.
+    # The value of a constant result, unless that is a large tensor.
     value: Any = None
 
 

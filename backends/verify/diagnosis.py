@@ -89,7 +89,7 @@ def _sparing(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _lower_quietly(programs: Programs, options: dict[str, Any]) -> Lowered:
-    """The first lowering has given the warnings."""
+    """Lower without warnings, since the first lowering has already given them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return lower(programs, **options)
@@ -125,7 +125,7 @@ class _Bisection:
         self._shortest = programs
 
     def first_wrong(self) -> tuple[str, Node]:
-        """The operator, and its name as `keep_portable` takes it."""
+        """The first operator that goes wrong: its name for `keep_portable`, and its node."""
         if len(self._programs) > 1:
             self._choose_method()
         program = self._programs[self._method]
@@ -146,7 +146,9 @@ class _Bisection:
         return name if self._is_only_method else f"{self._method}.{name}", culprit
 
     def _choose_method(self) -> None:
-        """One that is wrong alone, if any: the mismatch may have come through shared state."""
+        """Narrow the search to a method that is wrong alone. Shared state may have spread the
+        fault.
+        """
         for method in sorted(self._programs, key=lambda name: name != self._method):
             alone = {method: self._programs[method]}
             if self._verdict(alone, self._options) is False:

@@ -1,6 +1,7 @@
 """Cuts an exported program short, to find where its lowering first goes wrong.
 
-A prefix keeps the neighbours that a backend fuses. Returning every value instead would not.
+Returning every intermediate value would be simpler, but would stop the backend from fusing
+operators, and so could hide the fault.
 """
 
 from __future__ import annotations

@@ -16,14 +16,15 @@ from unclone.fx_passes.core import compat, filled_attention
 from unclone.fx_passes.passes import RemoveCopies
 from unclone.fx_passes.rules.attention import FEW_ROWS
 
-# Slot numbers are scaled by this, exactly, so that a distance of one is a bias that shuts a slot.
+# Slot numbers are multiplied by this power of two, without rounding. A slot just past the last
+# visible one then gets a bias of -2**100, which the softmax turns into a weight of zero.
 STEEPNESS = 2.0**100
 EXAMPLE_PAGES = 2
 
 
 @dataclass(frozen=True)
 class Block:
-    """The fixed sizes. The number of pages is dynamic."""
+    """The sizes of a block that are fixed at export. Only the number of pages is dynamic."""
 
     tokens: int
     heads: int
@@ -31,7 +32,7 @@ class Block:
     key_width: int
     value_width: int
     dtype: torch.dtype
-    # If so, each slot counts as a page.
+    # Whether the cache is [heads, slots, width], without pages. Each slot then counts as a page.
     heads_first: bool
     page: int
     most_pages: int
@@ -45,7 +46,7 @@ class Block:
 
     @property
     def by_pages(self) -> bool:
-        """For one token, each page is multiplied where it lies. More tokens repay a copy."""
+        """Whether each page is multiplied where it lies. For several tokens, a copy is faster."""
         return self.tokens == 1 and self.page > 1
 
 
@@ -68,7 +69,7 @@ def block_for(operands: dict[str, Tensor], tokens: int) -> Block:
 
 
 class _Attention(nn.Module):
-    """Holds no constant, and no reshape has two dynamic sizes."""
+    """The block as a module. It must hold no constant, and no reshape of two dynamic sizes."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
@@ -112,7 +113,7 @@ class _Attention(nn.Module):
 
 
 def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
-    """In the order in which the lowered block takes them. Each view of one is an instruction."""
+    """The block's inputs in order, in the shapes that it uses, as a view costs an instruction."""
     outer = [block.heads, pages] if block.heads_first else [pages, block.heads, block.page]
     if block.by_pages:
         outer = [pages * block.heads if block.heads > 1 else pages, block.page]

@@ -49,7 +49,7 @@ Weights = dict[Node, tuple[InputSpec, Any]]
 
 
 class BodyDelegation:
-    """Its `rules` run after those of `JoinPartitions`."""
+    """Holds the `rules` that delegate bodies. Run them after those of `JoinPartitions`."""
 
     def __init__(self, partitioners: Sequence[Any]) -> None:
         self._partitioners = list(map(_without_copy_nodes, partitioners))
@@ -123,7 +123,7 @@ def _is_rearranged_weight(rewriter: Rewriter, node: Node) -> bool:
 
 
 def _without_copy_nodes(partitioner: Any) -> Any:
-    """A body's results are clones only to keep them apart, which the planner does for less."""
+    """A copy of the partitioner that leaves clones outside, where the planner can remove them."""
     duplicate = copy.copy(partitioner)
     configs = partitioner.target_partitioner_configs.items()
     duplicate.target_partitioner_configs = {
@@ -149,7 +149,7 @@ def _may_gain(body: GraphModule) -> bool:
 def _as_program(
     outer: ExportedProgram, body: GraphModule, stored: dict[Node, Node], weights: Weights
 ) -> ExportedProgram:
-    """`stored` has the outer placeholder for each of the body's inputs that is a weight."""
+    """The body as a program. `stored` maps those of its inputs that are weights to outer nodes."""
     graph, specs, copies = Graph(), [], {}
     tables: dict[bool, dict[str, Any]] = {True: {}, False: {}}
     for weight in dict.fromkeys(stored.values()):

@@ -1,4 +1,4 @@
-"""Values that an operator takes into itself, and that nothing else may then read.
+"""Protects the values that an XNNPACK operator claims for itself, which nothing else may read.
 
 XNNPACK frees a weight once it is packed, and never computes a dequantize that it has fused.
 """
@@ -50,7 +50,7 @@ def _is_quantized_operator(node: Node) -> bool:
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def dequantize_for_each_reader(rewriter: Rewriter) -> None:
-    """As the quantizer does, before removing a copy gives a dequantize more readers."""
+    """Give each quantized operator its own dequantize. Removing a copy can make two share one."""
     for node in rewriter.calls(quantization.DEQUANTIZE_PER_TENSOR):
         if ops.nodes_in(node.args[1:]):
             continue

@@ -42,7 +42,7 @@ class Costs:
         return self.operator + elements * (1 + self.run / run)
 
     def of_operators(self, operators: Sequence[xnn.Operator], readers: xnn.Readers) -> float:
-        """The part of their time that depends on how their data lies."""
+        """The part of these operators' time that depends on the layout of their data."""
         return sum(self.operator + self._of_operator(one, readers) for one in operators)
 
     def _of_operator(self, operator: xnn.Operator, readers: xnn.Readers) -> float:
@@ -60,7 +60,9 @@ class Costs:
         return math.prod(dims) * (1 + self.run / run if run > 1 else self.transposed)
 
     def of_runs(self, kind: str, shapes: Sequence[Sequence[int]]) -> float:
-        """Starting the kernel on each run of adjacent elements. The result's shape is last."""
+        """The cost of starting a kernel on each run of adjacent elements. The result's shape is
+        last.
+        """
         run, pattern = 1, None
         for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
             if max(sizes) == 1:

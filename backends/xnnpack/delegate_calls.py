@@ -48,7 +48,7 @@ def _cuts_of_heavy_calls(calls: list[list[Node]]) -> Iterator[Node]:
 
 
 def packed_bytes(node: Node) -> int:
-    """Of float layers. A batch norm is not counted, since it belongs with its convolution."""
+    """The bytes that XNNPACK packs for a float layer. A batch norm is folded, and counts as 0."""
     is_layer = ops.kind(node) in ("linear", "convolution", "mm", "addmm")
     return sum(
         shapes.nbytes(n) for n in packed_operands(node) if is_layer and n.op == "placeholder"
@@ -112,7 +112,7 @@ def _calls(
     for unit in order:
         earliest = 0 if unit in leader else -1
         call[unit] = max([earliest, *(call[other] + gap(other, unit) for other in needs[unit])])
-    # Views alone make no call, so nothing may move to a number that holds only views.
+    # A call of views alone is dropped later, so moving an operator there would add a call.
     worked = {call[u] for u in order if u in leader and ops.kind(u) not in ops.RESHAPES}
     for unit in reversed(order):
         if unit in leader and _shrinks_by_waiting(members[unit]):
@@ -130,7 +130,7 @@ def _calls(
 
 
 def _needs_a_new_call(group: list[Node]) -> bool:
-    """A clone's source must lie outside its call, and a large weight is best loaded alone."""
+    """True for a clone, whose source must be outside its call, and for a very large weight."""
     weights = sum(shapes.nbytes(node) for node in group if node.op == "placeholder")
     return ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
 
@@ -138,7 +138,7 @@ def _needs_a_new_call(group: list[Node]) -> bool:
 def _around_large_updates(
     program: ExportedProgram, delegated: Collection[Node]
 ) -> Iterator[tuple[Node, Node]]:
-    """What to keep from an elementwise update's call, so that it can overwrite the old state."""
+    """Pairs to keep in separate calls, so that an elementwise update can overwrite its state."""
     for old, new in programs.write_backs(program.graph, program.graph_signature).items():
         new = alias.before_copies(new)
         if new not in delegated or ops.kind(new) not in ops.ELEMENTWISE:

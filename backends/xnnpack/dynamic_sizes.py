@@ -11,12 +11,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from unclone.fx_passes.core import ops, shapes
 
-# Their configs look at no size, except to see that a tensor is not empty.
+# The configs of these operators look at sizes only to check that no tensor is empty.
 _TAKE_ANY_SIZE = ops.ELEMENTWISE | {"bmm", "_softmax", "permute", "view", "cat", "linear"}
 
 
 def _is_fixed_slice(node: Node) -> bool:
-    """Along a fixed dimension. XNNPACK cuts the others' bounds down to their sizes at run time."""
+    """Whether it slices a dynamic tensor along a fixed dimension, which XNNPACK gets right."""
     if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
         return False
     source = shapes.value(ops.first(node))
@@ -30,7 +30,7 @@ def _is_never_empty(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def at_their_bounds(node: Node) -> Iterator[None]:
-    """Show a config the operator at its largest sizes, where no other size makes a difference."""
+    """Give `node` its largest sizes while a config checks it, if XNNPACK can run any size."""
     fakes = {n: shapes.value(n) for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)}
     from_data = list(filter(shapes.is_data_dependent, fakes.values()))
     takes_them = _is_fixed_slice(node) or (from_data and ops.kind(node) in _TAKE_ANY_SIZE)

@@ -62,7 +62,7 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
 
 
 def _is_dequantized_for_real(node: Node) -> bool:
-    """Not as a part of its reader, which then computes in integers."""
+    """Whether `node` is a dequantize that runs, and is not fused into an integer operator."""
     return quantization.is_dequantize(node) and not is_tagged_as_implicit_q_dq(node)
 
 
@@ -71,7 +71,10 @@ def _producer(node: Node) -> Node:
 
 
 def _loses_channels_last(dequantize: Node) -> bool:
-    """After a quantize that may read the delegate's input. Only a convolution recovers from it."""
+    """Whether the backend would misread a channels-last tensor that the delegate quantizes.
+
+    It takes the quantized input for NCHW, which comes out right only if convolutions alone read it.
+    """
     quantize = ops.first(dequantize)
     if not quantization.is_quantize(quantize) or is_tagged_as_implicit_q_dq(quantize):
         return False
@@ -85,7 +88,7 @@ def _is_quantized_scalar(node: Node) -> bool:
 
 
 def _is_float_conv1d(node: Node) -> bool:
-    """A batch norm of anything but images becomes one too."""
+    """Whether the backend runs `node` as a float 1-D convolution, as it does a 1-D batch norm."""
     if ops.kind(node) == "convolution":
         is_float = not quantization.is_dequantize(ops.arguments(node)["weight"])
     else:
@@ -135,14 +138,14 @@ def _is_image(node: Node) -> bool:
 
 
 def softmaxes_over_nhwc(graph: Graph, delegated: Collection[Node]) -> set[Node]:
-    """XNNPACK's softmax runs over the innermost dimension as it lies, here the channels."""
+    """The softmaxes whose input may lie as NHWC. XNNPACK would run them over the channels."""
     nhwc = may_be_nhwc(graph, delegated)
     softmaxes = (node for node in delegated if ops.kind(node) == "_softmax")
     return {node for node in softmaxes if ops.first(node) in nhwc}
 
 
 def may_be_nhwc(graph: Graph, delegated: Collection[Node]) -> set[Node]:
-    """The backend keeps images as NHWC for as long as it can."""
+    """The 4-D values that may lie as NHWC. The backend keeps that layout as long as it can."""
     found: set[Node] = set()
     for node in filter(_is_image, graph.nodes):
         kind = ops.kind(node)

@@ -15,6 +15,6 @@ def is_part_of_linear(node: Node) -> bool:
 
 
 def unlabel_what_it_would_spoil(graph: Graph) -> None:
-    """A linear that a guard has turned down, and a `bmm`, whose bias the backend would drop."""
+    """Unlabel a linear that must stay portable, or has a `bmm`: the backend would drop its bias."""
     spoilt = [node for node in graph.nodes if ops.kind(node) == "bmm" or origin.guard_of(node)]
     labels.unlabel(graph, spoilt, SOURCES)

@@ -33,7 +33,7 @@ def _read(blob: bytes) -> tuple[dict[int, xnn.XnnTensor], xnn.Readers]:
 
 
 def may_overwrite(blob: bytes, inputs: Collection[int], outputs: Collection[int]) -> bool:
-    """For the positions at which the call gets one tensor, and those at which it gives another.
+    """Whether the tensor passed at positions `outputs` may lie on the one passed at `inputs`.
 
     The two must have one shape and layout, which every value between them then has too.
     """

@@ -133,7 +133,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             for target, config in self.target_partitioner_configs.items()
         }
         groups = XnnpackPartitioner.get_matched_nodes_from_configs(guarded, ep)
-        # Before 1.6, a config marks them even if it then turns its operator down.
+        # Before 1.6, a config marks quantization as fused even if it turns the operator down.
         for node in set(ep.graph.nodes).difference(*(group for group in claimed if len(group) > 1)):
             node.meta.pop(compat.FUSED_QUANTIZATION, None)
         return groups, claimed

@@ -27,7 +27,7 @@ _MOVING = ("join", "transpose", "slice", "pad", "reshape")
 
 
 def of_instructions(manager: ExecutorchProgramManager, method: pte.Method) -> dict[int, Node]:
-    """By their order, since the emitter numbers the instructions of each body from zero."""
+    """Each instruction's node. They are matched by order, as numbering restarts in every body."""
     nodes = list(_in_emitted_order(manager.exported_program(method.name).graph_module))
     kinds = [facts.kind_of(*one.op.partition(".")[::2]) for one in method.instructions]
     matcher = difflib.SequenceMatcher(None, kinds, list(map(ops.kind, nodes)), autojunk=False)
@@ -50,7 +50,7 @@ def delegates_by_blob(manager: ExecutorchProgramManager, method: str) -> dict[by
 
 
 def of_operators(delegate: Any, graph: xnn.XnnGraph) -> dict[xnn.Operator, Node]:
-    """What the backend added, such as a change of layout, goes with its reader or its source."""
+    """Each XNNPACK operator's node. One that the backend added gets its reader's or source's."""
     calls = [node for node in delegate.original_module.graph.nodes if ops.schema(node)]
     by_handle = {node.meta.get(compat.DEBUG_HANDLE): node for node in calls}
     found = {o: by_handle[o.debug_handle] for o in graph.operators if o.debug_handle in by_handle}
@@ -66,7 +66,7 @@ def of_operators(delegate: Any, graph: xnn.XnnGraph) -> dict[xnn.Operator, Node]
 
 
 def of_profiled(delegate: Any, names: Sequence[str]) -> list[Node | None]:
-    """XNNPACK's profile has names alone, after fusion, so they are matched in order."""
+    """The node for each name in XNNPACK's profile. It has only names, so they match by order."""
     nodes: list[Node | None] = [None] * len(names)
     graph = xnn.XnnGraph(delegate.processed_bytes)
     written = of_operators(delegate, graph)

@@ -23,7 +23,7 @@ def without_a_config(node: Node) -> str:
 
 
 def of_a_config(node: Node) -> str:
-    """Ask right after one of the partitioner's configs has turned `node` down."""
+    """Why a partitioner config turned `node` down. Ask at once: it keeps only its last reason."""
     said = compat.last_objection_to(node)
     if said != _VAGUE:
         return f"XNNPACK's partitioner turns it down{f': {said}' if said else ''}"
@@ -36,12 +36,12 @@ def of_a_config(node: Node) -> str:
 
 
 def why_portable(node: Node) -> str | None:
-    """None if no stage of ours turned it down: the planner may have added it, for example."""
+    """Why `node` is not delegated. None if nothing turned it down, as when the planner added it."""
     return origin.guard_of(node) or "; ".join(origin.objections_to(node)) or None
 
 
 def decisions(module: GraphModule) -> Iterator[Decision]:
-    """One for each of the user's operators. Copies are left out, since the planner lists those."""
+    """A decision for each operator that stays portable, except copies, which the planner lists."""
     nodes = programs.all_nodes(module)
     working = (n for n in nodes if ops.schema(n) and not ops.is_copy(n) and shapes.nbytes(n))
     for node in {(origin.of(node).node, ops.name(node)): node for node in working}.values():

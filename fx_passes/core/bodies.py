@@ -10,7 +10,10 @@ KINDS = ("cond", "map_impl", "scan")
 
 
 class ControlFlow:
-    """A body takes its carries, then a slice of each sequence, then the fixed operands."""
+    """One `cond`, `map` or `scan` call.
+
+    A body's inputs are the carried values, a slice of each sequence, then the fixed operands.
+    """
 
     def __init__(self, node: Node, module: GraphModule) -> None:
         self.node = node
@@ -26,7 +29,7 @@ class ControlFlow:
 
     @property
     def is_editable(self) -> bool:
-        """Its bodies are its own, and write to none of their operands."""
+        """Whether no other call shares the bodies, and no body writes in place."""
         holders = self._module.graph.find_nodes(op="get_attr")
         names = {holder.target for holder in self._holders}
         uses = sum(len(holder.users) for holder in holders if holder.target in names)
@@ -56,7 +59,7 @@ class ControlFlow:
         setattr(self._module, str(self._holders[position].target), body)
 
     def add_operand(self, operand: Node) -> int:
-        """Its position among each body's inputs."""
+        """Pass `operand` to every body, and return its position among a body's inputs."""
         first = self.carries + len(self.sequences)
         if operand not in self.operands:
             for body in self.bodies:
@@ -65,7 +68,7 @@ class ControlFlow:
         return first + self.operands.index(operand)
 
     def add_sequence(self, sequence: Node, model: Node) -> Node:
-        """The body's new input, a slice like `model`."""
+        """Loop over `sequence` too, and return the body's new input, shaped like `model`."""
         assert self._sequences_at
         added = _add_input(self.bodies[0], self.carries + len(self.sequences), model)
         self._set(self._sequences_at, [*self.sequences, sequence])

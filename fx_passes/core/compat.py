@@ -130,13 +130,13 @@ def faking(mode: Any) -> Iterator[None]:
 
 
 def symbols_in(size: int | torch.SymInt) -> set[Any]:
-    """With any that tracing has since replaced by a number."""
+    """The symbols of a size, including any that tracing has since replaced by a number."""
     node: Any = getattr(size, "node", None)
     return node._expr.free_symbols | node.expr.free_symbols if node else set()
 
 
 def moved_to(mode: Any, value: Any) -> Any:
-    """The like of a fake tensor or a symbolic number, in a mode that has the same symbols."""
+    """A copy of a fake tensor or a symbolic number in `mode`, which has the same symbols."""
     if isinstance(value, torch.types.py_sym_types):
         return type(value)(value.node.with_shape_env(mode.shape_env))
     if is_traceable_wrapper_subclass(value):
@@ -156,7 +156,7 @@ def moved_to(mode: Any, value: Any) -> Any:
 
 
 def is_of_a_convolution(place: Any) -> bool:
-    """For the place in torch's source at which tracing made an assumption."""
+    """Whether `place`, where torch's source assumed something of a size, is a convolution."""
     return str(place).rstrip(")").endswith(" in conv")
 
 
@@ -228,7 +228,7 @@ def uses_dim_order(program: ExportedProgram) -> bool:
 
 
 def is_lifted_scalar(spec: InputSpec) -> bool:
-    """`to_edge` turns the numbers in a program into buffers."""
+    """Whether this input is one of the buffers that `to_edge` makes of a program's numbers."""
     return str(spec.target).startswith("_lifted_tensor_constant")
 
 
@@ -253,7 +253,7 @@ def run_xnnpack_passes(partition: ExportedProgram) -> ExportedProgram:
 
 
 def last_objection_to(node: Node) -> str | None:
-    """Each module of XNNPACK's partitioner configs remembers the last node that it turned down."""
+    """Why a partitioner config turned `node` down. Each module keeps only its latest reason."""
     from executorch.backends.xnnpack.partition import config
 
     modules = config.xnnpack_config, config.gemm_configs, config.generic_node_configs
@@ -273,7 +273,7 @@ def replace_named_data(delegate: Any, store: Any) -> None:
 
 
 def collect_named_data_again(edge: Any) -> None:
-    """An `EdgeProgramManager` gathers its delegates' weights when it is made."""
+    """Gather the delegates' weights anew. An `EdgeProgramManager` does so only when it is made."""
     from executorch.exir.program._program import collect_named_data_store_from_exported_program
 
     edge._named_data_store = type(edge._named_data_store)()
@@ -293,6 +293,6 @@ def share_between_calls(delegate: Any) -> None:
 
 
 def interpret(module: GraphModule, *inputs: Any) -> Any:
-    """Run it so that a trace gives each new node the metadata of the one that it comes from."""
+    """Run `module` so that a trace gives each new node the metadata of its original."""
     with torch.fx.traceback.preserve_node_meta():
         return torch.fx.Interpreter(module).run(*inputs)

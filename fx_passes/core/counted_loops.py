@@ -36,7 +36,7 @@ class Count(NamedTuple):
 
 
 def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count | None:
-    """None unless the loop only counts, and takes at least one turn."""
+    """How the loop counts. None if more than a counter ends it, or if it may take no turn."""
     condition, body = (getattr(module, str(holder.target)) for holder in loop.args[:2])  # type: ignore[union-attr]
     carries, operands = (list(given) for given in loop.args[2:4])  # type: ignore[arg-type]
     given: dict[Node, Any] = dict(zip(bodies.inputs(condition), [*carries, *operands], strict=True))
@@ -82,7 +82,7 @@ def _number(program: ExportedProgram, module: GraphModule, value: Any) -> int | 
 
 
 def _step(body: GraphModule, position: int) -> int | None:
-    """The sum of the numbers that a turn adds to this carry, if that is all that it does to it."""
+    """What one turn adds to this carry. None if the turn does anything else to it."""
     value, total = _before_copies(body.graph.output_node().args[0][position]), 0  # type: ignore[index]
     while isinstance(value, Node) and ops.kind(value) in ("add", "sub"):
         earlier, step, *others = value.args

@@ -91,7 +91,7 @@ def _mode_of(module: GraphModule) -> Any:
 
 
 def _widened(shared: ShapeEnv, sizes: list[DeclaredSize]) -> ShapeEnv:
-    """A copy, without what convolutions assumed if stock ExecuTorch traced the program before."""
+    """A copy of `shared` without the limits that convolutions set in an earlier, stock trace."""
     own = copy.copy(shared)
     tables = {k: copy.copy(v) for k, v in vars(own).items() if isinstance(v, (dict, list, set))}
     vars(own).update(tables, fake_tensor_cache={})
@@ -111,7 +111,7 @@ def _widened(shared: ShapeEnv, sizes: list[DeclaredSize]) -> ShapeEnv:
 
 
 def refuse_narrowed(module: GraphModule, sizes: list[DeclaredSize]) -> None:
-    """`module` is the lowered form of a program that declared these `sizes`.
+    """Raise if tracing has fixed one of the declared `sizes` in `module`, or lowered its maximum.
 
     A raised minimum is no loss, since a file holds only maxima. Tracing raises one harmlessly
     whenever it asks whether a size such as `n - 1` is 1.

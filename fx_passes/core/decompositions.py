@@ -30,19 +30,19 @@ def _var_mean(
 def table_for(root: GraphModule, prefers_loops: bool) -> dict[Any, Callable[..., Any]]:
     nodes = list(programs.all_nodes(root))
     # An instance norm's schema hides that it updates its running statistics.
-    leading_there = {
+    to_decompose = {
         node.target
         for node in nodes
         if ops.kind(node) == "var_mean" or (ops.kind(node) == "instance_norm" and ops.written(node))
     }
-    defaults = torch.export.default_decompositions() if leading_there else {}
+    defaults = torch.export.default_decompositions() if to_decompose else {}
     looping = {
         node.target: functools.partial(recurrence.layers, recurrence.CELLS[node.target])
         for node in nodes
         if node.target in recurrence.CELLS and (prefers_loops or _has_dynamic_length(node))
     }
     return {
-        **{op: defaults[op] for op in leading_there if op in defaults},
+        **{op: defaults[op] for op in to_decompose if op in defaults},
         **compat.get_decompositions([aten._native_batch_norm_legit_functional]),
         aten.var_mean.correction: _var_mean,
         **looping,

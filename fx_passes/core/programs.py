@@ -63,7 +63,7 @@ def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
 
 
 def drop_input(program: ExportedProgram, node: Node) -> None:
-    """For a parameter, buffer or constant that nothing reads."""
+    """Remove a parameter, buffer or constant that nothing reads."""
     specs = program.graph_signature.input_specs
     spec = specs.pop(program.graph.find_nodes(op="placeholder").index(node))
     program.state_dict.pop(str(spec.target), None)

@@ -64,7 +64,7 @@ def is_used_by(module: nn.Module) -> bool:
 
 
 def needs_fusion(module: nn.Module) -> bool:
-    """torchao's operators have no kernels until ExecuTorch fuses them with their readers."""
+    """Whether `module` uses torchao's operators, which run only when fused with their readers."""
     return _TORCHAO in programs.operator_namespaces(module)
 
 

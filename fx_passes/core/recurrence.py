@@ -56,7 +56,7 @@ def layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """After `cell`, the arguments and results are those of the ATen operators."""
+    """Run a recurrent layer. The arguments after `cell`, and the results, are those of ATen's."""
     states = [first_state] if isinstance(first_state, Tensor) else first_state
     directions = 1 + bidirectional
     each = len(weights) // (count * directions)
@@ -107,7 +107,11 @@ def _run(
 
 
 def _is_faster_unrolled(steps: int | torch.SymInt, weight: Tensor) -> bool:
-    """That spares a few calls for each step, but every step packs the weight anew."""
+    """Whether to write the steps out one by one, instead of as a loop.
+
+    That saves the loop's own instructions, but XNNPACK then packs a copy of the weight for each
+    step. So it pays only for a few steps of a small weight.
+    """
     if not isinstance(steps, int) or steps > _MOST_UNROLLED_STEPS:
         return False
     return steps == 1 or steps * weight.numel() * weight.itemsize <= _MOST_UNROLLED_BYTES

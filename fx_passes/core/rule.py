@@ -1,4 +1,4 @@
-"""A rewrite, with what it declares about itself, and the running of a list of them."""
+"""A rule is a graph rewrite together with the conditions under which it may run."""
 
 from __future__ import annotations
 

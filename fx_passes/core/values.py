@@ -39,7 +39,7 @@ def same_bytes(one: Tensor, other: Tensor) -> bool:
 
 
 def digest(tensor: Tensor) -> str:
-    """The same for tensors of equal type, layout and bytes."""
+    """A hash that is the same for tensors of equal type, layout and bytes."""
     hashed = hashlib.sha256(repr((tensor.dtype, tensor.shape, shapes.dim_order(tensor))).encode())
     with compat.unset_fake_temporarily():
         hashed.update(bytes_of(tensor).numpy().data)
@@ -47,7 +47,7 @@ def digest(tensor: Tensor) -> str:
 
 
 def byte_range(tensor: Tensor) -> tuple[int, int]:
-    """From a tensor's first address to just past its last."""
+    """The address of a tensor's first byte, and the address just past its last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes

@@ -1,4 +1,7 @@
-"""The optimized `add` kernel applies `alpha` to its first operand if that has one element."""
+"""Writes `add(a, b, alpha=k)` as `a + b * k` where the operands broadcast.
+
+The optimized `add` kernel wrongly applies `alpha` to its first operand if that has one element.
+"""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ _REASON = "attention without copies of the scores, keys or values"
 
 
 def _mask(rewriter: Rewriter, node: Node, prepared: dict[object, Mask]) -> Mask | None:
-    """The layers of a model mostly share one mask, so they share its bias and gate."""
+    """The bias and gate for this attention's mask. Layers with the same mask share them."""
     args, build = ops.arguments(node), rewriter.before(node)
     query, key, dtype = args["query"], args["key"], working_dtype(node)
     if args["is_causal"]:
@@ -90,7 +90,11 @@ def _swap_last(build: Builder, node: Node) -> Node:
 
 
 def _is_transposed(node: Node) -> bool:
-    """Then it can be a product's left operand, which a backend reads without repacking it."""
+    """Whether `node` lies in memory with its last two dimensions swapped.
+
+    Its transpose is then free, and can be a product's left operand, which a backend does not
+    repack.
+    """
     tensor, rank = shapes.value(node), shapes.value(node).dim()
     swapped = [*range(rank - 2), rank - 1, rank - 2]
     return not shapes.is_contiguous(tensor) and shapes.is_dense(tensor, swapped)

@@ -92,7 +92,7 @@ def _without_group_dim(rewriter: Rewriter, single: Node, before: Node) -> Node:
 
 
 def working_dtype(attention: Node) -> torch.dtype:
-    """As in PyTorch, half precision is widened."""
+    """The dtype in which attention computes. As in PyTorch, half precision becomes float32."""
     return torch.promote_types(shapes.value(attention).dtype, torch.float32)
 
 

@@ -12,7 +12,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 @rule(Dialect.ATEN, exact=True)
 def drop_padding_indices(rewriter: Rewriter) -> None:
-    """A padding index only stops gradients."""
+    """Drop `padding_idx`, which only affects gradients. The quantized kernel does not take it."""
     for node in rewriter.calls("embedding"):
         args = ops.arguments(node)
         if args["padding_idx"] != -1 and quantization.is_dequantize(args["weight"]):
@@ -24,7 +24,7 @@ def drop_padding_indices(rewriter: Rewriter) -> None:
 
 @rule(Dialect.ATEN, exact=True)
 def fit_tables_to_kernels(rewriter: Rewriter) -> None:
-    """The kernels take 2, 4 or 8 bits, and read the scales as if they had the result's dtype."""
+    """Declare a table as 2, 4 or 8 bits, with scales of the result's dtype, as the kernels need."""
     for node in rewriter.calls("embedding"):
         table = ops.first(node)
         if ops.kind(table) != quantization.DEQUANTIZE_AFFINE or not quantization.fits(table, 8):
@@ -45,6 +45,6 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
 
 
 def _bits_in_the_file(table: Node) -> int:
-    """A row must fill whole bytes."""
+    """The fewest bits that hold the table's integers and make each row fill whole bytes."""
     width = shapes.value(table).shape[-1]
     return next(n for n in (2, 4, 8) if quantization.fits(table, n) and width * n % 8 == 0)

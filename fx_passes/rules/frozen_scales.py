@@ -1,6 +1,7 @@
-"""PT2E quantizes a constant activation at export, but leaves the choice of its scale to run time.
+"""Fixes the scale of a dynamically quantized constant at export.
 
-The kernel chooses otherwise for a narrow range, and the stored integers then mean something else.
+PT2E stores such a constant as integers, but leaves the choice of its scale to run time. For a
+narrow range the kernel chooses another scale, and the integers would then mean other values.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`to_edge` makes each number a float32 or int64 tensor, which then outranks a narrower 0-d one."""
+"""Keeps the dtype of arithmetic between a number and a 0-d tensor, such as a float16 one.
+
+`to_edge` makes the number a 0-d float32 or int64 tensor, which would widen the result. A 1-D
+tensor's dtype wins over a 0-d one's, so the operand is viewed as 1-D.
+"""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ def _is_cheap_to_keep(node: Node) -> bool:
     if not shapes.is_tensor(node) or ops.written(node):
         return False
     tensor = shapes.value(node)
-    # A view of dynamic shape is an instruction.
+    # Only a view of dynamic shape costs an instruction, so only that is worth sharing.
     if ops.kind(node) == "view":
         return not shapes.is_static(tensor)
     return tensor.dtype == torch.int64 and tensor.dim() == 1
@@ -50,7 +50,7 @@ def share_masks(rewriter: Rewriter) -> None:
 
 
 def _recipe(rewriter: Rewriter, node: Node, firsts: dict[Node, Node]) -> str:
-    """The same for two nodes that are certain to have one value."""
+    """A key that two nodes share only if they are certain to have the same value."""
     involved = [node, *node.all_input_nodes]
     if not shapes.is_tensor(node) or any(map(rewriter.aliases.is_mutated, involved)):
         return node.name

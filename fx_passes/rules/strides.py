@@ -16,7 +16,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 @rule(Dialect.ATEN, exact=True)
 def pin_strided_views(rewriter: Rewriter) -> None:
-    """Give `as_strided` the whole storage that it counts in, as one row in memory order."""
+    """Give `as_strided` its operand's whole storage as one row, since its strides refer to that."""
     for node in rewriter.calls("as_strided"):
         operand = ops.first(node)
         root = alias.root(operand)
@@ -35,7 +35,7 @@ def pin_strided_views(rewriter: Rewriter) -> None:
             )
         build = rewriter.before(node)
         row = build(aten.reshape.default, build.permute(root, order), [-1])
-        # Tracing would count from the start of the example's storage, and Edge from the tensor's.
+        # Tracing counts the offset from the storage's start, Edge from the tensor's. Align them.
         row = row if shapes.equal(start, 0) else build(aten.clone.default, row)
         node.args, node.kwargs = (row, args["size"], args["stride"], offset), {}
         rewriter.erase_unused(operand)
@@ -43,14 +43,14 @@ def pin_strided_views(rewriter: Rewriter) -> None:
 
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
 def standardize_input_layouts(rewriter: Rewriter) -> None:
-    """Take an input whose example has other strides as contiguous."""
+    """Declare an input contiguous if its example has a layout that the runtime lacks."""
     for node in filter(shapes.is_tensor, programs.user_inputs(rewriter.program)):
         if not shapes.is_standard(shapes.value(node)):
             _take_as_contiguous(rewriter, node)
 
 
 def _take_as_contiguous(rewriter: Rewriter, node: Node) -> None:
-    """Its readers keep the example's dim order, on which their views may rely, until Edge."""
+    """Make the input contiguous. Its readers get the old dim order, which their views may need."""
     example, readers = shapes.value(node), sorted(n for n in node.users if n.op != "output")
     with example.fake_mode:  # type: ignore[attr-defined]
         node.meta["val"] = example.new_empty(example.shape)

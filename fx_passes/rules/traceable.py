@@ -52,7 +52,10 @@ def _compute_with_the_tensor(rewriter: Rewriter, scalar: Node) -> None:
 
 
 def _refuse_numbers_from_carries(rewriter: Rewriter) -> None:
-    """ExecuTorch fails on them, or takes a constant first value for all turns."""
+    """Raise if a `scan`'s body reads a Python number from a value that it carries.
+
+    ExecuTorch either fails to trace that, or uses the first turn's number in every turn.
+    """
     for module in programs.graph_modules(rewriter.program.graph_module):
         for node in (n for n in module.graph.nodes if ops.kind(n) == "scan"):
             call = bodies.ControlFlow(node, module)

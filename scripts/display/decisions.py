@@ -48,7 +48,7 @@ def _rank(same: list[Decision]) -> tuple[bool, int, int]:
 def groups(
     decisions: Iterable[Decision], key: Callable[[Decision], Hashable] = _without_layer
 ) -> list[list[Decision]]:
-    """The most useful first. By default, decisions that differ only in their layer are a group."""
+    """Group the decisions, most useful first. By default a group differs only in its layer."""
     alike: dict[Hashable, list[Decision]] = {}
     for decision in decisions:
         alike.setdefault(key(decision), []).append(decision)

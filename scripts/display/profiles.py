@@ -37,7 +37,7 @@ def runs_on(operator: OperatorTime) -> str:
 
 
 def portable_rows(method: MethodProfile) -> list[list[str]]:
-    """Empty if everything is delegated."""
+    """The time spent on portable kernels, by reason. Empty if everything is delegated."""
     by_reason: dict[str, list[OperatorTime]] = {}
     for operator in method.operators:
         if operator.why_portable:

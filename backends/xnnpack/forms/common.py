@@ -16,7 +16,7 @@ from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
 
 STAYS_INSIDE = "written this way, it can run inside XNNPACK"
-# These become delegated operators, or cost nothing.
+# These count as delegated: a later rewrite makes them so, or they cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select
     flip upsample_nearest2d""".split()
 
@@ -30,7 +30,7 @@ def costs(rewriter: Rewriter) -> Costs:
 
 
 def is_worthwhile(node: Node, saved: float, spent: float, limit: LoadLimit) -> bool:
-    """For an operator that stays portable without its form. If it is not, that is noted."""
+    """Whether to rewrite an operator that would otherwise stay portable. If not, note why."""
     if not pays(saved, spent):
         reason = "at this size, writing it with XNNPACK's operators would be slower"
     elif not limit.joins_at(node):
@@ -63,7 +63,7 @@ def _feeds_a_delegate(node: Node) -> bool:
 
 
 def why_not_plain_float(rewriter: Rewriter, source: Node, result: Node) -> str | None:
-    """Why no form may stand for what lies between these two."""
+    """Why the operators from `source` to `result` must not be rewritten, or None if they may."""
     tensors = [shapes.value(source), shapes.value(result)]
     fits = shapes.is_standard if compat.uses_dim_order(rewriter.program) else shapes.is_contiguous
     if any(map(quantization.takes_part, (source, *result.users))):
@@ -98,7 +98,7 @@ def replace(
     form: Callable[[Builder, Node], Node],
     reason: str = STAYS_INSIDE,
 ) -> None:
-    """`form` computes `result` from `source`, which it gets contiguous."""
+    """Replace `result` by what `form` builds from `source`, which it is given contiguous."""
     build = rewriter.before(result)
     new = form(build, in_order(build, source, list(range(shapes.value(source).dim()))))
     new = in_order(build, new, shapes.dim_order(shapes.value(result)))

@@ -25,7 +25,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 # XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
 _DEPTHWISE_TAPS = (3, 4, 9, 25)
-# Windows that overlap are copied only if that is next to nothing beside the product.
+# Overlapping windows must be copied. These limits keep that copy cheap beside the product.
 _MOST_OVERLAP = 1.5
 _FEWEST_OUTPUTS_FOR_OVERLAP = 256
 
@@ -114,7 +114,7 @@ def convolve_as_product(rewriter: Rewriter) -> None:
         pads = [pad for pad in reversed(conv.padding) for _ in "ab"]
         sizes = list(shapes.value(image).shape)
         sizes[2:] = [size + 2 * pad for size, pad in zip(sizes[2:], conv.padding, strict=True)]
-        # An input is still channels first, so a window's pixels lie closer than its channels.
+        # A model's input is not yet NHWC, so keep its channels outermost: that copies longer runs.
         channels_first = image.op == "placeholder" and shapes.is_contiguous(shapes.value(image))
         channel = 1 if channels_first else len(kernel) + 1
         costs = common.costs(rewriter)
@@ -131,7 +131,7 @@ def convolve_as_product(rewriter: Rewriter) -> None:
 def _windows(
     costs: Costs, sizes: list[int], conv: Convolution, channel: int
 ) -> gathers.Gather | None:
-    """Gives [batch, channels and taps, windows], with the channels at `channel`."""
+    """Plan the copy into [batch, channels and taps, windows], with the channels at `channel`."""
     if math.prod(sizes) > gathers.MOST_ELEMENTS:
         return None
     numbers, rank = gathers.numbered(sizes), len(conv.kernel)

@@ -119,7 +119,7 @@ def _portable_cost(costs: Costs, node: Node, gather: Gather) -> float:
 def plan_gather(
     costs: Costs, numbers: Tensor, source_shape: list[int], may_multiply: bool
 ) -> Gather | None:
-    """`numbers` says which of the source's elements each of the result's is."""
+    """Plan a gather. `numbers` holds, for each element of the result, its index in the source."""
     with compat.unset_fake_temporarily():
         for shape in (source_shape, [math.prod(source_shape)]):
             if found := _indices_by_dim(numbers.int(), shape):
@@ -128,7 +128,10 @@ def plan_gather(
 
 
 def _indices_by_dim(numbers: Tensor, shape: list[int]) -> tuple[list[Tensor], list[int]] | None:
-    """None unless each of the result's dimensions walks along one of the source's."""
+    """The indices to take along each source dimension, and the order of the result's dimensions.
+
+    None unless each of the result's dimensions walks along one of the source's.
+    """
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     owners: dict[int, int] = {}
     steps: dict[int, float] = {}
@@ -162,7 +165,7 @@ def _plan(
     may_multiply: bool,
 ) -> Gather | None:
     sizes, plans = list(source_shape), []
-    # What shrinks comes first; among equals, the inner dimension, whose runs are short.
+    # Take first along the dimension that shrinks the most, and among equals the innermost.
     for dim in sorted(range(len(sizes)), key=lambda dim: (len(indices[dim]) / sizes[dim], -dim)):
         around = [math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])]
         fits = len(indices[dim]) <= _MOST_INDICES or bool((indices[dim].diff() == 1).all())

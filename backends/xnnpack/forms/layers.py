@@ -63,7 +63,7 @@ def norm_after(rewriter: Rewriter, node: Node) -> Node | None:
 
 
 def with_its_norm(rewriter: Rewriter, node: Node, conv: Convolution) -> tuple[Node, Convolution]:
-    """The backend folds a batch norm into a convolution, but not into a sum of several."""
+    """Fold the batch norm after `node` into `conv`. The backend cannot, once `conv` is split up."""
     if (result := norm_after(rewriter, node)) is None:
         return node, conv
     norm = ops.first(result)

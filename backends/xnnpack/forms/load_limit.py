@@ -1,4 +1,7 @@
-"""A delegate holds its weights twice while it loads, so joining two calls can raise the peak."""
+"""Stops a rewrite from joining two delegate calls if that would raise the peak memory.
+
+A delegate holds its weights twice while it loads, so the heaviest call sets the peak.
+"""
 
 from __future__ import annotations
 

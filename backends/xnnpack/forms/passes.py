@@ -55,7 +55,7 @@ class JoinPartitions(CopyPass):
         arithmetic.products_to_batches,
         repairs.pack_convolution_weights,
         until_stable([merge_chains]),
-        # The other folds have used up the budget; scalars need none.
+        # Earlier folds have used up the allowed growth of the file. Folding scalars needs none.
         folding(growth=0),
         repairs.restore_nchw_before_quantizing,
         claims.dequantize_for_each_reader,

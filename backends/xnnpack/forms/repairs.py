@@ -17,7 +17,7 @@ from unclone.fx_passes.core.values import LITERALS, is_plain
 
 @rule(Dialect.EDGE, exact=True)
 def pack_convolution_weights(rewriter: Rewriter) -> None:
-    """XNNPACK refuses channels-last weights, though it reorders them itself."""
+    """Make channels-last weights contiguous, since XNNPACK's partitioner refuses them."""
     for node in rewriter.calls("convolution"):
         image, weight, *rest = node.args
         assert isinstance(weight, Node)
@@ -32,9 +32,9 @@ def pack_convolution_weights(rewriter: Rewriter) -> None:
 
 @rule(Dialect.EDGE, exact=True)
 def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
-    """The backend would reorder NHWC data for a linear after its dynamic quantization, and fail.
+    """Put a view before a linear's dynamic quantization, if its input may lie as NHWC.
 
-    A view has it do so before.
+    The backend then returns to NCHW at the view. It would fail to do so after the quantization.
     """
     quantized = {n: quantization.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
     if not any(quantized.values()):
@@ -66,7 +66,7 @@ def pack_stored_views(rewriter: Rewriter) -> None:
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def name_constants_for_each_reader(rewriter: Rewriter) -> None:
-    """The file still holds equal bytes once."""
+    """Give each reader a constant of its own, or 1.5 loses it. The file holds equal bytes once."""
     if compat.DELEGATES_SHARE_CONSTANTS:
         return
     for node, spec, tensor in list(programs.stored(rewriter.program)):

@@ -51,7 +51,7 @@ class _Job(NamedTuple):
 def plan_take(
     costs: Costs, indices: np.ndarray, sizes: Sequence[int], may_multiply: bool
 ) -> Take | None:
-    """The cheapest way found, for a source of three `sizes`. Repeating multiplies by one."""
+    """The cheapest plan found for a source of three `sizes`. A repeat needs `may_multiply`."""
     search, (outer, size, inner) = _Search(costs, may_multiply), sizes
     plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
     if outer > 1 and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
@@ -125,7 +125,7 @@ class _Search:
         yield self._joined(job, indices)
 
     def _by_blocks(self, job: _Job, rows: np.ndarray) -> Take | None:
-        """Each row takes the same places in one of some equal blocks."""
+        """Plan for `rows` of indices that each take the same places in a block of equal size."""
         starts, within = rows.min(axis=1), rows[0] - rows[0].min()
         first, span = int(starts.min()), int(within.max()) + 1
         width = int(np.gcd.reduce(starts - first)) or span
@@ -148,7 +148,7 @@ class _Search:
         return _together([part, inside, across], step)
 
     def _swapped(self, job: _Job, rows: np.ndarray) -> Take | None:
-        """Rows that overlap or interleave are taken column by column."""
+        """Plan for `rows` that overlap or interleave: take them by columns, then transpose."""
         columns = self.best(
             rows.T.flatten(), job.outer, job.size, job.inner, min(job.levels - 1, 2)
         )
@@ -163,7 +163,7 @@ class _Search:
         return Take(columns.cost + own, columns.operators + 1, step)
 
     def _side_by_side(self, job: _Job, rows: np.ndarray) -> Take | None:
-        """Windows that overlap, in strips that do not."""
+        """Plan for `rows` that are overlapping windows: join strips that do not overlap."""
         step = abs(int(rows[1, 0] - rows[0, 0])) or 1
         if rows.shape[1] <= step or rows.shape[1] > _MOST_PIECES * step:
             return None
@@ -224,7 +224,7 @@ def _repeated(job: _Job, index: int, count: int) -> Take:
 
 
 def _pieces(indices: np.ndarray) -> list[np.ndarray]:
-    """At least two evenly spaced runs. Where two could have an index, the longer one gets it."""
+    """Cut the indices into two or more evenly spaced runs. The longer run gets a shared index."""
     steps = np.diff(indices)
     if (steps == steps[0]).all():
         # Without its first index, a run of prime length divides into blocks.

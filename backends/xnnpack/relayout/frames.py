@@ -26,7 +26,11 @@ class Frame(NamedTuple):
 def frames(
     layout: Layout, shapes: Sequence[Shape], special: Collection[int], hints: Sequence[Shape]
 ) -> Iterator[Frame]:
-    """`layout` is that of the shape that encloses `shapes`. Those that follow a hint come first."""
+    """The frames for tensors of `shapes`, those that match one of the `hints` first.
+
+    `layout` is that of the shape enclosing them all. `special` dimensions are sliced, padded or
+    joined.
+    """
     whole = tuple(map(layouts.size_of, layout))
     aligned = [(*[ONE] * (len(whole) - len(shape)), *shape) for shape in shapes]
     lying = sorted(

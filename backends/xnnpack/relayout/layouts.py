@@ -41,7 +41,7 @@ def packed(shape: Shape) -> Layout:
 
 
 def _simplest(dims: Iterable[Iterable[Axis]]) -> Layout:
-    """Without axes of size 1, and with neighbours joined, so that equal layouts compare equal."""
+    """Drop axes of size 1 and join neighbours, so that equal layouts compare equal."""
     kept = [[axis for axis in axes if axis.size != ONE] for axes in dims]
     ranks = {place: n for n, place in enumerate(sorted(a.place for axes in kept for a in axes))}
     joined = [
@@ -68,7 +68,7 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
 
 
 def resized(layout: Layout, shape: Shape) -> Layout | None:
-    """The same order for a slice, a padding or a broadcast. None if a split dimension changes."""
+    """The layout after a slice, padding or broadcast. None if that resizes a split dimension."""
     dims = [*[()] * len(shape), *layout][len(layout) :]
     result: list[tuple[Axis, ...]] = []
     last: tuple[float, ...] = (-1,)
@@ -118,7 +118,7 @@ def _take(rest: deque[Axis], count: int, end: int) -> list[Axis] | None:
 
 
 def move(old: Layout, new: Layout) -> list[Axis] | None:
-    """The axes as they lie in `old`, each placed by its rank in `new`. None if none divide."""
+    """The axes in `old`'s memory order, each with its rank in `new`. None if they do not divide."""
     pairs: list[tuple[Axis, Axis]] = []
     for one, other in zip(old, new, strict=True):
         if (sizes := _finest(one, other)) is None:

@@ -25,7 +25,7 @@ VIEWS = (xnn.TRANSPOSE, xnn.RESHAPE)
 
 
 class Infeasible(Exception):
-    """It would take more dimensions, or more dynamic ones, than XNNPACK has."""
+    """The rewrite would need more dimensions, or more dynamic ones, than XNNPACK supports."""
 
 
 class Policy(enum.Enum):
@@ -53,7 +53,7 @@ class _Wish(NamedTuple):
 
 
 class Rewrite:
-    """`exits` are the results that are read outside the region."""
+    """New operators for a region, under one policy. `exits` are the results read outside it."""
 
     def __init__(
         self,

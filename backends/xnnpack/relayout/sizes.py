@@ -16,10 +16,10 @@ _SAME_SHAPE = ("Softmax", "Convert", "Copy", "PReLU")
 
 
 def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
-    """`inputs` marks the dynamic sizes of each argument.
+    """Each tensor's shape, given which sizes of the delegate's `inputs` are dynamic.
 
     A result whose declared sizes do not follow from its operands' is left out, with all that is
-    computed from it. The runtime would not mind, since it infers sizes anew, but a rewrite would.
+    computed from it. The runtime infers sizes anew, but a rewrite would trust the wrong ones.
     """
     shapes: Shapes = {}
     for tensor in graph.tensors:

@@ -16,7 +16,7 @@ from unclone.backends.pte.xnnpack_operators import Operator, XnnGraph, XnnTensor
 
 
 def serialize(graph: XnnGraph, old_blob: bytes) -> bytes:
-    """With `graph.tensors`, and any other that an operator uses. A new one has no id yet."""
+    """The blob for `graph`, with `old_blob`'s constants. New tensors get their ids here."""
     used = (t for one in graph.operators for t in (*one.operands, *one.outputs.values()))
     tensors = list(dict.fromkeys([*graph.tensors, *used]))
     unused_ids = itertools.count(1 + max(tensor.fields["id_out"] or 0 for tensor in tensors))
