@@ -19,7 +19,7 @@ from torch import nn
 
 from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, lower
 from unclone.backends.testing import assert_matches_eager
-from unclone.backends.xnnpack import stages
+from unclone.backends.xnnpack import delegate_calls
 
 DELEGATE = "XnnpackBackend"
 
@@ -174,7 +174,7 @@ def test_a_maximum_is_delegated_only_as_a_pooling(dim, keepdim, delegated):
 @parameterized.expand([(16, 1), (64, 2)])
 def test_a_large_weight_starts_a_new_call(width, delegates):
     model = module(lambda self, x: self.linear(x.sigmoid()), linear=torch.nn.Linear(4, width))
-    with mock.patch.object(stages, "_LARGE_WEIGHT", 1024):
+    with mock.patch.object(delegate_calls, "_LARGE_WEIGHT", 1024):
         assert instructions(checked(model, calls((3, 4)))) == [DELEGATE] * delegates
 
 
