@@ -34,8 +34,8 @@ from unclone.fx_passes.core import (
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
-from unclone.fx_passes.core.walks import reachable
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 

@@ -23,7 +23,7 @@ from torch.fx.node import map_arg
 from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import compat, ops, programs, shapes
-from unclone.fx_passes.core.walks import reachable
+from unclone.fx_passes.core.reachability import reachable
 
 # This setting makes the backend skip all passes but one, which changes nothing the second time.
 _NO_MORE_PASSES = [CompileSpec("dqlinear_partitioner", b"")]

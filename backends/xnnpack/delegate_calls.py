@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import packed_operands
 from unclone.fx_passes.core import alias, ops, programs, shapes
-from unclone.fx_passes.core.walks import reachable
+from unclone.fx_passes.core.reachability import reachable
 
 # While a delegate loads, all its weights are in memory twice: as stored, and packed.
 _LARGE_WEIGHT = 32 << 20

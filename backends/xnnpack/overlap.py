@@ -12,7 +12,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.fx_passes.core.walks import reachable
+from unclone.fx_passes.core.reachability import reachable
 
 # XNNPACK reads a little past the end of its inputs.
 PADDING = 64

@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from unclone.fx_passes.core import bodies, ops, origin, programs, regions, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-from unclone.fx_passes.core.walks import reachable
 from unclone.fx_passes.rules import indexing
 
 _SCALARS = (*torch.types.py_sym_types, int, float, type(None))

@@ -19,9 +19,9 @@ from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, 
 from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_of
 from unclone.backends.xnnpack.relayout.writing import serialize
 from unclone.fx_passes.core import compat, programs, shapes
+from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
-from unclone.fx_passes.core.walks import reachable
 
 _SIZES_UNKNOWN = "the transposes after it stay, since its sizes inside XNNPACK cannot be followed"
 
