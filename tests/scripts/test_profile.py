@@ -128,3 +128,10 @@ def test_copies_inside_delegates_are_counted_listed_and_budgeted(unclone):
     assert sum(d["bytes"] for d in report["decisions"] if "(inside" in d["reason"]) == moved
     message = unclone.fails("lower", *arguments, "--max-delegate-copied-bytes", moved - 1)
     assert "bytes copied in delegates" in message and "net.py:10" in message
+
+
+def test_explain_gives_the_reason_that_the_profile_gives(unclone):
+    Path("net.py").write_text(MODEL)
+    out = unclone.succeeds("explain", "net.py:build", "--backend", "xnnpack")
+    _, _, erf = out.partition("Not optimized:  aten.erf")
+    assert "net.py:11" in erf and "XNNPACK has no such operator" in erf
