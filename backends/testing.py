@@ -42,7 +42,8 @@ def assert_matches_eager(
     """
     __tracebackhide__ = True
     runner = lowered if isinstance(lowered, Runner) else Runner(lowered)
-    quantized = _is_quantized(getattr(module, "__self__", module))
+    owner = getattr(module, "__self__", module)
+    quantized = isinstance(owner, nn.Module) and quantization.is_used_by(owner)
     number = 0
     for number, call in enumerate(calls, start=1):
         if not isinstance(call, (tuple, Call)):
@@ -101,11 +102,3 @@ def _by_name(output: Any, args: Any, kwargs: Any) -> dict[str, Any]:
         for path, leaf in pytree.tree_leaves_with_path(tree):
             named[label.format(pytree.keystr(path))] = leaf
     return named
-
-
-def _is_quantized(module: Any) -> bool:
-    if not isinstance(module, nn.Module):
-        return False
-    return quantization.is_used_by(module) or any(
-        type(parameter).__module__.startswith("torchao") for parameter in module.parameters()
-    )

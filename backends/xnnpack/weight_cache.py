@@ -47,7 +47,7 @@ def separate_packed_weights(edge: EdgeProgramManager) -> None:
         m for name in edge.methods for m in edge.exported_program(name).graph_module.modules()
     )
     delegates = [
-        _Delegate(module)
+        _DelegateWeights(module)
         for module in dict.fromkeys(modules)
         if getattr(module, "backend_id", None) == xnn.BACKEND
     ]
@@ -84,7 +84,7 @@ def _type_of_keyed_bias(layer: Operator, weight: XnnTensor) -> str | None:
     return "fp32" if _dtype(layer.inputs["input1_id"]) == _dtype(weight) == "fp32" else None
 
 
-class _Delegate:
+class _DelegateWeights:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._graph = xnn.XnnGraph(module.processed_bytes)

@@ -78,9 +78,9 @@ def independent_copy(program: ExportedProgram) -> ExportedProgram:
 
     for node in programs.all_nodes(duplicate.graph_module):
         node.meta.pop(compat.TENSOR_META, None)
-        if "val" in node.meta:
+        if (value := node.meta.get("val")) is not None:
             kinds = (torch.Tensor, *torch.types.py_sym_types)
-            node.meta["val"] = compat.pytree.tree_map_only(kinds, move, node.meta["val"])
+            node.meta["val"] = compat.pytree.tree_map_only(kinds, move, value)
     return duplicate
 
 

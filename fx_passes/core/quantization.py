@@ -60,7 +60,9 @@ def fits(dequantize: Node, bits: int) -> bool:
 
 
 def is_used_by(module: nn.Module) -> bool:
-    return not programs.operator_namespaces(module).isdisjoint(NAMESPACES)
+    """In its graphs, or as the tensor subclasses in which torchao keeps a module's weights."""
+    libraries = {type(weight).__module__.partition(".")[0] for weight in module.parameters()}
+    return not libraries.union(programs.operator_namespaces(module)).isdisjoint(NAMESPACES)
 
 
 def needs_fusion(module: nn.Module) -> bool:
