@@ -28,7 +28,11 @@ from unclone.fx_passes.rules.embeddings import drop_padding_indices, fit_tables_
 from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
-from unclone.fx_passes.rules.integers import divide_by_flooring, multiply_out_powers
+from unclone.fx_passes.rules.integers import (
+    divide_by_flooring,
+    leave_integers_unrounded,
+    multiply_out_powers,
+)
 from unclone.fx_passes.rules.kernel_limits import (
     cast_for_kernels,
     crop_by_slicing,
@@ -172,6 +176,7 @@ class RemoveCopies(CopyPass):
         crop_by_slicing,
         divide_by_flooring,
         multiply_out_powers,
+        leave_integers_unrounded,
         cast_for_kernels,
         sum_on_the_general_path,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),

@@ -97,6 +97,17 @@ PROGRAMS = [
     ),
     ("integers._remainder_of_numbers", lambda m, x, k: x + k.item() % 4, positions(-1)),
     ("integers._power", lambda m, k: k**39, [(torch.tensor([3]),)]),
+    ("leave_integers_unrounded", lambda m, k: k.floor(), [(torch.tensor([2**62 + 1]),)]),
+    (
+        "refusals._why_traced_wrongly.attention",
+        lambda m, x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1],
+        calls((1, 1, 3, 4)),
+    ),
+    (
+        "refusals._why_traced_wrongly.masked_select",
+        lambda m, x: x.masked_select(x[:, None] < x + 9),
+        calls((3,)),
+    ),
     ("sum_on_the_general_path", lambda m, k: k.sum(0), [(torch.tensor([2**24, 1]),)]),
     ("cast_for_kernels.item", lambda m, x: x * x[0].half().item(), calls((3,))),
     ("cast_for_kernels.add", lambda m, k: torch.ops.aten.add.Scalar(k, 0.5), [(torch.arange(3),)]),

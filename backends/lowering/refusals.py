@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -46,10 +47,26 @@ def listed(descriptions: Iterable[str]) -> str:
 def refuse_what_cannot_run(program: ExportedProgram) -> None:
     for module in programs.graph_modules(program.graph_module):
         for node in module.graph.nodes:
-            if ops.kind(node) in _NO_MEANS:
-                raise OperatorRefusal(
-                    f"Cannot lower {origin.describe(node)}: {_NO_MEANS[ops.kind(node)]}", [node]
-                )
+            if reason := _NO_MEANS.get(ops.kind(node)) or _why_traced_wrongly(node):
+                raise OperatorRefusal(f"Cannot lower {origin.describe(node)}: {reason}", [node])
+
+
+def _why_traced_wrongly(node: Node) -> str | None:
+    if ops.kind(node) == "_scaled_dot_product_flash_attention_for_cpu":
+        if any(result.args[1:] == (1,) and result.users for result in node.users):
+            return (
+                "decomposed, it gives the attention's weights as its second result. "
+                "Use `logsumexp` on the scores."
+            )
+    elif ops.kind(node) == "masked_select":
+        source, mask = (shapes.value(operand).shape for operand in ops.nodes_in(node.args))
+        pairs = itertools.zip_longest(reversed(source), reversed(mask), fillvalue=1)
+        if any(shapes.equal(own, 1) and not shapes.equal(other, 1) for own, other in pairs):
+            return (
+                "torch bounds its result by the size of its input, which the mask broadcasts. "
+                "Expand the input first."
+            )
+    return None
 
 
 def refuse_uncounted_loops(functional: ExportedProgram) -> None:
@@ -164,6 +181,11 @@ def _message(activity: str, cause: BaseException) -> str:
     text = str(cause).strip()
     if found := re.search(r"Operator (?:torch._ops.)?(\S+) is not in Core ATen", text):
         return f"The ExecuTorch runtime has no kernel for {found[1]}. {_REWRITE}"
+    if "WithEffects" in text:
+        return (
+            "ExecuTorch cannot emit an operator with a side effect, such as a print or the check "
+            f"for errors in `torch.linalg`. {_REWRITE}"
+        )
     if "concrete upper-bounded" in text or "int_oo" in text:
         return (
             "A dynamic size has no upper bound, so no memory can be planned for it. "

@@ -58,6 +58,11 @@ def mismatch(
         return mismatch(torch.tensor(actual), torch.tensor(expected), rtol=rtol, atol=atol)
     if not isinstance(expected, Tensor):
         return None if actual == expected else f"is {actual!r}, expected {expected!r}"
+    # torch cannot compare half-precision complex numbers.
+    if expected.dtype == torch.complex32:
+        return mismatch(
+            torch.view_as_real(actual), torch.view_as_real(expected), rtol=rtol, atol=atol
+        )
     if torch.equal(actual, expected):
         return None
 

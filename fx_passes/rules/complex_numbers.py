@@ -47,6 +47,7 @@ def _conjugate_at_once(rewriter: Rewriter, node: Node) -> None:
 
 
 def _cast_through_floats(rewriter: Rewriter, node: Node) -> None:
+    """The kernel converts complex numbers only from and to floats."""
     source = ops.first(node)
     old, new = shapes.value(source).dtype, shapes.value(node).dtype
     if old.is_complex and new.is_complex and old != new:
@@ -60,9 +61,7 @@ def _cast_through_floats(rewriter: Rewriter, node: Node) -> None:
     # A cast to bool looks at the imaginary part too.
     if real_side in (torch.float16, torch.float32, torch.float64) or new == torch.bool:
         return
-    between = rewriter.as_tensor(source, complex_side.to_real(), node)
-    reason = "the kernel converts complex numbers only from and to floats"
-    rewriter.repair(node, rewriter.as_tensor(between, new, node), reason)
+    node.update_arg(0, rewriter.as_tensor(source, complex_side.to_real(), node))
 
 
 def _expand_operands(rewriter: Rewriter, node: Node) -> None:

@@ -1,7 +1,7 @@
 """Integer arithmetic that the runtime gets wrong, in terms of what it gets right.
 
 Its `remainder` takes the dividend's sign, as C does, where Python takes the divisor's. Its `fmod`,
-`pow` and truncating division go through a double, which cannot hold every int64.
+`pow`, rounding and truncating division go through a double, which cannot hold every int64.
 """
 
 from __future__ import annotations
@@ -86,13 +86,20 @@ def _remainder_of_numbers(rewriter: Rewriter, node: Node) -> None:
 
 
 @rule(Dialect.EDGE, exact=True)
+def leave_integers_unrounded(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("ceil", "floor", "trunc"):
+        if shapes.is_tensor(node) and shapes.value(node).dtype == torch.int64:
+            rewriter.repair(node, rewriter.clone(ops.first(node), node), _ROUNDED)
+
+
+@rule(Dialect.EDGE, exact=True)
 def multiply_out_powers(rewriter: Rewriter) -> None:
     for node in rewriter.calls("pow"):
-        if not shapes.is_tensor(node) or shapes.value(node).dtype != torch.int64:
+        if not shapes.is_tensor(node) or shapes.value(node).dtype not in _SIGNED:
             continue
         base, exponent = node.args
         # A double holds every power of two.
-        if not (isinstance(base, int) and base.bit_count() <= 1) and exponent not in (0, 1):
+        if not (isinstance(base, int) and base.bit_count() == 1) and exponent not in (0, 1):
             rewriter.repair(node, _power(rewriter, node), _ROUNDED)
 
 
@@ -110,9 +117,10 @@ def _power(rewriter: Rewriter, node: Node) -> Node:
     def has_none_of(bits: int) -> Node:
         return build(aten.eq.Scalar, build(aten.bitwise_and.Scalar, exponent, bits), 0)
 
-    one = build.full([], 1, torch.int64)
+    one = build.full([], 1, shapes.value(node).dtype)
     factors = [build(aten.where.self, has_none_of(1 << n), one, x) for n, x in enumerate(squares)]
     # With a negative or a larger exponent, a result that fits is -1, 0 or 1.
     others = build(aten.pow.Tensor_Tensor, base, exponent)
+    others = build(aten.where.self, build(aten.eq.Scalar, base, 0), base, others)
     product = functools.reduce(multiply, factors)
     return build(aten.where.self, has_none_of(-1 << _EXPONENT_BITS), product, others)

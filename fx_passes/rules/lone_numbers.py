@@ -13,7 +13,8 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "fmod")
+_ARITHMETIC = """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder
+    fmod""".split()
 _NOT_OUTRANKED = (torch.float32, torch.float64, torch.int64)
 
 

@@ -62,8 +62,20 @@ def test_what_the_kernels_get_right_keeps_its_one_instruction():
 def test_powers_and_sums_beyond_what_a_float_holds():
     def forward(base, exponent, x):
         sums = x.sum(0), x.sum(-1, keepdim=True), x.int().sum(1, dtype=torch.int32), x[0, 0].sum(0)
-        return base**exponent, base[:2] ** 39, 3 ** exponent[:3], 2 ** exponent[:3], *sums
+        rounded = x.ceil(), x.floor(), x.trunc()
+        return (
+            *rounded,
+            base.int() ** -exponent.int().abs(),
+            base**exponent,
+            base[:2] ** 39,
+            3 ** exponent[:3],
+            2 ** exponent[:3],
+            *sums,
+        )
 
-    base, exponent = torch.tensor([3, -3, 7, -1, 5, 0]), torch.tensor([39, 37, 22, 65, -2, 0])
+    base, exponent = (
+        torch.tensor([3, -3, 7, -1, 5, 0, 0]),
+        torch.tensor([39, 37, 22, 65, -2, 0, -1]),
+    )
     large = [torch.tensor([[2**55 + 1, 2**25 + 1], [3, -step]]) for step in range(2)]
     checked(pure(forward), [(base, exponent, x) for x in large])

@@ -9,6 +9,8 @@ from parameterized import parameterized
 from unclone.backends import lower
 from unclone.fx_passes.core.errors import UncloneError
 
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
 
 def test_spectra_and_complex_casts_with_a_dynamic_batch():
     def forward(x):
@@ -30,13 +32,21 @@ def test_spectra_and_complex_casts_with_a_dynamic_batch():
 def test_dtypes_that_a_kernel_lacks(backend):
     def forward(x):
         k = (x * 4).long()
-        return F.pairwise_distance(k, k.flip(0)), x * x[0, 0].half().item(), x[0, 0].sum(0)
+        return (
+            F.pairwise_distance(k, k.flip(0)),
+            x * x[0, 0].half().item(),
+            x[0, 0].sum(0),
+            x[0, 0].half().subtract(1.5),
+        )
 
     checked(pure(forward), calls((2, 3)), backend=backend)
 
 
 @parameterized.expand(
     [
+        ("second_result", lambda x: _FLASH(*[x[None, None]] * 3)[1], "second result"),
+        ("broadcast", lambda x: x[0].masked_select(x > 9), "Expand the input first"),
+        ("effect", lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(2)), "torch.linalg|linalg_"),
         ("precision", lambda x: torch.fft.rfft(x).cdouble(), "complex64 to torch.complex128"),
         (
             "kernel",
