@@ -164,9 +164,7 @@ def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
     signature = program.graph_signature
     stored = {n: (spec, t) for n, spec, t in programs.stored(program) if is_dense_tensor(t)}
     for node, (spec, tensor) in stored.items():
-        if not aliases.is_updated(node):
-            continue
-        if spec.kind != InputKind.BUFFER:
+        if aliases.is_updated(node) and spec.kind != InputKind.BUFFER:
             spec.kind, spec.persistent = InputKind.BUFFER, True
             program.constants.pop(str(spec.target), None)
             program.state_dict[str(spec.target)] = tensor.detach().clone()

@@ -221,11 +221,8 @@ class _GraphReader:
         self._values[node] = variable = next(self._variables)
         in_memory_order = value.detach().permute(value.dim_order()).reshape(-1)
         data = in_memory_order.view(torch.uint8).numpy().tobytes()
-        return [
-            Statement(
-                LITERAL, (data,), (variable,), (_declare(TensorSpec.from_tensor(value), value),)
-            )
-        ]
+        declared = _declare(TensorSpec.from_tensor(value), value)
+        return [Statement(LITERAL, (data,), (variable,), (declared,))]
 
     def _step(self, node: Node, op: str, args: tuple[Any, ...], **details: Any) -> Statement:
         declared = _declare_results(node)
@@ -259,14 +256,11 @@ class _GraphReader:
         given, named = node.args, node.kwargs
         scratch = []
         for position, (name, default, kind) in enumerate(schema.inputs):
-            value = given[position] if position < len(given) else named.get(name, default)
+            value: Any = given[position] if position < len(given) else named.get(name, default)
+            is_alloc = isinstance(value, Node) and value.target is memory.alloc
             if value is None and kind == "Tensor":
                 args.append(_NO_TENSOR)
-            elif (
-                isinstance(value, Node)
-                and value.target is memory.alloc
-                and value not in self._values
-            ):
+            elif is_alloc and value not in self._values:
                 scratch.append(position)
                 args.append(Operand((), require_form(_declare_results(value)[0])))
             elif value and "List[float]" in kind:

@@ -65,11 +65,10 @@ def enter(
             space, start = ("arena", tensor.mem_id), tensor.offset
         elif tensor.has_data and index not in state:
             space = ("constant", str(tensor.name) if tensor.external else tensor.data_index)
-        elif index in inputs or index in state or index in outputs:
-            space = (
-                "input" if index in inputs else "buffer" if index in state else "output",
-                index,
-            )
+        elif index in inputs:
+            space = ("input", index)
+        elif index in state or index in outputs:
+            space = ("buffer" if index in state else "output", index)
         place = machine.values[index] = Place(Span(space, start, start + form.nbytes), form)
         if space[0] == "constant":
             entry.values[index] = _constant(program, tensor, form, terms)

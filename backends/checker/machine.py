@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from unclone.backends.checker.terms import (
@@ -261,14 +262,8 @@ class Machine:
 
 def _is_same_memory(one: Place, other: Place) -> bool:
     is_cut = one.cut_from or other.cut_from
-    return (
-        not is_cut
-        and one.span == other.span
-        and all(
-            getattr(one.form, field) == getattr(other.form, field)
-            for field in ("dtype", "bounds", "layout")
-        )
-    )
+    storage = attrgetter("span", "form.dtype", "form.bounds", "form.layout")
+    return not is_cut and storage(one) == storage(other)
 
 
 def _taking(tensor: Place | Choice, fork: Fork, side: bool) -> tuple[Place | Fork, ...]:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from unclone.backends.memory.planner import ArenaPlanner
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.preparation import updated_buffers
 
 # Stands in for a method that a dict of planners leaves out. Ours replaces it before it could run.
 _DEFAULT = MemoryPlanningPass()
@@ -39,9 +40,7 @@ def _is_stock(planner: Any) -> bool:
 def choose(config: ExecutorchBackendConfig, methods: Mapping[str, ExportedProgram]) -> list[Any]:
     """Each method's planner. A stock one becomes ours with its settings; any other is kept."""
     given = [given_for(config, name) for name in methods]
-    shares_state = len(methods) > 1 and any(
-        method.graph_signature.buffers_to_mutate for method in methods.values()
-    )
+    shares_state = len(methods) > 1 and bool(updated_buffers(methods))
     distinct = {id(planner): _ours_for(planner, shares_state) for planner in given}
     first, *others = distinct.values()
     if shares_state and any(planner.alloc_mutable_buffers for planner in distinct.values()):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from unclone.backends.memory.model import Body, Step, Value
 from unclone.fx_passes.core import ops
+from unclone.fx_passes.core.reachability import reachable
 
 
 @dataclass
@@ -64,16 +65,14 @@ def _size(step: Step) -> int:
 
 def _copies_of(value: Value) -> Iterator[Value]:
     """The values that hold all of `value`'s bytes, linked to it by moves in either direction."""
-    seen, pending = {value}, [value]
-    while pending:
-        value = pending.pop()
-        yield value
+
+    def linked(value: Value) -> Iterator[Value]:
         steps = [*value.readers, *filter(None, [value.producer])]
         for move in (move for step in steps if not step.is_write_back for move in step.moves):
             if value in (move.source, move.target) and move.source.nbytes == move.target.nbytes:
-                linked = {move.source, move.target} - seen
-                seen |= linked
-                pending += linked
+                yield from (move.source, move.target)
+
+    return reachable([value], linked)
 
 
 def _reads_before_writes(body: Body) -> dict[Step, _Update]:

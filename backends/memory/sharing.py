@@ -206,17 +206,15 @@ class Sharing:
             return Refusal(f"it copies between {anchor.home.value} and {moved.anchor.home.value}")
         for value in moved.values:
             start = self.offset[value] + shift
-            if anchor.home is not Home.MUTATED_INPUT and not (
-                0 <= start <= anchor.nbytes - value.nbytes
-            ):
+            lies_inside = 0 <= start <= anchor.nbytes - value.nbytes
+            if anchor.home is not Home.MUTATED_INPUT and not lies_inside:
                 return Refusal(f"a larger tensor would have to lie around {anchor.home.value}")
             if not anchor.home.is_planned and not self._can_point_at(anchor, value, kept, moved):
                 return Refusal(f"only a whole view can point into {anchor.home.value}")
             if value.is_returned and not self._may_return_from(anchor, value):
                 return Refusal(f"an output would share storage with {anchor.home.value}")
-            is_sealed = anchor.home is Home.READ_ONLY or (
-                anchor.home is Home.CALLER and anchor.producer
-            )
+            is_an_output = anchor.home is Home.CALLER and anchor.producer
+            is_sealed = anchor.home is Home.READ_ONLY or is_an_output
             if is_sealed and not self._is_view(value, kept, moved):
                 return Refusal(f"it would write to {anchor.home.value}")
         return None

@@ -220,9 +220,8 @@ def _trim(nodes: list[Node], loose: set[Node]) -> list[Node]:
     """Drop the views and slices that a delegate would copy on their way in or out."""
     members = dict.fromkeys(nodes)
     movable = [n for n in nodes if n in loose and ops.kind(n) in ("view", "unsqueeze", "slice")]
-    if len(movable) == len(nodes) and all(
-        shapes.is_contiguous(shapes.value(ops.first(n))) for n in nodes
-    ):
+    sources = (shapes.value(ops.first(node)) for node in movable)
+    if len(movable) == len(nodes) and all(map(shapes.is_contiguous, sources)):
         return []
     movable = list(filter(_is_free_outside, movable))
     for node in movable:

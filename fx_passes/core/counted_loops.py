@@ -61,9 +61,8 @@ def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Coun
             continue
         value = shapes.scalar(stop) if stop_dim is None else shapes.value(stop).shape[stop_dim]
         count = Count(position, start, step, stop, stop_dim, includes_stop)
-        if isinstance(value, (int, torch.SymInt)) and statically_known_true(
-            _turns(count, value) > 0
-        ):
+        is_a_size = isinstance(value, (int, torch.SymInt))
+        if is_a_size and statically_known_true(_turns(count, value) > 0):
             return count
     return None
 
@@ -129,9 +128,8 @@ def _scanning(body: GraphModule) -> Callable[..., Any]:
 def _scan(
     count: Count, body: GraphModule, carries: Sequence[Any], operands: Sequence[Any]
 ) -> tuple[Any, ...]:
-    turns = _turns(
-        count, count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
-    )
+    stop = count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
+    turns = _turns(count, stop)
     # A scan carries tensors only.
     is_number = [not isinstance(carry, torch.Tensor) for carry in carries]
 

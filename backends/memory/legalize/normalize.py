@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from executorch.exir import memory
@@ -38,11 +39,8 @@ def restore_output_order(module: GraphModule, signature: ExportGraphSignature) -
     others = (node for node in output.args[0] if node not in copies.values())  # type: ignore[union-attr]
     ordered = []
     for spec in signature.output_specs:
-        name = (
-            buffers.get(str(spec.target))
-            if spec.kind == OutputKind.BUFFER_MUTATION
-            else spec.target
-        )
+        is_buffer = spec.kind == OutputKind.BUFFER_MUTATION
+        name = buffers.get(str(spec.target)) if is_buffer else spec.target
         ordered.append(copies[name] if name in copies else next(others))
     output.args = (tuple(ordered),)
 
@@ -85,14 +83,10 @@ def separate_write_backs(module: GraphModule) -> None:
 def separate_results(module: GraphModule, needs_copy: set[Node], distinct: bool) -> None:
     """Copy each result that is in `needs_copy` and, if `distinct`, each repeated one."""
     output = module.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     seen = set()
     for position, result in enumerate(results):
-        if (
-            isinstance(result, Node)
-            and shapes.is_tensor(result)
-            and (result in needs_copy or (distinct and result in seen))
-        ):
+        if shapes.is_tensor(result) and (result in needs_copy or (distinct and result in seen)):
             results[position] = Inserter(output, result).clone(result)
         seen.add(result)
     output.args = (tuple(results),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 
 from unclone.backends.memory.packing.geometry import Shape, area, height
 
@@ -29,12 +30,8 @@ class FirstFit:
         self._shapes = shapes
         self._heights = [height(shape) for shape in shapes]
         self._boxes = [box for shape in shapes for box in shape]
-        self._boxes_of: list[range] = []
-        count = 0
-        for shape in shapes:
-            self._boxes_of.append(range(count, count + len(shape)))
-            count += len(shape)
-
+        firsts, count = accumulate(map(len, shapes), initial=0), len(self._boxes)
+        self._boxes_of = [range(first, stop) for first, stop in pairwise(firsts)]
         self._neighbours: list[list[int]] = [[] for _ in self._boxes]
         live: list[int] = []
         for number in sorted(range(count), key=lambda number: self._boxes[number].start):
