@@ -23,7 +23,10 @@ _PRODUCTS = ("linear", "matmul", "mm", "bmm")
 def largest_calls(
     methods: Mapping[str, ExportedProgram], notes: list[str]
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each dynamic method's name and inputs. Sizes are halved until the call is affordable."""
+    """Each dynamic method's name, and its inputs at their largest sizes.
+
+    Sizes are halved, but not below the example's, until the call is within the limits above.
+    """
     for name, program in methods.items():
         ranges = size_ranges(program)
         usual, most = ({symbol: r[at] for symbol, r in ranges.items()} for at in (1, 2))

@@ -16,7 +16,10 @@ _TAKE_ANY_SIZE = ops.ELEMENTWISE | {"bmm", "_softmax", "permute", "view", "cat",
 
 
 def _is_fixed_slice(node: Node) -> bool:
-    """Whether it slices a dynamic tensor along a fixed dimension, which XNNPACK gets right."""
+    """Whether it slices a dynamic tensor along a fixed dimension.
+
+    The slice then has the other dimensions' upper bounds, which XNNPACK cuts down at run time.
+    """
     if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
         return False
     source = shapes.value(ops.first(node))

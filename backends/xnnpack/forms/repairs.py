@@ -66,7 +66,10 @@ def pack_stored_views(rewriter: Rewriter) -> None:
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def name_constants_for_each_reader(rewriter: Rewriter) -> None:
-    """Give each reader a constant of its own, or 1.5 loses it. The file holds equal bytes once."""
+    """Give each reader of a constant weight its own copy, since ExecuTorch 1.5 loses a shared one.
+
+    The file still holds equal bytes once.
+    """
     if compat.DELEGATES_SHARE_CONSTANTS:
         return
     for node, spec, tensor in list(programs.stored(rewriter.program)):
