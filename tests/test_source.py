@@ -20,7 +20,9 @@ SOURCES = {
 
 def test_only_compat_spells_the_keys_of_torchs_and_executorchs_metadata():
     """`val` is torch's documented key. The checker may not import compat."""
-    key = re.compile(r"""\.meta(?:\[|\.get\(|\.pop\()"(?!val")|"\w+" (?:not )?in \w+\.meta""")
+    key = re.compile(
+        r"""\.meta(?:\[|\.get\(|\.pop\()"(?!val")|"(?!val")\w+" (?:not )?in \w+\.meta"""
+    )
     spelling = {name for name, text in SOURCES.items() if key.search(text)}
     assert spelling == {"backends/checker/capture.py"}
 
