@@ -37,7 +37,7 @@ class TestArchitectures:
             ("roberta", GENERATION),
             ("mamba", GENERATION, "8w"),
             ("qwen2_moe", GENERATION, "8da8w", "8w"),
-            ("t5", TRANSLATION, "8w"),
+            ("t5", TRANSLATION, "8da8w"),
         ]
     )
     def test_the_wrapper_is_right(self, *case):
@@ -48,6 +48,7 @@ class TestArchitectures:
             ("led", TRANSLATION, "no mask for a single token"),
             ("recurrent_gemma", GENERATION, "state in its layers"),
             ("xlm", GENERATION, "the whole text"),
+            ("mixtral", GENERATION, "layers of experts"),
             ("vit_mae", "feature-extraction", "random results"),
         ]
     )

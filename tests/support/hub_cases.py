@@ -106,7 +106,7 @@ def _generation(model, run, takes_several):
 
 
 def _translation(model, run):
-    for length in (13, 4):
+    for length in (13, 1, 4):
         source, target = _tokens(length), _tokens(8)
         if model.main_input_name != "input_ids":
             source = torch.randn(
@@ -163,6 +163,8 @@ def _through_the_wrapper(model, options):
 def _kind_of_refusal(message, model_type):
     if "does not match" in message:
         return FAILS if "gives no result" in message or "runtime failed" in message else STOPPED
+    if message.startswith("Cannot load"):
+        return NOT_BUILT
     if f"this {model_type} model" not in message:
         return FAILS
     return NOT_RUN if "fails in transformers itself" in message else REFUSED

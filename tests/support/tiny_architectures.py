@@ -116,7 +116,7 @@ def _shrunk(config):
         else:
             settings[name] = _shrunk_value(name, value)
     if isinstance(own := settings.get("per_layer_config"), dict) and own:
-        settings["per_layer_config"] = None
+        settings["per_layer_config"] = {}
     if re.search(r"(_vl|glm4v|glm4v_moe|glm_image|glm_ocr)_text", config.model_type):
         rope = settings.get("rope_parameters") or {}
         settings["rope_parameters"] = rope | {"mrope_section": _rotary_sections(rope)}

@@ -48,12 +48,16 @@ class _CrossLayer(cache_utils.DynamicLayer):
 class TextDecoder(nn.Module):
     """Gives the logits after one token. The encoder's keys and values are computed at position 0.
 
-    A branch would have to copy them at every other position. So there, one row is computed again.
+    A branch would have to copy them at every other position. So there, `fewest_rows` are computed
+    again.
     """
 
-    def __init__(self, model: Any, length: int, encoded: Tensor, source_length: int | None) -> None:
+    def __init__(
+        self, model: Any, length: int, encoded: Tensor, source_length: int | None, fewest_rows: int
+    ) -> None:
         """`source_length` is the most rows that the encoder gives, if that varies."""
         super().__init__()
+        self._fewest_rows = fewest_rows
         self.model, self._source_length = repairs.for_a_fixed_cache(model), source_length
         self._argument = caches.cache_argument(model)
         own = caches.empty_cache(model.config, length)
@@ -86,19 +90,26 @@ class TextDecoder(nn.Module):
 
     def forward(self, input_ids: Tensor, encoder_output: Tensor, cache_position: Tensor) -> Tensor:
         position, length, mask = cache_position[0], encoder_output.shape[1], None
-        count = (1 + (position == 0) * (length - 1)).item()
-        compat.assume(count >= 1)
-        compat.assume(count <= length)
-        self.used(self.cache.keys_and_values(), position == 0, position, position)
+        is_new = position == 0
+        self.used(self.cache.keys_and_values(), is_new, position, position)
+        rows = self._rows_to_project(encoder_output, is_new)
         if self._source_length:
             held = [state for _, state in self.named_buffers(recurse=False)]
-            self.used_by_source(held, position == 0, 0, torch.full((1,), length - 1))
-            compat.assume(count <= self._source_length)
+            self.used_by_source(held, is_new, 0, torch.full((1,), length - 1))
             mask = self._mask(torch.arange(self._source_length) < length, encoder_output.dtype)
         cross = cache_utils.Cache(layers=list(map(self._cross_layer, range(self._layers))))
-        return self._call(
-            input_ids, encoder_output[:, :count], self.cache.at(position), cross, mask
-        )
+        return self._call(input_ids, rows, self.cache.at(position), cross, mask)
+
+    def _rows_to_project(self, encoder_output: Tensor, is_new: Tensor) -> Tensor:
+        length = encoder_output.shape[1]
+        count: Any = (is_new * length).clamp(min=self._fewest_rows).item()
+        compat.assume(count >= self._fewest_rows)
+        compat.assume(count <= (self._source_length or length))
+        if self._source_length and self._fewest_rows > 1:
+            # A source of one token has its row twice. The mask hides the second.
+            return encoder_output.index_select(1, torch.arange(count).clamp(max=length - 1))
+        compat.assume(count <= length)
+        return encoder_output[:, :count]
 
     def _mask(self, is_open: Tensor, dtype: torch.dtype) -> Tensor:
         """transformers passes this mask on as it is, and its eager attention adds it to scores."""
@@ -137,7 +148,9 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
         )
     with torch.no_grad():
         encoded = encoder(source)
-    decoder = TextDecoder(model, length, encoded, source_length)
+    # torchao asks whether a linear has one row, and export cannot answer if that depends on data.
+    fewest_rows = min(2, encoded.shape[1]) if options.has_eight_bit_activations else 1
+    decoder = TextDecoder(model, length, encoded, source_length, fewest_rows)
     step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
     facts = {
         "get_max_seq_len": length,

@@ -23,6 +23,8 @@ _TOLERANCE = 2e-3
 _HALF_TOLERANCE, _EIGHT_BIT_TOLERANCE = 0.03, 0.1
 # A file may stray this many times as far as transformers does under rounding as coarse as its own.
 _ROUNDING_MARGIN, _COARSE_RUNS = 3, 3
+# Single rows of a real model stray much further than most, and a few runs may not meet one.
+_OUTLIER_MARGIN = 12
 # A result without information is off by 1 or more. Near that, most rows get half the margin.
 _LARGE_ERROR = 0.7
 # A classifier's few logits say nothing of their spread, so they are measured in their own unit.
@@ -62,8 +64,9 @@ class Expectation:
                 f"forward, so nothing was written. {error}"
             ) from error
         rounded = " with the same rounded weights" if self.unquantized else ""
-        worst = _errors(actual, self.expected).worst
-        verdict = f"Matches transformers' own forward{rounded} (relative error {worst:.1e})."
+        worst, typical = _errors(actual, self.expected)
+        size = f"relative error {typical:.1e}, at most {worst:.1e}"
+        verdict = f"Matches transformers' own forward{rounded} ({size})."
         return [verdict, *self.trial.notes, *self._loss(actual)]
 
     def _require_agreement(self, actual: Results) -> None:
@@ -97,6 +100,8 @@ class Expectation:
             max(least, _ROUNDING_MARGIN * max(filter(math.isfinite, own), default=0))
             for own in zip(*runs, strict=True)
         )
+        if to_eight_bits:
+            worst = max(worst, _OUTLIER_MARGIN * min(run.typical for run in runs))
         typical = min(typical, max(_LARGE_ERROR, typical / 2))
         return replace(self, allowed=_Errors(worst, typical))
 

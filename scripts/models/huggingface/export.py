@@ -17,6 +17,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.scripts.models.huggingface import (
     audio,
     decoders,
@@ -80,6 +81,10 @@ def export_model(
                 _export(_wrapper(model, task, fixed)(model, fixed))
                 remedy = "It exports with --disable_dynamic_shapes."
         raise Unsupported(model.config, f"fails in torch.export{_where(error)}", remedy) from error
+    # `lower` would refuse these too, but only after minutes of work.
+    if any("transformers" in operator_namespaces(p.graph_module) for p in programs.values()):
+        reason = "uses an operator of transformers' own, as layers of experts do, without a kernel"
+        raise Unsupported(model.config, reason)
     facts = {key: value for key, value in wrapped.facts.items() if value is not None}
     borrowing = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
@@ -113,7 +118,7 @@ def wrap_model(
     progress("running transformers' own forward")
     with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
         expectation = expect(original, wrapped.trial, rounding)
-    to_eight_bits, is_half = (options.qlinear or "").startswith("8da"), options.dtype == "float16"
+    to_eight_bits, is_half = options.has_eight_bit_activations, options.dtype == "float16"
     if to_eight_bits and not is_half:
         # Eight-bit activations move results so far that they could hide a fault of the wrapper.
         expectation.check(wrap(sharing_weights(original), options).run)

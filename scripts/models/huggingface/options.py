@@ -39,3 +39,7 @@ class HuggingFaceOptions:
     qembedding_group_size: int | None = None
     logits: str | None = None
     max_prompt_len: int | None = None
+
+    @property
+    def has_eight_bit_activations(self) -> bool:
+        return (self.qlinear or "").startswith("8da")

@@ -38,8 +38,8 @@ class _NeoAttention(nn.Module):
 
 
 _STAND_INS = {"GPTNeoSelfAttention": _NeoAttention}
-# Unless they are given positions, they count from 0 in every call.
-_IGNORE_THE_CACHES_LENGTH = ("bamba",)
+# Without them, Bamba counts from 0 in every call, and OPT counts in a way that cannot be lowered.
+_NEED_POSITIONS = ("bamba", "opt")
 _BEYOND_REPAIR = {
     "led": "has no mask for a single token, which would then see the cache's empty slots",
     "recurrent_gemma": "keeps its state in its layers, and not in the cache",
@@ -49,7 +49,7 @@ _BEYOND_REPAIR = {
 
 def missing_arguments(model: Any, positions: Tensor) -> dict[str, Tensor]:
     """Other models must work positions out themselves: RoBERTa's, for one, start at 2."""
-    needs_positions = model.config.model_type in _IGNORE_THE_CACHES_LENGTH
+    needs_positions = model.config.model_type in _NEED_POSITIONS
     return {"position_ids": positions[None]} if needs_positions else {}
 
 
