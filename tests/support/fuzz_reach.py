@@ -22,7 +22,7 @@ _KINDS_OF_CACHE = ("batched cache", "windowed cache", "ring cache", "cache with 
 def watching_delegates() -> Iterator[set[str]]:
     """Collects the edits of finished delegates, which the report does not list."""
     reached: set[str] = set()
-    serialize, separate = delegates.serialize, weight_cache._Delegate.separate
+    serialize, separate = delegates.serialize, weight_cache._DelegateWeights.separate
 
     def relaid(graph, blob):
         reached.add("relayout")
@@ -40,7 +40,7 @@ def watching_delegates() -> Iterator[set[str]]:
     with (
         mock.patch.object(delegates, "shapes_of", wraps=delegates.shapes_of) as shapes_of,
         mock.patch.object(delegates, "serialize", relaid),
-        mock.patch.object(weight_cache._Delegate, "separate", separated),
+        mock.patch.object(weight_cache._DelegateWeights, "separate", separated),
     ):
         yield reached
 
