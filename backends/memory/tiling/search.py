@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,10 +15,12 @@ from unclone.backends.memory.sharing import Sharing
 from unclone.backends.memory.tiling.estimates import Estimate, Option, bytes_of
 from unclone.backends.memory.tiling.stretches import Stretches, is_barrier
 
-# Sizes within this share of each other count as about equal. The ladder's steps are no finer.
+# Each tiling on the ladder has at most this share of the peak of the one before.
 _RUNG = 0.96
 # How far a stretch may reach, in operators that need memory of their own.
 _LONGEST = 48
+# See `_firsts`.
+_MOST_NARROW_PLACES, _ABOUT_AS_NARROW = 3, 1.2
 
 
 @dataclass(frozen=True)
@@ -93,20 +95,23 @@ class TilingSearch:
     def _firsts(self, last: int, over: Sequence[bool], starts: set[int]) -> Iterator[int]:
         """Where the stretches that end at `last` and are worth an estimate begin.
 
-        A stretch is left out if some place inside it is about as narrow as the narrower of its
-        ends, since two stretches that meet there need about as little memory. So a chain of similar
-        blocks costs a few short estimates for each block, not a long one for each pair of blocks.
+        A place inside a stretch may be about as narrow as the narrower of its ends. Two stretches
+        that meet there need about as little memory, so one with several such places is left out.
+        A chain of similar blocks then costs a few short estimates for each block, not a long one
+        for each pair of blocks.
         """
-        has_peak, length, narrowest_inside = False, 0, math.inf
+        has_peak, length = False, 0
+        inside: list[int] = []
         for first in range(last, -1, -1):
             length += self._live[first] > self._crossing[first]
             if length > _LONGEST or is_barrier(self.stretches.order[first]):
                 return
             has_peak |= over[first]
             narrower_end = min(self._crossing[first], self._crossing[last + 1])
-            if has_peak and first in starts and narrower_end < _RUNG * narrowest_inside:
+            narrow_places = bisect.bisect_right(inside, narrower_end * _ABOUT_AS_NARROW)
+            if has_peak and first in starts and narrow_places <= _MOST_NARROW_PLACES:
                 yield first
-            narrowest_inside = min(narrowest_inside, self._crossing[first])
+            bisect.insort(inside, self._crossing[first])
 
     def _estimate(self, first: int, last: int) -> list[Option]:
         step, options = self.stretches.order[last], []

@@ -101,7 +101,7 @@ def test_the_search_grows_in_step_with_a_chain_of_blocks(_, padding):
             lower(program, backend="portable", fit="min")
         return sum(len(call.args[0].tiled) for call in estimate.call_args_list)
 
-    assert 0 < operators_estimated(10) <= 2.5 * operators_estimated(5)
+    assert 0 < operators_estimated(16) <= 2.75 * operators_estimated(8)
 
 
 def depthwise(self, x):
