@@ -39,6 +39,8 @@ MLPERF_TINY = {
     "deep_autoencoder": "DeepAutoEncoderModel",
     "streaming_wakeword": "StreamingWakeWordModel",
 }
+# A streaming model is calibrated and compared over this many calls.
+FRAMES = {"streaming_wakeword": 40}
 
 
 def method_memory(buffer: bytes) -> int:
@@ -146,7 +148,13 @@ def _tiny(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     module = importlib.import_module(f"executorch.examples.models.mlperf_tiny.{name}")
     example = getattr(module, MLPERF_TINY[name])()
     model, given = example.get_eager_model(), example.get_example_inputs()[0]
-    return with_statistics(model, torch.randn(4, *given.shape[1:])), torch.randn(given.shape)
+    if name in FRAMES:
+        # One frame is too little for statistics, so these weights keep the signal from fading.
+        for weight in (weight for weight in model.parameters() if weight.dim() > 1):
+            torch.nn.init.kaiming_normal_(weight)
+    else:
+        with_statistics(model, torch.randn(4, *given.shape[1:]))
+    return model.eval(), torch.randn(given.shape)
 
 
 def cortex_m() -> None:
@@ -154,10 +162,10 @@ def cortex_m() -> None:
     models = {"mobilenet_v2": (mobilenet.module, mobilenet.inputs(0)[0])}
     rows = []
     for name, (model, example) in (models | {name: _tiny(name) for name in MLPERF_TINY}).items():
-        program = cortex_m_programs.quantized(model, example)
+        program = cortex_m_programs.quantized(model, example, calls=FRAMES.get(name, 1))
         stock = cortex_m_programs.lowered_by_stock(program)
         plain, tiled = (cortex_m_programs.lowered(program, fit=fit).buffer for fit in (None, "min"))
-        cortex_m_programs.assert_same_bits(tiled, stock, example.shape)
+        cortex_m_programs.assert_same_bits(tiled, stock, example.shape, FRAMES.get(name, 2))
         arenas = [inspect_pte(buffer).arena for buffer in (stock, plain, tiled)]
         added = method_memory(tiled) - method_memory(plain)
         rows.append(

@@ -13,11 +13,13 @@ from unclone.backends import lower
 
 
 @torch.no_grad()
-def quantized(model, example, layout=torch.channels_last):
+def quantized(model, example, layout=torch.channels_last, calls=1):
     inputs = (example.to(memory_format=layout) if example.dim() == 4 else example,)
     module = torch.export.export(model, inputs).module(check_guards=False)
     observed = prepare_pt2e(module, CortexMQuantizer())
     observed(*inputs)
+    for _ in range(calls - 1):
+        observed(torch.randn_like(inputs[0]))
     return torch.export.export(convert_pt2e(observed), inputs)
 
 
@@ -25,16 +27,16 @@ def lowered(program, **options):
     return lower(program, transform_passes=CortexMPassManager(None), quantized_io=True, **options)
 
 
-def assert_same_bits(buffer, expected, shape):
-    """Two files agree on two inputs. The results must vary, or any two files might."""
+def assert_same_bits(buffer, expected, shape, calls=2):
+    """Two files agree on each call. The results must vary, or any two files might."""
     machines, results = (ReferenceMachine(buffer), ReferenceMachine(expected)), []
-    for seed in range(2):
+    for seed in range(calls):
         x = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 30
         (result,), (wanted,) = (machine(x.clamp(-128, 127).to(torch.int8)) for machine in machines)
         assert torch.equal(result, wanted)
         results.append(wanted)
     assert machines[0].paths <= machines[1].paths, "a real kernel would take other code"
-    assert not torch.equal(*results), "the result does not depend on the input"
+    assert len(torch.stack(results).unique(dim=0)) > 1, "the result does not depend on the input"
 
 
 def lowered_by_stock(program, **config):
