@@ -9,6 +9,7 @@ import fuzz_oracle
 import pytest
 from fuzz_features import FEATURES, features, is_basic
 from fuzz_generator import generate, programs
+from fuzz_outcome import judge
 from fuzz_program import Input, Method, Output, Program
 from fuzz_reference import Discarded
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
@@ -145,6 +146,27 @@ def test_a_program_that_amplifies_rounding_is_discarded():
     amplified = Method("forward", (), (Output("(self.layer(x) * 100).sin()"),))
     with pytest.raises(Discarded, match="too sensitive"):
         replace(HALF_LAYER, methods=(amplified,)).check(fuzz_oracle.prepare)
+
+
+def test_an_outcome_names_the_rules_that_fired():
+    twice = Output("self.fc(self.fc(self.conv(x).sigmoid() * x).relu())")
+    program = Program(
+        inputs=(Input("x", "values(call, n, 4, 6)", (0,)),),
+        members={
+            "conv": "self.conv = nn.Conv1d(4, 4, 1)",
+            "fc": "self.fc = nn.Linear(6, 6, False)",
+        },
+        methods=(Method("forward", (), (twice,)),),
+        sizes=(5, 2, 64, 16),
+        quantization={"is_dynamic": False, "is_per_channel": True},
+    )
+    outcome = judge(program)
+    assert outcome.status == "passed", outcome.symptom
+    assert outcome.reached >= {
+        "one weight packed in two ways",
+        "relayout, of a dynamic delegate",
+        "relayout, of a quantized delegate",
+    }
 
 
 SHARED_STATE = Program(
