@@ -116,7 +116,7 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
 
     fits_four_bits = quantization.fits(weight, 4) and not group % _GROUP_UNIT
     bounds = _FOUR_BITS if fits_four_bits else _EIGHT_BITS
-    product = build(linear.target, x, symmetric(args["input"], scales, bounds), bias)
+    product = build(linear.target, x, symmetric(args["input"], scales, bounds), *ops.nodes_in(bias))
     if (
         args["zero_point"] is None
         or not (zeros := rewriter.known.compute(args["zero_point"])).any()

@@ -45,7 +45,7 @@ def torchao_linear(width, bits, group, mapping):
     """Off centre, so that zero points matter. Without a group, each row has one scale."""
     from torchao import quantization as ao
 
-    layer = torch.nn.Linear(width, 4)
+    layer = torch.nn.Linear(width, 4, bias=bits == 4)
     layer.weight.data += values(bits, 4, 1) * layer.weight.data.std()
     granularity = ao.PerGroup(group) if group else ao.PerAxis(0)
     settings = getattr(torch, f"int{bits}"), granularity, ao.MappingType[mapping]

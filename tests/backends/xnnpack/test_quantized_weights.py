@@ -22,9 +22,9 @@ def quantized(layer, config):
     return layer
 
 
-def linear(*settings, width=64, dtype=torch.float32):
+def linear(*settings, width=64, dtype=torch.float32, bias=True):
     config = ao.Int8DynamicActivationIntxWeightConfig(*settings)
-    return quantized(nn.Linear(width, width).to(dtype), config)
+    return quantized(nn.Linear(width, width, bias).to(dtype), config)
 
 
 def embedding(*settings, width=64, **options):
@@ -46,7 +46,7 @@ def test_zero_points_with_a_dynamic_length_state_and_a_layer_used_twice():
         forward,
         groups=linear(torch.int4, PerGroup(32), ASYMMETRIC),
         rows=linear(torch.int8, PerAxis(0), ASYMMETRIC),
-        few_bits=linear(torch.int2, PerGroup(32), ASYMMETRIC),
+        few_bits=linear(torch.int2, PerGroup(32), ASYMMETRIC, bias=False),
         total=torch.zeros(1, 64),
     )
     all_calls = [calls((1, length, 64))[0] for length in (3, 1, 8)]
