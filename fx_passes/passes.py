@@ -29,11 +29,13 @@ from unclone.fx_passes.rules.frozen_scales import freeze_scales
 from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
 from unclone.fx_passes.rules.identities import remove_identities
 from unclone.fx_passes.rules.integers import (
+    count_in_whole_steps,
     divide_by_flooring,
     leave_integers_unrounded,
     multiply_out_powers,
 )
 from unclone.fx_passes.rules.kernel_limits import (
+    accumulate_numbers_as_vectors,
     cast_for_kernels,
     crop_by_slicing,
     sum_on_the_general_path,
@@ -176,9 +178,11 @@ class RemoveCopies(CopyPass):
         crop_by_slicing,
         divide_by_flooring,
         multiply_out_powers,
+        count_in_whole_steps,
         leave_integers_unrounded,
         cast_for_kernels,
         sum_on_the_general_path,
+        accumulate_numbers_as_vectors,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         # After the broadcasts have gone, since it needs some.
         complete_complex_kernels,

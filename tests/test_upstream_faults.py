@@ -108,6 +108,12 @@ PROGRAMS = [
         lambda m, x: x.masked_select(x[:, None] < x + 9),
         calls((3,)),
     ),
+    ("accumulate_numbers_as_vectors", lambda m, x: x[0].cumsum(0), calls((3,))),
+    (
+        "count_in_whole_steps",
+        lambda m, x: x + torch.arange(0, 4, 1.5, dtype=torch.int32),
+        calls((3,)),
+    ),
     ("sum_on_the_general_path", lambda m, k: k.sum(0), [(torch.tensor([2**24, 1]),)]),
     ("cast_for_kernels.item", lambda m, x: x * x[0].half().item(), calls((3,))),
     ("cast_for_kernels.add", lambda m, k: torch.ops.aten.add.Scalar(k, 0.5), [(torch.arange(3),)]),

@@ -93,6 +93,20 @@ def leave_integers_unrounded(rewriter: Rewriter) -> None:
 
 
 @rule(Dialect.EDGE, exact=True)
+def count_in_whole_steps(rewriter: Rewriter) -> None:
+    """For integers, PyTorch truncates a range's start and step, and the kernel each element."""
+    for node in rewriter.calls("arange"):
+        args, result = ops.arguments(node), shapes.value(node)
+        start, step = args.get("start", 0), args.get("step", 1)
+        if result.is_floating_point() or ops.nodes_in(node.args) or not (start % 1 or step % 1):
+            continue
+        build = rewriter.before(node)
+        counted = build(aten.arange.start_step, 0, result.shape[0], dtype=result.dtype)
+        whole = build(aten.add.Scalar, build(aten.mul.Scalar, counted, int(step)), int(start))
+        rewriter.repair(node, whole, "the runtime's kernel would step by fractions")
+
+
+@rule(Dialect.EDGE, exact=True)
 def multiply_out_powers(rewriter: Rewriter) -> None:
     for node in rewriter.calls("pow"):
         if not shapes.is_tensor(node) or shapes.value(node).dtype not in _SIGNED:

@@ -62,6 +62,15 @@ def cast_for_kernels(rewriter: Rewriter) -> None:
 
 
 @rule(Dialect.EDGE, exact=True)
+def accumulate_numbers_as_vectors(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("cumsum"):
+        if not shapes.value(node).dim():
+            build = rewriter.before(node)
+            row = build(node.target, build.view(ops.first(node), [1]), 0, **node.kwargs)
+            rewriter.repair(node, build.view(row, []), "the kernel needs a dimension")
+
+
+@rule(Dialect.EDGE, exact=True)
 def sum_on_the_general_path(rewriter: Rewriter) -> None:
     """Over one dimension, the optimized kernel adds in float32, and aborts on a 0-d tensor."""
     for node in rewriter.calls("sum"):

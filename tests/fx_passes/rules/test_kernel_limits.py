@@ -36,6 +36,9 @@ def test_dtypes_that_a_kernel_lacks(backend):
             F.pairwise_distance(k, k.flip(0)),
             x * x[0, 0].half().item(),
             x[0, 0].sum(0),
+            x[0, 0].cumsum(0),
+            torch.arange(-1.5, 4, 1.5, dtype=torch.int32),
+            torch.ops.aten.native_dropout_backward(x[0, 0].half(), x[0, 1] > 0, 2.0),
             x[0, 0].half().subtract(1.5),
         )
 
