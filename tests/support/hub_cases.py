@@ -4,6 +4,7 @@ It has inputs and a comparison of its own, since the command's check is among th
 """
 
 import contextlib
+import copy
 import io
 import tempfile
 from itertools import pairwise
@@ -76,6 +77,13 @@ def build(case, fewest_layers=False):
     elif case.task == TRANSLATION and model.main_input_name == "input_ids":
         model(_tokens(3), decoder_input_ids=_tokens(2))
     return model
+
+
+def _as_saved(model):
+    """Some weights, such as Marian's positions, are not saved but made anew."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return copy.deepcopy(type(model).from_pretrained(folder))
 
 
 def _options(case, model):
@@ -163,8 +171,6 @@ def _through_the_wrapper(model, options):
 def _kind_of_refusal(message, model_type):
     if "does not match" in message:
         return FAILS if "gives no result" in message or "runtime failed" in message else STOPPED
-    if message.startswith("Cannot load"):
-        return NOT_BUILT
     if f"this {model_type} model" not in message:
         return FAILS
     return NOT_RUN if "fails in transformers itself" in message else REFUSED
@@ -174,7 +180,8 @@ def _kind_of_refusal(message, model_type):
 def judge(case, lowers=True):
     """A status and its symptom. Unless it `lowers`, the module that would be exported is judged."""
     try:
-        model, reference = build(case, lowers), build(case, lowers)
+        model = build(case, fewest_layers=lowers)
+        reference = _as_saved(model) if lowers else build(case)
     except Exception as error:
         return NOT_BUILT, f"{type(error).__name__}: {error}"
     options = _options(case, model)

@@ -41,6 +41,7 @@ _STAND_INS = {"GPTNeoSelfAttention": _NeoAttention}
 # Without them, Bamba counts from 0 in every call, and OPT counts in a way that cannot be lowered.
 _NEED_POSITIONS = ("bamba", "opt")
 _BEYOND_REPAIR = {
+    "fsmt": "has no mask when it uses a cache, and would see the empty slots",
     "led": "has no mask for a single token, which would then see the cache's empty slots",
     "recurrent_gemma": "keeps its state in its layers, and not in the cache",
     "xlm": "needs the whole text in every call",
