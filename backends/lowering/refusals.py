@@ -25,7 +25,8 @@ _REWRITE = "Write it with other operators, or register a kernel and an out varia
 _FUSE = (
     "torchao's operators run only where they are fused: in an embedding, or on XNNPACK in a "
     "float32 or float16 linear with Int8DynamicActivationIntxWeightConfig. Its weight needs a "
-    "scale for each row, or at most 4 bits in groups of a multiple of 32."
+    "scale for each row, or at most 4 bits in groups of a multiple of 32. With "
+    "external_constants, it must also be symmetric."
 )
 _MOST_NAMED = 5
 

@@ -195,7 +195,9 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
         options["backend"] = "xnnpack"
     if recipe.theme == "forms":
         options |= {"backend": "xnnpack", "all_forms": True}
-    if scope.chance(0.4 if recipe.variant == "methods" else 0.05):
+    is_external = scope.chance(0.4 if recipe.variant == "methods" else 0.05)
+    # Zero points are folded at export time, so `lower` refuses them in a separate file.
+    if is_external and not any("ASYMMETRIC" in line for line in scope.members.values()):
         options["external_constants"] = True
     if scope.chance(0.15):
         options["exact"] = True
