@@ -15,7 +15,8 @@ from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
 from unclone.fx_passes import preparation, state
 from unclone.fx_passes.core import ops, programs, quantization, recurrence
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
-from unclone.fx_passes.core.rewriter import decision
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options, decision
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import RemoveCopies, run_rules
 
@@ -109,13 +110,11 @@ def delegate_bodies(work: Work) -> None:
 
 
 def hold_linears(work: Work) -> None:
-    held = work.held_linears
-    run_rules(work.program, [held.hold], held.record, held.options)
+    run_rules(work.program, [work.held_linears.hold], Record(), Options())
 
 
 def release_linears(work: Work) -> None:
-    held = work.held_linears
-    run_rules(work.program, held.rules, held.record, held.options)
+    run_rules(work.program, [work.held_linears.release], Record(), Options())
 
 
 def ask_verifier(work: Work) -> None:

@@ -18,7 +18,6 @@ from unclone.backends.xnnpack.quantized_weights import why_unpackable
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, Rule
-from unclone.fx_passes.passes import CopyPass
 from unclone.fx_passes.rules import row_wise
 
 _KIND = "unclone::held_linear"
@@ -47,14 +46,13 @@ def _fake(operands: list[Tensor], columns: int, number: int) -> Tensor:
     return operands[0].new_empty([*operands[0].shape[:-1], columns])
 
 
-class HeldLinears(CopyPass):
-    """`hold` is a rule for the ATen program. The pass itself puts the operators back, on Edge."""
+class HeldLinears:
+    """`hold` is a rule for the ATen program. `release` puts the operators back, on Edge."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._held: list[list[_HeldCall]] = []
         self.hold = Rule(self._hold, Dialect.ATEN, exact=True, in_bodies=False)
-        self.rules = (Rule(self._release, Dialect.EDGE, exact=True, in_bodies=False),)  # type: ignore[misc]
+        self.release = Rule(self._release, Dialect.EDGE, exact=True, in_bodies=False)
 
     def _hold(self, rewriter: Rewriter) -> None:
         for linear in rewriter.calls("linear"):
