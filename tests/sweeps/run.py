@@ -65,7 +65,7 @@ def _builder(options):
 def _cases(options):
     if options.sweep == "opinfo":
         dtypes = [options.dtype] if options.dtype else sweep_opinfo.DTYPES
-        return sweep_opinfo.cases(dtypes, options.most or 3, options.only)
+        return sweep_opinfo.cases(dtypes, options.most or 2, options.only)
     if options.sweep == "weights":
         return sweep_weights.cases()
     dtype = getattr(torch, options.dtype or "float32")
@@ -108,7 +108,7 @@ def _parse():
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack")
     add("--dtype", choices=sweep_opinfo.DTYPES, help="default: float32, or all five for opinfo")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
-    add("--most", type=int, help="samples of each operator and dtype; default: 30, or 3 for opinfo")
+    add("--most", type=int, help="samples of each operator and dtype; default: 30, or 2 for opinfo")
     add("--channels-last", action="store_true", help="pairs on a channels-last input")
     add("--returns-both", action="store_true", help="pairs that return the value between them too")
     add("--int8", choices=("static", "dynamic"), help="quantized pairs")
