@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from unclone.backends import Runner, lower, pte
 from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.stock import lower_stock
+from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import takes
 
 DELEGATE = "XnnpackBackend"
@@ -171,7 +172,7 @@ def test_a_plan_takes_the_indices_that_it_was_made_for():
             % size
         )
         x = torch.randn(rng.choice([1, 3]), size, rng.choice([1, 2, 64]))
-        if plan := takes.plan_take(indices, x.shape, may_multiply=rng.random() < 0.5):
+        if plan := takes.plan_take(Costs(), indices, x.shape, may_multiply=rng.random() < 0.5):
             planned += 1
             assert torch.equal(plan.step(build, build._node(x)).meta["val"], x[:, indices])
     assert planned > 250
