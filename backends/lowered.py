@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 
@@ -19,6 +20,8 @@ class Signature:
     input_names: list[str]
     # These inputs come back first among the outputs.
     mutated_inputs: list[int]
+    # The range of each dynamic size as exported. Later traces can raise a minimum.
+    ranges: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -161,5 +161,5 @@ def _signature(original: ExportedProgram, lowered: ExportedProgram) -> Signature
         for spec in lowered.graph_signature.output_specs
         if spec.kind == OutputKind.USER_INPUT_MUTATION
     ]
-    spec = original.call_spec
-    return Signature(spec.in_spec, spec.out_spec, donation.input_names(original), mutated)
+    spec, ranges = original.call_spec, dict(original.range_constraints)
+    return Signature(spec.in_spec, spec.out_spec, donation.input_names(original), mutated, ranges)

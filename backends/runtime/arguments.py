@@ -97,9 +97,11 @@ class ConstantArgument:
 class ShapeRules:
     """Which dimensions are fixed, bounded or tied together. A .pte keeps only upper bounds."""
 
-    def __init__(self, program: ExportedProgram, labels: Sequence[str]) -> None:
+    def __init__(
+        self, program: ExportedProgram, labels: Sequence[str], declared: dict[Any, Any]
+    ) -> None:
         self._labels = labels
-        self._ranges = program.range_constraints
+        self._ranges = {**program.range_constraints, **declared}
         self._shapes = {
             position: [
                 s.node.expr if isinstance(s, torch.SymInt) else sympy.Integer(s) for s in fake.shape

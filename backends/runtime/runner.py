@@ -181,8 +181,9 @@ class _LoadedMethod:
             for i, label in enumerate(labels)
         ]
         self._shape_rules = None
-        if program and any(tensor.dynamic for tensor in tensors.values()):
-            self._shape_rules = ShapeRules(program, [f"i{label[1:]}" for label in labels])
+        if program and signature and any(tensor.dynamic for tensor in tensors.values()):
+            lowercase = [f"i{label[1:]}" for label in labels]
+            self._shape_rules = ShapeRules(program, lowercase, signature.ranges)
 
         plain = pytree.tree_structure((tuple(range(len(values))), {}))
         self._takes_flat = self._in_spec in (None, plain)
