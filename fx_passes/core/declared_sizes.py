@@ -57,7 +57,9 @@ def declared(program: ExportedProgram) -> list[DeclaredSize]:
 def independent_copy(program: ExportedProgram) -> ExportedProgram:
     """A copy that can be edited and traced without a change to `program`. Weights are shared."""
     duplicate = compat.copy_program(program)
-    if not (sizes := declared(program)):
+    sizes = declared(program)
+    # Sizes that depend on data have ranges too, and tracing leaves notes about them behind.
+    if not sizes and not (program.range_constraints and _has_tensor_inputs(program)):
         return duplicate
     old_mode = _mode_of(program.graph_module)
     mode = compat.FakeTensorMode(
@@ -82,6 +84,10 @@ def independent_copy(program: ExportedProgram) -> ExportedProgram:
             kinds = (torch.Tensor, *torch.types.py_sym_types)
             node.meta["val"] = compat.pytree.tree_map_only(kinds, move, value)
     return duplicate
+
+
+def _has_tensor_inputs(program: ExportedProgram) -> bool:
+    return any(isinstance(node.meta.get("val"), torch.Tensor) for node in programs.inputs(program))
 
 
 def _mode_of(module: GraphModule) -> Any:

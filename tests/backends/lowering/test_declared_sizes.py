@@ -157,3 +157,15 @@ def test_a_range_that_the_model_checks_for_itself_is_no_loss():
     model, all_calls = module(forward, layer=nn.Conv2d(3, 4, 3)), calls((5, 3, 8, 8))
     program = export(model, all_calls[0], dynamic_shapes=({0: Dim.DYNAMIC(max=MOST)},))
     assert_matches_everywhere(lower(program), model, [*all_calls, *calls((40, 3, 8, 8), count=1)])
+
+
+def test_a_program_with_a_size_that_depends_on_data_can_be_lowered_again():
+    def forward(self, x):
+        count = (x[:, 0] > 0).sum().clamp(min=2).item()
+        torch._check(count >= 2), torch._check(count <= 6)
+        return x[:count].sum(0)
+
+    model, given = module(forward), calls((6, 4))
+    program = export(model, given[0])
+    assert lower(program).buffer == (again := lower(program)).buffer
+    assert_matches_everywhere(again, model, given)
