@@ -14,6 +14,7 @@ from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.xnnpack import alike_partitions, reasons
+from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 from unclone.fx_passes.core import compat, declared_sizes, programs
@@ -25,8 +26,20 @@ def name_delegates(build: Build) -> None:
         alike_partitions.name_as_xnnpack(build.edge.exported_program(name))
 
 
+def narrow_weights(build: Build) -> None:
+    narrow_convolution_weights(build.edge)
+
+
 def separate_weights(build: Build) -> None:
     separate_packed_weights(build.edge)
+
+
+def protect_bodies(build: Build) -> None:
+    """ExecuTorch fuses quantized operators next, and would lose the delegates inside bodies."""
+    for name in build.methods if build.config.do_quant_fusion_and_const_prop else ():
+        module = build.edge.exported_program(name).graph_module
+        if len(list(programs.graph_modules(module))) > 1:
+            compat.keep_nested_modules(module)
 
 
 def relayout(work: Work) -> None:

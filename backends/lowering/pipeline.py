@@ -82,7 +82,10 @@ STAGES = (
 
     Stage("name the delegates that shared their passes", PARTITIONED, late.name_delegates,
           together=True, when=_in_lower),
+    Stage("store float16 convolutions in float16", PARTITIONED, late.narrow_weights, together=True),
     Stage("keep packed weights apart", PARTITIONED, late.separate_weights, together=True),
+    Stage("protect bodies from ExecuTorch's fusion", PARTITIONED, late.protect_bodies,
+          together=True),
 
     Stage("cancel transposes inside delegates", LATE, late.relayout, **FOR_XNNPACK),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,

@@ -12,15 +12,19 @@ have two names. A second layer on them gets a bias of its own, or failing that a
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 from collections import defaultdict
 from typing import Any
 
 from executorch.exir import EdgeProgramManager
 
-from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
+from unclone.backends.xnnpack.delegate_data import (
+    DelegateData,
+    delegates_of,
+    dtype_of,
+    name_for,
+    renamed_store,
+)
 from unclone.backends.xnnpack.relayout.writing import serialize
 from unclone.fx_passes.core import compat
 
@@ -33,7 +37,6 @@ _TRANSPOSED_SETTINGS = (
     "dilation_height",
     "dilation_width",
 )
-_IN_NAMED_DATA = 2**64 - 1
 # A trained weight has more different values than this among its first.
 _FEW_VALUES, _SAMPLE_BYTES = 16, 256
 
@@ -43,14 +46,7 @@ def separate_packed_weights(edge: EdgeProgramManager) -> None:
 
     Call it between partitioning and `to_executorch`. `lower` and the recipe do that themselves.
     """
-    modules = (
-        m for name in edge.methods for m in edge.exported_program(name).graph_module.modules()
-    )
-    delegates = [
-        _DelegateWeights(module)
-        for module in dict.fromkeys(modules)
-        if getattr(module, "backend_id", None) == xnn.BACKEND
-    ]
+    delegates = list(map(_DelegateWeights, delegates_of(edge)))
     packings: dict[str, set[str]] = defaultdict(set)
     for delegate in delegates:
         for weight, layers in delegate.layers.items():
@@ -65,36 +61,29 @@ def _weight_of(layer: Operator) -> XnnTensor | None:
     return weight if weight is not None and weight.is_constant else None
 
 
-def _dtype(tensor: XnnTensor) -> str:
-    return str(tensor.fields["datatype"]).removeprefix("xnn_datatype_")
-
-
 def _key_leaves_out_bias(layer: Operator, weight: XnnTensor) -> bool:
     """True where XNNPACK converts the bias or packs it with the scales: it then has no name."""
-    bias, given = layer.inputs.get("bias_id"), _dtype(layer.inputs["input1_id"])
-    return bias is not None and given != "qint8" and _dtype(bias) != _dtype(weight)
+    bias, given = layer.inputs.get("bias_id"), dtype_of(layer.inputs["input1_id"])
+    return bias is not None and given != "qint8" and dtype_of(bias) != dtype_of(weight)
 
 
 def _type_of_keyed_bias(layer: Operator, weight: XnnTensor) -> str | None:
     """The type of a bias whose name would be part of the key, if the layer can have one."""
     if layer.kind == _PRODUCT:
         return None
-    if _dtype(layer.inputs["input1_id"]) == "qint8":
-        return "qint32" if _dtype(weight) == "qint8" else "qcint32"
-    return "fp32" if _dtype(layer.inputs["input1_id"]) == _dtype(weight) == "fp32" else None
+    if dtype_of(layer.inputs["input1_id"]) == "qint8":
+        return "qint32" if dtype_of(weight) == "qint8" else "qcint32"
+    return "fp32" if dtype_of(layer.inputs["input1_id"]) == dtype_of(weight) == "fp32" else None
 
 
-class _DelegateWeights:
+class _DelegateWeights(DelegateData):
     def __init__(self, module: Any) -> None:
-        self._module = module
-        self._graph = xnn.XnnGraph(module.processed_bytes)
-        self._constants: list[dict[str, Any]] = self._graph.fields.get("constant_data", [])
-        self._store = module.named_data_store_output
+        super().__init__(module)
         # By the weight's name, and then by the name that covers how it is packed.
         self.layers: dict[str, dict[str, list[Operator]]] = defaultdict(lambda: defaultdict(list))
-        for layer in self._graph.operators:
-            if (weight := _weight_of(layer)) and self._name(weight):
-                self.layers[self._name(weight)][self._packed_name(layer, weight)].append(layer)
+        for layer in self.graph.operators:
+            if (weight := _weight_of(layer)) and self.name(weight):
+                self.layers[self.name(weight)][self._packed_name(layer, weight)].append(layer)
 
     def separate(self, contested: set[str]) -> bool:
         """Whether anything changed. The file packs the `contested` weights in several ways."""
@@ -105,53 +94,40 @@ class _DelegateWeights:
         }
         if not at_risk:
             return False
-        self._store = _renamed_store(self._store, {})
+        self.store = renamed_store(self.store, {})
         others = [packing for packings in at_risk.values() for packing in [*packings.items()][1:]]
         for name, layers in others:
             for layer in layers:
                 self._set_apart(layer, name)
-        blob = self._module.processed_bytes
-        blob = serialize(self._graph, blob) if others else blob
+        blob = self.module.processed_bytes
+        blob = serialize(self.graph, blob) if others else blob
         # Rename every use, since another constant with these bytes may lie at the same address.
         names = {weight: next(iter(packings)) for weight, packings in at_risk.items()}
         for old, new in names.items():
             blob = blob.replace(old.encode(), new.encode())
-        compat.replace_blob(self._module, blob)
-        compat.replace_named_data(self._module, _renamed_store(self._store, names))
+        compat.replace_blob(self.module, blob)
+        compat.replace_named_data(self.module, renamed_store(self.store, names))
         return True
 
-    def _name(self, constant: XnnTensor) -> str:
-        return str(self._constants[constant.fields["constant_buffer_idx"]].get("named_key", ""))
-
-    def _table_of(self, name: str) -> dict[str, Any]:
-        tables = (self._store.pte_data, *self._store.external_data.values())
-        return next(table for table in tables if name in table)
-
-    def _data(self, name: str) -> bytes:
-        return self._store.buffers[self._table_of(name)[name].buffer_index]
-
     def _packed_name(self, layer: Operator, weight: XnnTensor) -> str:
-        """A hash of all that affects the packed data, except a bias that is in the key anyway.
-
-        It has the length of ExecuTorch's own names, so it can replace one in a finished blob.
-        """
+        """A hash of all that affects the packed data, except a bias that is in the key anyway."""
         settings = _LAYOUT_SETTINGS + (_TRANSPOSED_SETTINGS if layer.kind == _TRANSPOSED else ())
         described = [
-            self._name(weight),
+            self.name(weight),
             weight.dims,
             layer.kind,
             *map(layer.settings.get, settings),
         ]
         described += map(self._quantization, (layer.inputs["input1_id"], weight, layer.result))
         if _key_leaves_out_bias(layer, weight):
-            described.append(self._name(layer.inputs["bias_id"]))
-        return _hash(described)
+            described.append(self.name(layer.inputs["bias_id"]))
+        return name_for(described)
 
     def _quantization(self, tensor: XnnTensor) -> object:
         parameters = dict(tensor.quantization.get("quant_params", {}))
         if index := parameters.pop("scale_buffer_idx", 0):
-            parameters["scale"] = self._constants[index]["named_key"]
-        return _dtype(tensor), sorted(parameters.items())
+            parameters["scale"] = self.constants[index]["named_key"]
+        return dtype_of(tensor), sorted(parameters.items())
 
     def _another_file_may_differ(self, name: str) -> bool:
         """Whether another file may hold the same bytes and pack them in another way.
@@ -167,8 +143,8 @@ class _DelegateWeights:
             return True
         if layer.kind in (_TRANSPOSED, _PRODUCT) or layer.settings["flags"]:
             return True
-        sample = memoryview(self._data(name))[:_SAMPLE_BYTES]
-        return len(set(sample.cast("I" if _dtype(weight) == "fp32" else "H"))) <= _FEW_VALUES
+        sample = memoryview(self.data(name))[:_SAMPLE_BYTES]
+        return len(set(sample.cast("I" if dtype_of(weight) == "fp32" else "H"))) <= _FEW_VALUES
 
     def _set_apart(self, layer: Operator, name: str) -> None:
         weight = _weight_of(layer)
@@ -176,9 +152,9 @@ class _DelegateWeights:
         bias, dtype = layer.inputs.get("bias_id"), _type_of_keyed_bias(layer, weight)
         if dtype is None or (bias and not bias.is_constant):
             field = "input2_id" if layer.kind == _PRODUCT else "filter_id"
-            layer.inputs[field] = self._copy(weight, self._data(self._name(weight)), name)
+            layer.inputs[field] = self._copy(weight, self.data(self.name(weight)), name)
         elif bias:
-            layer.inputs["bias_id"] = self._copy(bias, self._data(self._name(bias)), name)
+            layer.inputs["bias_id"] = self._copy(bias, self.data(self.name(bias)), name)
         else:
             channels = layer.result.dims[-1]
             del layer.settings["bias_id"]
@@ -187,15 +163,10 @@ class _DelegateWeights:
 
     def _copy(self, model: XnnTensor, data: bytes, packed_name: str) -> XnnTensor:
         """A constant that goes into the same file as `model`, at an address of its own."""
-        name = _hash([packed_name, self._name(model)])
-        table = self._table_of(self._name(model))
-        table[name] = dataclasses.replace(
-            table[self._name(model)], buffer_index=len(self._store.buffers)
-        )
+        name = name_for([packed_name, self.name(model)])
         # ExecuTorch stores equal bytes once. Appending the name, which nothing reads, stops that.
-        self._store.buffers.append(data + name.encode())
-        self._constants.append({"offset": _IN_NAMED_DATA, "size": len(data), "named_key": name})
-        fields = {**model.fields, "id_out": None, "constant_buffer_idx": len(self._constants) - 1}
+        index = self.add(name, self.name(model), data, name.encode())
+        fields = {**model.fields, "id_out": None, "constant_buffer_idx": index}
         return XnnTensor(fields, model.quantization)
 
 
@@ -209,23 +180,3 @@ def _bias_like(weight: XnnTensor, dtype: str, channels: int) -> XnnTensor:
     }.get(dtype, ("", {}))
     quantization = {"quant_params_type": kind, "quant_params": parameters} if kind else {}
     return XnnTensor(weight.fields | fields, quantization)
-
-
-def _hash(described: list[Any]) -> str:
-    return hashlib.sha256(repr(described).encode()).hexdigest()
-
-
-def _renamed_store(store: Any, names: dict[str, str]) -> Any:
-    """A copy whose tables can be edited. The data is shared."""
-
-    def renamed(table: dict[str, Any]) -> dict[str, Any]:
-        # Scales are named by their hash too, after a prefix.
-        parts = ((key.rpartition("_"), entry) for key, entry in table.items())
-        return {prefix + bar + names.get(old, old): entry for (prefix, bar, old), entry in parts}
-
-    return dataclasses.replace(
-        store,
-        buffers=list(store.buffers),
-        pte_data=renamed(store.pte_data),
-        external_data={file: renamed(table) for file, table in store.external_data.items()},
-    )

@@ -287,6 +287,11 @@ def edit_emitted_program(manager: Any, edit: Callable[[bytes], bytes]) -> None:
     pieces[0], manager._buffer = edit(pieces[0]), None
 
 
+def keep_nested_modules(module: GraphModule) -> None:
+    """torch's pattern matcher deletes all that a body holds, as if unused. Stop that here."""
+    vars(module)["delete_all_unused_submodules"] = tuple
+
+
 def share_between_calls(delegate: Any) -> None:
     """Load a delegate once, however many instructions call it. Before 1.6, that is the rule."""
     delegate._share_handle_across_calls = True
