@@ -9,6 +9,7 @@ from unclone.fx_passes.core.errors import (
     DelegateFaultWarning,
     DonationWarning,
     PlannerWarning,
+    QuantizationWarning,
     SharedStateWarning,
     UncloneError,
 )
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from unclone.backends.lowering.entry import lower
     from unclone.backends.lowering.recipe import check_export, export_recipe
     from unclone.backends.memory.planner import ArenaPlanner
+    from unclone.backends.quantization.entry import lower_quantized
+    from unclone.backends.quantization.loss import measure_loss
     from unclone.backends.report import Report
     from unclone.backends.runtime.runner import Runner
     from unclone.backends.verify.diagnosis import lower_verified
@@ -37,6 +40,7 @@ __all__ = [
     "JoinPartitions",
     "Lowered",
     "PlannerWarning",
+    "QuantizationWarning",
     "Report",
     "Runner",
     "SharedStateWarning",
@@ -44,7 +48,9 @@ __all__ = [
     "check_export",
     "export_recipe",
     "lower",
+    "lower_quantized",
     "lower_verified",
+    "measure_loss",
     "separate_packed_weights",
 ]
 
@@ -61,7 +67,9 @@ _MODULES = {
     "check_export": "lowering.recipe",
     "export_recipe": "lowering.recipe",
     "lower": "lowering.entry",
+    "lower_quantized": "quantization.entry",
     "lower_verified": "verify.diagnosis",
+    "measure_loss": "quantization.loss",
     "separate_packed_weights": "xnnpack.weight_cache",
 }
 

@@ -1,12 +1,19 @@
-"""Limits on a lowered program's copies and arena."""
+"""Limits on a lowered program's copies and arena, and on what quantization may lose."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from unclone.backends.report import Report
+from unclone.backends.report import Loss, Report
 
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_LAYERS = 20, 5
+# What `Loss.error` is, for each measure.
+ERRORS = {
+    "kl": "KL divergence",
+    "cosine": "1 - cosine similarity",
+    "top1": "share of changed top classes",
+    "snr": "noise over signal",
+}
 
 
 @dataclass(frozen=True)
@@ -17,9 +24,36 @@ class Budget:
     copied_bytes: int | None = None
     arena: int | None = None
     delegate_copied_bytes: int | None = None
+    error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.error is not None and not self.error >= 0:
+            raise ValueError(f"The largest error is {self.error}. Give a number of 0 or more.")
 
     def overrun(self, report: Report) -> str | None:
-        """What exceeds the budget and which copies remain, or None if everything fits."""
+        """What exceeds the budget and where it comes from, or None if everything fits."""
+        return "\n".join([*self._over_error(report.loss), *self._over_copies(report)]) or None
+
+    def _over_error(self, loss: Loss | None) -> list[str]:
+        if self.error is None:
+            return []
+        if loss is None:
+            raise ValueError("No loss was measured, so there is no error to limit.")
+        if loss.error <= self.error:
+            return []
+        lines = [
+            f"error ({ERRORS[loss.measure]}): {loss.error:.3g} is over the budget of {self.error:g}"
+        ]
+        if loss.layers:
+            lines.append("Layers that cost most:")
+        for layer in loss.layers[:_MOST_LAYERS]:
+            where = layer.source or "no source line"
+            lines.append(
+                f"  {where}: {layer.module or 'the model'}, {layer.precision}, {layer.share:.0%}"
+            )
+        return lines
+
+    def _over_copies(self, report: Report) -> list[str]:
         stats = report.stats
         figures = [
             ("copies", stats.copies, self.copies),
@@ -33,7 +67,7 @@ class Budget:
             if limit is not None and actual > limit
         ]
         if not lines:
-            return None
+            return []
         copies = report.remaining_copies()
         if copies:
             lines.append("Remaining copies, largest first:")
@@ -44,4 +78,4 @@ class Budget:
                 lines.append(f"    {copy.hint}")
         if rest := copies[_MOST_LISTED:]:
             lines.append(f"  and {len(rest):,} more, {sum(c.bytes for c in rest):,} bytes in all")
-        return "\n".join(lines)
+        return lines

@@ -92,6 +92,32 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class LayerLoss:
+    module: str | None
+    source: str | None
+    # Such as 8da4w/32: 8-bit dynamic activations, and 4-bit weights in groups of 32.
+    precision: str
+    # Its estimated part of what all layers cost.
+    share: float
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How far the file's results are from the float model's."""
+
+    # kl, cosine, top1 or snr
+    measure: str
+    # What `max_error` limits. 0 is no loss.
+    error: float
+    figures: dict[str, float]
+    # Where the samples came from: given, generated or random.
+    source: str
+    samples: int
+    # Most costly first.
+    layers: list[LayerLoss]
+
+
+@dataclass(frozen=True)
 class Report:
     backend: str
     versions: dict[str, str]
@@ -101,6 +127,7 @@ class Report:
     requirements: list[Requirement] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
     quantized_io: list[QuantizedTensor] = field(default_factory=list)
+    loss: Loss | None = None
 
     def remaining_copies(self) -> list[Decision]:
         """The copies that the program still makes, largest first."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from unclone.backends.budget import Budget
 from unclone.backends.lowered import Lowered
+from unclone.backends.report import Loss
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.runtime.samples import clone_input
 from unclone.backends.verify.closeness import mismatch
@@ -80,15 +82,20 @@ def assert_within_budget(
     copied_bytes: int | None = None,
     arena: int | None = None,
     delegate_copied_bytes: int | None = None,
+    error: float | None = None,
+    loss: Loss | None = None,
 ) -> None:
-    """Fail, listing the remaining copies with their source lines, if a limit is exceeded."""
+    """Fail if a limit is exceeded, listing the copies or layers at fault with their source lines.
+
+    `error` limits what `lower_quantized` measured, or else `loss`, a result of `measure_loss`.
+    """
     __tracebackhide__ = True
-    budget = Budget(copies, copied_bytes, arena, delegate_copied_bytes)
+    budget = Budget(copies, copied_bytes, arena, delegate_copied_bytes, error)
     if budget == Budget():
         raise ValueError(
-            "Give at least one of copies, copied_bytes, arena and delegate_copied_bytes."
+            "Give at least one of copies, copied_bytes, arena, delegate_copied_bytes and error."
         )
-    if overrun := budget.overrun(lowered.report):
+    if overrun := budget.overrun(replace(lowered.report, loss=loss or lowered.report.loss)):
         raise AssertionError(overrun)
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import math
 import os
 import re
 import sys
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
+from unclone.backends.quantization.settings import MEASURES, QEMBEDDINGS, QLINEARS, STATIC
 from unclone.fx_passes.core import collector, versions
-from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, QEMBEDDINGS, QLINEARS, TASKS
+from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, TASKS
 
 _MODEL_HELP = """\
 MODEL is one of:
@@ -75,6 +79,20 @@ def _size(text: str) -> int:
     return int(Decimal(found[1]) * _UNITS[found[2]])
 
 
+def _numbers(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if all(map(math.isfinite, numbers := [float(part) for part in text.split(",")])):
+            return numbers
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers such as 0.5,0.4,0.4")
+
+
+def _error(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
 def _budget(text: str) -> int | str:
     return text if text == "min" else _size(text)
 
@@ -123,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     budgets.add_argument(
         "--max-delegate-copied-bytes", type=_size, metavar="SIZE", help="inside XNNPACK delegates"
     )
+    budgets.add_argument("--max-error", type=_error, metavar="X", help="against the float model")
 
     explain = command("explain", "list the copies that remain, and why", _MODEL_HELP)
     explain.add_argument("--top", type=_positive, metavar="N", help="only the first N entries")
@@ -199,11 +218,9 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     add("--report", metavar="FILE.json", help="write every decision as JSON")
     add("--html", metavar="FILE.html", help="write a page that compares the result with stock's")
 
-    group = parser.add_argument_group("Hugging Face models (named as in optimum-executorch)")
-
-    def hf(name: str, **settings: Any) -> None:
-        group.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
-
+    _add_quantization_options(parser.add_argument_group("quantization"))
+    hub = parser.add_argument_group("Hugging Face models (named as in optimum-executorch)")
+    hf = partial(_add_in_both_spellings, hub)
     hf("task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)}; default: the model's own")
     hf("max_seq_len", type=_positive, metavar="N", help="default: 128, or 1024 for generation")
     hf(
@@ -215,12 +232,32 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     hf("max_prompt_len", type=_positive, metavar="N", help="for generation, most tokens in a call")
     hf("image_size", type=_positive, metavar="N", help="default: the model's own, or 224")
     hf("dtype", choices=DTYPES, help="default: float32")
-    hf("qlinear", choices=QLINEARS, help="quantize linear layers")
-    hf(
-        "qlinear_group_size",
-        type=_count,
-        metavar="N",
-        help="default: 32 for 4 bits, else 0 (per row)",
+
+
+def _add_in_both_spellings(group: Any, name: str, **settings: Any) -> None:
+    group.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
+
+
+def _add_quantization_options(group: Any) -> None:
+    add, both = group.add_argument, partial(_add_in_both_spellings, group)
+    add("--target-size", type=_size, metavar="SIZE", help="choose each layer's bits to fit SIZE")
+    add("--qlinear", choices=QLINEARS, help="quantize linear layers")
+    groups = "default: 32 for 4 bits, else 0 (per row)"
+    both("qlinear_group_size", type=_count, metavar="N", help=groups)
+    add("--qembedding", choices=QEMBEDDINGS, help="quantize embeddings")
+    both("qembedding_group_size", type=_count, metavar="N", help="default: as for linear layers")
+    add("--quantize", choices=STATIC, help="weights and activations, calibrated on --samples")
+    repeatable = {"action": "append", "default": [], "metavar": "MODULE"}
+    add("--keep-float", **repeatable, help="leave these layers in float; * matches anything")
+    add("--keep-8bit", **repeatable, help="give these layers at least 8 bits")
+    add("--uint8-image", action="store_true", help="with --quantize, take the image as uint8 NHWC")
+    add("--pixel-mean", type=_numbers, default=[], metavar="R,G,B", help="of pixels from 0 to 1")
+    add(
+        "--pixel-std", type=_numbers, default=[], metavar="R,G,B", help="default: hf:'s, or 0 and 1"
     )
-    hf("qembedding", choices=QEMBEDDINGS, help="quantize embeddings")
-    hf("qembedding_group_size", type=_count, metavar="N", help="default: as for linear layers")
+    samples = "a .pt list of input tuples; for hf:, a text file or a folder of images or wav files"
+    add("--samples", metavar="PATH", help=samples)
+    add("--measure", choices=MEASURES, help="of the loss; default: snr, or what fits an hf: task")
+    add(
+        "--float-model", metavar="MODEL", help="what a model that you quantized is measured against"
+    )

@@ -8,9 +8,11 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from unclone.backends import pte
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.wording import cause
 
 
 def read_start(path: Path, wanted: str) -> bytes:
@@ -29,6 +31,17 @@ def read_start(path: Path, wanted: str) -> bytes:
     if start.startswith(b"version https://git-lfs"):
         raise UncloneError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     return start
+
+
+def read_tensors(path: Path, content: str) -> Any:
+    import torch
+
+    wanted = f"{content}, saved with torch.save"
+    read_start(path, wanted)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UncloneError(f"Cannot read {path}: {cause(error)} Give {wanted}.") from error
 
 
 def read_pte(path: Path) -> bytes:
@@ -51,9 +64,11 @@ def naming_if_damaged(path: Path) -> Iterator[None]:
         raise UncloneError(f"Cannot read {path}: {error}. Give a complete .pte file.") from error
 
 
-def require_writable(outputs: Iterable[str | None], source: Path | None) -> None:
+def require_writable(
+    outputs: Iterable[str | None], source: Path | None, called: str = "the model itself"
+) -> None:
     """Refuse outputs that cannot be written, or that would overwrite `source` or each other."""
-    taken = {source.resolve(): "the model itself"} if source else {}
+    taken = {source.resolve(): called} if source else {}
     for output in outputs:
         if output is None:
             continue

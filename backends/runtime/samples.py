@@ -67,14 +67,14 @@ def sample_inputs(
     inputs = []
     for fake, example in zip(user_inputs(program), _examples(program), strict=True):
         if not isinstance(fake, Tensor):
-            inputs.append(_evaluate(fake, sizes) if example is None else example)
+            inputs.append(evaluate_size(fake, sizes) if example is None else example)
             continue
-        shape = [_evaluate(size, sizes) for size in fake.shape]
+        shape = [evaluate_size(size, sizes) for size in fake.shape]
         if example is None:
             value = _invent(shape, fake.dtype, call, variety, generator)
         else:
             value = _vary(_resize(example.detach(), shape), call, variety, generator)
-        strides = [_evaluate(stride, sizes) for stride in fake.stride()]
+        strides = [evaluate_size(stride, sizes) for stride in fake.stride()]
         order = sorted(range(fake.dim()), key=lambda dim: -strides[dim])
         inputs.append(torch.empty_permuted(shape, order, dtype=fake.dtype).copy_(value))
     return inputs
@@ -122,7 +122,7 @@ def size_ranges(program: ExportedProgram) -> dict[sympy.Symbol, tuple[int, int, 
     return ranges
 
 
-def _evaluate(size: Any, sizes: Sizes) -> Any:
+def evaluate_size(size: Any, sizes: Sizes) -> Any:
     return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else size
 
 

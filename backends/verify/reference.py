@@ -87,11 +87,17 @@ class _Rounder(fx.Interpreter):
 class ProgramReference:
     """Exported programs as methods of one object: state of the same name is shared.
 
-    With `noise_seed`, results vary as they would under another kernel library's rounding.
+    With `noise_seed`, results vary as they would under another kernel library's rounding. With
+    `has_gradients`, autograd follows each call, though not from one call into the next.
     """
 
-    def __init__(self, programs: dict[str, ExportedProgram], noise_seed: int | None = None) -> None:
-        self._programs = programs
+    def __init__(
+        self,
+        programs: dict[str, ExportedProgram],
+        noise_seed: int | None = None,
+        has_gradients: bool = False,
+    ) -> None:
+        self._programs, self._has_gradients = programs, has_gradients
         self._noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
         written = set().union(*map(_written_parameters, programs.values()))
         copies: dict[int, Any] = {}
@@ -122,19 +128,22 @@ class ProgramReference:
             elif spec.kind == InputKind.TOKEN:
                 values[spec.arg.name] = torch.empty(0)
             else:
-                values[spec.arg.name] = state[str(spec.target)]
+                stored = state[str(spec.target)]
+                values[spec.arg.name] = (
+                    stored.detach() if self._has_gradients and torch.is_tensor(stored) else stored
+                )
         run = program.graph_module
         if self._noise is not None:
             run = _Rounder(program.graph_module, self._noise).run
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._has_gradients and torch.is_grad_enabled()):
             # Write-backs are simultaneous, so every result is copied before the first lands.
             results = pytree.tree_map_only(Tensor, Tensor.clone, run(*values.values()))
             outputs = []
             for output, result in zip(program.graph_signature.output_specs, results, strict=True):
                 if output.kind in _STATE_MUTATIONS:
-                    state[str(output.target)].copy_(result)
+                    state[str(output.target)].copy_(result.detach())
                 elif output.kind == OutputKind.USER_INPUT_MUTATION:
-                    values[str(output.target)].copy_(result)
+                    values[str(output.target)].copy_(result.detach())
                 elif output.kind != OutputKind.TOKEN:
                     outputs.append(result)
         return outputs

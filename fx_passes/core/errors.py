@@ -21,5 +21,9 @@ class DelegateFaultWarning(UncloneWarning):
     """Verification found an operator that the delegate gets wrong, and it was kept out."""
 
 
+class QuantizationWarning(UncloneWarning):
+    """A precision was asked for that is slower or larger than one would expect."""
+
+
 class PlannerWarning(UncloneWarning):
     """A graph was left to ExecuTorch's own planner."""

@@ -25,6 +25,8 @@ from models import SMOLLM
 from peak_memory import peak_of, resident, restart_peak
 from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor
+from torchao import quantization as ao
+from torchao.utils import unwrap_tensor_subclass
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from unclone.backends import lower
@@ -33,8 +35,6 @@ from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import collector
 from unclone.scripts.huggingface import Decoder
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize
 
 SLOTS, MOST_TOKENS, PROMPT = 4096, 512, 256
 POSITIONS = (32, 512, 2048, 4000)
@@ -78,7 +78,12 @@ def _decoder(name: str, clears_slots: bool = False) -> Decoder:
     build, is_quantized = MODELS[name]
     model = build().eval().requires_grad_(False)
     if is_quantized:
-        quantize(model, HuggingFaceOptions(qlinear="8da4w", qembedding="8w"))
+        # With torchao, so that both contenders start from the same module.
+        table = ao.IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=ao.PerAxis(0))
+        ao.quantize_(model, table, lambda layer, _: isinstance(layer, torch.nn.Embedding))
+        int4 = torch.int4  # type: ignore[attr-defined]
+        ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(int4, ao.PerGroup(32)))
+        unwrap_tensor_subclass(model)
     return Decoder(model, SLOTS, logits="last", clears_slots=clears_slots)
 
 

@@ -13,7 +13,7 @@ from unclone.scripts.files import write_all
 def run(options: Namespace, terminal: Terminal) -> int:
     model = shared.load(options, terminal, None)
     with terminal.working():
-        lowered = shared.lower(options, terminal, model, verified=False)
+        lowered, model = shared.lower(options, terminal, model, verified=False)
         stock = shared.lower_with_stock(options, terminal, model) if options.html else None
         outputs = shared.reports(options, lowered, stock)
     write_all(outputs)

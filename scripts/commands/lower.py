@@ -9,7 +9,7 @@ from unclone.backends.budget import Budget
 from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import shared
-from unclone.scripts.display import decisions, tables
+from unclone.scripts.display import decisions, losses, tables
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
 from unclone.scripts.wording import plural
@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from unclone.backends import Lowered
     from unclone.scripts.models.loading import Model
 
+_MOST_LAYERS = 5
+
 
 def run(options: Namespace, terminal: Terminal) -> int:
     model = shared.load(options, terminal, options.output, verified=not options.no_verify)
     with terminal.working():
-        lowered = shared.lower(options, terminal, model, verified=not options.no_verify)
+        lowered, model = shared.lower(options, terminal, model, verified=not options.no_verify)
         _require_budget(options, lowered)
         findings = _compare_with_transformers(terminal, model, lowered)
         needs_stock = options.compare or options.html
@@ -53,7 +55,11 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
     if model.is_generator and not options.logits:
         terminal.show(*_advice_on_logits(lowered))
-    terminal.show(*_verdict(lowered), *findings)
+    terminal.show(*_verdict(lowered, model), *findings)
+    if loss := lowered.report.loss:
+        terminal.show(*losses.summary(loss))
+        if rows := losses.layer_rows(loss, _MOST_LAYERS):
+            terminal.show("", tables.table(rows, (0, 1, 3)), "")
     terminal.show(f"Wrote {', '.join(outputs)}")
     return 0
 
@@ -73,6 +79,7 @@ def _require_budget(options: Namespace, lowered: Lowered) -> None:
         options.max_copied_bytes,
         options.max_arena,
         options.max_delegate_copied_bytes,
+        options.max_error,
     )
     if overrun := budget.overrun(lowered.report):
         raise UncloneError(f"Over budget, so nothing was written.\n{overrun}")
@@ -86,10 +93,23 @@ def _advice_on_logits(lowered: Lowered) -> list[str]:
     return [text] if logits.shape[1] > 1 and share >= 0.5 else []
 
 
-def _verdict(lowered: Lowered) -> list[str]:
+def _verdict(lowered: Lowered, model: Model) -> list[str]:
+    from unclone.fx_passes.core import quantization
+
+    is_quantized = any(quantization.is_used_by(p.graph_module) for p in model.programs.values())
+    unmeasured = ["To see what quantization lost, give --float-model and --samples."]
+    advice = unmeasured if is_quantized and not lowered.report.loss else []
     if (result := lowered.verification) is None:
-        return ["Not run against the original (--no-verify)."]
+        return ["Not run against the original (--no-verify).", *advice]
+    calls = plural(result.calls, "call")
     if not result.compared:
-        return [f"Ran {plural(result.calls, 'call')} on the runtime.", *result.notes]
+        return [f"Ran {calls} on the runtime.", *result.notes, *advice]
     error = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
-    return [f"Matches the original over {plural(result.calls, 'call')} ({error}).", *result.notes]
+    original = (
+        "quantized program"
+        if is_quantized
+        else "float16 program"
+        if lowered.report.loss
+        else "original"
+    )
+    return [f"Matches the {original} over {calls} ({error}).", *result.notes, *advice]

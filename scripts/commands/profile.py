@@ -15,10 +15,10 @@ from unclone.scripts.files import (
     naming_if_damaged,
     read_pte,
     read_start,
+    read_tensors,
     require_writable,
     write_all,
 )
-from unclone.scripts.wording import cause
 
 if TYPE_CHECKING:
     from unclone.backends.profiling.results import Profile
@@ -69,7 +69,7 @@ def _of_model(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str
         from unclone.backends.profiling.measure import profile
         from unclone.scripts.comparison import example_inputs
 
-        lowered = shared.lower(options, terminal, model, verified=False)
+        lowered, model = shared.lower(options, terminal, model, verified=False)
         methods = _chosen(pte.read_program(lowered.buffer), options)
         examples = example_inputs(model)
         terminal.step("profiling")
@@ -97,16 +97,9 @@ def _given_inputs(options: Namespace, methods: list[pte.Method]) -> dict[str, An
         return {}
     import torch
 
-    wanted = "a tuple of inputs, saved with torch.save"
     if len(methods) > 1:
         raise UncloneError("The program has several methods. Say with --method whose --inputs are.")
-    read_start(Path(options.inputs), wanted)
-    try:
-        given = torch.load(options.inputs, weights_only=True)
-    except Exception as error:
-        raise UncloneError(
-            f"Cannot read {options.inputs}: {cause(error)} Give {wanted}."
-        ) from error
+    given = read_tensors(Path(options.inputs), "a tuple of inputs")
     (method,), flat = methods, [given] if isinstance(given, torch.Tensor) else given
     if not isinstance(flat, (tuple, list)) or len(flat) != len(method.inputs):
         raise UncloneError(

@@ -8,9 +8,12 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.commands import quantizing
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import require_writable
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
@@ -26,11 +29,18 @@ def load(
     options: Namespace, terminal: Terminal, output: str | None, verified: bool = False
 ) -> Model:
     source = parse_source(options.model)
-    require_writable((output, options.report, options.html), source.path)
+    outputs = output, options.report, options.html
+    require_writable(outputs, source.path)
+    if options.samples:
+        require_writable(outputs, Path(options.samples), "the file of samples")
+    if options.float_model:
+        require_writable(outputs, parse_source(options.float_model).path, "the float model")
     flags = {field.name: getattr(options, field.name) for field in fields(HuggingFaceOptions)}
     given = [name for name, value in flags.items() if value is not None and value is not False]
     if given and source.kind != "hf":
         raise UncloneError(f"--{given[0]} applies only to hf: models. Leave it out.")
+    quantizing.check_flags(options, source)
+    is_quantized = quantizing.settings_of(options).is_asked
 
     with terminal.working():
         terminal.step("importing torch and ExecuTorch")
@@ -40,13 +50,27 @@ def load(
         # isort: split
         from unclone.scripts.models.loading import load_model
 
-        model = load_model(source, HuggingFaceOptions(**flags), terminal.step, verified)
+        model = load_model(
+            source, HuggingFaceOptions(**flags), terminal.step, verified, is_quantized
+        )
     for warning in model.warnings:
         terminal.warn(warning)
     return model
 
 
-def lower(options: Namespace, terminal: Terminal, model: Model, verified: bool) -> Lowered:
+def lower(
+    options: Namespace, terminal: Terminal, model: Model, verified: bool
+) -> tuple[Lowered, Model]:
+    """The file, and the model as it was lowered: quantized, if the flags ask for that."""
+    plainly = partial(_lower_as_it_is, options, terminal, verified)
+    if quantizing.measures_loss(options):
+        return quantizing.lower_and_measure(options, terminal, model, plainly)
+    return plainly(model), model
+
+
+def _lower_as_it_is(
+    options: Namespace, terminal: Terminal, verified: bool, model: Model
+) -> Lowered:
     from unclone.backends import lower as lower_program
     from unclone.backends.verify import Mismatch
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified

@@ -11,11 +11,11 @@ from unclone.backends.profiling.results import KINDS, Profile
 from unclone.backends.report import Report
 from unclone.fx_passes.core.record import Decision
 from unclone.scripts.comparison import Comparison
-from unclone.scripts.display import arena_maps, decisions, profiles, tables
+from unclone.scripts.display import arena_maps, decisions, losses, profiles, tables
 from unclone.scripts.display.markup import Markup, table, tag
 from unclone.scripts.wording import package_of, short_source, size, source_text
 
-_MOST_OPERATORS = 15
+_MOST_OPERATORS = _MOST_LAYERS = 15
 _WIDE_ENOUGH_FOR_A_LABEL = 0.15
 
 
@@ -32,6 +32,7 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
         tag("p", " ".join(summary)),
         tag("pre", "\n".join(tables.to_link(report.stats))),
         *(tag("p", tag("strong", needed.message)) for needed in report.requirements),
+        *_loss(report),
         *_tiling(report),
         *(_profile(stock.our_profile) if stock.our_profile else ()),
         *arena_maps.arenas(report.stats, buffer, stock),
@@ -61,6 +62,14 @@ def _document(title: str, sections: Iterable[Markup], script: str) -> str:
     )
     body = tag("body", tag("h1", title), *sections, tag("script", Markup(script)))
     return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+
+
+def _loss(report: Report) -> Iterable[Markup]:
+    if report.loss:
+        yield tag("h2", "What quantization lost")
+        yield tag("pre", "\n".join(losses.summary(report.loss)))
+        if rows := losses.layer_rows(report.loss, _MOST_LAYERS):
+            yield table(rows, class_="losses")
 
 
 def _tiling(report: Report) -> Iterable[Markup]:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,9 @@ from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
 from unclone.scripts.wording import cause, short_source
+
+if TYPE_CHECKING:
+    from unclone.scripts.models.huggingface.export import HubModel
 
 _CONTRACT = "(module, example_inputs) or (module, example_inputs, dynamic_shapes)"
 
@@ -40,11 +43,16 @@ class Model:
     # For `hf:`: transformers' name for the architecture, and what its own forward gives.
     model_type: str | None = None
     expectation: Expectation | None = None
+    hub: HubModel | None = None
     warnings: list[str] = field(default_factory=list)
 
 
 def load_model(
-    source: Source, options: HuggingFaceOptions, step: Callable[[str], None], verified: bool
+    source: Source,
+    options: HuggingFaceOptions,
+    step: Callable[[str], None],
+    verified: bool,
+    is_quantized: bool = False,
 ) -> Model:
     step(f"loading {source.location}")
     if source.kind == "pt2":
@@ -52,7 +60,9 @@ def load_model(
     if source.kind == "hf":
         from unclone.scripts.models.huggingface.export import export_model
 
-        exported = export_model(source.location, options, progress=step, verified=verified)
+        exported = export_model(
+            source.location, options, progress=step, verified=verified, is_quantized=is_quantized
+        )
         return Model(**vars(exported))
 
     built = _call_function(source)

@@ -132,8 +132,9 @@ HALF_LAYER = replace(
         HALF_LAYER,
         replace(LAYER, quantization={"is_dynamic": False, "is_per_channel": False}),
         replace(LAYER, quantization={"is_dynamic": True, "is_per_channel": True}),
+        replace(LAYER, options={"qlinear": "8da8w"}),
     ],
-    ids=["half", "static", "dynamic"],
+    ids=["half", "static", "dynamic", "ours"],
 )
 def test_a_coarse_tolerance_allows_rounding_and_no_more(program):
     def in_single_precision(scale):
@@ -146,6 +147,13 @@ def test_a_program_that_amplifies_rounding_is_discarded():
     amplified = Method("forward", (), (Output("(self.layer(x) * 100).sin()"),))
     with pytest.raises(Discarded, match="too sensitive"):
         replace(HALF_LAYER, methods=(amplified,)).check(fuzz_oracle.prepare)
+
+
+def test_a_program_whose_state_amplifies_rounding_is_discarded():
+    growing = Method("forward", ("self.total.mul_(1000)",), (Output("self.total.sin()"),))
+    members = {"total": 'self.register_buffer("total", values(0, 4))'}
+    with pytest.raises(Discarded, match="too sensitive"):
+        replace(LAYER, members=members, methods=(growing,)).check(fuzz_oracle.prepare)
 
 
 def test_an_outcome_names_the_rules_that_fired():

@@ -1,8 +1,12 @@
 """`hf:` models against transformers: cases of the sweep, and that the check can fail."""
 
+import copy
+import re
+
 import pytest
 import torch
 from parameterized import parameterized
+from torch import nn
 
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -11,6 +15,9 @@ pytest.importorskip("transformers")
 import transformers
 from hub_cases import GENERATION, REFUSED, RIGHT, SPEECH, TRANSLATION, HubCase, build, judge
 
+from unclone.backends.quantization.layers import LINEAR, Layer
+from unclone.backends.quantization.rounding import Precision, round_weight
+from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.scripts.models.huggingface import decoders
 from unclone.scripts.models.huggingface.export import wrap_model
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
@@ -35,9 +42,9 @@ class TestArchitectures:
             ("bamba", GENERATION),
             ("gemma2", GENERATION),
             ("roberta", GENERATION),
-            ("mamba", GENERATION, "8w"),
-            ("qwen2_moe", GENERATION, "8da8w", "8w"),
-            ("t5", TRANSLATION, "8da8w"),
+            ("mamba", GENERATION),
+            ("qwen2_moe", GENERATION),
+            ("t5", TRANSLATION),
         ]
     )
     def test_the_wrapper_is_right(self, *case):
@@ -65,21 +72,33 @@ def test_a_fault_in_the_wrapper_stops_the_command(unclone, monkeypatch):
     assert "this llama model does not match transformers' own forward" in message
 
 
-def test_eight_bit_activations_hide_no_small_fault_in_the_wrapper(monkeypatch):
+def test_quantization_hides_no_small_fault_in_the_wrapper(unclone, monkeypatch):
     monkeypatch.setattr(decoders, "main_result", lambda outputs: outputs.logits * 1.01)
-    with pytest.raises(UncloneError, match=r"off by 1\.\d% of the values' spread"):
-        checker("llama", GENERATION, max_seq_len=16, qlinear="8da8w")
+    build(HubCase("llama", GENERATION)).save_pretrained("model")
+    flags = "--max_seq_len 16 --qlinear 8da8w --backend xnnpack".split()
+    message = unclone.fails("lower", "hf:model", "-o", "out.pte", *flags)
+    assert re.search(r"off by 1\.\d% of the values' spread", message)
 
 
-def checker(model_type, task, **flags):
+def rounded_weights(model, scheme):
+    precision = Precision(int(scheme[-2]), is_dynamic=scheme.startswith("8da"))
+    linears = [Layer(LINEAR, one.weight) for one in model.modules() if isinstance(one, nn.Linear)]
+    return {layer: round_weight(layer.weight, precision, None) for layer in linears}
+
+
+def checker(model_type, task, qlinear=None, **flags):
     """Checks the wrapper, after passing each of its results through a function."""
     options = HuggingFaceOptions(**flags)
     model = build(HubCase(model_type, task)).to(getattr(torch, options.dtype or "float32"))
+    original, rounded = copy.deepcopy(model), rounded_weights(model, qlinear) if qlinear else {}
     wrapped, expectation = wrap_model(model, task, options, lambda _: None, verified=True)
+    if rounded:
+        expectation = expectation.with_rounded(original, rounded)
 
     def check(change):
         def run(method, *inputs):
-            result = wrapped.run(method, *inputs)
+            with with_rounded_weights(rounded):
+                result = wrapped.run(method, *inputs)
             return result if method == "encoder" else change(result, inputs)
 
         return expectation.check(run)
@@ -100,7 +119,7 @@ class TestTheCheckCanFail:
         [
             ("llama", GENERATION, {"max_seq_len": 32}),
             ("llama", GENERATION, {"max_seq_len": 32, "dtype": "float16"}),
-            ("llama", GENERATION, {"max_seq_len": 32, "qlinear": "8da4w", "qembedding": "4w"}),
+            ("llama", GENERATION, {"max_seq_len": 32, "qlinear": "8da4w"}),
             ("whisper", SPEECH, {"max_seq_len": 4, "qlinear": "8w"}),
             ("wav2vec2", SPEECH, {"max_seq_len": 2000}),
             ("bert", "text-classification", {"qlinear": "8da8w"}),
@@ -111,7 +130,7 @@ class TestTheCheckCanFail:
         check = checker(model_type, task, **flags)
         findings = check(lambda result, _: result)
         assert "Matches transformers' own forward" in findings[0]
-        assert ("quantization moves results by" in findings[-1]) == ("qlinear" in flags)
+        assert ("same rounded weights" in findings[0]) == ("qlinear" in flags)
         for fault in FAULTS.values():
             with pytest.raises(UncloneError, match=f"this {model_type} model does not match"):
                 check(fault)

@@ -105,7 +105,7 @@ class TestBadInput:
             ("-o models.py", "the model itself"),
             ("-o out.pte --report out.pte", "two outputs"),
             ("-o out.pte --html models.py/page.html", "no folder"),
-            ("-o out.pte --qlinear 8w", "only to hf:"),
+            ("-o out.pte --logits last", "only to hf:"),
             ("-o out.pte --max-arena lots", "not a size"),
         ]
     )

@@ -57,36 +57,12 @@ def test_decoder_prefills_and_then_decodes(unclone):
     assert runner.run("get_max_context_len") == 16
 
 
-class TestQuantization:
-    @parameterized.expand(
-        [("--qlinear 8da4w --qembedding 8w --backend xnnpack",), ("--qlinear 8w --qembedding 4w",)]
-    )
-    def test_shrinks_the_file(self, flags):
-        # Embeddings and the head alone: a layer would only make this slower.
-        save(
-            "LlamaForCausalLM",
-            **{**TEXT, "vocab_size": 4096, "num_hidden_layers": 0},
-            pad_token_id=2,
-        )
-        arguments = (
-            "hf:model",
-            "-o",
-            "out.pte",
-            "--disable_dynamic_shapes",
-            "--task",
-            "text-generation",
-            *flags.split(),
-        )
-        assert "Matches" in self.unclone.succeeds("lower", *arguments)
-        assert Path("out.pte").stat().st_size < Path("model/model.safetensors").stat().st_size / 3
-
-
 class TestRefusals:
     @parameterized.expand(
         [
             ("--task text-classification", "no weights for classifier"),
             ("--max_seq_len 17", "16 positions"),
-            ("--qlinear 8da4w --qlinear_group_size 48", "do not divide"),
+            ("--qlinear 8da4w --qlinear_group_size 48 --backend xnnpack", "do not divide"),
             ("--qlinear_group_size 32", "without --qlinear"),
             ("--image_size 8", "text model"),
         ]

@@ -28,6 +28,13 @@ def programs() -> st.SearchStrategy[Program]:
 
 def generate(rng: random.Random, theme: str | None = None) -> Program:
     """Without a `theme`, one is drawn. Programs of "forms" get XNNPACK's forms at any size."""
+    while True:
+        # Rarely, the very first input is too large.
+        with contextlib.suppress(Unfit):
+            return _draw(rng, theme)
+
+
+def _draw(rng: random.Random, theme: str | None) -> Program:
     recipe = draw_recipe(rng, theme)
     is_dynamic = rng.random() < _DYNAMIC_SHARE.get(recipe.theme, 0.25)
     scope = Scope(
@@ -78,7 +85,7 @@ def _sizes(rng: random.Random, recipe: Recipe) -> tuple[int, ...]:
 def with_tiling(program: Program, rng: random.Random) -> Program:
     """Mostly on the portable kernels, since a delegate is not cut."""
     backend = "portable" if rng.random() < 0.85 else program.options["backend"]
-    if "torchao weights" in program.statement_features:
+    if "torchao weights" in program.statement_features or program.options.get("qlinear") == "8da8w":
         backend = "xnnpack"
     options = {**program.options, "backend": backend, "tiling_seed": rng.randrange(1000)}
     return replace(program, options=options)
@@ -206,4 +213,9 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     # Without dim orders, ExecuTorch has no way to describe a tensor in another order.
     if not scope.channels_last and not scope.odd_strides and scope.chance(0.15):
         options["skip_dim_order"] = True
+    has_linears = any(re.search(r"nn\.(Linear|Parameter)", line) for line in scope.members.values())
+    is_float = recipe.variant != "quantized" and "torchao weights" not in scope.features
+    if has_linears and is_float and not recipe.is_basic and scope.chance(0.3):
+        is_delegated = options["backend"] == "xnnpack" and scope.chance(0.8)
+        options["qlinear"] = "8da8w" if is_delegated else "8w"
     return options

@@ -12,9 +12,12 @@ from fuzz_any_tiling import any_tiling
 from fuzz_every_form import every_form
 from fuzz_hosts import NATIVE, fed_back, load, write_external_constants
 from fuzz_reference import Discarded, export_method, quantized, run_eager
-from fuzz_tolerance import HalfNoise, QuantizationNoise, difference, tolerances
+from fuzz_tolerance import HalfNoise, QuantizationNoise, RoundingNoise, difference, tolerances
 
 from unclone.backends import lower
+from unclone.backends.quantization.layers import LINEAR, find_layers
+from unclone.backends.quantization.rounding import Precision, round_weight
+from unclone.backends.quantization.writing import with_weights
 from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
@@ -42,6 +45,8 @@ def prepare(program):
         torch.manual_seed(0)
         model = program["Model"]().eval().requires_grad_(False)
         noise = HalfNoise() if program["IS_HALF"] else None
+        if "qlinear" in program["OPTIONS"]:
+            noise = RoundingNoise()
         if program["QUANTIZATION"] is not None:
             model, noise = quantized(model, program), QuantizationNoise()
         results = run_eager(model, program["make_calls"]())
@@ -60,8 +65,14 @@ def lower_with(
     external_constants=False,
     all_forms=False,
     tiling_seed=None,
+    qlinear=None,
     **options,
 ):
+    if qlinear:
+        precision = Precision(8, is_dynamic=qlinear == "8da8w")
+        linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
+        rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}
+        exported = with_weights(exported, rounded)
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=alloc_graph_input),
         external_constants=external_constants,

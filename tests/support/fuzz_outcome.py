@@ -133,5 +133,5 @@ def _smaller(program: Program) -> Iterator[Program]:
     yield replace(program, donated=())
     for name in sorted(program.options.keys() - {"backend"}):
         yield replace(program, options={k: v for k, v in program.options.items() if k != name})
-    if program.quantization is None:
+    if program.quantization is None and program.options.get("qlinear") != "8da8w":
         yield replace(program, options={**program.options, "backend": "portable"})

@@ -4,6 +4,7 @@ Half precision and quantization round so coarsely that no one figure suits all p
 runs again with noise wherever a backend may round otherwise, and the results show how far it gets.
 """
 
+import copy
 from collections import defaultdict
 
 from fuzz_reference import run_eager
@@ -74,6 +75,20 @@ class HalfNoise(_Noise):
             tensor.add_(self.signs(tensor) * (largest * torch.finfo(torch.float16).eps))
 
 
+class RoundingNoise(HalfNoise):
+    """Also moves each product by what rounding both of its factors to 8 bits may do."""
+
+    margin = 2
+
+    def disturb(self, operator, args, result):
+        if operator.overloadpacket.__name__ in ("addmm", "mm", "bmm", "mv") and result.numel():
+            left, right = args[-2:]
+            step = _magnitude(left) * _magnitude(right) * left.shape[-1] ** 0.5 / 200
+            if result.is_floating_point():
+                result.add_(self.signs(result) * step)
+        super().disturb(operator, args, result)
+
+
 class QuantizationNoise(_Noise):
     """Moves each activation by one step as it is quantized."""
 
@@ -96,6 +111,9 @@ def tolerances(model, make_calls, expected, noise=None):
         (method, [x * (1 + 1e-6) if x.is_floating_point() else x for x in inputs])
         for method, inputs in make_calls()
     ]
+    model = copy.deepcopy(model)
+    for state in filter(torch.is_floating_point, model.buffers()):
+        state.mul_(1 + 1e-6)
     for _, near, exact in _pairs(run_eager(model, nudged), expected):
         if difference(near, exact, TOLERANCE / 10):
             raise ValueError("its values are too sensitive")

@@ -56,6 +56,15 @@ def export(model, inputs, dynamic=None):
     return torch.export.export(copy.deepcopy(model), inputs, dynamic_shapes=collection)
 
 
+def in_four_bits(model):
+    """Quantizes its linears as a user of torchao would."""
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+    from torchao.utils import unwrap_tensor_subclass
+
+    quantize_(model, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    unwrap_tensor_subclass(model)
+
+
 def checked(model, all_calls, dynamic=None, **options):
     """Lower with unclone, and assert that every call matches eager."""
     lowered = lower(export(model, all_calls[0], dynamic), **options)

@@ -69,9 +69,12 @@ def hub_cases(every_task):
         yield from (HubCase(model_type, task) for task in tasks + others)
 
 
+def _auto_class(case):
+    return next(c for c in _auto_classes(case.task) if case.model_type in _model_types(c))
+
+
 def build(case, fewest_layers=False):
-    auto_class = next(c for c in _auto_classes(case.task) if case.model_type in _model_types(c))
-    model = tiny_model(case.model_type, auto_class, case.task == GENERATION, fewest_layers)
+    model = tiny_model(case.model_type, _auto_class(case), case.task == GENERATION, fewest_layers)
     if case.task == GENERATION:
         model(_tokens(3), use_cache=False)
     elif case.task == TRANSLATION and model.main_input_name == "input_ids":
@@ -79,11 +82,11 @@ def build(case, fewest_layers=False):
     return model
 
 
-def _as_saved(model):
+def _as_saved(model, case):
     """Some weights, such as Marian's positions, are not saved but made anew."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return copy.deepcopy(type(model).from_pretrained(folder))
+        return copy.deepcopy(_auto_class(case).from_pretrained(folder))
 
 
 def _options(case, model):
@@ -96,10 +99,12 @@ def _options(case, model):
     vision = getattr(model.config, "vision_config", None) or model.config
     takes_any_size = length is None and not getattr(vision, "image_size", None)
     size = 64 if takes_any_size else None
-    quantized = {"qlinear": case.qlinear, "qembedding": case.qembedding}
-    # Groups of 32 do not divide every tiny layer.
-    quantized |= {f"{flag}_group_size": 0 for flag, given in quantized.items() if given == "8da4w"}
-    return HuggingFaceOptions(case.task, length, image_size=size, **quantized)
+    return HuggingFaceOptions(case.task, length, image_size=size)
+
+
+def _quantization_flags(case):
+    given = {"qlinear": case.qlinear, "qembedding": case.qembedding}
+    return [f"--{flag}={scheme}" for flag, scheme in given.items() if scheme]
 
 
 def _tokens(count):
@@ -139,17 +144,16 @@ def _single_call(model, run, shapes):
     yield from zip(results, tree_leaves([outputs[name] for name in names or [0]]), strict=True)
 
 
-def _through_the_command(model, options, backend):
+def _through_the_command(model, options, case):
     """A function that calls the file's methods, and the shapes of its first method's inputs."""
     flags = [f"--{name}={value}" for name, value in vars(options).items() if value is not None]
     flags.remove("--disable_dynamic_shapes=False")
+    flags += ["--backend", case.backend, *_quantization_flags(case)]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         path = Path(folder, "out.pte")
         with contextlib.redirect_stderr(io.StringIO()) as errors:
-            status = cli.main(
-                ["lower", f"hf:{folder}", "-o", str(path), "--backend", backend, *flags]
-            )
+            status = cli.main(["lower", f"hf:{folder}", "-o", str(path), *flags])
         if status:
             assert not path.exists()
             raise UncloneError(errors.getvalue().rpartition("unclone: error: ")[2])
@@ -179,15 +183,16 @@ def _kind_of_refusal(message, model_type):
 @torch.no_grad()
 def judge(case, lowers=True):
     """A status and its symptom. Unless it `lowers`, the module that would be exported is judged."""
+    assert lowers or not _quantization_flags(case), "quantization comes after export"
     try:
         model = build(case, fewest_layers=lowers)
-        reference = _as_saved(model) if lowers else build(case)
+        reference = _as_saved(model, case) if lowers else build(case)
     except Exception as error:
         return NOT_BUILT, f"{type(error).__name__}: {error}"
     options = _options(case, model)
     try:
         if lowers:
-            run, shapes = _through_the_command(model, options, case.backend)
+            run, shapes = _through_the_command(model, options, case)
         else:
             run, shapes = _through_the_wrapper(model, options)
     except UncloneError as error:

@@ -34,7 +34,8 @@ from fast_tracing import speed_up_tracing
 from hub_cases import FAILS, GENERATION, RIGHT, STATUSES, WRONG, HubCase
 
 from unclone.backends import lower
-from unclone.scripts.models.huggingface.options import QEMBEDDINGS, QLINEARS, TASKS
+from unclone.backends.quantization.settings import QEMBEDDINGS, QLINEARS
+from unclone.scripts.models.huggingface.options import TASKS
 
 _MOST_CPU_SECONDS, _MOST_BYTES = 300, 4 << 30
 
@@ -93,7 +94,10 @@ def _parse():
     add("--share", default="1/1", help="K/N: every Nth case, to run N processes side by side")
     add("--journal", type=Path, help="a file of outcomes: cases in it are counted and not run")
     add("--again", nargs="*", choices=STATUSES, default=[WRONG, FAILS], help="but these are run")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.wrappers and (options.qlinear or options.qembedding):
+        parser.error("--wrappers stops before export, and quantization comes after it")
+    return options
 
 
 def _cases(options):

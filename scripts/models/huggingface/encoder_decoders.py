@@ -126,7 +126,7 @@ class TextDecoder(nn.Module):
         return _CrossLayer(keys, values if self._source_length else values.mT)
 
 
-def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
+def wrap(model: Any, options: HuggingFaceOptions, is_quantized: bool = False) -> Wrapped:
     config, encoder = model.config, Encoder(model)
     source_length = source_shapes = encoded_shape = None
     if model.main_input_name == "input_ids":
@@ -149,7 +149,7 @@ def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
     with torch.no_grad():
         encoded = encoder(source)
     # torchao asks whether a linear has one row, and export cannot answer if that depends on data.
-    fewest_rows = min(2, encoded.shape[1]) if options.has_eight_bit_activations else 1
+    fewest_rows = min(2, encoded.shape[1]) if is_quantized else 1
     decoder = TextDecoder(model, length, encoded, source_length, fewest_rows)
     step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
     facts = {

@@ -6,13 +6,16 @@ Verifying a file against its exported program cannot show a fault in the wrapper
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from unclone.backends.quantization.layers import Layer
+from unclone.backends.quantization.rounding import Rounded
+from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.verify.closeness import distance, kind_mismatch
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.trials import HubTrial, Results, Run
@@ -48,8 +51,7 @@ class Expectation:
     trial: HubTrial
     expected: Results
     allowed: _Errors
-    # With quantized weights: the results before they were rounded.
-    unquantized: Results | None
+    has_rounded_weights: bool = False
 
     def check(self, run: Run) -> list[str]:
         """Raise unless `run`, which calls a method by name, agrees. Return lines for the user."""
@@ -63,11 +65,11 @@ class Expectation:
                 f"The file for this {self.model_type} model does not match transformers' own "
                 f"forward, so nothing was written. {error}"
             ) from error
-        rounded = " with the same rounded weights" if self.unquantized else ""
+        rounded = " with the same rounded weights" if self.has_rounded_weights else ""
         worst, typical = _errors(actual, self.expected)
         size = f"relative error {typical:.1e}, at most {worst:.1e}"
         verdict = f"Matches transformers' own forward{rounded} ({size})."
-        return [verdict, *self.trial.notes, *self._loss(actual)]
+        return [verdict, *self.trial.notes]
 
     def _require_agreement(self, actual: Results) -> None:
         for name, expected in self.expected.items():
@@ -80,14 +82,13 @@ class Expectation:
         typical = _errors(actual, self.expected).typical
         _require_within("Half of its results are", typical, self.allowed.typical)
 
-    def _loss(self, actual: Results) -> list[str]:
-        if not self.unquantized:
-            return []
-        loss = _errors(actual, self.unquantized).typical
-        advice = " Check it on real input, or use more bits or smaller groups." * (loss >= 1)
-        return [
-            f"On random input, quantization moves results by {loss:.1%} of their spread.{advice}"
-        ]
+    def with_rounded(self, original: Any, rounded: Mapping[Layer, Rounded]) -> Expectation:
+        """For a quantized file, which is held to the model with the same rounded weights."""
+        with with_rounded_weights(rounded):
+            expected = _own_results(original, self.trial)
+            changed = replace(self, expected=expected, has_rounded_weights=True)
+            to_eight_bits = any(weight.precision.is_dynamic for weight in rounded.values())
+            return changed.allowing_for_rounding(original, True) if to_eight_bits else changed
 
     def allowing_for_rounding(self, original: Any, to_eight_bits: bool) -> Expectation:
         """For a file that rounds its activations, to float16 or to eight bits."""
@@ -112,19 +113,14 @@ def _require_within(subject: str, error: float, allowed: float) -> None:
         raise UncloneError(f"{subject} off by {size}, and rounding explains {allowed:.1%}.")
 
 
-def expect(
-    original: Any, trial: HubTrial, round_weights: Callable[[nn.Module], None] | None
-) -> Expectation:
-    """Run `trial` on `original`. A quantized file is held to it once its weights are rounded."""
-    expected, unquantized = _repeatable_results(original, trial), None
-    if round_weights:
-        round_weights(original)
-        expected, unquantized = _own_results(original, trial), expected
+def expect(original: Any, trial: HubTrial) -> Expectation:
+    """Run `trial` on `original`."""
+    expected = _repeatable_results(original, trial)
     if not any(result.isfinite().any() for result in expected.values()):
         remedy = "Try --dtype float32." if original.dtype == torch.float16 else "Check its weights."
         raise Unsupported(original.config, "gives only NaN or infinity in transformers", remedy)
     allowed = _Errors(_TOLERANCE, _TOLERANCE)
-    return Expectation(original.config.model_type, trial, expected, allowed, unquantized)
+    return Expectation(original.config.model_type, trial, expected, allowed)
 
 
 def _repeatable_results(original: Any, trial: HubTrial) -> Results:
@@ -156,7 +152,7 @@ def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
             return inputs
         noise = torch.rand(x.shape, generator=generator) - 0.5
         rounded = x + 4 * torch.finfo(x.dtype).eps * x.abs() * noise
-        if to_eight_bits and isinstance(layer, nn.Linear):
+        if to_eight_bits and (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
             span = x.amax(-1, keepdim=True).clamp(min=0) - x.amin(-1, keepdim=True).clamp(max=0)
             # A few more or fewer steps, so that each run rounds in a way of its own.
             steps = 250 + 10 * torch.rand(span.shape, generator=generator)

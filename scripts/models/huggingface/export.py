@@ -23,12 +23,13 @@ from unclone.scripts.models.huggingface import (
     decoders,
     encoder_decoders,
     images,
+    samples,
     text_encoders,
 )
 from unclone.scripts.models.huggingface.expectation import Expectation, expect
 from unclone.scripts.models.huggingface.options import TASKS, HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize, round_weights
-from unclone.scripts.models.huggingface.trials import Generation
+from unclone.scripts.models.huggingface.trials import Generation, HubTrial
+from unclone.scripts.models.huggingface.workloads import FloatModel
 from unclone.scripts.models.huggingface.wrapping import (
     EXPORT_IT_YOURSELF,
     Unsupported,
@@ -42,6 +43,33 @@ _GENERATION = ("logits", "max_prompt_len")
 
 
 @dataclass
+class HubModel:
+    """What quantizing an exported hub model needs of it."""
+
+    name: str
+    options: HuggingFaceOptions
+    task: str
+    # As it was loaded: no wrapper has touched it.
+    original: Any
+    trial: HubTrial
+    first: ExportedProgram
+
+    def float_model(self) -> FloatModel:
+        model = self.original
+        if model.dtype != torch.float32:
+            model, _ = _load(self.name, replace(self.options, dtype="float32"), {})
+        return FloatModel(self.name, model, self.task, self.trial, self.first)
+
+    def pixel_statistics(self) -> dict[str, Any]:
+        if self.original.main_input_name != "pixel_values":
+            return {}
+        prepare = samples.processor("AutoImageProcessor", self.name)
+        if not getattr(prepare, "do_normalize", False):
+            return {}
+        return {"pixel_mean": prepare.image_mean, "pixel_std": prepare.image_std}
+
+
+@dataclass
 class Exported:
     programs: dict[str, ExportedProgram]
     constant_methods: dict[str, Any] | None
@@ -49,6 +77,7 @@ class Exported:
     is_generator: bool
     model_type: str
     expectation: Expectation | None
+    hub: HubModel
 
 
 def export_model(
@@ -57,6 +86,7 @@ def export_model(
     *,
     progress: Callable[[str], None] = lambda step: None,
     verified: bool = False,
+    is_quantized: bool = False,
     **config_overrides: Any,
 ) -> Exported:
     """Export by hub name or folder. `config_overrides` are such as `num_hidden_layers=6`.
@@ -64,11 +94,9 @@ def export_model(
     With `verified`, it also notes what transformers' own forward gives, to compare the file with.
     """
     options = options or HuggingFaceOptions()
-    for flag in ("qlinear", "qembedding"):
-        if getattr(options, f"{flag}_group_size") is not None and not getattr(options, flag):
-            raise UncloneError(f"--{flag}_group_size has no effect without --{flag}. Add that.")
     model, task = _load(name, options, config_overrides)
-    wrapped, expectation = wrap_model(model, task, options, progress, verified)
+    original = sharing_weights(model)
+    wrapped, expectation = wrap_model(model, task, options, progress, verified, is_quantized)
     progress("exporting")
     try:
         programs = _export(wrapped)
@@ -91,8 +119,9 @@ def export_model(
     )
     config = borrowing if wrapped.borrows_inputs else None
     is_generator = isinstance(wrapped.trial, Generation)
+    hub = HubModel(name, options, task, original, wrapped.trial, next(iter(programs.values())))
     return Exported(
-        programs, facts or None, config, is_generator, model.config.model_type, expectation
+        programs, facts or None, config, is_generator, model.config.model_type, expectation, hub
     )
 
 
@@ -102,28 +131,23 @@ def wrap_model(
     options: HuggingFaceOptions,
     progress: Callable[[str], None],
     verified: bool,
+    is_quantized: bool = False,
 ) -> tuple[Wrapped, Expectation | None]:
     """All that comes before torch.export. It changes `model`."""
-    wrap = _wrapper(model, task, options)
+    wrap = _wrapper(model, task, options, is_quantized)
     original = sharing_weights(model) if verified else None
-    rounding = None
-    if options.qlinear or options.qembedding:
-        progress("quantizing")
-        quantize(model, options)
-        rounding = partial(round_weights, quantized=model)
     with _refusing(model, f"cannot be set up for {task}"):
         wrapped = wrap(model, options)
     if original is None:
         return wrapped, None
     progress("running transformers' own forward")
     with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
-        expectation = expect(original, wrapped.trial, rounding)
-    to_eight_bits, is_half = options.has_eight_bit_activations, options.dtype == "float16"
-    if to_eight_bits and not is_half:
-        # Eight-bit activations move results so far that they could hide a fault of the wrapper.
+        expectation = expect(original, wrapped.trial)
+    if options.dtype == "float16":
+        expectation = expectation.allowing_for_rounding(original, to_eight_bits=False)
+    if is_quantized:
+        # Quantization moves results so far that it could hide a fault of the wrapper.
         expectation.check(wrap(sharing_weights(original), options).run)
-    if to_eight_bits or is_half:
-        expectation = expectation.allowing_for_rounding(original, to_eight_bits)
     return wrapped, expectation
 
 
@@ -153,7 +177,7 @@ def _where(error: Exception) -> str:
 
 
 def _wrapper(
-    model: Any, task: str, options: HuggingFaceOptions
+    model: Any, task: str, options: HuggingFaceOptions, is_quantized: bool = False
 ) -> Callable[[Any, HuggingFaceOptions], Wrapped]:
     source = model.main_input_name
     if task != "text-generation":
@@ -165,7 +189,7 @@ def _wrapper(
     if getattr(model.config, "is_encoder_decoder", False) and task != "object-detection":
         if task not in ("text2text-generation", _SPEECH) or source == "pixel_values":
             raise Unsupported(model.config, f"is an encoder-decoder model for {task}")
-        return encoder_decoders.wrap
+        return partial(encoder_decoders.wrap, is_quantized=is_quantized)
     if source == "input_ids":
         if task == "text-generation":
             return decoders.wrap

@@ -20,8 +20,6 @@ TASKS = {
 }
 DTYPES = ("float32", "float16")
 LOGITS = ("last", "all")
-QLINEARS = ("8da4w", "8da8w", "8w")
-QEMBEDDINGS = ("4w", "8w")
 
 
 @dataclass(frozen=True)
@@ -33,13 +31,5 @@ class HuggingFaceOptions:
     disable_dynamic_shapes: bool = False
     image_size: int | None = None
     dtype: str | None = None
-    qlinear: str | None = None
-    qlinear_group_size: int | None = None
-    qembedding: str | None = None
-    qembedding_group_size: int | None = None
     logits: str | None = None
     max_prompt_len: int | None = None
-
-    @property
-    def has_eight_bit_activations(self) -> bool:
-        return (self.qlinear or "").startswith("8da")

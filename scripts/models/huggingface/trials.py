@@ -88,7 +88,7 @@ class Generation:
     """
 
     def __init__(self, config: Any, slots: int, most_at_once: int, last_only: bool) -> None:
-        self._last_only = last_only
+        self.slots, self.most_at_once, self.last_only = slots, most_at_once, last_only
         lengths = (getattr(config, name, None) for name in _WINDOWS)
         windows = [size for size in lengths if isinstance(size, int) and 0 < size < slots]
         self.notes: Sequence[str] = [
@@ -109,7 +109,7 @@ class Generation:
 
     def _compared(self, edges: list[int]) -> Tensor:
         """The tokens whose logits are kept, since a long text's would take gigabytes."""
-        rows = torch.tensor(edges[1:]) - 1 if self._last_only else torch.arange(edges[-1])
+        rows = torch.tensor(edges[1:]) - 1 if self.last_only else torch.arange(edges[-1])
         return rows[rows >= edges[-1] - _TOKENS]
 
     def theirs(self, model: Any) -> Results:
@@ -137,25 +137,26 @@ class Translation:
     notes: Sequence[str] = ()
 
     def __init__(self, config: Any, sources: list[Tensor], slots: int) -> None:
-        self._target = some_tokens(config, min(slots, _STEPS))
-        self._sources = {
+        self.slots, self.target = slots, some_tokens(config, min(slots, _STEPS))
+        self.sources = {
             f"source {number + 1}, of length {source.shape[-1]}": source
             for number, source in enumerate(sources)
         }
 
     def theirs(self, model: Any) -> Results:
         return {
-            name: model(source, decoder_input_ids=self._target, return_dict=True).logits
-            for name, source in self._sources.items()
+            name: model(source, decoder_input_ids=self.target, return_dict=True).logits
+            for name, source in self.sources.items()
         }
 
     def ours(self, run: Run) -> Results:
-        results: Results = {}
-        for name, source in self._sources.items():
-            encoded = run("encoder", source)
-            steps = [
-                run("text_decoder", token, encoded, torch.tensor([position]))
-                for position, token in enumerate(self._target.split(1, dim=1))
-            ]
-            results[name] = torch.cat(steps, 1)
-        return results
+        return {name: self.logits(run, one, self.target) for name, one in self.sources.items()}
+
+    @staticmethod
+    def logits(run: Run, source: Tensor, target: Tensor) -> Tensor:
+        encoded = run("encoder", source)
+        steps = [
+            run("text_decoder", token.clone(), encoded, torch.tensor([position]))
+            for position, token in enumerate(target.split(1, dim=1))
+        ]
+        return torch.cat(steps, 1)

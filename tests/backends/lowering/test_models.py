@@ -17,6 +17,7 @@ from harness import (
     calls,
     checked,
     export,
+    in_four_bits,
     instructions,
     module,
     ramp,
@@ -29,8 +30,6 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from unclone.backends import Runner, UncloneError, lower
 from unclone.backends.stock import lower_stock
 from unclone.backends.testing import Call, assert_matches_eager
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +74,7 @@ def test_pt2e_int8(_, dynamic):
 
 def test_8_bit_activations_with_4_bit_weights():
     model, all_calls = Small().eval().requires_grad_(False), calls((1, 3, 4, 4))
-    quantize(model, HuggingFaceOptions(qlinear="8da4w"))
+    in_four_bits(model)
     assert_fused_like_stock(torch.export.export(model, all_calls[0]), model, all_calls)
 
 

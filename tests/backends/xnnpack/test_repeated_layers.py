@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import calls, checked, export, module, xnnpack_nodes
+from harness import calls, checked, export, in_four_bits, module, xnnpack_nodes
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
@@ -14,8 +14,6 @@ from unclone.backends.pte import read_program
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
 from unclone.backends.xnnpack import alike_partitions, held_linears
 from unclone.fx_passes.core import compat
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.quantization import quantize
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +36,7 @@ def graphs(lowered):
 
 def test_equal_layers_are_passed_once_and_keep_their_own_weights():
     model = module(stack, layers=nn.ModuleList(nn.Linear(32, 32) for _ in range(2)))
-    quantize(model, HuggingFaceOptions(qlinear="8da4w"))
+    in_four_bits(model)
     program = export(model, calls((1, 3, 32))[0])
     with mock.patch.object(compat, "run_xnnpack_passes", wraps=compat.run_xnnpack_passes) as passes:
         quick = lower(program)

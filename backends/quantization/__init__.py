@@ -1,0 +1,1 @@
+"""Quantizes a float program, and measures what that lost. `entry.py` has the way through."""

@@ -1,0 +1,213 @@
+"""From a float program to a quantized, verified `.pte`, with a measure of what it lost."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from unclone.backends.budget import Budget
+from unclone.backends.lowered import Lowered
+from unclone.backends.quantization import choice, weights
+from unclone.backends.quantization import workload as workloads
+from unclone.backends.quantization.camera import CameraInput
+from unclone.backends.quantization.layers import CONVOLUTION, LINEAR, Layer, find_layers, weighted
+from unclone.backends.quantization.loss import Programs, by_method, loss_of
+from unclone.backends.quantization.rounding import Rounded
+from unclone.backends.quantization.sensitivity import Progress
+from unclone.backends.quantization.settings import NOISE, Quantization
+from unclone.backends.quantization.static import statically_quantized
+from unclone.backends.quantization.writing import with_weights
+from unclone.backends.verify.diagnosis import lower_verified
+from unclone.fx_passes.core import ops, programs, quantization, shapes
+from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import decision
+
+Methods = dict[str, ExportedProgram]
+Lower = Callable[[Methods], Lowered]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    lowered: Lowered
+    programs: Methods
+    # The weights that were rounded here. PT2E's are not among them.
+    rounded: dict[Layer, Rounded]
+
+
+def lower_quantized(
+    program: Programs,
+    samples: Any = None,
+    *,
+    measure: str = NOISE,
+    max_error: float | None = None,
+    **options: Any,
+) -> Lowered:
+    """Quantize, then `lower_verified`, then measure the loss into `report.loss`.
+
+    `options` are the fields of `Quantization` and the arguments of `lower`. `samples` is a list of
+    input tuples. Its last quarter measures the loss, and the rest calibrates.
+    """
+    own = {one.name: options.pop(one.name) for one in fields(Quantization) if one.name in options}
+    settings, methods, budget = Quantization(**own), by_method(program), Budget(error=max_error)
+    if not settings.is_asked:
+        raise UncloneError("Give `qlinear`, `qembedding`, `quantize` or `target_size`.")
+    settings.require_backend(options.get("backend", "xnnpack"))
+    workload = workloads.of_programs(methods, samples, measure, calibrates=True)
+    progress = options.get("progress") or (lambda _: None)
+    lowered = quantize_and_lower(
+        methods, settings, workload, lambda ones: lower_verified(ones, **options), progress
+    ).lowered
+    if overrun := budget.overrun(lowered.report):
+        raise UncloneError(f"Over budget.\n{overrun}")
+    return lowered
+
+
+def quantize_and_lower(
+    methods: Methods,
+    settings: Quantization,
+    workload: workloads.Workload,
+    lower: Lower,
+    progress: Progress,
+) -> Quantized:
+    if any(quantization.is_used_by(method.graph_module) for method in methods.values()):
+        raise UncloneError("The model is quantized already. Give the float one.")
+    layers, record = find_layers(methods), Record()
+    _require_layers(methods, layers, settings)
+    choice.require_known_names(layers, settings)
+    _note_what_stays_float(methods, layers, settings, record)
+    if settings.has_dynamic_activations:
+        layers = _without_unknown_rows(layers, record)
+    if settings.target_size is not None:
+        result = _for_a_size(methods, layers, settings, workload, lower, progress)
+    else:
+        if settings.quantize:
+            _require_static(layers, workload)
+        camera = CameraInput(methods, settings) if settings.uint8_image else None
+        rounded = _by_flags(layers, settings, workload, progress)
+        quantized = with_weights(methods, rounded)
+        if settings.quantize:
+            checked = camera.checking(workload) if camera else workload
+            quantized = statically_quantized(quantized, settings, checked, record, progress)
+        if camera:
+            quantized, workload = camera.added_to(quantized), camera.driving(workload)
+        result = Quantized(lower(quantized), quantized, rounded)
+    loss = loss_of(result.lowered, methods, result.programs, workload, progress)
+    report = result.lowered.report
+    report = replace(report, decisions=[*record, *report.decisions], loss=loss)
+    return replace(result, lowered=replace(result.lowered, report=report))
+
+
+def _require_layers(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> None:
+    if settings.qlinear and not any(layer.role == LINEAR for layer in layers):
+        raise UncloneError("The model has no linear layers. Leave --qlinear out.")
+    # A table that is read only at fixed positions is no layer, but the flag is not mistaken then.
+    kinds = {ops.kind(node) for method in methods.values() for node in method.graph.nodes}
+    if settings.qembedding and "embedding" not in kinds:
+        raise UncloneError("The model has no embedding layers. Leave --qembedding out.")
+
+
+def _require_static(layers: Sequence[Layer], workload: workloads.Workload) -> None:
+    if workload.source == workloads.RANDOM or not workload.calibration:
+        raise UncloneError(
+            "Static int8 takes the range of each activation from real inputs. "
+            "Give --samples with at least two, and better a hundred."
+        )
+    if any(layer.weight.dtype != torch.float32 for layer in layers):
+        raise UncloneError("Static int8 needs a float32 model.")
+
+
+def _note_what_stays_float(
+    methods: Methods, layers: Sequence[Layer], settings: Quantization, record: Record
+) -> None:
+    found = {node for layer in layers for _, node in layer.uses}
+    rounds_linears = settings.qlinear or settings.target_size is not None
+    for name, method in methods.items():
+        for node in programs.all_nodes(method.graph_module):
+            if not (how := weighted(node)) or (how.is_transposed and how.role != CONVOLUTION):
+                continue
+            if node.graph is not method.graph:
+                reason = "it is inside a branch or a loop"
+            elif rounds_linears and how.role == CONVOLUTION:
+                reason = "only --quantize int8 covers convolutions"
+            elif rounds_linears and node not in found:
+                reason = "its weight changes or has one column, or its result is constant"
+            else:
+                continue
+            record.add(decision(node, "declined", f"it is not quantized: {reason}", method=name))
+
+
+def _without_unknown_rows(layers: Sequence[Layer], record: Record) -> list[Layer]:
+    """torchao asks whether a linear has one row, and tracing cannot say if that depends on data."""
+    reason = "it is not quantized: whether its input has one row depends on data"
+    usable = []
+    for layer in layers:
+        sizes = [size for _, node in layer.uses for size in shapes.value(node).shape]
+        if layer.role == LINEAR and any(map(_may_be_one_by_data, sizes)):
+            record.add(decision(layer.uses[0][1], "declined", reason, method=layer.uses[0][0]))
+            if layer.tied:
+                layer.tied.tied, layer.tied.stays_stored = None, True
+        else:
+            usable.append(layer)
+    return usable
+
+
+def _may_be_one_by_data(size: Any) -> bool:
+    return bool(free_unbacked_symbols(size)) and not statically_known_true(size != 1)
+
+
+def _by_flags(
+    layers: Sequence[Layer],
+    settings: Quantization,
+    workload: workloads.Workload,
+    progress: Progress,
+) -> dict[Layer, Rounded]:
+    precisions = {layer: [one] for layer, one in choice.by_flags(layers, settings).items()}
+    if settings.qlinear == "8w":
+        message = (
+            "--qlinear 8w only shrinks the file: every call widens each weight to float, which is "
+            "slower than the float model. 8da8w gives the same size, and is faster."
+        )
+        warnings.warn(message, QuantizationWarning, stacklevel=4)
+    rounded = weights.round_layers(precisions, workload, workload.calibration, progress)
+    return {layer: one for layer, (one,) in rounded.items()}
+
+
+def _for_a_size(
+    methods: Mapping[str, ExportedProgram],
+    layers: Sequence[Layer],
+    settings: Quantization,
+    workload: workloads.Workload,
+    lower: Lower,
+    progress: Progress,
+) -> Quantized:
+    mixer, target = weights.Mixer(methods, layers, settings), settings.target_size or 0
+    if target < mixer.least_size:
+        raise _too_small(target, mixer.least_size, layers)
+    mixer.prepare(workload, progress)
+    aim = target
+    while True:
+        rounded, expected = mixer.mix(aim)
+        quantized = with_weights(methods, rounded)
+        lowered = lower(quantized)
+        if (size := len(lowered.buffer)) <= target:
+            return Quantized(lowered, quantized, rounded)
+        if expected <= mixer.least_size:
+            raise _too_small(target, size, layers)
+        # Lowering stored more than was expected, so leave that much room.
+        aim = max(expected - (size - target), mixer.least_size)
+
+
+def _too_small(target: int, least: int, layers: Sequence[Layer]) -> UncloneError:
+    convolutions = sum(layer.weight.nbytes for layer in layers if layer.role == CONVOLUTION)
+    hint = " Convolutions are most of it, and --quantize int8 shrinks those."
+    return UncloneError(
+        f"No mix of precisions fits in {target:,} bytes. The smallest target size for this model "
+        f"is {least:,} bytes.{hint if 2 * convolutions > least else ''}"
+    )

@@ -1,0 +1,137 @@
+"""Finds the layers of programs: the weights that can be quantized, each with all its uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from unclone.fx_passes.core import ops, origin, programs, shapes
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options, Rewriter
+from unclone.fx_passes.core.values import digest
+
+LINEAR, EMBEDDING, CONVOLUTION = "linear", "embedding", "convolution"
+
+
+class Weighted(NamedTuple):
+    """Where an operator takes its input and its weight."""
+
+    role: str
+    input: int
+    weight: int
+    # Whether the weight's first dimension is the input's, and its second the result's.
+    is_transposed: bool = False
+
+    def by_rows(self, weight: Tensor) -> Tensor:
+        """With one row for each output channel or token. Applied twice, it changes nothing."""
+        return weight.transpose(0, 1) if self.is_transposed else weight
+
+
+WEIGHTED = {
+    "linear": Weighted(LINEAR, 0, 1),
+    "addmm": Weighted(LINEAR, 1, 2, True),
+    "embedding": Weighted(EMBEDDING, 1, 0),
+    **dict.fromkeys(("mm", "matmul"), Weighted(LINEAR, 0, 1, True)),
+    **dict.fromkeys(("conv1d", "conv2d"), Weighted(CONVOLUTION, 0, 1)),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d"), Weighted(CONVOLUTION, 0, 1, True)),
+}
+
+
+@dataclass(eq=False)
+class Layer:
+    role: str
+    # By rows.
+    weight: Tensor
+    # Each method's name, with an operator in it that reads the weight.
+    uses: list[tuple[str, Node]] = field(default_factory=list)
+    # The embedding that has this linear's weight, and the other way round.
+    tied: Layer | None = None
+    # Whether something else reads the weight too, so that the file holds it in float anyway.
+    stays_stored: bool = False
+
+    @property
+    def origin(self) -> origin.Origin:
+        return origin.of(self.uses[0][1])
+
+    @property
+    def modules(self) -> list[str | None]:
+        return [origin.of(node).module for _, node in self.uses]
+
+
+def weighted(node: Node) -> Weighted | None:
+    """How `node` takes a weight, if it is a plain layer of floats."""
+    found = WEIGHTED.get(ops.kind(node))
+    if found is None or len(node.args) <= max(found.input, found.weight):
+        return None
+    weight = shapes.value(weight_of(node))
+    is_scaled = any(node.kwargs.get(factor, 1) != 1 for factor in ("alpha", "beta"))
+    fits = weight.dim() == 2 or found.role == CONVOLUTION
+    is_usable = weight.is_floating_point() and shapes.is_static(weight) and weight.numel()
+    return found if fits and is_usable and not is_scaled else None
+
+
+def weight_of(node: Node) -> Node:
+    return ops.nodes_in(node.args[WEIGHTED[ops.kind(node)].weight])[0]
+
+
+def ancestors(node: Node) -> list[Node]:
+    """`node`, and all that it is computed from."""
+    found = [node]
+    for one in found:
+        found += [operand for operand in one.all_input_nodes if operand not in found]
+    return found
+
+
+def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
+    """Equal weights in one role are one layer, also across methods."""
+    layers: dict[tuple[str, str], Layer] = {}
+    for method, node, weight in _fixed_weights(methods):
+        how = WEIGHTED[ops.kind(node)]
+        rows = how.by_rows(weight).contiguous()
+        # A scale for each single weight would save nothing, and torchao's operators fail on it.
+        if rows[0].numel() == 1:
+            continue
+        layer = layers.setdefault((digest(rows), how.role), Layer(how.role, rows))
+        layer.uses.append((method, node))
+        layer.stays_stored |= not _only_layers_read(weight_of(node))
+    for (content, role), layer in layers.items():
+        if role == LINEAR and (table := layers.get((content, EMBEDDING))):
+            layer.tied, table.tied = table, layer
+    return list(layers.values())
+
+
+def _fixed_weights(methods: Mapping[str, ExportedProgram]) -> Iterator[tuple[str, Node, Tensor]]:
+    """Each weighted operator whose weight is the same in every call, with that weight."""
+    known = {n: Rewriter(m, m.graph_module, Record(), Options()).known for n, m in methods.items()}
+    # What one method writes is state in the others too.
+    changing = {
+        spec.target
+        for name, method in methods.items()
+        for node, spec, _ in programs.stored(method)
+        if node not in known[name]
+    }
+    for name, method in methods.items():
+        state = {node for node, spec, _ in programs.stored(method) if spec.target in changing}
+        for node in method.graph.nodes:
+            # What is constant as a whole, such as a table of positions, is computed at export.
+            is_layer = node.users and weighted(node) and node not in known[name]
+            if is_layer and (weight := weight_of(node)) in known[name]:
+                if state.isdisjoint(ancestors(weight)):
+                    yield name, node, known[name].compute(weight)
+
+
+def _only_layers_read(weight: Node) -> bool:
+    def leads_to_layers(node: Node) -> bool:
+        return all(
+            weight_of(user) is node
+            if weighted(user)
+            else len(user.all_input_nodes) == 1 and user.op != "output" and leads_to_layers(user)
+            for user in node.users
+        )
+
+    return all(leads_to_layers(node) for node in ancestors(weight) if node.op == "placeholder")

@@ -1,0 +1,87 @@
+"""Runs a finished file and the float model on samples, and says what was lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from unclone.backends.lowered import Lowered
+from unclone.backends.quantization import workload as workloads
+from unclone.backends.quantization.layers import find_layers
+from unclone.backends.quantization.measures import Tally
+from unclone.backends.quantization.ranking import rank_layers
+from unclone.backends.quantization.sensitivity import Progress
+from unclone.backends.quantization.settings import NOISE
+from unclone.backends.report import Loss
+from unclone.backends.runtime.runner import Runner
+from unclone.backends.runtime.samples import user_inputs
+from unclone.fx_passes import preparation
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.errors import UncloneError
+
+Programs = ExportedProgram | Mapping[str, ExportedProgram]
+
+
+def by_method(program: Programs) -> dict[str, ExportedProgram]:
+    methods = dict(program) if isinstance(program, Mapping) else {"forward": program}
+    for method in methods.values():
+        preparation.require_exported(method)
+    return methods
+
+
+def measure_loss(
+    lowered: Lowered,
+    float_program: Programs,
+    samples: Any = None,
+    *,
+    measure: str = NOISE,
+    quantized: Programs | None = None,
+) -> Loss:
+    """What `lowered` loses against `float_program`, on a list of input tuples.
+
+    With `quantized`, the program that was lowered, it also ranks the layers by what each costs.
+    """
+    methods = by_method(float_program)
+    workload = workloads.of_programs(methods, samples, measure, calibrates=False)
+    return loss_of(lowered, methods, by_method(quantized or {}), workload, lambda _: None)
+
+
+def loss_of(
+    lowered: Lowered,
+    methods: Mapping[str, ExportedProgram],
+    quantized: Mapping[str, ExportedProgram],
+    workload: workloads.Workload,
+    progress: Progress,
+) -> Loss:
+    if missing := methods.keys() - lowered.signatures.keys():
+        raise UncloneError(f"The float model has a method {min(missing)}, which the file lacks.")
+    if lowered.report.quantized_io:
+        raise UncloneError("Measure the loss without `quantized_io`, which changes no value.")
+    runner, tally = Runner(lowered), Tally(workload.measure)
+    model = (workload.original or workload.float_model)()
+
+    def run(method: str, *given: Any) -> Any:
+        # A float16 file takes the float model's inputs in its own dtype.
+        taken = user_inputs(lowered.manager.exported_program(method))
+        if len(given) != len(taken):
+            raise UncloneError(f"The float model's {method} has other inputs than the file's.")
+        inputs = [
+            x.to(fake.dtype) if torch.is_tensor(x) and x.is_floating_point() else x
+            for x, fake in zip(given, taken, strict=True)
+        ]
+        structure: Any = lowered.signatures[method].in_spec
+        args, kwargs = pytree.tree_unflatten(inputs, structure)
+        return runner.run(method, *args, **kwargs)
+
+    with torch.no_grad():
+        for number, sample in enumerate(workload.held_out, start=1):
+            progress(f"measuring the loss on sample {number} of {len(workload.held_out)}")
+            text = sample if workload.has_texts else None
+            tally.add(workload.drive(run, sample), model(sample), text)
+    error, figures = tally.result()
+    layers = find_layers(methods) if quantized else []
+    ranked = rank_layers(layers, quantized, workload, lambda at: progress(f"ranking layers, {at}"))
+    return Loss(workload.measure, error, figures, workload.source, len(workload.held_out), ranked)

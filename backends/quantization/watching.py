@@ -1,0 +1,66 @@
+"""Steps in wherever a running model uses a layer's weight.
+
+Weights are recognised by their values. So this works alike on an exported program, and on the
+module that it came from, even where that has another dtype.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from unclone.backends.quantization.layers import WEIGHTED, Layer
+from unclone.backends.quantization.rounding import Rounded
+
+# Takes a layer with its input and its weight by rows, and returns the two that are used instead.
+Visitor = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_SAMPLED = 16
+
+
+def _fingerprint(role: str, weight: Tensor) -> tuple[Any, ...]:
+    steps = [slice(None, None, max(1, size // _SAMPLED)) for size in weight.shape[:2]]
+    return role, weight.shape, weight.detach()[tuple(steps)].half().contiguous().numpy().tobytes()
+
+
+class Watching(TorchFunctionMode):
+    def __init__(self, layers: Iterable[Layer], visit: Visitor) -> None:
+        super().__init__()
+        self._visit = visit
+        self._layers: dict[tuple[Any, ...], list[Layer]] = {}
+        for layer in layers:
+            self._layers.setdefault(_fingerprint(layer.role, layer.weight), []).append(layer)
+
+    def _find(self, role: str, weight: Tensor) -> Layer | None:
+        alike = self._layers.get(_fingerprint(role, weight), [])
+        if len(alike) > 1:
+            alike = [one for one in alike if torch.equal(one.weight, weight.to(one.weight.dtype))]
+        return alike[0] if alike else None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (functional.embedding, functional.multi_head_attention_forward):
+            # These are written in Python, and the operators are inside.
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        how = WEIGHTED.get(getattr(func, "__name__", "").strip("_").partition(".")[0])
+        if how and len(args) > max(how.input, how.weight):
+            x, weight = args[how.input], args[how.weight]
+            is_weight = weight.dim() > 1 and weight.is_floating_point()
+            if is_weight and (layer := self._find(how.role, how.by_rows(weight))):
+                args = list(args)
+                args[how.input], rows = self._visit(layer, x, how.by_rows(weight))
+                args[how.weight] = how.by_rows(rows)
+        return func(*args, **kwargs)
+
+
+def with_rounded_weights(rounded: Mapping[Layer, Rounded]) -> Watching:
+    """In this context, the float model computes with the values that were rounded to."""
+    return Watching(rounded, lambda layer, x, weight: (x, rounded[layer].values().to(weight.dtype)))

@@ -1,0 +1,144 @@
+"""Puts rounded weights into programs, spelled with the operators that torchao would export."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from unclone.backends.quantization.layers import EMBEDDING, WEIGHTED, Layer, ancestors, weight_of
+from unclone.backends.quantization.rounding import Rounded
+from unclone.fx_passes.core import (
+    compat,
+    declared_sizes,
+    ops,
+    origin,
+    programs,
+    quantization,
+    shapes,
+)
+from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options, Rewriter
+from unclone.fx_passes.core.values import digest
+
+importlib.import_module(compat.QUANTIZED_OPERATORS)
+importlib.import_module("torchao.quantization")
+
+_torchao = torch.ops.torchao
+_INT8 = (torch.int8, *quantization.range_of(8))
+
+
+def with_weights(
+    methods: Mapping[str, ExportedProgram], rounded: Mapping[Layer, Rounded]
+) -> dict[str, ExportedProgram]:
+    """Copies of the programs, in which these layers are quantized."""
+    writers = {name: _Writer(declared_sizes.independent_copy(m)) for name, m in methods.items()}
+    for layer, weight in rounded.items():
+        for method, node in layer.uses:
+            writers[method].quantize(node.name, weight)
+    return {name: writer.finish() for name, writer in writers.items()}
+
+
+class _Writer:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program = program
+        self._rewriter = Rewriter(program, program.graph_module, Record(), Options())
+        self._nodes = {node.name: node for node in program.graph.nodes}
+        self._constants: dict[str, Node] = {}
+        self._float_weights: set[Node] = set()
+
+    def quantize(self, name: str, rounded: Rounded) -> None:
+        node = self._nodes[name]
+        how, build = WEIGHTED[ops.kind(node)], self._rewriter.before(node)
+        self._float_weights.update(ancestors(weight_of(node)))
+        x = ops.nodes_in(node.args[how.input])[0]
+        if how.role == EMBEDDING:
+            # The other arguments only affect gradients.
+            node.args, node.kwargs = (self._affine(node, rounded), x), {}
+            return
+        biases = ops.nodes_in(
+            node.args[: how.input] if how.is_transposed else [node.args[2:], node.kwargs]
+        )
+        # XNNPACK's backend quantizes only inputs that have rows.
+        is_vector = rounded.precision.is_dynamic and shapes.value(x).dim() == 1
+        if is_vector:
+            x = build(aten.reshape.default, x, [1, -1])
+        if rounded.precision.is_dynamic:
+            x, weight = self._dynamic(node, x), self._affine(node, rounded)
+        else:
+            weight = self._widened(node, rounded)
+        row = [len(rounded.integers)]
+        is_row = all(shapes.same_sizes(shapes.value(bias).shape, row) for bias in biases)
+        call: tuple[Any, ...] = (aten.linear.default, x, weight, *biases[:is_row])
+        if not is_row:
+            call = aten.add.Tensor, build(*call), *biases
+        if is_vector:
+            call = aten.reshape.default, build(*call), row
+        # The node itself becomes the last step, so that it keeps its name and its readers.
+        node.target, node.args, node.kwargs = call[0], call[1:], {}
+
+    def _constant(self, tensor: Tensor, user: Node) -> Node:
+        if (key := digest(tensor)) not in self._constants:
+            node = self._rewriter.add_constant(f"b_rounded_{key}", tensor, user)
+            # ExecuTorch looks for an embedding's zero points only among parameters and buffers.
+            spec = programs.inputs(self._program)[node]
+            spec.kind, spec.persistent = InputKind.BUFFER, True
+            self._program.state_dict[node.name] = self._program.constants.pop(node.name)
+            self._constants[key] = node
+        return self._constants[key]
+
+    def _affine(self, node: Node, rounded: Rounded) -> Node:
+        zeros = torch.zeros_like(rounded.scales, dtype=torch.int8)
+        integers, scales, zero_points = (
+            self._constant(tensor, node) for tensor in (rounded.integers, rounded.scales, zeros)
+        )
+        block = [1, rounded.precision.group or rounded.integers.shape[1]]
+        bounds = quantization.range_of(rounded.precision.bits)
+        arguments = integers, block, scales, zero_points, torch.int8, *bounds
+        dtype = shapes.value(node).dtype
+        return self._rewriter.before(node)(_torchao.dequantize_affine.default, *arguments, dtype)
+
+    def _widened(self, node: Node, rounded: Rounded) -> Node:
+        """For a float input. torchao's spelling of that has no runtime kernel."""
+        build = self._rewriter.before(node)
+        stored = [self._constant(t, node) for t in (rounded.integers, rounded.scales.flatten())]
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
+        weight = build(dequantize, *stored, None, 0, *rounded.precision.bounds, torch.int8)
+        dtype = shapes.value(node).dtype
+        return weight if dtype == torch.float32 else build(aten.to.dtype, weight, dtype)
+
+    def _dynamic(self, node: Node, x: Node) -> Node:
+        build, value = self._rewriter.before(node), shapes.value(x)
+        block = [*[1] * (value.dim() - 1), shapes.value(weight_of(node)).shape[_inner(node)]]
+        choose = _torchao.choose_qparams_affine.default
+        chosen = build(choose, x, "ASYMMETRIC", block, *_INT8, None, None, torch.int8)
+        scaling = [build(operator.getitem, chosen, position) for position in range(2)]
+        integers = build(_torchao.quantize_affine.default, x, block, *scaling, *_INT8)
+        dequantize = _torchao.dequantize_affine.default
+        return build(dequantize, integers, block, *scaling, *_INT8, value.dtype)
+
+    def finish(self) -> ExportedProgram:
+        program = self._program
+        for node in reversed(program.graph.nodes):
+            if node in self._float_weights and not node.users:
+                if node.op == "placeholder":
+                    programs.drop_input(program, node)
+                else:
+                    program.graph.erase_node(node)
+        # Lowering takes a program in which some nodes have an origin for one that it has traced.
+        origin.unstamp(program.graph_module)
+        programs.sync_outputs(program)
+        return program
+
+
+def _inner(node: Node) -> int:
+    """The dimension of the weight that is summed over."""
+    return 0 if WEIGHTED[ops.kind(node)].is_transposed else 1

@@ -1,0 +1,270 @@
+"""Size, speed and loss of each recipe, on inputs that nothing was calibrated on.
+
+Files are kept in FOLDER, and those that are there are not made again. It needs espeak-ng.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from unclone.backends import Runner
+
+# isort: split
+import torch
+import transformers
+from models import SMOLLM
+from timing import interleaved, print_table, quiet, set_threads
+from torch import Tensor
+
+from unclone.backends.quantization.measures import Tally
+from unclone.scripts.models.huggingface import samples
+
+# Written by a language model, for this purpose.
+PROSE = Path(__file__).with_name("prose.txt")
+MINILM, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
+RESNET = "microsoft/resnet-50"
+_CHAT = "--max_seq_len 4096 --max_prompt_len 512 --logits last"
+# A model's name, the flags that all its recipes share, and the recipes.
+RECIPES = {
+    "smollm2": (
+        SMOLLM,
+        _CHAT,
+        ["--target-size 105MB", "--target-size 90MB", "--qlinear 8da4w --qembedding 8w"],
+    ),
+    "minilm": (
+        MINILM,
+        "",
+        [
+            "--target-size 20MB",
+            "--qlinear 8da8w --qembedding 8w",
+            "--qlinear 8da4w --qembedding 4w",
+        ],
+    ),
+    "whisper": (WHISPER, "", ["--target-size 50MB", "--qlinear 8da4w --qembedding 8w"]),
+    "resnet50": (RESNET, "", ["--quantize int8", "--dtype float16"]),
+}
+_SPOKEN, _CROPS = 16, 48
+# What gives a file's loss in words, and what makes one timed call.
+Trial = tuple[Callable[[Runner], str], Callable[[Runner], object]]
+
+
+def _sentences(text: str) -> list[str]:
+    found = re.findall(r"[A-Z][a-z]* [A-Za-z ,']{40,200}\.", " ".join(text.split()))
+    return list(dict.fromkeys(found))
+
+
+def _speak(sentences: list[str], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for number, sentence in enumerate(sentences):
+        command = ["espeak-ng", "-v", "en-us", "-s", "150", "-w", str(folder / f"{number}.wav")]
+        subprocess.run(command, input=sentence.encode(), check=True)
+
+
+def _crop(folder: Path, seed: int) -> None:
+    """Parts of the two photographs that come with scikit-learn."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    folder.mkdir(exist_ok=True)
+    rng, photos = random.Random(seed), load_sample_images().images
+    for number in range(_CROPS):
+        photo, side = photos[number % 2], rng.randint(200, 420)
+        top, left = (rng.randrange(size - side) for size in photo.shape[:2])
+        Image.fromarray(photo[top : top + side, left : left + side]).save(folder / f"{number}.png")
+
+
+def _make_samples(model: str, calibration: Path, unseen: Path) -> None:
+    """Text is calibrated on Python's manual, and judged on the prose."""
+    technical, prose = _sentences(" ".join(topics.values())), _sentences(PROSE.read_text())
+    if model == "minilm":
+        calibration.write_text("\n".join(technical))
+        unseen.write_text("\n".join(prose))
+    elif model == "whisper":
+        _speak(technical[:_SPOKEN], calibration)
+        _speak(prose[:_SPOKEN], unseen)
+    elif model == "resnet50":
+        _crop(calibration, 0)
+        _crop(unseen, 1)
+
+
+def _lower(name: str, flags: list[str], path: Path) -> None:
+    def seconds() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    start, command = seconds(), [sys.executable, "-m", "unclone.scripts", "lower", f"hf:{name}"]
+    subprocess.run([*command, "-o", str(path), *flags], check=True)
+    path.with_suffix(".json").write_text(json.dumps({"seconds": seconds() - start}))
+
+
+def _figures(measure: str, pairs: Any) -> dict[str, float]:
+    tally = Tally(measure)
+    for actual, expected, text in pairs:
+        tally.add([actual], [expected], text)
+    return tally.result()[1]
+
+
+def _smollm2(_: Path) -> Trial:
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    texts = samples.texts(PROSE, SMOLLM, 256)
+    expected = [model(text).logits for text in texts]
+
+    def logits(run: Runner, text: Tensor) -> Tensor:
+        return torch.cat([run(t, torch.tensor([at])) for at, t in enumerate(text.split(1, 1))], 1)
+
+    def loss(run: Runner) -> str:
+        found = _figures(
+            "kl", ((logits(run, t), e, t) for t, e in zip(texts, expected, strict=True))
+        )
+        text = "KL {kl:.3f}, same top token {agreement:.0%}, perplexity {perplexity:.1f}"
+        return text.format(**found)
+
+    return loss, lambda run: run(texts[0][:, :1], torch.tensor([32]))
+
+
+def _minilm(unseen: Path) -> Trial:
+    model = transformers.AutoModel.from_pretrained(MINILM)
+    lines = [
+        (one["input_ids"], one["attention_mask"]) for one in samples.lines(unseen, MINILM, 1, 128)
+    ]
+
+    def loss(run: Runner) -> str:
+        pairs = ((run(*line).mean(1), model(*line)[0].mean(1), None) for line in lines)
+        return f"cosine {_figures('cosine', pairs)['cosine']:.4f}"
+
+    longest = torch.full((1, 128), 2000), torch.ones(1, 128, dtype=torch.int64)
+    return loss, lambda run: run(*longest)
+
+
+def _whisper(unseen: Path) -> Trial:
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(WHISPER)
+    clips = samples.sounds(unseen, WHISPER, "input_features")
+    prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    start = tokenizer.convert_tokens_to_ids(prompt)
+
+    def greedy(following: Callable[[list[int]], Tensor]) -> list[int]:
+        tokens = list(start)
+        while tokens[-1] != tokenizer.eos_token_id and len(tokens) < 100:
+            tokens.append(int(following(tokens).argmax()))
+        return tokens
+
+    def theirs(clip: Tensor) -> list[int]:
+        encoded = model.get_encoder()(clip)
+        return greedy(
+            lambda t: model(encoder_outputs=encoded, decoder_input_ids=torch.tensor([t])).logits[
+                0, -1
+            ]
+        )
+
+    def ours(run: Runner, clip: Tensor) -> list[int]:
+        encoded = run.run("encoder", clip)
+
+        def step(tokens: list[int]) -> Tensor:
+            return run.run(
+                "text_decoder",
+                torch.tensor([tokens[-1:]]),
+                encoded,
+                torch.tensor([len(tokens) - 1]),
+            )
+
+        for length in range(1, len(start)):
+            step(start[:length])
+        return greedy(step)
+
+    expected = list(map(theirs, clips))
+
+    def loss(run: Runner) -> str:
+        pairs = [(ours(run, clip), wanted) for clip, wanted in zip(clips, expected, strict=True)]
+        for pair in (pair for pair in pairs if pair[0] != pair[1]):
+            print(*tokenizer.batch_decode(pair, skip_special_tokens=True), sep="\n", end="\n\n")
+        return f"{sum(got == wanted for got, wanted in pairs)} of {len(clips)} transcripts equal"
+
+    return loss, lambda run: ours(run, clips[0])
+
+
+def _resnet50(unseen: Path) -> Trial:
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    images = samples.images(unseen, RESNET, torch.Size([1, 3, 224, 224]))
+    expected = [model(image).logits for image in images]
+
+    def loss(run: Runner) -> str:
+        found = _figures("top1", ((run(x), e, None) for x, e in zip(images, expected, strict=True)))
+        return "same top class {agreement:.0%}, KL {kl:.3f}".format(**found)
+
+    return loss, lambda run: run(images[0])
+
+
+TRIALS = {"smollm2": _smollm2, "minilm": _minilm, "whisper": _whisper, "resnet50": _resnet50}
+
+
+def _loaded(path: Path, is_half: bool) -> Any:
+    runner = Runner(path)
+    return (lambda x: runner(x.half())) if is_half else runner
+
+
+def _rows(model: str, paths: dict[str, Path], unseen: Path) -> list[list[str]]:
+    loss, call = TRIALS[model](unseen)
+    runners = {flags: _loaded(path, "float16" in flags) for flags, path in paths.items()}
+    losses = {flags: loss(run) for flags, run in runners.items()}
+    timed = {flags: partial(lambda run, _=0: call(run), run) for flags, run in runners.items()}
+    times = interleaved(timed, 15)
+    return [
+        [
+            model,
+            flags or "float32",
+            f"{path.stat().st_size / 1e6:.1f}",
+            f"{times[flags] * 1e3:.2f} ({times[''] / times[flags]:.2f}×)",
+            losses[flags],
+            f"{json.loads(path.with_suffix('.json').read_text())['seconds'] / 60:.1f}",
+        ]
+        for flags, path in paths.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(RECIPES))
+    parser.add_argument(
+        "--lower-only", action="store_true", help="make the files, and time nothing"
+    )
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for model in options.models or RECIPES:
+        name, shared, recipes = RECIPES[model]
+        calibration, unseen = (
+            options.folder / f"{model}-{use}" for use in ("calibration", "unseen")
+        )
+        _make_samples(model, calibration, unseen)
+        paths = {
+            flags: options.folder / f"{model}{flags.replace(' ', '-')}.pte"
+            for flags in (*recipes, "")
+        }
+        for flags, path in paths.items():
+            given = ["--samples", str(calibration)] if flags and calibration.exists() else []
+            if not path.exists():
+                _lower(name, [*shared.split(), *flags.split(), *given], path)
+        if not options.lower_only:
+            quiet()
+            set_threads(2)
+            with torch.no_grad():
+                rows += _rows(model, paths, unseen)
+    if rows:
+        headings = "Model", "Flags", "MB", "ms", "Loss", "CPU minutes"
+        print_table([dict(zip(headings, row, strict=True)) for row in rows])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""What the commands do for the flags that quantize a model or measure its loss."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unclone.backends.quantization.settings import NOISE, Quantization
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.display.terminal import Terminal
+from unclone.scripts.files import read_tensors
+from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.sources import Source, parse_source
+
+if TYPE_CHECKING:
+    from unclone.backends import Lowered
+    from unclone.backends.quantization.workload import Workload
+    from unclone.scripts.models.loading import Model
+
+
+def settings_of(options: Namespace) -> Quantization:
+    return Quantization(**{one.name: getattr(options, one.name) for one in fields(Quantization)})
+
+
+def measures_loss(options: Namespace) -> bool:
+    return settings_of(options).is_asked or options.dtype == "float16" or bool(options.float_model)
+
+
+def check_flags(options: Namespace, source: Source) -> None:
+    """All that can be refused before the slow work."""
+    settings = settings_of(options)
+    settings.require_backend(options.backend)
+    for name in ("samples", "measure", "max_error") if not measures_loss(options) else ():
+        if getattr(options, name, None) is not None:
+            raise UncloneError(
+                f"--{name.replace('_', '-')} has no effect, since nothing is quantized. Add a flag "
+                "such as --qlinear, or --float-model for a model that is quantized already."
+            )
+    if options.measure and source.kind == "hf":
+        raise UncloneError("An hf: model has the measure of its task. Leave --measure out.")
+    if options.samples is not None and not Path(options.samples).exists():
+        raise UncloneError(f"The samples {options.samples} do not exist.")
+    if options.float_model:
+        if settings.is_asked or "hf" in (source.kind, parse_source(options.float_model).kind):
+            raise UncloneError(
+                "--float-model is for a model of your own that is quantized already. "
+                "It goes with neither hf: nor a flag that quantizes."
+            )
+
+
+def lower_and_measure(
+    options: Namespace, terminal: Terminal, model: Model, lower: Callable[[Model], Lowered]
+) -> tuple[Lowered, Model]:
+    """The file with its loss, and the model as it was lowered."""
+    from unclone.backends.quantization.entry import quantize_and_lower
+    from unclone.backends.quantization.loss import loss_of
+    from unclone.scripts.models.loading import load_model
+
+    settings, original = settings_of(options), model
+    if options.float_model:
+        source = parse_source(options.float_model)
+        original = load_model(source, HuggingFaceOptions(), terminal.step, verified=False)
+    workload = _workload(options, terminal, original, settings.is_asked)
+    if not settings.is_asked:
+        lowered = lower(model)
+        loss = loss_of(lowered, original.programs, model.programs, workload, terminal.step)
+        return replace(lowered, report=replace(lowered.report, loss=loss)), model
+
+    def holding(programs: dict[str, Any]) -> Model:
+        return replace(model, programs=programs, module=None, expectation=None)
+
+    if model.hub and settings.uint8_image:
+        settings = replace(settings, **model.hub.pixel_statistics() | _given_statistics(settings))
+    result = quantize_and_lower(
+        model.programs, settings, workload, lambda ones: lower(holding(ones)), terminal.step
+    )
+    quantized = holding(result.programs)
+    # PT2E's layers have no counterpart in transformers' forward.
+    if model.hub and model.expectation and not settings.quantize:
+        terminal.step("running transformers' own forward with the rounded weights")
+        quantized.expectation = model.expectation.with_rounded(model.hub.original, result.rounded)
+    return result.lowered, quantized
+
+
+def _given_statistics(settings: Quantization) -> dict[str, Any]:
+    return {
+        name: given for name in ("pixel_mean", "pixel_std") if (given := getattr(settings, name))
+    }
+
+
+def _workload(options: Namespace, terminal: Terminal, model: Model, calibrates: bool) -> Workload:
+    from unclone.backends.quantization.workload import of_programs
+
+    terminal.step("preparing samples")
+    path = None if options.samples is None else Path(options.samples)
+    if model.hub and not (path and path.suffix == ".pt"):
+        return model.hub.float_model().workload(path, calibrates, terminal.step)
+    if model.hub and options.dtype == "float16":
+        raise UncloneError("With --dtype float16, give the samples as text, images or wav files.")
+    samples = path and read_tensors(path, "a list of input tuples")
+    measure = options.measure or NOISE
+    try:
+        return of_programs(model.programs, samples, measure, calibrates, model.module)
+    except UncloneError as error:
+        if path is None:
+            raise
+        raise UncloneError(f"Cannot use {path}. {error}") from error
