@@ -148,7 +148,7 @@ def _minilm(unseen: Path) -> Trial:
 
 def _whisper(unseen: Path) -> Trial:
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(WHISPER)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(WHISPER)
     clips = samples.sounds(unseen, WHISPER, "input_features")
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     start = tokenizer.convert_tokens_to_ids(prompt)
