@@ -40,14 +40,16 @@ def with_weights(
     methods: Mapping[str, ExportedProgram], rounded: Mapping[Layer, Rounded]
 ) -> dict[str, ExportedProgram]:
     """Copies of the programs, in which these layers are quantized."""
-    writers = {name: _Writer(declared_sizes.independent_copy(m)) for name, m in methods.items()}
+    writers = {
+        name: _MethodQuantizer(declared_sizes.independent_copy(m)) for name, m in methods.items()
+    }
     for layer, weight in rounded.items():
         for method, node in layer.uses:
             writers[method].quantize(node.name, weight)
     return {name: writer.finish() for name, writer in writers.items()}
 
 
-class _Writer:
+class _MethodQuantizer:
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
         self._rewriter = Rewriter(program, program.graph_module, Record(), Options())
