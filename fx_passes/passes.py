@@ -43,6 +43,7 @@ from unclone.fx_passes.rules.kernel_limits import (
     widen_indices,
 )
 from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
+from unclone.fx_passes.rules.narrow_sums import widen_scattered_sums
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
 from unclone.fx_passes.rules.repeats import share_masks, share_repeats
@@ -194,6 +195,7 @@ class RemoveCopies(CopyPass):
 BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     pin_strided_views,
     standardize_input_layouts,
+    widen_scattered_sums,
     rewrite_updates,
     make_traceable,
     # Attention looks through what these leave, and they find more in what it builds.

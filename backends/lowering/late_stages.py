@@ -19,11 +19,20 @@ from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 from unclone.fx_passes.core import compat, declared_sizes, programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.passes import run_rules
+from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
 
 
 def name_delegates(build: Build) -> None:
     for name in build.methods:
         alike_partitions.name_as_xnnpack(build.edge.exported_program(name))
+
+
+def widen_sums(build: Build) -> None:
+    for name, work in build.methods.items():
+        program = build.edge.exported_program(name)
+        if any(map(is_narrow_portable_sum, programs.all_nodes(program.graph_module))):
+            run_rules(program, [widen_portable_sums], work.record, work.target.options)
 
 
 def narrow_weights(build: Build) -> None:

@@ -145,6 +145,7 @@ def unary(scope: Scope) -> None:
         dim = scope.dim(x)
         forms += [f"{x}.softmax(-1)", f"{x}.softmax({dim})", f"{x}.cumsum({dim})"]
         forms += [f"{x}.sum({dim}, keepdim={scope.chance(0.5)})", f"{x}.mean({dim})"]
+        forms += [f"{x}.scatter_add({dim}, torch.zeros_like({x}, dtype=torch.int64), {x})"]
     scope.assign(scope.one_of(*forms))
 
 
