@@ -1,6 +1,7 @@
 """Size, speed and loss of each recipe, on inputs that nothing was calibrated on.
 
-Files are kept in FOLDER, and those that are there are not made again. It needs espeak-ng.
+Files are kept in FOLDER, and those that are there are not made again. It needs Debian's
+espeak-ng, pocketsphinx-testdata and asterisk-core-sounds-en-wav.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import json
 import random
 import re
 import resource
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -71,6 +73,17 @@ def _speak(sentences: list[str], folder: Path) -> None:
         subprocess.run(command, input=sentence.encode(), check=True)
 
 
+def _collect_recordings(folder: Path) -> None:
+    """People's speech: ten clips at 16 kHz, and every second one of 60 long telephone prompts."""
+    folder.mkdir(exist_ok=True)
+    clips = Path("/usr/share/pocketsphinx/test/data").glob("*/*.wav")
+    prompts = Path("/usr/share/asterisk/sounds/en_US_f_Allison").glob("*.wav")
+    # Among the nine longest are some that exceed Whisper's 30 seconds.
+    by_length = sorted(prompts, key=lambda path: (-path.stat().st_size, path.name))
+    for path in (*clips, *by_length[9:69:2]):
+        shutil.copy(path, folder)
+
+
 def _crop(folder: Path, seed: int) -> None:
     """Parts of the two photographs that come with scikit-learn."""
     from PIL import Image
@@ -92,7 +105,9 @@ def _make_samples(model: str, calibration: Path, unseen: Path) -> None:
         unseen.write_text("\n".join(prose))
     elif model == "whisper":
         _speak(technical[:_SPOKEN], calibration)
-        _speak(prose[:_SPOKEN], unseen)
+        unseen.mkdir(exist_ok=True)
+        _collect_recordings(unseen / "recorded")
+        _speak(prose[:_SPOKEN], unseen / "synthetic")
     elif model == "resnet50":
         _crop(calibration, 0)
         _crop(unseen, 1)
@@ -149,7 +164,10 @@ def _minilm(unseen: Path) -> Trial:
 def _whisper(unseen: Path) -> Trial:
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(WHISPER)
-    clips = samples.sounds(unseen, WHISPER, "input_features")
+    clips = {
+        kind: samples.sounds(unseen / kind, WHISPER, "input_features")
+        for kind in ("recorded", "synthetic")
+    }
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     start = tokenizer.convert_tokens_to_ids(prompt)
 
@@ -182,15 +200,18 @@ def _whisper(unseen: Path) -> Trial:
             step(start[:length])
         return greedy(step)
 
-    expected = list(map(theirs, clips))
+    expected = {kind: list(map(theirs, ones)) for kind, ones in clips.items()}
 
-    def loss(run: Runner) -> str:
-        pairs = [(ours(run, clip), wanted) for clip, wanted in zip(clips, expected, strict=True)]
+    def equal(run: Runner, kind: str) -> str:
+        pairs = list(zip((ours(run, clip) for clip in clips[kind]), expected[kind], strict=True))
         for pair in (pair for pair in pairs if pair[0] != pair[1]):
             print(*tokenizer.batch_decode(pair, skip_special_tokens=True), sep="\n", end="\n\n")
-        return f"{sum(got == wanted for got, wanted in pairs)} of {len(clips)} transcripts equal"
+        return f"{sum(got == wanted for got, wanted in pairs)} of {len(pairs)} {kind}"
 
-    return loss, lambda run: ours(run, clips[0])
+    def loss(run: Runner) -> str:
+        return "equal transcripts: " + ", ".join(equal(run, kind) for kind in clips)
+
+    return loss, lambda run: ours(run, clips["recorded"][0])
 
 
 def _resnet50(unseen: Path) -> Trial:
