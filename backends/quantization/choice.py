@@ -16,7 +16,7 @@ _GROUP = 32
 _LARGER_GROUPS = (128, 96, 64)
 
 
-class Storage(NamedTuple):
+class WayToStore(NamedTuple):
     """One way to store a layer, or a tied pair of them. No precision means float."""
 
     size: int
@@ -99,27 +99,27 @@ def stored_size(layer: Layer, precision: Precision | None) -> int:
 
 def options(
     precisions: Mapping[Layer, Sequence[Precision]], costs: Mapping[Layer, Sequence[float]]
-) -> list[list[Storage]]:
+) -> list[list[WayToStore]]:
     """For each layer or tied pair, its options from the smallest on."""
     found = []
     for layer, own in precisions.items():
         if layer.tied and layer.role == LINEAR:
             continue
         pair = [layer, *filter(None, [layer.tied])]
-        ways = [Storage(sum(stored_size(one, None) for one in pair), 0.0, {})]
+        ways = [WayToStore(sum(stored_size(one, None) for one in pair), 0.0, {})]
         for number in range(len(own)):
             chosen = {one: precisions[one][number] for one in pair}
             size = sum(stored_size(*one) for one in chosen.items())
-            ways.append(Storage(size, sum(costs[one][number] for one in pair), chosen))
+            ways.append(WayToStore(size, sum(costs[one][number] for one in pair), chosen))
         found.append(sorted(ways, key=lambda way: way[:2]))
     return found
 
 
-def least_size(all_options: Sequence[Sequence[Storage]]) -> int:
+def least_size(all_options: Sequence[Sequence[WayToStore]]) -> int:
     return sum(ways[0].size for ways in all_options)
 
 
-def best_within(all_options: Sequence[Sequence[Storage]], room: int) -> list[Storage]:
+def best_within(all_options: Sequence[Sequence[WayToStore]], room: int) -> list[WayToStore]:
     """Start from the smallest, and spend the room where a byte takes the most error away."""
     chosen = [ways[0] for ways in all_options]
     room -= least_size(all_options)

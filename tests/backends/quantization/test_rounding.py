@@ -10,7 +10,7 @@ from quantizable import correlated
 from torchao.quantization import IntxUnpackedToInt8Tensor
 from torchao.quantization.quantize_.workflows import IntxChooseQParamsAlgorithm
 
-from unclone.backends.quantization.choice import Storage, best_within
+from unclone.backends.quantization.choice import WayToStore, best_within
 from unclone.backends.quantization.rounding import InputStatistics, Precision, round_weight
 from unclone.backends.quantization.settings import is_named
 
@@ -61,7 +61,11 @@ def test_the_mix_fits_and_is_nearly_the_best(seed):
     rng = random.Random(seed)
     scales = [(rng.randint(2, 4), rng.lognormvariate(0, 2)) for _ in range(7)]
     layers = [
-        [Storage(4 * size, cost, {}), Storage(8 * size, cost / 100, {}), Storage(32 * size, 0, {})]
+        [
+            WayToStore(4 * size, cost, {}),
+            WayToStore(8 * size, cost / 100, {}),
+            WayToStore(32 * size, 0, {}),
+        ]
         for size, cost in scales
     ]
     room = sum(6 * size for size, _ in scales)
