@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from harness import BACKENDS, assert_file_matches, checked, decisions, export, module, pure
 from parameterized import parameterized
 
+from unclone.backends import QuantizationWarning, lower_quantized
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.errors import UncloneError
 
 LENGTH = 3000
 
@@ -89,3 +91,31 @@ def test_float32_and_what_a_delegate_takes_are_left_alone():
     assert not _widened(checked(pure(_scattered), _calls(torch.float32)))
     layer = torch.nn.Conv1d(2, 4, 3).half().eval()
     assert not _widened(checked(layer, [(x[None],) for (x,) in _calls(torch.float16, (9, 9))]))
+
+
+@parameterized.expand(BACKENDS)
+def test_into_state_in_place(backend):
+    def forward(m, x):
+        m.total.scatter_add_(1, torch.zeros_like(x, dtype=torch.int64), x)
+        m.total.index_add_(1, torch.ones(LENGTH).long(), x)
+        return m.total * 2
+
+    model = module(forward, total=torch.zeros(2, 2, dtype=torch.float16))
+    assert len(_widened(checked(model, _calls(torch.float16), backend=backend))) == 2
+
+
+@parameterized.expand(BACKENDS)
+def test_with_quantized_weights_and_a_dynamic_batch(backend):
+    layer = torch.nn.Linear(LENGTH, 4).half().requires_grad_(False)
+    # With weights of one sign, the sum keeps growing.
+    layer.weight.abs_()
+    all_calls = [(x.repeat(times, 1),) for (x,) in _calls(torch.float16) for times in (1, 4)]
+    program = export(layer, all_calls[0], ({0: torch.export.Dim("batch", min=2, max=8)},))
+    if backend == "xnnpack" and compat.EXECUTORCH_VERSION.startswith("1.5"):
+        # A limit that the manual lists: the delegate gets a float32 weight beside a float16 bias.
+        with pytest.raises(UncloneError, match="cannot load"):
+            lower_quantized(program, all_calls, qlinear="8w", backend=backend)
+        return
+    with pytest.warns(QuantizationWarning):
+        lowered = lower_quantized(program, all_calls, qlinear="8w", backend=backend)
+    assert_file_matches(lowered.buffer, layer, all_calls, rtol=0.005, atol=0)
