@@ -15,6 +15,7 @@ class Event(NamedTuple):
     # The operator inside a delegate, or None for the instruction as a whole.
     inner: str | None
     seconds: float
+    start: float
 
 
 def read_calls(dump: bytes) -> list[list[Event]]:
@@ -27,7 +28,7 @@ def read_calls(dump: bytes) -> list[list[Event]]:
     )
     return [
         [
-            Event(e.scalar(2, "i"), e.string(4) or None, _seconds(e))
+            Event(e.scalar(2, "i"), e.string(4) or None, *_seconds_and_start(e))
             for e in events
             if e.has(4) or e.string(0) in ("OPERATOR_CALL", "DELEGATE_CALL")
         ]
@@ -35,5 +36,6 @@ def read_calls(dump: bytes) -> list[list[Event]]:
     ]
 
 
-def _seconds(event: Table) -> float:
-    return (event.scalar(7, "Q") - event.scalar(6, "Q")) / _TICKS_PER_SECOND
+def _seconds_and_start(event: Table) -> tuple[float, float]:
+    start, end = event.scalar(6, "Q"), event.scalar(7, "Q")
+    return (end - start) / _TICKS_PER_SECOND, start / _TICKS_PER_SECOND
