@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
 
 from unclone.backends import checker
 from unclone.backends.lowering import attention_loops, refusals, trial
@@ -13,12 +16,15 @@ from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.tied_weights import store_once
-from unclone.backends.xnnpack import alike_partitions, reasons
+from unclone.backends.xnnpack import alike_partitions, converts, reasons
+from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
 from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
+from unclone.backends.xnnpack.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.backends.xnnpack.weight_cache import separate_packed_weights
-from unclone.fx_passes.core import compat, declared_sizes, programs
+from unclone.fx_passes.core import compat, declared_sizes, ops, programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
 from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
 
@@ -28,11 +34,31 @@ def name_delegates(build: Build) -> None:
         alike_partitions.name_as_xnnpack(build.edge.exported_program(name))
 
 
-def widen_sums(build: Build) -> None:
+def _rewrite_portable(build: Build, concerns: Callable[[Node], bool], rule: Rule) -> None:
     for name, work in build.methods.items():
         program = build.edge.exported_program(name)
-        if any(map(is_narrow_portable_sum, programs.all_nodes(program.graph_module))):
-            run_rules(program, [widen_portable_sums], work.record, work.target.options)
+        if any(map(concerns, programs.all_nodes(program.graph_module))):
+            run_rules(program, [rule], work.record, work.target.options)
+
+
+def undo_converts(build: Build) -> None:
+    _rewrite_portable(
+        build, lambda node: ops.kind(node) == converts.KIND, converts.undo_portable_converts
+    )
+
+
+def widen_sums(build: Build) -> None:
+    _rewrite_portable(build, is_narrow_portable_sum, widen_portable_sums)
+
+
+def block_pixels(build: Build) -> None:
+    changes = [
+        convolve_in_blocks(DelegateData(delegate), work.target.costs, work.record)
+        for name, work in build.methods.items()
+        for delegate in delegates_of(build.edge, name)
+    ]
+    if any(changes):
+        compat.collect_named_data_again(build.edge)
 
 
 def narrow_weights(build: Build) -> None:

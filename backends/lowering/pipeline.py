@@ -82,7 +82,10 @@ STAGES = (
 
     Stage("name the delegates that shared their passes", PARTITIONED, late.name_delegates,
           together=True, when=_in_lower),
+    Stage("undo the converts that no delegate took", PARTITIONED, late.undo_converts,
+          together=True),
     Stage("add up halves in float32", PARTITIONED, late.widen_sums, together=True),
+    Stage("convolve int8 pixels in blocks", PARTITIONED, late.block_pixels, together=True),
     Stage("store float16 convolutions in float16", PARTITIONED, late.narrow_weights, together=True),
     Stage("keep packed weights apart", PARTITIONED, late.separate_weights, together=True),
     Stage("protect bodies from ExecuTorch's fusion", PARTITIONED, late.protect_bodies,

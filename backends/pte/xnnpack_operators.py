@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
@@ -15,7 +16,7 @@ NO_TENSOR = 2**32 - 1
 TRANSPOSE, RESHAPE, SLICE, PAD = (
     f"Static{name}" for name in ("Transpose", "Reshape", "Slice", "ConstantPad")
 )
-JOIN = "Concatenate"
+JOIN, CONVERT = "Concatenate", "Convert"
 _ITEM_SIZES = {"fp32": 4, "pfp32": 4, "int32": 4, "qint32": 4, "qcint32": 4, "fp16": 2, "bf16": 2}
 _FOLD_PADDING = ("Conv2d", "DepthwiseConv2d")
 
@@ -32,9 +33,12 @@ class XnnTensor:
         return self.fields.get("dims", [])
 
     @property
+    def dtype(self) -> str:
+        return str(self.fields["datatype"]).removeprefix("xnn_datatype_")
+
+    @property
     def nbytes(self) -> int:
-        dtype = self.fields["datatype"].removeprefix("xnn_datatype_")
-        return math.prod(self.dims) * _ITEM_SIZES.get(dtype, 1)
+        return math.prod(self.dims) * _ITEM_SIZES.get(self.dtype, 1)
 
     @property
     def is_constant(self) -> bool:
@@ -43,6 +47,15 @@ class XnnTensor:
     @property
     def is_external(self) -> bool:
         return self.fields["external_id"] != NO_TENSOR
+
+    def has_type_of(self, other: XnnTensor) -> bool:
+        return (self.dtype, self.quantization) == (other.dtype, other.quantization)
+
+    def like(self, dims: Sequence[int]) -> XnnTensor:
+        """A new tensor of this type for use inside the delegate. It is computed, not stored."""
+        own = {"dims": list(dims), "num_dims": len(dims), "external_id": NO_TENSOR, "flags": 0}
+        fields = {**self.fields, **own, "id_out": None, "constant_buffer_idx": 0}
+        return XnnTensor(fields, self.quantization)
 
 
 @dataclass(eq=False)
@@ -66,6 +79,17 @@ class Operator:
     @property
     def tensors(self) -> list[XnnTensor]:
         return [*self.operands, self.result]
+
+    @staticmethod
+    def unary(
+        kind: str, source: XnnTensor, result: XnnTensor, cause: Operator, **settings: Any
+    ) -> Operator:
+        """A new operator, which profiles ascribe to the source line of `cause`."""
+        ends = {"input_id": source}, {"output_id": result}
+        return Operator(kind, *ends, {**settings, "flags": 0}, cause.debug_handle)
+
+    def reading(self, renamed: Mapping[XnnTensor, XnnTensor]) -> Operator:
+        return replace(self, inputs={name: renamed.get(t, t) for name, t in self.inputs.items()})
 
 
 Readers = dict[XnnTensor, list[Operator]]
@@ -101,12 +125,39 @@ def _operator(entry: dict[str, Any], by_id: dict[int, XnnTensor]) -> Operator:
     return Operator(kind, inputs, outputs, settings, handle, limits)
 
 
-def readers_of(operators: list[Operator]) -> Readers:
+def readers_of(operators: Sequence[Operator]) -> Readers:
     readers: Readers = defaultdict(list)
     for operator in operators:
         for operand in dict.fromkeys(operator.operands):
             readers[operand].append(operator)
     return readers
+
+
+def without_unused(operators: Sequence[Operator]) -> list[Operator]:
+    used: set[XnnTensor] = set()
+    kept = []
+    for operator in reversed(operators):
+        if any(result.is_external or result in used for result in operator.outputs.values()):
+            used.update(operator.operands)
+            kept.append(operator)
+    return kept[::-1]
+
+
+def _only_reader(operator: Operator, readers: Readers) -> Operator | None:
+    result = operator.result
+    return readers[result][0] if len(readers[result]) == 1 and not result.is_external else None
+
+
+def paddings(pad: Operator) -> tuple[list[int], list[int]]:
+    return pad.settings["pre_paddings"], pad.settings["post_paddings"]
+
+
+def padded_convolution(pad: Operator, readers: Readers) -> Operator | None:
+    """The convolution that alone reads this padding, if it could just as well pad by itself."""
+    reader = _only_reader(pad, readers)
+    is_border = not any(side[0] or side[-1] for side in paddings(pad))
+    is_zero = pad.settings["padding_value"] == 0
+    return reader if reader and reader.kind in _FOLD_PADDING and is_border and is_zero else None
 
 
 def is_copy(operator: Operator, readers: Readers) -> bool:
@@ -115,14 +166,10 @@ def is_copy(operator: Operator, readers: Readers) -> bool:
     if kind not in (TRANSPOSE, RESHAPE, PAD, "Copy"):
         return kind == SLICE or kind.startswith(JOIN)
     (source,) = operator.operands
-    reader = readers[result][0] if len(readers[result]) == 1 and not result.is_external else None
-    if reader is None:
+    if (reader := _only_reader(operator, readers)) is None:
         return True
     if kind == PAD:
-        pads = operator.settings["pre_paddings"], operator.settings["post_paddings"]
-        is_border = not any(side[0] or side[-1] for side in pads)
-        is_zero = operator.settings["padding_value"] == 0
-        return not (reader.kind in _FOLD_PADDING and is_border and is_zero)
+        return result.dtype == "fp16" or not padded_convolution(operator, readers)
     if kind == TRANSPOSE:
         *batch, rows, columns = [0, 0, *operator.settings["perm"]][-max(len(source.dims), 2) :]
         swaps_last_two = rows > columns and batch == list(range(len(batch)))

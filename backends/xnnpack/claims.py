@@ -40,7 +40,7 @@ def _is_fused_operand(value: Node, group: list[Node]) -> bool:
     return ops.kind(value) == "permute" and len(group) > 1 and ops.first(value) in group
 
 
-def _is_quantized_operator(node: Node) -> bool:
+def is_quantized_operator(node: Node) -> bool:
     while len(node.users) == 1 and not quantization.takes_part(node):
         (node,) = node.users
         if ops.kind(node) not in fusions.FUSED_ACTIVATIONS:
@@ -54,7 +54,7 @@ def dequantize_for_each_reader(rewriter: Rewriter) -> None:
     for node in rewriter.calls(quantization.DEQUANTIZE_PER_TENSOR):
         if ops.nodes_in(node.args[1:]):
             continue
-        for user in filter(_is_quantized_operator, list(node.users)):
+        for user in filter(is_quantized_operator, list(node.users)):
             if len(node.users) > 1:
                 own = rewriter.before(node)(node.target, *node.args, **node.kwargs)
                 rewriter.rewire(user, node, own)

@@ -14,6 +14,9 @@ from dataclasses import dataclass
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
 
+# These take their elements in any order.
+POINTWISE = ELEMENTWISE | {xnn.CONVERT}
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -26,8 +29,14 @@ class Costs:
     # How many multiplications, or taps of a depthwise kernel, take as long as one copy or addition.
     products_per_copy: int = 16
     taps_per_sum: int = 8
-    # A pooling over images of `n` channels loses this much on an element, divided by `n`.
-    narrow_pooling: int = 64
+    # An int8 kernel's step multiplies 4 input by 16 output channels. Each tap, and each set of 16
+    # outputs, costs as much as some more steps.
+    int8_step: int = 4
+    steps_per_tap: int = 1
+    steps_per_tile: int = 8
+    # What a layer norm's form spends on an element beyond the portable kernel, and as much again
+    # for its weight and bias.
+    layer_norm_element: int = 1
 
     # What ExecuTorch's portable kernels spend beyond the delegate. A gather copies whole runs or
     # single elements. The layer norm is vectorized, and slow only in starting a row.
@@ -40,6 +49,14 @@ class Costs:
     def of_copy(self, elements: int, run: int) -> float:
         """One operator that copies `elements`, in runs of `run`."""
         return self.operator + elements * (1 + self.run / run)
+
+    def of_convert(self, dims: Sequence[int]) -> float:
+        return self.operator + math.prod(dims)
+
+    def of_int8_pixel(self, taps: int, inputs: int, outputs: int) -> float:
+        """One output pixel of a convolution."""
+        steps = taps * (math.ceil(inputs / 4) + self.steps_per_tap) + self.steps_per_tile
+        return steps * math.ceil(outputs / 16) * self.int8_step
 
     def of_operators(self, operators: Sequence[xnn.Operator], readers: xnn.Readers) -> float:
         """The part of these operators' time that depends on the layout of their data."""
@@ -57,7 +74,8 @@ class Costs:
             lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1], strict=True)
         )
         run = math.prod(dims[dim] for dim, _ in kept)
-        return math.prod(dims) * (1 + self.run / run if run > 1 else self.transposed)
+        moved = operator.result.nbytes / 4
+        return moved + math.prod(dims) * self.run / run if run > 1 else moved * self.transposed
 
     def of_runs(self, kind: str, shapes: Sequence[Sequence[int]]) -> float:
         """The cost of starting a kernel on each run of adjacent elements. The result's shape is
@@ -68,7 +86,7 @@ class Costs:
             if max(sizes) == 1:
                 continue
             own = [size == max(sizes) for size in sizes]
-            if kind not in ELEMENTWISE and not all(own):
+            if kind not in POINTWISE and not all(own):
                 run *= min(sizes)
                 break
             if pattern not in (None, own):

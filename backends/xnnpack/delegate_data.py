@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from executorch.exir import EdgeProgramManager
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import XnnTensor
+from unclone.backends.xnnpack.relayout.writing import serialize
+from unclone.fx_passes.core import compat
 
 _IN_NAMED_DATA = 2**64 - 1
 
 
-def delegates_of(edge: EdgeProgramManager) -> Iterator[Any]:
-    graphs = (edge.exported_program(name).graph_module for name in edge.methods)
+def delegates_of(edge: EdgeProgramManager, *methods: str) -> Iterator[Any]:
+    """Those of the given methods, or of all."""
+    graphs = (edge.exported_program(name).graph_module for name in methods or edge.methods)
     modules = dict.fromkeys(module for graph in graphs for module in graph.modules())
     return (module for module in modules if getattr(module, "backend_id", None) == xnn.BACKEND)
-
-
-def dtype_of(tensor: XnnTensor) -> str:
-    return str(tensor.fields["datatype"]).removeprefix("xnn_datatype_")
 
 
 def name_for(described: list[Any]) -> str:
@@ -51,8 +51,9 @@ class DelegateData:
         self.module = module
         self.graph = xnn.XnnGraph(module.processed_bytes)
         self.constants: list[dict[str, Any]] = self.graph.fields.get("constant_data", [])
-        # Delegates may share a store, so edit only a copy that `renamed_store` gave.
-        self.store = module.named_data_store_output
+        # Delegates may share a store, so this is a copy.
+        store = module.named_data_store_output
+        self.store = store and renamed_store(store, {})
 
     def name(self, constant: XnnTensor) -> str:
         return str(self.constants[constant.fields["constant_buffer_idx"]].get("named_key", ""))
@@ -71,3 +72,39 @@ class DelegateData:
         self.store.buffers.append(data + padding)
         self.constants.append({"offset": _IN_NAMED_DATA, "size": len(data), "named_key": name})
         return len(self.constants) - 1
+
+    def is_in_the_pte(self, tensor: XnnTensor) -> bool:
+        """False also for a weight in a separate file, which the app may replace."""
+        return tensor.is_constant and self.name(tensor) in self.store.pte_data
+
+    def array(self, constant: XnnTensor, dtype: type) -> np.ndarray:
+        data: np.ndarray = np.frombuffer(self.data(self.name(constant)), dtype)
+        return data.reshape(constant.dims)
+
+    def scales(self, constant: XnnTensor) -> np.ndarray:
+        """Those of a constant that is quantized by channel."""
+        return np.frombuffer(self.data(self._name_of_scales(constant)), np.float32)
+
+    def _name_of_scales(self, tensor: XnnTensor) -> str:
+        index = tensor.quantization.get("quant_params", {}).get("scale_buffer_idx", 0)
+        return str(self.constants[index]["named_key"]) if index else ""
+
+    def constant(self, model: XnnTensor, values: np.ndarray) -> XnnTensor:
+        """A new constant of `model`'s type, in the same file."""
+        data, tensor = values.tobytes(), model.like(values.shape)
+        name = hashlib.sha256(data).hexdigest()
+        tensor.fields["constant_buffer_idx"] = self.add(name, self.name(model), data)
+        return tensor
+
+    def store_edits(self) -> None:
+        """Write the graph back, and drop the constants that it no longer reads."""
+        old, new = self.graph.tensors, xnn.readers_of(self.graph.operators)
+        self.graph.tensors = [tensor for tensor in old if tensor.is_external]
+        for name in self._names(old) - self._names(new):
+            del self.table_of(name)[name]
+        compat.replace_blob(self.module, serialize(self.graph, self.module.processed_bytes))
+        compat.replace_named_data(self.module, self.store)
+
+    def _names(self, tensors: Iterable[XnnTensor]) -> set[str]:
+        constants = [tensor for tensor in tensors if tensor.is_constant]
+        return {*map(self.name, constants), *map(self._name_of_scales, constants)} - {""}

@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from unclone.backends.xnnpack.quantized_weights import why_unpackable
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import compat, ops, quantization, shapes
 
 MOST_DIMS = 6
 
@@ -129,8 +129,21 @@ def why_wrong(node: Node, state: Collection[Node]) -> str | None:
         return "XNNPACK would pack the state's first value as a weight"
     if reasons := list(filter(None, map(why_unpackable, packed_operands(node)))):
         return reasons[0]
+    if changes_scale_by_moving(node):
+        return "XNNPACK moves integers as they are, though the scale changes here"
     guard = GUARDS.get(ops.kind(node))
     return guard(node, ops.arguments(node)) if guard else None
+
+
+def changes_scale_by_moving(node: Node) -> bool:
+    """Whether the backend would move integers between two quantizations that differ."""
+    if not ops.is_copy(node) or len(node.users) != 1:
+        return False
+    operands, (reader,) = node.all_input_nodes, node.users
+    if {*map(ops.kind, operands)} != {quantization.DEQUANTIZE_PER_TENSOR}:
+        return False
+    is_quantized = ops.kind(reader) == quantization.QUANTIZE_PER_TENSOR
+    return is_quantized and any(operand.args[1:3] != reader.args[1:3] for operand in operands)
 
 
 def packed_operands(node: Node) -> list[Node]:

@@ -9,13 +9,21 @@ from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from unclone.backends.xnnpack import converts
 from unclone.fx_passes.core import compat, ops, quantization, shapes
 
 FUSED_ACTIVATIONS = ("relu", "hardtanh")
 # Inside a delegate, these get their operands as NCHW. A softmax is delegated only if it does.
 _RESTORE_NCHW = ("view", "unsqueeze", "squeeze", "linear", "_softmax")
 # These leave their operands' order as it is. Any other operator may turn it into NHWC.
-_KEEP_ORDER = ops.ELEMENTWISE | {"cat", "slice", "permute", "constant_pad_nd", "clone"}
+_KEEP_ORDER = ops.ELEMENTWISE | {
+    "cat",
+    "slice",
+    "permute",
+    "constant_pad_nd",
+    "clone",
+    converts.KIND,
+}
 
 
 def bad_pairs(ep: ExportedProgram, delegated: Collection[Node]) -> Iterator[tuple[Node, Node, str]]:
@@ -39,14 +47,14 @@ def _bad_company(node: Node) -> Iterator[tuple[Node, str]]:
             yield operand, "XNNPACK's backend would reorder a dequantize for all of its readers"
     if kind in FUSED_ACTIVATIONS and ops.kind(ops.first(node)) in FUSED_ACTIVATIONS:
         yield ops.first(node), "of two activations in a row, XNNPACK's backend keeps the second"
-    elif _is_float_conv1d(node) and quantization.is_dequantize(ops.first(node)):
+    elif is_float_conv1d(node) and quantization.is_dequantize(ops.first(node)):
         yield ops.first(node), "XNNPACK's backend would quantize its input again"
-    elif quantization.is_quantize(node) and _is_float_conv1d(source := _producer(ops.first(node))):
+    elif quantization.is_quantize(node) and is_float_conv1d(source := producer(ops.first(node))):
         yield source, "XNNPACK's backend would give it a quantized result"
     elif kind == "constant_pad_nd" and _is_dequantized_for_real(ops.first(node)):
         if not any(map(quantization.takes_part, node.users)):
             yield ops.first(node), "XNNPACK's backend would quantize only its result"
-    elif "batch_norm" in kind and "batch_norm" in ops.kind(_producer(ops.first(node))):
+    elif "batch_norm" in kind and "batch_norm" in ops.kind(producer(ops.first(node))):
         yield ops.first(node), "XNNPACK's backend fails on two batch norms in a row"
     elif kind == quantization.DEQUANTIZE_PER_TENSOR and _loses_channels_last(node):
         yield ops.first(node), "XNNPACK's backend takes a quantized channels-last input for NCHW"
@@ -66,7 +74,7 @@ def _is_dequantized_for_real(node: Node) -> bool:
     return quantization.is_dequantize(node) and not is_tagged_as_implicit_q_dq(node)
 
 
-def _producer(node: Node) -> Node:
+def producer(node: Node) -> Node:
     return ops.first(node) if ops.kind(node) == "getitem" else node
 
 
@@ -87,7 +95,7 @@ def _is_quantized_scalar(node: Node) -> bool:
     return is_real and not shapes.value(node).dim()
 
 
-def _is_float_conv1d(node: Node) -> bool:
+def is_float_conv1d(node: Node) -> bool:
     """Whether the backend runs `node` as a float 1-D convolution, as it does a 1-D batch norm."""
     if ops.kind(node) == "convolution":
         is_float = not quantization.is_dequantize(ops.arguments(node)["weight"])

@@ -11,14 +11,7 @@ from executorch.exir import EdgeProgramManager
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack.delegate_data import (
-    DelegateData,
-    delegates_of,
-    dtype_of,
-    name_for,
-    renamed_store,
-)
-from unclone.backends.xnnpack.relayout.writing import serialize
+from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
 from unclone.fx_passes.core import compat
 
 # For a transposed convolution, XNNPACK takes only float32 weights.
@@ -32,10 +25,10 @@ def narrow_convolution_weights(edge: EdgeProgramManager) -> None:
 
 def _widened(layer: Operator) -> list[XnnTensor]:
     """The weight and the bias of a float16 convolution."""
-    if layer.kind not in _CONVOLUTIONS or dtype_of(layer.inputs["input1_id"]) != "fp16":
+    if layer.kind not in _CONVOLUTIONS or layer.inputs["input1_id"].dtype != "fp16":
         return []
     stored = [tensor for name, tensor in layer.inputs.items() if name != "input1_id"]
-    return stored if all(t.is_constant and dtype_of(t) == "fp32" for t in stored) else []
+    return stored if all(t.is_constant and t.dtype == "fp32" for t in stored) else []
 
 
 def _narrow(delegate: DelegateData) -> bool:
@@ -47,15 +40,11 @@ def _narrow(delegate: DelegateData) -> bool:
         return False
     if not widened:
         return False
-    delegate.store = renamed_store(delegate.store, {})
-    old_names = set(map(delegate.name, widened))
-    for tensor in widened:
-        old = delegate.name(tensor)
-        halves = np.frombuffer(delegate.data(old), np.float32).astype(np.float16).tobytes()
-        index = delegate.add(name_for([old, "fp16"]), old, halves)
-        tensor.fields.update(datatype="xnn_datatype_fp16", constant_buffer_idx=index)
-    for name in old_names - {delegate.name(t) for t in graph.tensors if t.is_constant}:
-        del delegate.table_of(name)[name]
-    compat.replace_blob(delegate.module, serialize(graph, delegate.module.processed_bytes))
-    compat.replace_named_data(delegate.module, delegate.store)
+    halves = {
+        t: delegate.constant(t, delegate.array(t, np.float32).astype(np.float16)) for t in widened
+    }
+    for tensor in halves.values():
+        tensor.fields["datatype"] = "xnn_datatype_fp16"
+    graph.operators = [operator.reading(halves) for operator in graph.operators]
+    delegate.store_edits()
     return True

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from unclone.backends.xnnpack import claims, dynamic_sizes, fusions, linears, reasons
+from unclone.backends.xnnpack import claims, converts, dynamic_sizes, fusions, linears, reasons
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, CopyConfig
 from unclone.backends.xnnpack.delegate_calls import assign_calls
 from unclone.backends.xnnpack.faults import why_wrong
@@ -23,6 +23,7 @@ from unclone.fx_passes.core import alias, compat, facts, ops, origin, programs, 
 from unclone.fx_passes.core.regions import Region
 
 Groups = list[list[Node]]
+_LARGE_CAST = 8 << 10
 
 # Operators that decompose into ones that XNNPACK wants to see whole.
 _COMPOSITES = (
@@ -53,6 +54,14 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         isolates = not kwargs.get("per_op_mode", False)
         super().__init__(configs or PARTITIONER_CONFIGS, isolates_clones=isolates, **kwargs)
         self.keep_portable = frozenset(keep_portable)
+        if configs is None:
+            cast = converts.ConvertConfig(**kwargs)
+            self.target_partitioner_configs[cast.target_name] = cast
+
+    @property
+    def takes_casts(self) -> bool:
+        config = self.target_partitioner_configs.get(converts.ConvertConfig.target_name)
+        return bool(config and config.enabled_precision_types) and not self.per_op_mode
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -157,6 +166,8 @@ def made_copy_aware(theirs: Any) -> Any:
         if isinstance(config, CopyConfig) and type(configs.get(target)) in ALL_PARTITIONER_CONFIGS:
             config.enabled_precision_types = configs[target].enabled_precision_types
             configs[target] = config
+    if len(configs) == len(ALL_PARTITIONER_CONFIGS):
+        configs = ours.target_partitioner_configs | configs
     ours.target_partitioner_configs = configs
     ours.delegation_spec = theirs.delegation_spec
     return ours
@@ -221,7 +232,11 @@ def _trim(nodes: list[Node], loose: set[Node]) -> list[Node]:
     members = dict.fromkeys(nodes)
     movable = [n for n in nodes if n in loose and ops.kind(n) in ("view", "unsqueeze", "slice")]
     sources = (shapes.value(ops.first(node)) for node in movable)
-    if len(movable) == len(nodes) and all(map(shapes.is_contiguous, sources)):
+    # Casts alone are worth a call only if they are large.
+    casts = [node for node in nodes if ops.kind(node) == converts.KIND]
+    are_small = all(converts.is_fence(n) or shapes.nbytes(n) < _LARGE_CAST for n in casts)
+    only_moves = len(movable) + len(casts) == len(nodes) and are_small
+    if only_moves and all(map(shapes.is_contiguous, sources)):
         return []
     movable = list(filter(_is_free_outside, movable))
     for node in movable:

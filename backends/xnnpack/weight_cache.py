@@ -21,7 +21,6 @@ from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.delegate_data import (
     DelegateData,
     delegates_of,
-    dtype_of,
     name_for,
     renamed_store,
 )
@@ -63,17 +62,17 @@ def _weight_of(layer: Operator) -> XnnTensor | None:
 
 def _key_leaves_out_bias(layer: Operator, weight: XnnTensor) -> bool:
     """True where XNNPACK converts the bias or packs it with the scales: it then has no name."""
-    bias, given = layer.inputs.get("bias_id"), dtype_of(layer.inputs["input1_id"])
-    return bias is not None and given != "qint8" and dtype_of(bias) != dtype_of(weight)
+    bias, given = layer.inputs.get("bias_id"), layer.inputs["input1_id"].dtype
+    return bias is not None and given != "qint8" and bias.dtype != weight.dtype
 
 
 def _type_of_keyed_bias(layer: Operator, weight: XnnTensor) -> str | None:
     """The type of a bias whose name would be part of the key, if the layer can have one."""
     if layer.kind == _PRODUCT:
         return None
-    if dtype_of(layer.inputs["input1_id"]) == "qint8":
-        return "qint32" if dtype_of(weight) == "qint8" else "qcint32"
-    return "fp32" if dtype_of(layer.inputs["input1_id"]) == dtype_of(weight) == "fp32" else None
+    if layer.inputs["input1_id"].dtype == "qint8":
+        return "qint32" if weight.dtype == "qint8" else "qcint32"
+    return "fp32" if layer.inputs["input1_id"].dtype == weight.dtype == "fp32" else None
 
 
 class _DelegateWeights(DelegateData):
@@ -94,7 +93,6 @@ class _DelegateWeights(DelegateData):
         }
         if not at_risk:
             return False
-        self.store = renamed_store(self.store, {})
         others = [packing for packings in at_risk.values() for packing in [*packings.items()][1:]]
         for name, layers in others:
             for layer in layers:
@@ -127,7 +125,7 @@ class _DelegateWeights(DelegateData):
         parameters = dict(tensor.quantization.get("quant_params", {}))
         if index := parameters.pop("scale_buffer_idx", 0):
             parameters["scale"] = self.constants[index]["named_key"]
-        return dtype_of(tensor), sorted(parameters.items())
+        return tensor.dtype, sorted(parameters.items())
 
     def _another_file_may_differ(self, name: str) -> bool:
         """Whether another file may hold the same bytes and pack them in another way.
@@ -144,7 +142,7 @@ class _DelegateWeights(DelegateData):
         if layer.kind in (_TRANSPOSED, _PRODUCT) or layer.settings["flags"]:
             return True
         sample = memoryview(self.data(name))[:_SAMPLE_BYTES]
-        return len(set(sample.cast("I" if dtype_of(weight) == "fp32" else "H"))) <= _FEW_VALUES
+        return len(set(sample.cast("I" if weight.dtype == "fp32" else "H"))) <= _FEW_VALUES
 
     def _set_apart(self, layer: Operator, name: str) -> None:
         weight = _weight_of(layer)

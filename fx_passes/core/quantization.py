@@ -15,6 +15,7 @@ from unclone.fx_passes.core import ops, programs
 _PT2E, _TORCHAO = NAMESPACES = ("quantized_decomposed", "torchao")
 QUANTIZE_PER_TENSOR = f"{_PT2E}::quantize_per_tensor"
 DEQUANTIZE_PER_TENSOR = f"{_PT2E}::dequantize_per_tensor"
+PER_TENSOR = (QUANTIZE_PER_TENSOR, DEQUANTIZE_PER_TENSOR)
 QUANTIZE_PER_CHANNEL = f"{_PT2E}::quantize_per_channel"
 DEQUANTIZE_PER_CHANNEL = f"{_PT2E}::dequantize_per_channel"
 CHOOSE_PER_TENSOR = f"{_PT2E}::choose_qparams"

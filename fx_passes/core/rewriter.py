@@ -48,6 +48,8 @@ class Options:
     expands_attention: bool = False
     # Whether large attention runs in pieces. Outside a delegate, that is left to `fit`.
     cuts_scores: bool = False
+    # Whether the pipeline can put casts into a delegate, and undoes those that it does not.
+    delegates_casts: bool = False
     # Nodes of the exported program that the rules must neither rewrite nor absorb into a rewrite.
     left_alone: frozenset[str] = frozenset()
     # The backend's model of its own speed, for the rules that it brings.

@@ -23,10 +23,10 @@ from unclone.fx_passes.rules import masks
 from unclone.fx_passes.rules.attention_operands import (
     Operands,
     operands_of,
-    scaled_query,
+    scaled,
     working_dtype,
 )
-from unclone.fx_passes.rules.attention_pieces import in_pieces
+from unclone.fx_passes.rules.attention_pieces import head_by_head, in_pieces
 from unclone.fx_passes.rules.broadcasts import broadcast_source
 from unclone.fx_passes.rules.masks import Mask
 
@@ -45,7 +45,8 @@ def rewrite_attention(rewriter: Rewriter) -> None:
         build = rewriter.before(node)
         attend, mask = partial(_attend, build, node), _mask(rewriter, node, prepared)
         if rewriter.options.cuts_scores:
-            result = in_pieces(build, operands, mask, attend)
+            result = head_by_head(build, operands, mask, partial(scaled, build, node))
+            result = result or in_pieces(build, operands, mask, attend)
         else:
             result = attend(operands, mask)
         result = build.cast(result, shapes.value(node).dtype)
@@ -106,7 +107,7 @@ def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -
     batch, stacked = _product(build, shared), _product(build, [operands.group, rows])
     key, value = (build.cast(n, working_dtype(node)) for n in (operands.key, operands.value))
 
-    query = build.view(scaled_query(build, node, operands), [batch, stacked, width])
+    query = build.view(scaled(build, node, operands.query), [batch, stacked, width])
     has_few_rows = isinstance(stacked, int) and stacked <= FEW_ROWS
     if has_few_rows:
         keys = build.view(key, [batch, slots, width])

@@ -96,7 +96,8 @@ def working_dtype(attention: Node) -> torch.dtype:
     return torch.promote_types(shapes.value(attention).dtype, torch.float32)
 
 
-def scaled_query(build: Builder, attention: Node, operands: Operands) -> Node:
-    scale, width = ops.arguments(attention)["scale"], shapes.value(operands.query).shape[-1]
-    query = build.cast(operands.query, working_dtype(attention))
+def scaled(build: Builder, attention: Node, query: Node) -> Node:
+    args = ops.arguments(attention)
+    scale, width = args["scale"], shapes.value(args["query"]).shape[-1]
+    query = build.cast(query, working_dtype(attention))
     return build(aten.mul.Scalar, query, 1 / math.sqrt(width) if scale is None else scale)

@@ -1,4 +1,4 @@
-"""Runs a large attention in pieces, so that a delegate's workspace never holds all the scores."""
+"""Runs an attention in pieces: a large one, and one that a delegate could not reshape."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from unclone.fx_passes.core import shapes
+from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.rules.attention_operands import Operands
 from unclone.fx_passes.rules.masks import Mask
@@ -19,6 +19,7 @@ FEWEST_ROWS = 512
 # Each piece adds to the time that lowering takes. Beyond about this many, pieces grow instead.
 MOST_PIECES = 32
 _ROWS = -2
+_HEADS_FIRST = [0, 2, 1, 3]
 
 
 def in_pieces(
@@ -28,7 +29,10 @@ def in_pieces(
     attend: Callable[[Operands, Mask | None], Node],
     limit: int = 0,
 ) -> Node:
-    """By batch, then by head, then by blocks of queries, until no piece has over `limit` scores."""
+    """By batch, then by head, then by blocks of queries, until no piece has over `limit` scores.
+
+    A delegate's workspace then never holds all the scores.
+    """
     query, key = shapes.value(operands.query), shapes.value(operands.key)
     if not shapes.is_static(query) or not shapes.is_static(key):
         return attend(operands, mask)
@@ -57,3 +61,62 @@ def in_pieces(
         own = mask and Mask(part(mask.bias, start), mask.gate and part(mask.gate, start))
         results.append(in_pieces(build, piece, own, attend, limit))
     return build(aten.cat.default, results, query.dim() + dim)
+
+
+def _before_splitting_heads(node: Node) -> Node | None:
+    """The tensor [batch, tokens, heads * width] of which `node` is the usual view."""
+    if ops.kind(node) not in ops.PERMUTES or ops.permutation(node) != _HEADS_FIRST:
+        return None
+    view = ops.first(node)
+    if ops.kind(view) != "view":
+        return None
+    *outer, heads, width = shapes.value(view).shape
+    flat = ops.first(view)
+    is_flat = shapes.same_sizes(shapes.value(flat).shape, [*outer, heads * width])
+    return flat if is_flat and isinstance(heads, int) and heads <= MOST_PIECES else None
+
+
+def head_by_head(
+    build: Builder, operands: Operands, mask: Mask | None, scale: Callable[[Node], Node]
+) -> Node | None:
+    """For a dynamic batch of dynamic length. None if the heads were not split in the usual way.
+
+    XNNPACK's reshape takes one dynamic size at most, so it can neither split heads nor merge them.
+    But each head is a slice of the last dimension.
+    """
+    split = operands.query, operands.key, operands.value
+    if all(shapes.view_sizes(shapes.value(node).shape) for node in split):
+        return None
+    flat = [found for found in map(_before_splitting_heads, split) if found]
+    by_heads = mask and shapes.value(mask.bias).shape[-3:-2]
+    if len(flat) < len(split) or (by_heads and not shapes.equal(by_heads[0], 1)):
+        return None
+    batch, heads, rows, _ = build.sizes(operands.query)
+    assert isinstance(heads, int)
+    queries = scale(flat[0])
+    keys, values = (build.cast(node, shapes.value(queries).dtype) for node in flat[1:])
+
+    def part(whole: Node, head: int, group: int) -> Node:
+        width = shapes.value(whole).shape[-1] * group // heads
+        return build(
+            aten.slice.Tensor, whole, 2, head // group * width, (head // group + 1) * width
+        )
+
+    def without_heads(node: Node) -> Node:
+        sizes = build.sizes(node)
+        return build.view(node, [*sizes[:-3], *sizes[-2:]])
+
+    bias = mask and without_heads(mask.bias)
+    results = []
+    for head in range(heads):
+        own_keys = build.permute(part(keys, head, operands.group), [0, 2, 1])
+        scores = build(aten.bmm.default, part(queries, head, 1), own_keys)
+        scores = build(aten.add.Tensor, scores, bias) if bias else scores
+        weights = build(aten._softmax.default, scores, -1, False)
+        results.append(build(aten.bmm.default, weights, part(values, head, operands.group)))
+    merged = build(aten.cat.default, results, 2)
+    if mask and mask.gate:
+        merged = build(aten.mul.Tensor, merged, without_heads(mask.gate))
+    merged = build.cast(merged, shapes.value(operands.query).dtype)
+    width = shapes.value(operands.value).shape[-1]
+    return build.permute(build.view(merged, [batch, rows, heads, width]), _HEADS_FIRST)

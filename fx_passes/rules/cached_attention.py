@@ -13,7 +13,7 @@ from unclone.fx_passes.core.builder import Builder, Extent, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules import indexing, masks
-from unclone.fx_passes.rules.attention_operands import Operands, operands_of, scaled_query
+from unclone.fx_passes.rules.attention_operands import Operands, operands_of, scaled
 from unclone.fx_passes.rules.broadcasts import broadcast_source
 from unclone.fx_passes.rules.visible_slots import Visible, visible_slots
 
@@ -154,7 +154,7 @@ def _as_stored(build: Builder, cache: Node) -> Node:
 def _attend(build: Builder, node: Node, operands: Operands, visibility: _Visibility) -> Node:
     *outer, tokens, width = build.sizes(operands.query)
     heads = math.prod(shapes.value(operands.key).shape[:-2])
-    query = _tokens_first(build, scaled_query(build, node, operands))
+    query = _tokens_first(build, scaled(build, node, operands.query))
     query = build.view(query, [tokens, heads, operands.group, width])
     keys, values = (_as_stored(build, cache) for cache in (operands.key, operands.value))
     if shapes.value(keys).dim() != shapes.value(values).dim():

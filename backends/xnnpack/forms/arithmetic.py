@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy
 import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack import linears
+from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
 from unclone.fx_passes.core import alias, ops, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
@@ -13,46 +15,58 @@ from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules.traceable import split_into_slices
 
-# A product adds up in one run, so its rounding grows with the width.
-_WIDEST_SUM = 8192
 _WITH_TENSOR = {
     "add": aten.add.Tensor,
     "sub": aten.sub.Tensor,
     "mul": aten.mul.Tensor,
     "div": aten.div.Tensor,
 }
+_REVERSED = {"rsub": aten.sub.Tensor, "reciprocal": aten.div.Tensor}
 
 
-def _is_float32(node: Node) -> bool:
-    # In float16, a scalar would be rounded where PyTorch does not round it.
-    tensors = (node, ops.first(node))
-    return all(shapes.is_tensor(n) and shapes.value(n).dtype == torch.float32 for n in tensors)
+def _can_compute(rewriter: Rewriter, node: Node) -> bool:
+    return common.can_compute(rewriter, node, ops.first(node))
 
 
-def _arithmetic(build: Builder, node: Node) -> Node | None:
-    args, kind, operand = ops.arguments(node), ops.kind(node), ops.first(node)
-    if kind == "reciprocal":
-        return build(aten.div.Tensor, build.full([], 1.0, torch.float32), operand)
-    number = args.get("other", args.get("exponent"))
+def _number(node: Node) -> float | None:
+    """The number that `node` computes with, if XNNPACK takes it only as a tensor."""
+    args, kind = ops.arguments(node), ops.kind(node)
+    number = 1.0 if kind == "reciprocal" else args.get("other", args.get("exponent"))
     if not isinstance(number, (int, float)) or args.get("alpha", 1) != 1 or "rounding_mode" in args:
         return None
+    is_own_square = number == 2 and isinstance(number, int)
+    return None if kind == "pow" and (number not in (2, 3) or is_own_square) else number
+
+
+def _arithmetic(build: Builder, kind: str, operand: Node, number: float) -> Node:
     if kind == "pow":
-        if number not in (2, 3) or (number == 2 and isinstance(number, int)):
-            return None
         square = build(aten.mul.Tensor, operand, operand)
         return square if number == 2 else build(aten.mul.Tensor, square, operand)
-    constant = build.full([], number, torch.float32)
-    if kind == "rsub":
-        return build(aten.sub.Tensor, constant, operand)
+    constant = build.full([], number, shapes.value(operand).dtype)
+    if kind in _REVERSED:
+        return build(_REVERSED[kind], constant, operand)
     return build(_WITH_TENSOR[kind], operand, constant)
 
 
 @rule(Dialect.EDGE, exact=True)
 def scalars_to_tensors(rewriter: Rewriter) -> None:
-    for node in rewriter.calls(*_WITH_TENSOR, "rsub", "pow", "reciprocal"):
-        if ops.is_edge(node) and shapes.is_tensor(node.args[0]) and _is_float32(node):
-            if new := _arithmetic(rewriter.before(node), node):
-                rewriter.replace(node, new, "rewritten", STAYS_INSIDE)
+    for node in rewriter.calls(*_WITH_TENSOR, *_REVERSED, "pow"):
+        if not ops.is_edge(node) or not shapes.is_tensor(node.args[0]):
+            continue
+        if (number := _number(node)) is None or not _can_compute(rewriter, node):
+            continue
+        operand = ops.first(node)
+        # PyTorch does not round a number to float16.
+        if not _is_half(number):
+            operand = common.widened(rewriter, operand, node)
+        new = _arithmetic(rewriter.before(node), ops.kind(node), operand, number)
+        common.replace_narrowed(rewriter, node, new)
+
+
+def _is_half(number: float) -> bool:
+    """Whether it is a normal float16. XNNPACK takes a subnormal one for zero."""
+    limits = numpy.finfo(numpy.float16)
+    return limits.tiny <= abs(number) <= limits.max and float(numpy.float16(number)) == number
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -61,7 +75,7 @@ def parts_to_slices(rewriter: Rewriter) -> None:
         source, args = ops.first(node), ops.arguments(node)
         tensor = shapes.value(source)
         usable = shapes.is_static(tensor) and shapes.is_contiguous(tensor) and tensor.numel()
-        if not usable or tensor.dtype not in (torch.float32, torch.float16):
+        if not usable or tensor.dtype not in common.FLOATS:
             continue
         if ops.nodes_in(node.args[1:]) or not rewriter.stays_valid(source, node):
             continue
@@ -87,12 +101,12 @@ def mean_squares_to_linears(rewriter: Rewriter) -> None:
     for node in rewriter.calls("mean"):
         square, args = ops.first(node), ops.arguments(node)
         tensor = shapes.value(square)
-        if not _is_square(square) or not _is_float32(node):
+        if not _is_square(square) or {tensor.dtype, shapes.value(node).dtype} != {torch.float32}:
             continue
         if tensor.dim() < 2 or args.get("dim") not in ([-1], [tensor.dim() - 1]):
             continue
         width = tensor.shape[-1]
-        is_plain_row = isinstance(width, int) and 0 < width <= _WIDEST_SUM
+        is_plain_row = isinstance(width, int) and 0 < width <= common.WIDEST_SUM
         if is_plain_row and args["keepdim"] and shapes.is_contiguous(tensor):
             # Each norm gets a constant of its own, so that equal layers make equal partitions.
             mean = rewriter.add_constant(
@@ -108,16 +122,17 @@ def row_means_to_pooling(rewriter: Rewriter) -> None:
     for node in rewriter.calls("mean"):
         source, args = ops.first(node), ops.arguments(node)
         tensor, sizes = shapes.value(source), shapes.view_sizes(shapes.value(node).shape)
-        if not _is_float32(node) or not shapes.is_contiguous(tensor) or sizes is None:
+        if not _can_compute(rewriter, node) or not shapes.is_contiguous(tensor) or sizes is None:
             continue
         if args.get("dim") not in ([-1], [tensor.dim() - 1]) or tensor.dim() == 0:
             continue
         if not isinstance(tensor.shape[-1], int) or shapes.equal(tensor.numel(), 0):
             continue
         build = rewriter.before(node)
-        images = build(aten.reshape.default, source, [-1, 1, 1, tensor.shape[-1]])
+        wide = common.widened(rewriter, source, node)
+        images = build(aten.reshape.default, wide, [-1, 1, 1, tensor.shape[-1]])
         means = build(aten.mean.dim, images, [2, 3], True)
-        rewriter.replace(node, build(aten.reshape.default, means, sizes), "rewritten", STAYS_INSIDE)
+        common.replace_narrowed(rewriter, node, build(aten.reshape.default, means, sizes))
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -129,13 +144,13 @@ def products_to_batches(rewriter: Rewriter) -> None:
         # Weights and quantized operands belong to patterns that XNNPACK takes as they are.
         if linears.is_part_of_linear(node) or any(_is_weight_like(rewriter, n) for n in operands):
             continue
-        if not _is_float32(node) or not all(map(shapes.is_static, tensors)):
+        if not _can_compute(rewriter, node) or not all(map(shapes.is_static, tensors)):
             continue
         if all(map(shapes.is_contiguous, tensors)) and 0 < right.numel() <= left.numel():
             build = rewriter.before(node)
-            product = build(aten.bmm.default, *(build.with_rank(n, 3) for n in operands))
-            matrix = build.view(product, shapes.value(node).shape)
-            rewriter.replace(node, matrix, "rewritten", STAYS_INSIDE)
+            batches = (build.with_rank(common.widened(rewriter, n, node), 3) for n in operands)
+            product = build(aten.bmm.default, *batches)
+            common.replace_narrowed(rewriter, node, build.view(product, shapes.value(node).shape))
 
 
 def _is_weight_like(rewriter: Rewriter, node: Node) -> bool:

@@ -15,6 +15,9 @@ from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
 
+FLOATS = (torch.float32, torch.float16)
+# A product adds up in one run, so its rounding grows with the width.
+WIDEST_SUM = 8192
 STAYS_INSIDE = "written this way, it can run inside XNNPACK"
 # These count as delegated: a later rewrite makes them so, or they cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select
@@ -52,7 +55,8 @@ def calls_saved(rewriter: Rewriter, source: Node, result: Node) -> int:
 
 
 def _is_delegated(node: Node) -> bool:
-    return ops.kind(node) in (*DELEGATED_KINDS, *_WILL_JOIN)
+    is_static_quantization = ops.kind(node) in quantization.PER_TENSOR
+    return is_static_quantization or ops.kind(node) in (*DELEGATED_KINDS, *_WILL_JOIN)
 
 
 def _feeds_a_delegate(node: Node) -> bool:
@@ -62,26 +66,42 @@ def _feeds_a_delegate(node: Node) -> bool:
     )
 
 
-def why_not_plain_float(rewriter: Rewriter, source: Node, result: Node) -> str | None:
+def why_unfit(rewriter: Rewriter, source: Node, result: Node) -> str | None:
     """Why the operators from `source` to `result` must not be rewritten, or None if they may."""
     tensors = [shapes.value(source), shapes.value(result)]
     fits = shapes.is_standard if compat.uses_dim_order(rewriter.program) else shapes.is_contiguous
-    if any(map(quantization.takes_part, (source, *result.users))):
-        return "unclone does not rewrite it next to a quantized operator"
-    if any(tensor.dtype != torch.float32 for tensor in tensors):
-        return "unclone rewrites it in float32 only"
+    if any(tensor.dtype not in FLOATS for tensor in tensors):
+        return "unclone rewrites it in float32 and float16 only"
     if any(map(shapes.is_data_dependent, tensors)) or not elements(source) * elements(result):
         return "unclone does not rewrite it where a size depends on data, or is zero"
     return None if all(map(fits, tensors)) else "unclone does not rewrite it in this layout"
 
 
-def is_plain_float(rewriter: Rewriter, source: Node, result: Node) -> bool:
-    return not why_not_plain_float(rewriter, source, result)
+def is_fit(rewriter: Rewriter, source: Node, result: Node) -> bool:
+    return not why_unfit(rewriter, source, result)
 
 
-def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node) -> Node:
+def can_compute(rewriter: Rewriter, *tensors: Node) -> bool:
+    """Whether a delegate can compute with these in float32, if need be after a cast."""
+    dtypes = FLOATS if rewriter.options.delegates_casts else (torch.float32,)
+    return all(shapes.is_tensor(node) and shapes.value(node).dtype in dtypes for node in tensors)
+
+
+def widened(rewriter: Rewriter, source: Node, model: Node) -> Node:
+    """`source` in float32, for use in `model`'s place."""
+    if shapes.value(source).dtype != torch.float32 and source in rewriter.known:
+        return constant(rewriter, rewriter.known.compute(source), model, torch.float32)
+    return rewriter.as_tensor(source, torch.float32, model)
+
+
+def replace_narrowed(rewriter: Rewriter, result: Node, wide: Node) -> None:
+    narrowed = rewriter.as_tensor(wide, shapes.value(result).dtype, result)
+    rewriter.replace(result, narrowed, "rewritten", STAYS_INSIDE)
+
+
+def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node, dtype: torch.dtype) -> Node:
     # Named by content, since all methods' constants meet by name in a `.ptd` file.
-    packed = tensor.to(torch.float32).clone(memory_format=torch.contiguous_format)
+    packed = tensor.to(dtype).clone(memory_format=torch.contiguous_format)
     return rewriter.add_constant(f"c_form_{digest(packed)}", packed, model)
 
 
@@ -101,5 +121,6 @@ def replace(
     """Replace `result` by what `form` builds from `source`, which it is given contiguous."""
     build = rewriter.before(result)
     new = form(build, in_order(build, source, list(range(shapes.value(source).dim()))))
+    new = rewriter.as_tensor(new, shapes.value(result).dtype, result)
     new = in_order(build, new, shapes.dim_order(shapes.value(result)))
     rewriter.replace(result, new, "rewritten", reason)

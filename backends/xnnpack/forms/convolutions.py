@@ -35,9 +35,10 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
     """Write a large kernel as a sum of small dilated ones, each with every n-th tap.
 
     A 7x7 kernel becomes four of at most 4x4, with dilation 2. XNNPACK merges their padding into
-    them, so nothing is copied.
+    them, so nothing is copied. An int8 layer is computed in float, since a partial sum must not be
+    rounded to 8 bits.
     """
-    for node, whole in convolutions_of(rewriter):
+    for node, whole in convolutions_of(rewriter, quantized_too=True):
         outputs, inputs, *kernel = whole.weight.shape
         is_depthwise = inputs == 1 and 1 < outputs == whole.groups
         if not is_depthwise or math.prod(kernel) <= max(_DEPTHWISE_TAPS):

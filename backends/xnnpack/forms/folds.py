@@ -8,7 +8,7 @@ import math
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
+from unclone.backends.xnnpack.forms import common
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -21,7 +21,11 @@ _MOST_TERMS = 16
 def folds_to_sums(rewriter: Rewriter) -> None:
     for node in rewriter.calls("col2im"):
         args, result = ops.arguments(node), shapes.value(node)
-        if result.dtype != torch.float32 or not shapes.is_static(result) or not result.numel():
+        if (
+            not common.can_compute(rewriter, node)
+            or not shapes.is_static(result)
+            or not result.numel()
+        ):
             continue
         kernel, stride, padding = (args[name] for name in ("kernel_size", "stride", "padding"))
         if set(args["dilation"]) != {1} or {len(kernel), len(stride), len(padding)} != {2}:
@@ -31,13 +35,14 @@ def folds_to_sums(rewriter: Rewriter) -> None:
         sizes = result.shape[-2:]
         windows = [(sizes[d] + 2 * padding[d] - kernel[d]) // stride[d] + 1 for d in (0, 1)]
         build, planes = rewriter.before(node), math.prod(result.shape[:-2])
-        x = build.permute(build.view(ops.first(node), [planes, *kernel, *windows]), [0, 1, 3, 2, 4])
+        x = build.view(build.cast(ops.first(node), torch.float32), [planes, *kernel, *windows])
+        x = build.permute(x, [0, 1, 3, 2, 4])
         x = build.view(x, [planes * kernel[0] * windows[0], kernel[1], windows[1], 1])
         x = _overlap_add(build, x, stride[1], padding[1], sizes[1])
         x = build.view(x, [planes, kernel[0], windows[0], sizes[1]])
         x = _overlap_add(build, x, stride[0], padding[0], sizes[0])
-        new = build.laid_out_like(build.view(x, result.shape), node)
-        rewriter.replace(node, new, "rewritten", STAYS_INSIDE)
+        new = build.laid_out_like(build.cast(build.view(x, result.shape), result.dtype), node)
+        rewriter.replace(node, new, "rewritten", common.STAYS_INSIDE)
 
 
 def _overlap_add(build: Builder, x: Node, stride: int, padding: int, size: int) -> Node:

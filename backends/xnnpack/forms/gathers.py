@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common, takes
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import compat, ops, origin, programs, shapes
+from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -51,7 +51,7 @@ class Gather(NamedTuple):
     def apply(self, build: Builder, source: Node) -> Node:
         taken = build.view(source, self.source_shape)
         for dim, plan in self.plans:
-            taken = takes.take(build, taken, dim, plan)
+            taken = plan.step(build, taken, dim)
         if self.dims != sorted(self.dims):
             taken = build.view(taken, [self.shape[dim] for dim in self.dims])
             taken = build.permute(taken, [self.dims.index(dim) for dim in sorted(self.dims)])
@@ -66,26 +66,40 @@ def spell_out_gathers(rewriter: Rewriter) -> None:
     limit = LoadLimit(rewriter.graph, set(fixed))
     for node in fixed:
         source, numbers = ops.first(node), _element_numbers(rewriter, node)
-        shape = list(shapes.value(source).shape)
-        costs, may_multiply = common.costs(rewriter), not rewriter.options.exact
-        gather = numbers is not None and plan_gather(costs, numbers, shape, may_multiply)
+        costs, shape = common.costs(rewriter), list(shapes.value(source).shape)
+        # A join can move integers too.
+        prefers_joins = rewriter.options.delegates_casts and _ends_quantized(node)
+        may_multiply = not rewriter.options.exact and not prefers_joins
+        planner = (
+            plan_gather if shapes.is_static(shapes.value(source)) else _plan_beside_dynamic_sizes
+        )
+        gather = numbers is not None and planner(costs, numbers, shape, may_multiply)
         if not gather:
             origin.note_objection(node, "no few slices and joins pick these elements")
-        elif gather.cost:
+        elif gather.cost or ops.kind(node) == "as_strided":
             saved = _portable_cost(costs, node, gather) + common.calls_saved(rewriter, source, node)
             if common.is_worthwhile(node, saved, gather.cost, limit):
                 common.replace(rewriter, source, node, gather.apply)
+
+
+def _ends_quantized(node: Node) -> bool:
+    return all(
+        ops.kind(user) == quantization.QUANTIZE_PER_TENSOR
+        or (ops.is_copy(user) and _ends_quantized(user))
+        for user in node.users
+    )
 
 
 def _is_fixed(rewriter: Rewriter, node: Node) -> bool:
     source, others = ops.first(node), ops.nodes_in([node.args[1:], node.kwargs])
     if ops.kind(node) == "slice" and ops.arguments(node)["step"] == 1:
         return False
-    if not all(shapes.is_static(shapes.value(n)) for n in (source, node)):
+    is_static = all(shapes.is_static(shapes.value(n)) for n in (source, node))
+    if not is_static and not _leaves_dynamic_dims_alone(node):
         return False
     if ops.kind(node) == "as_strided" and not shapes.is_contiguous(shapes.value(source)):
         return False
-    if obstacle := common.why_not_plain_float(rewriter, source, node):
+    if obstacle := common.why_unfit(rewriter, source, node):
         origin.note_objection(node, obstacle)
     return (
         not obstacle
@@ -93,6 +107,27 @@ def _is_fixed(rewriter: Rewriter, node: Node) -> bool:
         and source not in rewriter.known
         and all(other in rewriter.known for other in others)
     )
+
+
+def _leaves_dynamic_dims_alone(node: Node) -> bool:
+    """Whether it moves elements only along fixed dimensions, and along each by itself."""
+    kind, args, old = ops.kind(node), ops.arguments(node), shapes.value(ops.first(node))
+    if kind == "index" and len(ops.nodes_in(args["indices"])) == 1:
+        moved = [dim for dim, index in enumerate(args["indices"]) if index is not None]
+    elif kind in ("index_select", "slice", "flip", "roll"):
+        moved = args["dims"] if "dims" in args else [args["dim"]]
+    elif kind == "repeat":
+        moved = [dim for dim, count in enumerate(args["repeats"]) if count != 1]
+    elif "_pad" in kind or kind == "upsample_nearest2d":
+        moved = list(range(-int(kind[-2]), 0))
+    else:
+        return False
+    is_alike = old.dim() == shapes.value(node).dim() and all(map(shapes.is_bounded, old.shape))
+    return is_alike and bool(moved) and all(isinstance(old.shape[dim], int) for dim in moved)
+
+
+def _fixed_part(shape: Sequence[shapes.Size]) -> list[int]:
+    return [size if isinstance(size, int) else 1 for size in shape]
 
 
 def numbered(shape: Sequence[int]) -> Tensor:
@@ -103,14 +138,16 @@ def _element_numbers(rewriter: Rewriter, node: Node) -> Tensor | None:
     rest, kwargs = map_arg((node.args[1:], node.kwargs), rewriter.known.compute)
     with compat.unset_fake_temporarily():
         try:
-            return node.target(numbered(shapes.value(ops.first(node)).shape), *rest, **kwargs)  # type: ignore[operator]
+            numbers = numbered(_fixed_part(shapes.value(ops.first(node)).shape))
+            return node.target(numbers, *rest, **kwargs)  # type: ignore[operator]
         except (IndexError, RuntimeError):
             # An index is out of range, which the runtime will report.
             return None
 
 
 def _portable_cost(costs: Costs, node: Node, gather: Gather) -> float:
-    run = math.prod(gather.source_shape[max((dim for dim, _ in gather.plans), default=-1) + 1 :])
+    last = max((dim for dim, _ in gather.plans), default=-1)
+    run = math.prod(map(shapes.upper_bound, gather.source_shape[last + 1 :]))
     by_runs = ops.kind(node) in _BY_RUNS
     least = costs.portable_gather_by_runs if by_runs else costs.portable_gather_by_elements
     return common.elements(node) * max(least, costs.portable_run / run)
@@ -127,17 +164,42 @@ def plan_gather(
     return None
 
 
+def _plan_beside_dynamic_sizes(
+    costs: Costs, numbers: Tensor, source_shape: list[Any], may_multiply: bool
+) -> Gather | None:
+    """For dynamic sizes, which count as 1 in `numbers`. Each dimension stays where it is."""
+    fixed = _fixed_part(source_shape)
+    with compat.unset_fake_temporarily():
+        indices = [_line(numbers.int(), dim) // step % fixed[dim] for dim, step in _strides(fixed)]
+    shape = list(source_shape)
+    for dim, size in enumerate(source_shape):
+        if isinstance(size, int):
+            shape[dim] = len(indices[dim])
+        else:
+            indices[dim] = torch.arange(shapes.upper_bound(size))
+    return _plan(costs, source_shape, indices, [], shape, may_multiply)
+
+
+def _strides(shape: Sequence[int]) -> list[tuple[int, int]]:
+    return [(dim, math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
+
+
+def _line(numbers: Tensor, dim: int) -> Tensor:
+    """The first elements along one dimension."""
+    return numbers[tuple(slice(None) if at == dim else 0 for at in range(numbers.dim()))]
+
+
 def _indices_by_dim(numbers: Tensor, shape: list[int]) -> tuple[list[Tensor], list[int]] | None:
     """The indices to take along each source dimension, and the order of the result's dimensions.
 
     None unless each of the result's dimensions walks along one of the source's.
     """
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = _strides(shape)
     owners: dict[int, int] = {}
     steps: dict[int, float] = {}
     for dim in (dim for dim in range(numbers.dim()) if numbers.shape[dim] > 1 and shape):
-        line = numbers[tuple(slice(None) if at == dim else 0 for at in range(numbers.dim()))]
-        moving = [at for at, step in enumerate(strides) if (line // step % shape[at]).diff().any()]
+        line = _line(numbers, dim)
+        moving = [at for at, step in strides if (line // step % shape[at]).diff().any()]
         # A dimension of repeats goes with the one before it.
         owners[dim] = moving[0] if moving else [0, *owners.values()][-1]
         steps[dim] = abs(int(line[1] - line[0])) or (0 if steps else math.inf)
@@ -149,9 +211,8 @@ def _indices_by_dim(numbers: Tensor, shape: list[int]) -> tuple[list[Tensor], li
     ]
     grid = numbers.squeeze().permute([sorted(dims).index(dim) for dim in dims]).reshape(counts)
     indices, rebuilt = [], torch.zeros([], dtype=torch.int32)
-    for at, step in enumerate(strides):
-        line = grid[tuple(slice(None) if dim == at else 0 for dim in range(len(shape)))]
-        indices.append(line // step % shape[at])
+    for at, step in strides:
+        indices.append(_line(grid, at) // step % shape[at])
         rebuilt = rebuilt[..., None] + indices[-1] * step
     return (indices, dims) if torch.equal(rebuilt, grid) else None
 
@@ -164,13 +225,14 @@ def _plan(
     shape: list[int],
     may_multiply: bool,
 ) -> Gather | None:
-    sizes, plans = list(source_shape), []
+    sizes, plans = list(map(shapes.upper_bound, source_shape)), []
+    may_reshape = shapes.view_sizes(source_shape) is not None
     # Take first along the dimension that shrinks the most, and among equals the innermost.
     for dim in sorted(range(len(sizes)), key=lambda dim: (len(indices[dim]) / sizes[dim], -dim)):
         around = [math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])]
         fits = len(indices[dim]) <= _MOST_INDICES or bool((indices[dim].diff() == 1).all())
-        plan = takes.plan_take(costs, indices[dim].numpy(), around, may_multiply) if fits else None
-        if plan is None:
+        listed = indices[dim].numpy()
+        if not (plan := fits and takes.plan_take(costs, listed, around, may_multiply, may_reshape)):
             return None
         if plan.operators:
             plans.append((dim, plan))

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import compat, ops, quantization, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 
@@ -32,23 +33,42 @@ class Convolution:
         return list(self.weight.shape[2:])
 
     def apply(self, rewriter: Rewriter, model: Node, image: Node) -> Node:
-        weight = common.constant(rewriter, self.weight, model)
-        bias = None if self.bias is None else common.constant(rewriter, self.bias, model)
+        dtype = shapes.value(image).dtype
+        weight = common.constant(rewriter, self.weight, model, dtype)
+        bias = None if self.bias is None else common.constant(rewriter, self.bias, model, dtype)
         build, output_padding = rewriter.before(model), [0] * len(self.kernel)
         geometry = self.stride, self.padding, self.dilation, self.transposed, output_padding
         return build(aten.convolution.default, image, weight, bias, *geometry, self.groups)
 
 
-def convolutions_of(rewriter: Rewriter) -> Iterator[tuple[Node, Convolution]]:
+def convolutions_of(
+    rewriter: Rewriter, quantized_too: bool = False
+) -> Iterator[tuple[Node, Convolution]]:
+    """With `quantized_too`, also those on integer weights, as the floats that they stand for."""
     for node in rewriter.calls("convolution"):
         args, rank = ops.arguments(node), shapes.value(node).dim() - 2
-        is_plain = common.is_plain_float(rewriter, args["input"], node)
-        if args["transposed"] or rank > 2 or not is_plain:
+        if args["transposed"] or rank > 2 or not common.is_fit(rewriter, args["input"], node):
             continue
-        if all(operand in rewriter.known for operand in ops.nodes_in(node.args[1:])):
-            weight, bias = (args[n] and rewriter.known.compute(args[n]) for n in ("weight", "bias"))
+        if quantization.dynamically_quantized_source(node):
+            continue
+        stored = ops.nodes_in(node.args[1:])
+        if all(n in rewriter.known or (quantized_too and _is_stored(rewriter, n)) for n in stored):
+            weight, bias = (args[n] and _value(rewriter, args[n]) for n in ("weight", "bias"))
             geometry = {n: (args[n] * rank)[:rank] for n in ("stride", "padding", "dilation")}
             yield node, Convolution(weight, bias, groups=args["groups"], **geometry)
+
+
+def _is_stored(rewriter: Rewriter, weight: Node) -> bool:
+    are_known = all(operand in rewriter.known for operand in weight.all_input_nodes)
+    return quantization.is_dequantize(weight) and are_known
+
+
+def _value(rewriter: Rewriter, weight: Node) -> Tensor:
+    if weight in rewriter.known:
+        return rewriter.known.compute(weight)
+    args, kwargs = torch.fx.map_arg((weight.args, weight.kwargs), rewriter.known.compute)
+    with compat.unset_fake_temporarily():
+        return weight.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def norm_after(rewriter: Rewriter, node: Node) -> Node | None:

@@ -5,27 +5,27 @@ The variance is taken of centred values, so a large mean costs no accuracy.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
+from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.fx_passes.core import axes, ops, origin, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
+# Takes the node to build before, the norm's arguments by name, and its input.
+Form = Callable[[Rewriter, Node, dict[str, Any], Node], Node]
+
 # How many operators each norm becomes, with the transposes that the backend adds.
 _GROUP_OPERATORS = 24
-_ROW_OPERATORS = 12
-# A layer norm's row is averaged as an image with up to this many channels, its lanes.
-_MOST_LANES = 32
-# A lane is added up in one run, whose rounding grows with its length.
-_LONGEST_LANE = 64
+_ROW_OPERATORS = 8
 _KEEP_ROWS = ("view", "permute", "slice", "index_select", "clone")
 
 
@@ -36,14 +36,22 @@ def _results(rewriter: Rewriter, *kinds: str) -> Iterator[tuple[Node, Node]]:
         if others or ops.kind(result) != "getitem" or result.args[1] != 0:
             continue
         operands = filter(shapes.is_tensor, node.all_input_nodes)
-        if obstacle := common.why_not_plain_float(rewriter, ops.first(node), result):
+        if obstacle := common.why_unfit(rewriter, ops.first(node), result):
             origin.note_objection(node, obstacle)
-        elif all(shapes.value(operand).dtype == torch.float32 for operand in operands):
+        elif not common.can_compute(rewriter, *operands):
+            origin.note_objection(node, "in float16, only `lower` and the recipe rewrite it")
+        else:
             yield node, result
 
 
-def _mean(build: Builder, images: Node) -> Node:
-    return build(aten.mean.dim, images, [2, 3], True)
+def _replace(rewriter: Rewriter, norm: Node, result: Node, form: Form) -> None:
+    def in_float32(_: Builder, source: Node) -> Node:
+        args = ops.arguments(norm)
+        for name in ("weight", "bias"):
+            args[name] = args[name] and common.widened(rewriter, args[name], result)
+        return form(rewriter, result, args, common.widened(rewriter, source, result))
+
+    common.replace(rewriter, ops.first(norm), result, in_float32)
 
 
 def _inverse_deviation(build: Builder, variance: Node, eps: float) -> Node:
@@ -68,40 +76,40 @@ def spell_out_group_norms(rewriter: Rewriter) -> None:
         saved = costs.portable_group_norm_element * common.elements(source)
         saved += common.calls_saved(rewriter, source, result)
         if common.is_worthwhile(node, saved, _GROUP_OPERATORS * costs.operator, limit):
-            common.replace(rewriter, source, result, functools.partial(_group_norm, node))
+            _replace(rewriter, node, result, _group_norm)
 
 
-def _group_norm(node: Node, build: Builder, source: Node) -> Node:
-    args = ops.arguments(node)
+def _group_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node) -> Node:
+    build = rewriter.before(result)
     batch, channels, *image = shape = shapes.value(source).shape
     groups = args.get("group", channels)
     x = source if len(image) == 2 else _view(build, source, [batch, channels, math.prod(image), 1])
-    grouped = [1, groups, channels // groups, 1] if groups < channels else [1, channels, 1, 1]
+
+    def within_groups(weight: torch.Tensor, values: Node) -> Node:
+        """A grouped convolution needs no reshape, so it takes any dynamic size."""
+        layer = Convolution(weight, None, [1, 1], [0, 0], [1, 1], groups)
+        return values if groups == channels else layer.apply(rewriter, result, values)
 
     def group_means(images: Node) -> Node:
-        means = _mean(build, images)
-        return (
-            _mean(build, _view(build, means, [batch, *grouped[1:]])) if groups < channels else means
-        )
+        averaging = torch.full([groups, channels // groups, 1, 1], groups / channels)
+        return within_groups(averaging, build(aten.mean.dim, images, [2, 3], True))
 
     def by_channel(values: Node) -> Node:
-        if shapes.value(values).shape[2] != grouped[2]:
-            values = build(aten.mul.Tensor, values, build.full([grouped[2], 1], 1, torch.float32))
-        return _view(build, values, [batch, channels, 1, 1])
+        return within_groups(torch.ones(channels, 1, 1, 1), values)
 
     centred = build(aten.sub.Tensor, x, by_channel(group_means(x)))
     # A long sum of large values is rounded. The mean of what is left corrects that.
     rest = group_means(centred)
     squares = group_means(build(aten.mul.Tensor, centred, centred))
     variance = build(aten.sub.Tensor, squares, build(aten.mul.Tensor, rest, rest))
-    scale = _inverse_deviation(build, build(aten.abs.default, variance), args["eps"])
+    scale = by_channel(_inverse_deviation(build, build(aten.abs.default, variance), args["eps"]))
     if args["weight"] is not None:
-        scale = build(aten.mul.Tensor, scale, build.view(args["weight"], grouped))
-    excess = build(aten.mul.Tensor, rest, scale)
+        scale = build(aten.mul.Tensor, scale, build.view(args["weight"], [1, channels, 1, 1]))
+    excess = build(aten.mul.Tensor, by_channel(rest), scale)
     if args["bias"] is not None:
-        excess = build(aten.sub.Tensor, excess, build.view(args["bias"], grouped))
-    scaled = build(aten.mul.Tensor, centred, by_channel(scale))
-    return _view(build, build(aten.sub.Tensor, scaled, by_channel(excess)), list(shape))
+        excess = build(aten.sub.Tensor, excess, build.view(args["bias"], [1, channels, 1, 1]))
+    scaled = build(aten.mul.Tensor, centred, scale)
+    return _view(build, build(aten.sub.Tensor, scaled, excess), list(shape))
 
 
 def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
@@ -114,63 +122,66 @@ def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
 def spell_out_layer_norms(rewriter: Rewriter) -> None:
     limit = LoadLimit(rewriter.graph)
     for node, result in _results(rewriter, "native_layer_norm"):
-        source, row = ops.first(node), ops.arguments(node)["normalized_shape"]
-        if ops.nodes_in(row) or shapes.view_sizes(shapes.value(source).shape) is None:
+        source, args = ops.first(node), ops.arguments(node)
+        row = args["normalized_shape"]
+        can_flatten = len(row) == 1 or shapes.view_sizes(shapes.value(source).shape) is not None
+        if ops.nodes_in(row) or not can_flatten:
             continue
-        count, width = common.elements(source), math.prod(row)
-        lanes = max(n for n in range(1, _MOST_LANES + 1) if width % n == 0)
-        costs = common.costs(rewriter)
+        count, width, costs = common.elements(source), math.prod(row), common.costs(rewriter)
         saved = costs.portable_layer_norm_row * count / width
         saved += common.calls_saved(rewriter, source, result)
-        spent = costs.narrow_pooling * count / lanes + _ROW_OPERATORS * costs.operator
-        if width > _LONGEST_LANE * lanes:
+        linears = _takers_of_affine(rewriter, node, result)
+        has_affine = not linears and args["weight"] is not None
+        spent = costs.layer_norm_element * (1 + has_affine) * count
+        if width > common.WIDEST_SUM:
             origin.note_objection(node, "XNNPACK would lose accuracy in summing rows of this width")
-        elif common.is_worthwhile(node, saved, spent, limit):
-            _move_affine_into_readers(rewriter, node, result)
-            mean = common.constant(rewriter, torch.full([1, lanes, 1, 1], 1 / lanes), node)
-            common.replace(rewriter, source, result, functools.partial(_layer_norm, node, mean))
+        elif common.is_worthwhile(node, saved, spent + _ROW_OPERATORS * costs.operator, limit):
+            _move_affine_into(rewriter, node, linears)
+            _replace(rewriter, node, result, _layer_norm)
 
 
-def _layer_norm(node: Node, mean_of_lanes: Node, build: Builder, source: Node) -> Node:
-    """Each row is an image with a few channels, since XNNPACK's pooling is slow on just one."""
-    args, shape = ops.arguments(node), list(shapes.value(source).shape)
-    width, lanes = math.prod(args["normalized_shape"]), shapes.value(mean_of_lanes).shape[1]
-
-    def row_means(images: Node) -> Node:
-        geometry = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
-        return build(aten.convolution.default, _mean(build, images), mean_of_lanes, None, *geometry)
-
-    rows = _view(build, source, [math.prod(shape) // width, 1, width // lanes, lanes])
-    rows = build.permute(rows, [0, 3, 1, 2])
-    centred = build(aten.sub.Tensor, rows, row_means(rows))
-    variance = row_means(build(aten.mul.Tensor, centred, centred))
+def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node) -> Node:
+    """A row's mean is a product, which needs no reshape, unlike XNNPACK's pooling."""
+    build, shape = rewriter.before(result), list(shapes.value(source).shape)
+    width = math.prod(args["normalized_shape"])
+    averaging = common.constant(rewriter, torch.full([1, width], 1 / width), result, torch.float32)
+    rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
+    centred = build(aten.sub.Tensor, rows, build(aten.linear.default, rows, averaging))
+    variance = build(aten.linear.default, build(aten.mul.Tensor, centred, centred), averaging)
     normed = build(aten.mul.Tensor, centred, _inverse_deviation(build, variance, args["eps"]))
-    normed = _view(build, build.permute(normed, [0, 2, 3, 1]), shape)
+    normed = _view(build, normed, shape)
     for operator, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
         normed = normed if args[name] is None else build(operator, normed, args[name])
     return normed
 
 
-def _move_affine_into_readers(rewriter: Rewriter, node: Node, result: Node) -> None:
-    """If only linear layers read the result, their weights take the norm's."""
+def _takers_of_affine(rewriter: Rewriter, node: Node, result: Node) -> list[Node]:
+    """The linear layers that alone read the result, if their weights can take the norm's."""
     args = ops.arguments(node)
-    scale, shift = args["weight"], args["bias"]
     linears = _linear_readers(result) if len(args["normalized_shape"]) == 1 else None
-    if not linears or scale is None:
-        return
-    weights = [scale, shift, *(weight for linear in linears for weight in linear.args[1:])]
+    # In float16, a product of two weights could fall out of range.
+    if not linears or args["weight"] is None or shapes.value(result).dtype != torch.float32:
+        return []
+    weights = [args["weight"], args["bias"], *(linear.args[1:] for linear in linears)]
     if not all(weight in rewriter.known for weight in ops.nodes_in(weights)):
-        return
+        return []
     # A weight that is read elsewhere too would be stored twice.
-    if any(len(ops.arguments(linear)["weight"].users) > 1 for linear in linears):
+    is_shared = any(len(ops.arguments(linear)["weight"].users) > 1 for linear in linears)
+    return [] if is_shared else linears
+
+
+def _move_affine_into(rewriter: Rewriter, node: Node, linears: list[Node]) -> None:
+    if not linears:
         return
+    scale, shift = ops.arguments(node)["weight"], ops.arguments(node)["bias"]
     value = rewriter.known.compute
     for linear in linears:
         rows, weight, bias = ops.arguments(linear).values()
         if shift is not None:
             moved = value(weight).double() @ value(shift).double()
-            bias = common.constant(rewriter, moved if bias is None else moved + value(bias), linear)
-        weight = common.constant(rewriter, value(weight) * value(scale), linear)
+            moved = moved if bias is None else moved + value(bias)
+            bias = common.constant(rewriter, moved, linear, torch.float32)
+        weight = common.constant(rewriter, value(weight) * value(scale), linear, torch.float32)
         linear.args = tuple(ops.nodes_in([rows, weight, bias]))
         linear.kwargs = {}
     node.update_arg(2, None)

@@ -107,7 +107,7 @@ def _linears(rewriter: Rewriter) -> Iterator[tuple[Node, Tensor, Tensor | None]]
     for node in rewriter.calls("linear"):
         rows, weight, bias = ops.arguments(node).values()
         is_stored = all(operand in rewriter.known for operand in ops.nodes_in([weight, bias]))
-        if is_stored and len(weight.users) == 1 and common.is_plain_float(rewriter, rows, node):
+        if is_stored and len(weight.users) == 1 and common.is_fit(rewriter, rows, node):
             yield node, rewriter.known.compute(weight), bias and rewriter.known.compute(bias)
 
 
@@ -115,7 +115,8 @@ def _linear(
     rewriter: Rewriter, model: Node, rows: Node, weight: Tensor, bias: Tensor | None
 ) -> Node:
     # The backend fails on a bias that is given as None.
-    stored = [common.constant(rewriter, t, model) for t in (weight, bias) if t is not None]
+    dtype = shapes.value(rows).dtype
+    stored = [common.constant(rewriter, t, model, dtype) for t in (weight, bias) if t is not None]
     return rewriter.before(model)(aten.linear.default, rows, *stored)
 
 
@@ -138,9 +139,10 @@ def multiply_parts(rewriter: Rewriter) -> None:
 
 
 def _are_plain(rewriter: Rewriter, parts: list[Node], layer: Node) -> bool:
-    rank = shapes.value(layer).dim()
+    wanted = shapes.value(layer).dim(), shapes.value(layer).dtype
     return all(
-        common.is_plain_float(rewriter, part, layer) and shapes.value(part).dim() == rank
+        common.is_fit(rewriter, part, layer)
+        and (shapes.value(part).dim(), shapes.value(part).dtype) == wanted
         for part in parts
     )
 

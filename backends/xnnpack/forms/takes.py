@@ -12,18 +12,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.costs import Costs
 from unclone.fx_passes.core import shapes
 from unclone.fx_passes.core.builder import Builder, aten
 
-# Takes along the middle dimension of three.
-Emit = Callable[[Builder, Node], Node]
+# Takes along the given dimension.
+Emit = Callable[[Builder, Node, int], Node]
 
 _MOST_PIECES = 12
 _MOST_OPERATORS = 48
@@ -49,29 +48,41 @@ class _Job(NamedTuple):
 
 
 def plan_take(
-    costs: Costs, indices: np.ndarray, sizes: Sequence[int], may_multiply: bool
+    costs: Costs,
+    indices: np.ndarray,
+    sizes: Sequence[int],
+    may_multiply: bool,
+    may_reshape: bool = True,
 ) -> Take | None:
-    """The cheapest plan found for a source of three `sizes`. A repeat needs `may_multiply`."""
-    search, (outer, size, inner) = _Search(costs, may_multiply), sizes
-    plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
-    if outer > 1 and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
+    """The cheapest plan found, for `sizes` before, in and after the dimension to take along.
 
-        def as_outermost(build: Builder, x: Node) -> Node:
-            rows = build.view(build.permute(x, [1, 0, 2]), [1, size, outer * inner])
-            return build.permute(
-                build.view(turned.step(build, rows), [len(indices), outer, inner]), [1, 0, 2]
-            )
+    A repeat needs `may_multiply`. Without `may_reshape`, there are only slices and joins.
+    """
+    search, (outer, size, inner) = _Search(costs, may_multiply, may_reshape), sizes
+    plans = [search.best(indices, outer, size, inner, _MOST_LEVELS)]
+    may_turn = may_reshape and outer > 1
+    if may_turn and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
+
+        @_in_three_dimensions
+        def as_outermost(build: Builder, x: Node, *_: shapes.Size) -> Node:
+            return build.permute(turned.step(build, build.permute(x, [1, 0, 2]), 0), [1, 0, 2])
 
         moved = costs.transposed * (size + len(indices)) * outer * inner + 2 * costs.operator
         plans.append(Take(turned.cost + moved, turned.operators + 2, as_outermost))
     return _cheapest(plans)
 
 
-def take(build: Builder, source: Node, dim: int, plan: Take) -> Node:
-    shape = list(shapes.value(source).shape)
-    before, after = shape[:dim], shape[dim + 1 :]
-    taken = plan.step(build, build.view(source, [math.prod(before), shape[dim], math.prod(after)]))
-    return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
+def _in_three_dimensions(step: Callable[[Builder, Node, Any, Any], Node]) -> Emit:
+    """For a step that takes along the middle one of three dimensions, given the other two."""
+
+    def emit(build: Builder, x: Node, dim: int) -> Node:
+        shape = list(shapes.value(x).shape)
+        before, after = shape[:dim], shape[dim + 1 :]
+        outer, inner = math.prod(before), math.prod(after)
+        taken = step(build, build.view(x, [outer, shape[dim], inner]), outer, inner)
+        return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
+
+    return emit
 
 
 def _cheapest(plans: Iterable[Take | None]) -> Take | None:
@@ -88,16 +99,17 @@ def _part(job: _Job, start: int, stop: int) -> Take:
     excess, stop = max(stop - job.size, 0), min(stop, job.size)
     steps = [(start, stop) != (0, job.size), excess > 0]
 
-    def step(build: Builder, x: Node) -> Node:
-        x = build(aten.slice.Tensor, x, 1, start, stop) if steps[0] else x
-        return build(aten.constant_pad_nd.default, x, [0, 0, 0, excess], 0.0) if excess else x
+    def step(build: Builder, x: Node, dim: int) -> Node:
+        x = build(aten.slice.Tensor, x, dim, start, stop) if steps[0] else x
+        pads = [0, 0] * (shapes.value(x).dim() - 1 - dim) + [0, excess]
+        return build(aten.constant_pad_nd.default, x, pads, 0.0) if excess else x
 
     return Take(sum(steps) * _copy(job, stop - start, stop - start), sum(steps), step)
 
 
 class _Search:
-    def __init__(self, costs: Costs, may_multiply: bool) -> None:
-        self._costs, self._may_multiply = costs, may_multiply
+    def __init__(self, costs: Costs, may_multiply: bool, may_reshape: bool) -> None:
+        self._costs, self._may_multiply, self._may_reshape = costs, may_multiply, may_reshape
         self._solve = functools.cache(lambda job: _cheapest(self._plans(job)))
 
     def best(
@@ -116,7 +128,7 @@ class _Search:
             return
         if not job.levels:
             return
-        for width in _periods(indices):
+        for width in _periods(indices) if self._may_reshape else ():
             rows = indices.reshape(-1, width)
             yield self._by_blocks(job, rows)
             if width > 1 and np.ptp(rows[0]) >= np.gcd.reduce(rows[:, 0] - rows[0, 0]) > 0:
@@ -140,9 +152,11 @@ class _Search:
         if not inside or not across:
             return None
 
-        def step(build: Builder, x: Node) -> Node:
-            x = inside.step(build, build.view(part.step(build, x), [outer * count, width, inner]))
-            x = across.step(build, build.view(x, [outer, count, len(within) * inner]))
+        @_in_three_dimensions
+        def step(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
+            x = build.view(part.step(build, x, 1), [outer * count, width, inner])
+            x = build.view(inside.step(build, x, 1), [outer, count, len(within) * inner])
+            x = across.step(build, x, 1)
             return build.view(x, [outer, rows.size, inner])
 
         return _together([part, inside, across], step)
@@ -155,9 +169,10 @@ class _Search:
         if not columns:
             return None
 
-        def step(build: Builder, x: Node) -> Node:
-            x = build.view(columns.step(build, x), [job.outer, *rows.T.shape, job.inner])
-            return build.view(build.permute(x, [0, 2, 1, 3]), [job.outer, rows.size, job.inner])
+        @_in_three_dimensions
+        def step(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
+            x = build.view(columns.step(build, x, 1), [outer, *rows.T.shape, inner])
+            return build.view(build.permute(x, [0, 2, 1, 3]), [outer, rows.size, inner])
 
         own = min(_copy(job, rows.size, 1), job.costs.transposed * _copy(job, rows.size, rows.size))
         return Take(columns.cost + own, columns.operators + 1, step)
@@ -180,8 +195,12 @@ class _Search:
         if len(plans) < len(strips):
             return None
 
-        def step(build: Builder, x: Node) -> Node:
-            taken = [plan.step(build, x) for plan in plans]
+        def end_to_end(build: Builder, x: Node, dim: int) -> Node:
+            return build(aten.cat.default, [plan.step(build, x, dim) for plan in plans], dim)
+
+        @_in_three_dimensions
+        def row_by_row(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
+            taken = [plan.step(build, x, 1) for plan in plans]
             parts = [
                 build.view(t, [outer * rows, s.shape[1], inner])
                 for t, s in zip(taken, strips, strict=True)
@@ -191,6 +210,7 @@ class _Search:
 
         passes = 1 + (len(strips) > _MOST_JOINED_AT_ONCE)
         own = passes * sum(_copy(job, strip.size, strip.shape[1]) for strip in strips)
+        step = end_to_end if rows == 1 else row_by_row
         return _together([*plans, Take(own, 1, step)], step)
 
 
@@ -216,8 +236,10 @@ def _together(plans: list[Take], step: Emit) -> Take:
 def _repeated(job: _Job, index: int, count: int) -> Take:
     part = _part(job, index, index + 1)
 
-    def step(build: Builder, x: Node) -> Node:
-        return build(aten.mul.Tensor, part.step(build, x), build.full([count, 1], 1, torch.float32))
+    def step(build: Builder, x: Node, dim: int) -> Node:
+        tensor = shapes.value(x)
+        ones = build.full([count, *[1] * (tensor.dim() - 1 - dim)], 1, tensor.dtype)
+        return build(aten.mul.Tensor, part.step(build, x, dim), ones)
 
     run = count if job.inner == 1 else 1
     return Take(part.cost + _copy(job, count, run), part.operators + 1, step)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -13,12 +12,13 @@ from torch.fx import GraphModule
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack import provenance
-from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.costs import POINTWISE, Costs
+from unclone.backends.xnnpack.relayout.narrowing import narrow_moves
+from unclone.backends.xnnpack.relayout.padding import merge_padding
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
-from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_of
+from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_in
 from unclone.backends.xnnpack.relayout.writing import serialize
-from unclone.fx_passes.core import compat, programs, shapes
+from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
@@ -31,19 +31,15 @@ def relayout_delegates(module: GraphModule, costs: Costs, record: Record) -> Non
     for delegate in module.modules():
         if getattr(delegate, "backend_id", None) == xnn.BACKEND:
             graph = xnn.XnnGraph(delegate.processed_bytes)
-            known = shapes_of(graph, _dynamic_sizes(delegate))
+            is_narrowed = narrow_moves(graph, costs)
+            known = shapes_in(delegate, graph)
             unknown = [operator for operator in graph.operators if operator.result not in known]
             if any(operator.kind == xnn.TRANSPOSE for operator in unknown):
                 cause = provenance.of_operators(delegate, graph)[unknown[0]]
                 record.add(decision(cause, "declined", _SIZES_UNKNOWN))
-            if relayout(graph, known, costs):
+            if is_narrowed | relayout(graph, known, costs) | merge_padding(graph):
+                graph.tensors = [tensor for tensor in graph.tensors if tensor.is_external]
                 compat.replace_blob(delegate, serialize(graph, delegate.processed_bytes))
-
-
-def _dynamic_sizes(delegate: Any) -> list[list[bool]]:
-    """Which sizes of each input are dynamic, in memory order."""
-    given = map(shapes.value, programs.user_inputs(delegate.original_module))
-    return [[not isinstance(t.shape[dim], int) for dim in shapes.dim_order(t)] for t in given]
 
 
 def relayout(graph: xnn.XnnGraph, known: Shapes, costs: Costs) -> bool:
@@ -58,16 +54,10 @@ def relayout(graph: xnn.XnnGraph, known: Shapes, costs: Costs) -> bool:
     if not replaced:
         return False
     graph.operators = [
-        new for old in graph.operators for new in replaced.get(old, [_reading(old, renamed)])
+        new for old in graph.operators for new in replaced.get(old, [old.reading(renamed)])
     ]
     graph.tensors = [renamed.get(t, t) for t in graph.tensors if t.is_external]
     return True
-
-
-def _reading(operator: Operator, renamed: dict[XnnTensor, XnnTensor]) -> Operator:
-    return replace(
-        operator, inputs={name: renamed.get(t, t) for name, t in operator.inputs.items()}
-    )
 
 
 def _takes_any_layout(operator: Operator) -> bool:
@@ -78,11 +68,10 @@ def _takes_any_layout(operator: Operator) -> bool:
     if all(operand.is_constant for operand in operator.operands):
         return False
     # A tensor declared as [1] may have no dimensions at run time.
-    if operator.kind in ELEMENTWISE:
+    if operator.kind in POINTWISE:
         return any(t.dims != [1] and not t.is_constant for t in operator.operands)
     is_copy = operator.kind in (*VIEWS, xnn.SLICE, xnn.PAD) or operator.kind.startswith(xnn.JOIN)
-    types = {repr((t.fields["datatype"], t.quantization)) for t in tensors}
-    return is_copy and len(types) == 1 and all(t.dims != [1] for t in tensors)
+    return is_copy and all(t.has_type_of(operator.result) and t.dims != [1] for t in tensors)
 
 
 def _regions(operators: Sequence[Operator]) -> list[list[Operator]]:
@@ -115,7 +104,7 @@ def _best_rewrite(
         with contextlib.suppress(Infeasible):
             rewrite = Rewrite(region, exits, known, policy, costs)
             new = [operator for listed in rewrite.operators.values() for operator in listed]
-            others = [_reading(operator, rewrite.exits) for operator in outside]
+            others = [operator.reading(rewrite.exits) for operator in outside]
             if (cost := costs.of_operators(new, xnn.readers_of(new + others))) < least:
                 best, least = rewrite, cost
     return best

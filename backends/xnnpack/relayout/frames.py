@@ -8,6 +8,7 @@ A dimension that the operator slices, pads or joins has to stay one of its own.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,10 @@ def frames(
             fewest.append([])
         fewest[-1].append(axis)
     each = [[axis] for axis in axes]
-    for groups in (*(layouts.regroup(axes, hint) for hint in hints), fewest, each):
+    hinted = (
+        _regrouped(axes, shape, special, hint) for hint in hints for shape in [whole, *aligned]
+    )
+    for groups in itertools.chain(hinted, [fewest, each]):
         if not groups or len(groups) > MOST_DIMS or any(len(set(map(role, g))) > 1 for g in groups):
             continue
         dims = [int(group[0].place[0]) if group else None for group in groups]
@@ -62,6 +66,17 @@ def frames(
             for shape in aligned
         ]
         yield Frame(framed, {dim: dims.index(dim) for dim in special})
+
+
+def _regrouped(
+    axes: list[Axis], shape: Shape, special: Collection[int], hint: Shape
+) -> list[list[Axis]] | None:
+    """`hint` may be for a part of the whole, with `shape`'s sizes in the special dimensions."""
+    parts = {Axis(shape[int(a.place[0])], a.place) if a.place[0] in special else a: a for a in axes}
+    if any(part.size == ONE for part in parts):
+        return None
+    groups = layouts.regroup(list(parts), hint)
+    return groups and [[parts.get(axis, axis) for axis in group] for group in groups]
 
 
 def transposes(

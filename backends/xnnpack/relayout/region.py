@@ -7,15 +7,13 @@ operator runs in the layout that moves the least, counting what its result's nex
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.costs import POINTWISE, Costs
 from unclone.backends.xnnpack.relayout import frames, layouts
 from unclone.backends.xnnpack.relayout.frames import Frame
 from unclone.backends.xnnpack.relayout.layouts import ONE, Layout, Shape
@@ -34,6 +32,8 @@ class Policy(enum.Enum):
     LATE = enum.auto()
     EARLY = enum.auto()
     AS_WRITTEN = enum.auto()
+    # As LATE, and reshapes are late too. Reshaping a tensor that has several readers copies it.
+    UNSHAPED = enum.auto()
 
 
 class _Version(NamedTuple):
@@ -104,7 +104,7 @@ class Rewrite:
         for (name, operand), shape in zip(operator.inputs.items(), frame.shapes, strict=False):
             own = layouts.resized(layout, self._shapes[operand])
             assert own is not None
-            may_be_shorter = operator.kind in ELEMENTWISE and operand is not largest
+            may_be_shorter = operator.kind in POINTWISE and operand is not largest
             inputs[name] = self._fetch(operand, own, shape, may_be_shorter=may_be_shorter)
         result = self._new(operator.result, frame.shapes[-1])
         settings = _settings(operator, frame)
@@ -122,7 +122,9 @@ class Rewrite:
         by_size = sorted(operator.operands, key=lambda t: (t.is_constant, -t.nbytes))
         lying = [stored.layout for operand in by_size for stored in self._versions(operand)]
         wished = [wish.layout] if wish else []
-        offered = {Policy.LATE: lying + wished, Policy.EARLY: wished + lying}.get(self._policy, [])
+        offered = {Policy.AS_WRITTEN: [], Policy.EARLY: wished + lying}.get(
+            self._policy, lying + wished
+        )
         options = []
         for layout in dict.fromkeys(layouts.resized(one, whole) for one in [*offered, ()]):
             if layout is None:
@@ -136,12 +138,14 @@ class Rewrite:
             if None in own or any(operand.is_constant for operand in moving):
                 continue
             moving += [operator.result] if wish and wish.layout != own[-1] else []
-            hints = [self._shapes[stored.tensor] for stored in self._versions(by_size[0])]
-            hints = [*([wish.shape] if wish and wish.layout == own[-1] else []), *hints, whole]
+            had = [self._shapes[stored.tensor] for stored in self._versions(by_size[0])]
+            wanted = [wish.shape] if wish and wish.layout == own[-1] else []
+            hints = [*had, *wanted] if self._policy is Policy.UNSHAPED else [*wanted, *had]
+            hints.append(whole)
             hints = [whole] if self._policy is Policy.AS_WRITTEN else hints
             if frame := next(frames.frames(layout, shapes, _special(operator), hints), None):
                 bounds = [[size.bound for size in shape] for shape in frame.shapes]
-                moved = self._costs.transposed * sum(math.prod(tensor.dims) for tensor in moving)
+                moved = self._costs.transposed * sum(tensor.nbytes for tensor in moving) / 4
                 options.append((moved + self._costs.of_runs(operator.kind, bounds), layout, frame))
         if not options:
             raise Infeasible
@@ -198,7 +202,9 @@ class Rewrite:
         if self._shapes[source] == shape:
             return source
         if source.is_constant:
-            return self._new(source, shape)
+            stored = self._new(source, shape)
+            stored.fields["constant_buffer_idx"] = source.fields["constant_buffer_idx"]
+            return stored
         if not _can_reshape(self._shapes[source], shape):
             raise Infeasible
         sizes = [0 if size.is_dynamic else size.bound for size in shape]
@@ -212,14 +218,11 @@ class Rewrite:
         key = (kind, source, repr(settings))
         if key not in self._views:
             result = self._views[key] = self._new(source, shape)
-            ends = {"input_id": source}, {"output_id": result}
-            self._add(Operator(kind, *ends, {**settings, "flags": 0}, self._at.debug_handle))
+            self._add(Operator.unary(kind, source, result, self._at, **settings))
         return self._views[key]
 
     def _new(self, model: XnnTensor, shape: Shape) -> XnnTensor:
-        dims = [size.bound for size in shape]
-        own = {"dims": dims, "num_dims": len(dims), "external_id": xnn.NO_TENSOR, "flags": 0}
-        tensor = XnnTensor({**model.fields, **own, "id_out": None}, model.quantization)
+        tensor = model.like([size.bound for size in shape])
         self._shapes[tensor] = shape
         return tensor
 
@@ -234,7 +237,7 @@ def _can_reshape(old: Shape, new: Shape) -> bool:
 
 def _special(operator: Operator) -> list[int]:
     """The dimensions that it slices, pads or joins."""
-    if operator.kind in ELEMENTWISE:
+    if operator.kind in POINTWISE:
         return []
     sizes = zip(operator.operands[0].dims, operator.result.dims, strict=True)
     return [dim for dim, (old, new) in enumerate(sizes) if old != new]

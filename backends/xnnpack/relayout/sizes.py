@@ -5,14 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.xnnpack.overlap import ELEMENTWISE
 from unclone.backends.xnnpack.relayout.layouts import ONE, Length, Shape
+from unclone.fx_passes.core import programs
+from unclone.fx_passes.core import shapes as fakes
 
 Shapes = dict[xnn.XnnTensor, Shape]
 _WINDOWED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "AvgPooling2d", "MaxPooling2d")
-_SAME_SHAPE = ("Softmax", "Convert", "Copy", "PReLU")
+_SAME_SHAPE = ("Softmax", xnn.CONVERT, "Copy", "PReLU")
+
+
+def shapes_in(delegate: Any, graph: xnn.XnnGraph) -> Shapes:
+    given = map(fakes.value, programs.user_inputs(delegate.original_module))
+    return shapes_of(
+        graph, [[not isinstance(t.shape[dim], int) for dim in fakes.dim_order(t)] for t in given]
+    )
 
 
 def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
@@ -22,7 +32,7 @@ def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
     computed from it. The runtime infers sizes anew, but a rewrite would trust the wrong ones.
     """
     shapes: Shapes = {}
-    for tensor in graph.tensors:
+    for tensor in (*graph.tensors, *(t for one in graph.operators for t in one.tensors)):
         position = tensor.fields["external_id"]
         marks = inputs[position] if position < len(inputs) else ()
         shapes[tensor] = _marked(tensor.dims, [*marks, *[False] * len(tensor.dims)])

@@ -40,7 +40,9 @@ def model_call(file: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Model
     """The second call of `forward`, for contiguous `inputs`."""
     spans, trace, output = emulate(file, inputs, core)
     method = pte.read_program(file).methods["forward"]
-    named = [(name, spans[start:end]) for name, start, end in _ranges(method, read_calls(trace)[-1])]
+    named = [
+        (name, spans[start:end]) for name, start, end in _ranges(method, read_calls(trace)[-1])
+    ]
     price = prices({code for _, own in named for span in own for code, _ in span.runs}, core)
 
     def step(name: str, own: list[Span]) -> Step:

@@ -69,7 +69,9 @@ def _describe_machine(root: Path, core: Core) -> None:
     identity = {"implementer": "0x41", "architecture": 8, "variant": "0x1", "part": hex(core.part)}
     described = "".join(f"CPU {name}\t: {value}\n" for name, value in identity.items())
     files = {f"sys/devices/system/cpu/{name}": "0\n" for name in ("possible", "present", "online")}
-    files["proc/cpuinfo"] = f"processor\t: 0\nFeatures\t: {features}\n{described}CPU revision\t: 0\n"
+    files["proc/cpuinfo"] = (
+        f"processor\t: 0\nFeatures\t: {features}\n{described}CPU revision\t: 0\n"
+    )
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
@@ -89,7 +91,9 @@ def emulate(pte: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Emulated:
         qemu = ["qemu-aarch64", "-L", name, "-cpu", "cortex-a76"]
         counting = ["-plugin", f"{plugin},log={folder / 'log'}{caches}"]
         sizes = [" ".join(map(str, tensor.shape)) for tensor in inputs]
-        done = subprocess.run([*qemu, *counting, host, name, *sizes], capture_output=True, text=True)
+        done = subprocess.run(
+            [*qemu, *counting, host, name, *sizes], capture_output=True, text=True
+        )
         if done.returncode:
             raise RuntimeError(f"The file does not run on the emulated core:\n{done.stderr}")
         stored = ((folder / file).read_bytes() for file in ("trace", "output"))

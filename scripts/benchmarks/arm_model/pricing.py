@@ -19,7 +19,9 @@ _prices: dict[tuple[str, Code], float] = {}
 def prices(blocks: Collection[Code], core: Core) -> dict[Code, float]:
     if new := [code for code in blocks if (core.name, code) not in _prices]:
         lines = iter(_disassembled(new))
-        regions = (["# LLVM-MCA-BEGIN", *(next(lines) for _ in code), "# LLVM-MCA-END"] for code in new)
+        regions = (
+            ["# LLVM-MCA-BEGIN", *(next(lines) for _ in code), "# LLVM-MCA-END"] for code in new
+        )
         settings = [f"-mcpu={core.llvm_name}", f"-iterations={_TURNS}", "-mattr=+dotprod,+fullfp16"]
         views = ["-all-views=false", "-summary-view"]
         listing = "\n".join(line for region in regions for line in region)

@@ -1,0 +1,35 @@
+"""Float16 inside a delegate: its casts, and the operators that XNNPACK takes only in float32.
+
+A form that adds up or scales computes in float32, between two casts, as PyTorch's kernels do.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from unclone.backends.xnnpack import converts
+from unclone.backends.xnnpack.forms import common
+from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+
+
+@rule(Dialect.EDGE, exact=False, in_bodies=False)
+def widen_gelus(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("gelu"):
+        source = ops.first(node)
+        if shapes.value(node).dtype == torch.float16 and common.can_compute(rewriter, source, node):
+            wide = common.widened(rewriter, source, node)
+            new = rewriter.before(node)(node.target, wide, *node.args[1:], **node.kwargs)
+            common.replace_narrowed(rewriter, node, new)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def casts_to_converts(rewriter: Rewriter) -> None:
+    for node in rewriter.calls("_to_copy") if rewriter.options.delegates_casts else ():
+        source = ops.first(node)
+        old, new = shapes.value(source), shapes.value(node)
+        if {old.dtype, new.dtype} != set(common.FLOATS) or not shapes.same_layout(old, new):
+            continue
+        converted = converts.convert(rewriter.before(node), source, new.dtype)
+        rewriter.replace(node, converted, "rewritten", common.STAYS_INSIDE)
