@@ -24,7 +24,8 @@ from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import statically_quantized
 from unclone.backends.quantization.writing import with_weights
 from unclone.backends.verify.diagnosis import lower_verified
-from unclone.fx_passes.core import ops, programs, quantization, shapes
+from unclone.fx_passes import state
+from unclone.fx_passes.core import ops, programs, quantization, recurrence, shapes
 from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
@@ -78,6 +79,8 @@ def quantize_and_lower(
 ) -> Quantized:
     if any(quantization.is_used_by(method.graph_module) for method in methods.values()):
         raise UncloneError("The model is quantized already. Give the float one.")
+    if settings.qlinear or settings.target_size is not None:
+        methods = {name: _with_recurrent_linears(method) for name, method in methods.items()}
     layers, record = find_layers(methods), Record()
     _require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
@@ -102,6 +105,13 @@ def quantize_and_lower(
     report = result.lowered.report
     report = replace(report, decisions=[*record, *report.decisions], loss=loss)
     return replace(result, lowered=replace(result.lowered, report=report))
+
+
+def _with_recurrent_linears(method: ExportedProgram) -> ExportedProgram:
+    """LSTM, GRU and RNN layers as loops of linear layers, which can then be quantized."""
+    if not any(node.target in recurrence.CELLS for node in method.graph.nodes):
+        return method
+    return state.functionalize(method, prefers_loops=True)
 
 
 def _require_layers(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> None:
@@ -132,8 +142,8 @@ def _note_what_stays_float(
         for node in programs.all_nodes(method.graph_module):
             if not (how := weighted(node)) or (how.is_transposed and how.role != CONVOLUTION):
                 continue
-            if node.graph is not method.graph:
-                reason = "it is inside a branch or a loop"
+            if node.graph is not method.graph and not (rounds_linears and node in found):
+                reason = "in a branch or a loop, only --qlinear reaches the outermost one's linears"
             elif rounds_linears and how.role == CONVOLUTION:
                 reason = "only --quantize int8 covers convolutions"
             elif rounds_linears and node not in found:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import ops, origin, programs, shapes
+from unclone.fx_passes.core import bodies, ops, origin, programs, shapes
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest
@@ -49,6 +49,8 @@ class Layer:
     weight: Tensor
     # Each method's name, with an operator in it that reads the weight.
     uses: list[tuple[str, Node]] = field(default_factory=list)
+    # For each use, the node of the method's own graph that gives the weight.
+    sources: list[Node] = field(default_factory=list)
     # The embedding that has this linear's weight, and the other way round.
     tied: Layer | None = None
     # Whether something else reads the weight too, so that the file holds it in float anyway.
@@ -87,10 +89,28 @@ def ancestors(node: Node) -> list[Node]:
     return found
 
 
+def calls_with_bodies(module: GraphModule) -> list[bodies.ControlFlow]:
+    """The loops and branches whose layers can be quantized. Those inside them cannot."""
+    nodes = (node for node in module.graph.nodes if ops.kind(node) in bodies.KINDS)
+    return [call for node in nodes if (call := bodies.ControlFlow(node, module)).is_editable]
+
+
+def layer_weights(module: GraphModule) -> dict[Node, Node]:
+    """Each weighted operator's weight. For a linear in a body, that is an operand of the call."""
+    weights = {node: weight_of(node) for node in module.graph.nodes if weighted(node)}
+    for call in calls_with_bodies(module):
+        for body in call.bodies:
+            operands = call.operands_in(body)
+            for node in body.graph.nodes:
+                if (how := weighted(node)) and how.role == LINEAR and weight_of(node) in operands:
+                    weights[node] = operands[weight_of(node)]
+    return weights
+
+
 def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
     """Equal weights in one role are one layer, also across methods."""
     layers: dict[tuple[str, str], Layer] = {}
-    for method, node, weight in _fixed_weights(methods):
+    for method, node, source, weight in _fixed_weights(methods):
         how = WEIGHTED[ops.kind(node)]
         rows = how.by_rows(weight).contiguous()
         # A scale for each single weight would save nothing, and torchao's operators fail on it.
@@ -98,15 +118,18 @@ def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
             continue
         layer = layers.setdefault((digest(rows), how.role), Layer(how.role, rows))
         layer.uses.append((method, node))
-        layer.stays_stored |= not _only_layers_read(weight_of(node))
+        layer.stays_stored |= not _only_layers_read(source)
+        layer.sources.append(source)
     for (content, role), layer in layers.items():
         if role == LINEAR and (table := layers.get((content, EMBEDDING))):
             layer.tied, table.tied = table, layer
     return list(layers.values())
 
 
-def _fixed_weights(methods: Mapping[str, ExportedProgram]) -> Iterator[tuple[str, Node, Tensor]]:
-    """Each weighted operator whose weight is the same in every call, with that weight."""
+def _fixed_weights(
+    methods: Mapping[str, ExportedProgram],
+) -> Iterator[tuple[str, Node, Node, Tensor]]:
+    """Each weighted operator whose weight is the same in every call, with its node and value."""
     known = {n: Rewriter(m, m.graph_module, Record(), Options()).known for n, m in methods.items()}
     # What one method writes is state in the others too.
     changing = {
@@ -117,21 +140,25 @@ def _fixed_weights(methods: Mapping[str, ExportedProgram]) -> Iterator[tuple[str
     }
     for name, method in methods.items():
         state = {node for node, spec, _ in programs.stored(method) if spec.target in changing}
-        for node in method.graph.nodes:
+        for node, weight in layer_weights(method.graph_module).items():
             # What is constant as a whole, such as a table of positions, is computed at export.
-            is_layer = node.users and weighted(node) and node not in known[name]
-            if is_layer and (weight := weight_of(node)) in known[name]:
-                if state.isdisjoint(ancestors(weight)):
-                    yield name, node, known[name].compute(weight)
+            is_layer = node.users and (node.graph is not method.graph or node not in known[name])
+            if is_layer and weight in known[name] and state.isdisjoint(ancestors(weight)):
+                yield name, node, weight, known[name].compute(weight)
 
 
 def _only_layers_read(weight: Node) -> bool:
     def leads_to_layers(node: Node) -> bool:
-        return all(
-            weight_of(user) is node
-            if weighted(user)
-            else len(user.all_input_nodes) == 1 and user.op != "output" and leads_to_layers(user)
-            for user in node.users
-        )
+        return all(is_for_layers(node, user) for user in node.users)
+
+    def is_for_layers(node: Node, user: Node) -> bool:
+        if weighted(user):
+            return weight_of(user) is node
+        if ops.kind(user) in bodies.KINDS:
+            call = bodies.ControlFlow(user, user.graph.owning_module)
+            pairs = (pair for body in call.bodies for pair in call.operands_in(body).items())
+            formals = [formal for formal, operand in pairs if operand is node]
+            return bool(formals) and all(map(leads_to_layers, formals))
+        return len(user.all_input_nodes) == 1 and user.op != "output" and leads_to_layers(user)
 
     return all(leads_to_layers(node) for node in ancestors(weight) if node.op == "placeholder")

@@ -14,7 +14,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from unclone.backends.quantization import sensitivity
-from unclone.backends.quantization.layers import Layer, Weighted, ancestors, weight_of, weighted
+from unclone.backends.quantization.layers import (
+    Layer,
+    Weighted,
+    ancestors,
+    calls_with_bodies,
+    weight_of,
+    weighted,
+)
 from unclone.backends.quantization.rounding import rounded_by_rows
 from unclone.backends.quantization.sensitivity import Change, Progress
 from unclone.backends.quantization.workload import Workload
@@ -63,7 +70,12 @@ def _evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
 
 def _narrowed(program: ExportedProgram) -> Iterator[_Narrowed]:
     stored = {node: tensor for node, _, tensor in programs.stored(program)}
-    for node in program.graph.nodes:
+    nodes = list(program.graph.nodes)
+    for call in calls_with_bodies(program.graph_module):
+        for body in call.bodies:
+            stored |= {own: stored[n] for own, n in call.operands_in(body).items() if n in stored}
+            nodes += body.graph.nodes
+    for node in nodes:
         if not (how := weighted(node)):
             continue
         sources = ancestors(weight_of(node))

@@ -16,11 +16,13 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from unclone.backends.quantization.layers import WEIGHTED, Layer
 from unclone.backends.quantization.rounding import Rounded
+from unclone.fx_passes.core import recurrence
 
 # Takes a layer with its input and its weight by rows, and returns the two that are used instead.
 Visitor = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _SAMPLED = 16
+_CELLS = {layer.overloadpacket.__name__: cell for layer, cell in recurrence.CELLS.items()}
 
 
 def _fingerprint(role: str, weight: Tensor) -> tuple[Any, ...]:
@@ -50,7 +52,12 @@ class Watching(TorchFunctionMode):
             # These are written in Python, and the operators are inside.
             with self:
                 return redispatch_function(func, types, args, kwargs)
-        how = WEIGHTED.get(getattr(func, "__name__", "").strip("_").partition(".")[0])
+        name = getattr(func, "__name__", "").strip("_").partition(".")[0]
+        # A packed sequence has its hidden state third.
+        if name in _CELLS and isinstance(args[3], bool):
+            with self:
+                return recurrence.layers(_CELLS[name], *args, may_loop=False)
+        how = WEIGHTED.get(name)
         if how and len(args) > max(how.input, how.weight):
             x, weight = args[how.input], args[how.weight]
             is_weight = weight.dim() > 1 and weight.is_floating_point()

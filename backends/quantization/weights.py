@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from unclone.backends.quantization import choice, sensitivity
 from unclone.backends.quantization import workload as workloads
-from unclone.backends.quantization.layers import EMBEDDING, LINEAR, Layer, ancestors, weight_of
+from unclone.backends.quantization.layers import EMBEDDING, LINEAR, Layer, ancestors
 from unclone.backends.quantization.rounding import (
     InputStatistics,
     Precision,
@@ -124,7 +124,9 @@ def _relative_error(layer: Layer, rounded: Rounded) -> float:
 def _size_without(methods: Mapping[str, ExportedProgram], layers: Sequence[Layer]) -> int:
     """The size of the file, but for these layers' weights."""
     uses = [node for layer in layers for _, node in layer.uses]
-    replaced = {source for node in uses for source in ancestors(weight_of(node))}
+    replaced = {
+        source for layer in layers for weight in layer.sources for source in ancestors(weight)
+    }
     tensors = {
         digest(tensor): tensor.nbytes
         for method in methods.values()

@@ -13,7 +13,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from unclone.backends.quantization.layers import EMBEDDING, WEIGHTED, Layer, ancestors, weight_of
+from unclone.backends.quantization.layers import (
+    EMBEDDING,
+    WEIGHTED,
+    Layer,
+    ancestors,
+    calls_with_bodies,
+    layer_weights,
+    weight_of,
+)
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.core import (
     compat,
@@ -24,7 +32,7 @@ from unclone.fx_passes.core import (
     quantization,
     shapes,
 )
-from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest
@@ -40,27 +48,32 @@ def with_weights(
     methods: Mapping[str, ExportedProgram], rounded: Mapping[Layer, Rounded]
 ) -> dict[str, ExportedProgram]:
     """Copies of the programs, in which these layers are quantized."""
-    writers = {
-        name: _MethodQuantizer(declared_sizes.independent_copy(m)) for name, m in methods.items()
-    }
+    writers = {name: _MethodQuantizer(m) for name, m in methods.items()}
     for layer, weight in rounded.items():
         for method, node in layer.uses:
-            writers[method].quantize(node.name, weight)
+            writers[method].quantize(node, weight)
     return {name: writer.finish() for name, writer in writers.items()}
 
 
 class _MethodQuantizer:
-    def __init__(self, program: ExportedProgram) -> None:
-        self._program = program
+    def __init__(self, original: ExportedProgram) -> None:
+        self._program = program = declared_sizes.independent_copy(original)
         self._rewriter = Rewriter(program, program.graph_module, Record(), Options())
-        self._nodes = {node.name: node for node in program.graph.nodes}
+        graphs = (programs.all_nodes(one.graph_module) for one in (original, program))
+        self._copies = dict(zip(*graphs, strict=True))
+        self._weights = layer_weights(program.graph_module)
+        self._calls = {
+            body.graph: call
+            for call in calls_with_bodies(program.graph_module)
+            for body in call.bodies
+        }
         self._constants: dict[str, Node] = {}
         self._float_weights: set[Node] = set()
 
-    def quantize(self, name: str, rounded: Rounded) -> None:
-        node = self._nodes[name]
-        how, build = WEIGHTED[ops.kind(node)], self._rewriter.before(node)
-        self._float_weights.update(ancestors(weight_of(node)))
+    def quantize(self, original: Node, rounded: Rounded) -> None:
+        node = self._copies[original]
+        how, build = WEIGHTED[ops.kind(node)], Builder(node)
+        self._float_weights.update(ancestors(self._weights[node]))
         x = ops.nodes_in(node.args[how.input])[0]
         if how.role == EMBEDDING:
             # The other arguments only affect gradients.
@@ -88,6 +101,9 @@ class _MethodQuantizer:
         node.target, node.args, node.kwargs = call[0], call[1:], {}
 
     def _constant(self, tensor: Tensor, user: Node) -> Node:
+        if call := self._calls.get(user.graph):
+            position = call.add_operand(self._constant(tensor, next(iter(call.node.users))))
+            return user.graph.find_nodes(op="placeholder")[position]
         if (key := digest(tensor)) not in self._constants:
             node = self._rewriter.add_constant(f"b_rounded_{key}", tensor, user)
             # ExecuTorch looks for an embedding's zero points only among parameters and buffers.
@@ -106,11 +122,11 @@ class _MethodQuantizer:
         bounds = quantization.range_of(rounded.precision.bits)
         arguments = integers, block, scales, zero_points, torch.int8, *bounds
         dtype = shapes.value(node).dtype
-        return self._rewriter.before(node)(_torchao.dequantize_affine.default, *arguments, dtype)
+        return Builder(node)(_torchao.dequantize_affine.default, *arguments, dtype)
 
     def _widened(self, node: Node, rounded: Rounded) -> Node:
         """For a float input. torchao's spelling of that has no runtime kernel."""
-        build = self._rewriter.before(node)
+        build = Builder(node)
         stored = [self._constant(t, node) for t in (rounded.integers, rounded.scales.flatten())]
         dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
         weight = build(dequantize, *stored, None, 0, *rounded.precision.bounds, torch.int8)
@@ -118,7 +134,7 @@ class _MethodQuantizer:
         return weight if dtype == torch.float32 else build(aten.to.dtype, weight, dtype)
 
     def _dynamic(self, node: Node, x: Node) -> Node:
-        build, value = self._rewriter.before(node), shapes.value(x)
+        build, value = Builder(node), shapes.value(x)
         block = [*[1] * (value.dim() - 1), shapes.value(weight_of(node)).shape[_inner(node)]]
         choose = _torchao.choose_qparams_affine.default
         chosen = build(choose, x, "ASYMMETRIC", block, *_INT8, None, None, torch.int8)
@@ -129,6 +145,8 @@ class _MethodQuantizer:
 
     def finish(self) -> ExportedProgram:
         program = self._program
+        for call in self._calls.values():
+            call.drop_unused()
         for node in reversed(program.graph.nodes):
             if node in self._float_weights and not node.users:
                 if node.op == "placeholder":

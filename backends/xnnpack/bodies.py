@@ -36,12 +36,13 @@ from unclone.fx_passes.core import (
     ops,
     origin,
     programs,
+    quantization,
     shapes,
     values,
 )
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.rewriter import Rewriter
-from unclone.fx_passes.core.rule import Dialect, Rule
+from unclone.fx_passes.core.rule import Dialect, Rule, rule
 from unclone.fx_passes.passes import RemoveCopies, run_rules
 from unclone.fx_passes.rules.constants import drop_unused_weights
 
@@ -79,7 +80,12 @@ class BodyDelegation:
         body = call.bodies[position]
         stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
         program = _as_program(rewriter.program, body, stored, weights)
-        for rules in (RemoveCopies.rules, JoinPartitions.rules, self.rules):
+        for rules in (
+            [_rebuild_quantized_linears],
+            RemoveCopies.rules,
+            JoinPartitions.rules,
+            self.rules,
+        ):
             run_rules(program, rules, rewriter.record, rewriter.options)
         for partitioner in self._partitioners:
             program = to_backend(program, partitioner)
@@ -101,6 +107,21 @@ class BodyDelegation:
         results = graph.graph_copy(program.graph, copies)
         graph.output(results).meta.update(body.graph.output_node().meta)
         call.set_body(position, GraphModule(program.graph_module, graph))
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def _rebuild_quantized_linears(rewriter: Rewriter) -> None:
+    """`to_edge` keeps no linear whole in a body, and XNNPACK takes a quantized one only so."""
+    for product in rewriter.calls("addmm", "mm"):
+        *bias, rows, columns = ops.nodes_in(product.args)
+        if product.kwargs or ops.kind(columns) != "permute" or ops.permutation(columns) != [1, 0]:
+            continue
+        x, weight = alias.before(rows, ["view"]), ops.first(columns)
+        has_those_rows = shapes.same_sizes(*(shapes.value(n).shape[-1:] for n in (x, rows)))
+        if has_those_rows and all(map(quantization.is_dequantize, (x, weight))):
+            build = rewriter.before(product)
+            linear = build(builder.aten.linear.default, x, weight, *bias)
+            rewriter.swap(product, build.view(linear, shapes.value(product).shape))
 
 
 def _weights(rewriter: Rewriter, call: bodies.ControlFlow) -> Weights:

@@ -55,8 +55,9 @@ def layers(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    may_loop: bool = True,
 ) -> tuple[Tensor, ...]:
-    """Run a recurrent layer. The arguments after `cell`, and the results, are those of ATen's."""
+    """Run a recurrent layer. The results, and the arguments up to `batch_first`, are ATen's."""
     states = [first_state] if isinstance(first_state, Tensor) else first_state
     directions = 1 + bidirectional
     each = len(weights) // (count * directions)
@@ -68,7 +69,8 @@ def layers(
         for backwards in range(directions):
             at = layer * directions + backwards
             own, state = weights[at * each : (at + 1) * each], [kind[at] for kind in states]
-            output, state = _run(cell, _reversed(x) if backwards else x, state, own, has_biases)
+            steps = _reversed(x) if backwards else x
+            output, state = _run(cell, steps, state, own, has_biases, may_loop)
             outputs.append(_reversed(output) if backwards else output)
             last_states.append(state)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -82,7 +84,12 @@ def _reversed(steps: Tensor) -> Tensor:
 
 
 def _run(
-    cell: Cell, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], has_biases: bool
+    cell: Cell,
+    x: Tensor,
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    may_loop: bool,
 ) -> tuple[Tensor, list[Tensor]]:
     projected = linear(x, weights[0], weights[2] if has_biases else None)
     fixed = [weights[1], *weights[3 if has_biases else 2 :]]
@@ -95,7 +102,7 @@ def _run(
         hidden = linear(hidden, others[0]) if others else hidden
         return [hidden, *rest, hidden.clone()]
 
-    if _is_faster_unrolled(x.shape[0], fixed[0]):
+    if not may_loop or _is_faster_unrolled(x.shape[0], fixed[0]):
         rows = []
         for given in projected:
             *state, row = step(*state, given, *fixed)

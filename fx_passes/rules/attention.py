@@ -26,8 +26,7 @@ from unclone.fx_passes.rules.attention_operands import (
     scaled,
     working_dtype,
 )
-from unclone.fx_passes.rules.attention_pieces import head_by_head, in_pieces
-from unclone.fx_passes.rules.broadcasts import broadcast_source
+from unclone.fx_passes.rules.attention_pieces import head_by_head, in_pieces, needs_sliced_heads
 from unclone.fx_passes.rules.masks import Mask
 
 # With so few query rows, transposing the scores is cheaper than transposing the keys.
@@ -43,10 +42,17 @@ def rewrite_attention(rewriter: Rewriter) -> None:
             rewriter.keep(node, Refusal(operands))
             continue
         build = rewriter.before(node)
-        attend, mask = partial(_attend, build, node), _mask(rewriter, node, prepared)
-        if rewriter.options.cuts_scores:
+        given = ops.arguments(node)["attn_mask"]
+        given = given and masks.smallest(rewriter, given)
+        is_sliced = rewriter.options.cuts_scores and needs_sliced_heads(operands, given)
+        attend, mask = (
+            partial(_attend, build, node),
+            _mask(rewriter, node, given, is_sliced, prepared),
+        )
+        if is_sliced:
             result = head_by_head(build, operands, mask, partial(scaled, build, node))
-            result = result or in_pieces(build, operands, mask, attend)
+        elif rewriter.options.cuts_scores:
+            result = in_pieces(build, operands, mask, attend)
         else:
             result = attend(operands, mask)
         result = build.cast(result, shapes.value(node).dtype)
@@ -56,7 +62,13 @@ def rewrite_attention(rewriter: Rewriter) -> None:
 _REASON = "attention without copies of the scores, keys or values"
 
 
-def _mask(rewriter: Rewriter, node: Node, prepared: dict[object, Mask]) -> Mask | None:
+def _mask(
+    rewriter: Rewriter,
+    node: Node,
+    mask: Node | None,
+    drops_heads: bool,
+    prepared: dict[object, Mask],
+) -> Mask | None:
     """The bias and gate for this attention's mask. Layers with the same mask share them."""
     args, build = ops.arguments(node), rewriter.before(node)
     query, key, dtype = args["query"], args["key"], working_dtype(node)
@@ -66,16 +78,19 @@ def _mask(rewriter: Rewriter, node: Node, prepared: dict[object, Mask]) -> Mask 
             rows, slots = build.size(query, -2), build.size(key, -2)
             prepared[extent] = masks.causal(build, rows, slots, dtype)
         return prepared[extent]
-    if args["attn_mask"] is None:
+    if mask is None:
         return None
-    mask = broadcast_source(rewriter, args["attn_mask"])
     known = rewriter.known.peek(mask)
     if known is not None and (known.all() if known.dtype == torch.bool else not known.any()):
         return None
-    if (mask, dtype) not in prepared or not rewriter.stays_valid(mask, mask):
+    variant = mask, dtype, drops_heads
+    if variant not in prepared or not rewriter.stays_valid(mask, mask):
         ranked = build.with_rank(mask, max(shapes.value(mask).dim(), 2))
-        prepared[mask, dtype] = masks.from_tensor(build, ranked, dtype)
-    return prepared[mask, dtype]
+        if drops_heads:
+            sizes = build.sizes(ranked)
+            ranked = build.view(ranked, [*sizes[:-3], *sizes[-2:]])
+        prepared[variant] = masks.from_tensor(build, ranked, dtype)
+    return prepared[variant]
 
 
 def _product(build: Builder, factors: list[Extent]) -> Extent:

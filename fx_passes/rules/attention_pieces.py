@@ -63,34 +63,37 @@ def in_pieces(
     return build(aten.cat.default, results, query.dim() + dim)
 
 
-def _before_splitting_heads(node: Node) -> Node | None:
-    """The tensor [batch, tokens, heads * width] of which `node` is the usual view."""
+def _is_split_into_heads(node: Node) -> bool:
+    """Whether it is the usual view of a tensor of [batch, tokens, heads * width]."""
     if ops.kind(node) not in ops.PERMUTES or ops.permutation(node) != _HEADS_FIRST:
-        return None
-    view = ops.first(node)
-    if ops.kind(view) != "view":
-        return None
+        return False
+    if ops.kind(view := ops.first(node)) != "view":
+        return False
     *outer, heads, width = shapes.value(view).shape
-    flat = ops.first(view)
-    is_flat = shapes.same_sizes(shapes.value(flat).shape, [*outer, heads * width])
-    return flat if is_flat and isinstance(heads, int) and heads <= MOST_PIECES else None
+    was_flat = shapes.same_sizes(shapes.value(ops.first(view)).shape, [*outer, heads * width])
+    return was_flat and isinstance(heads, int) and isinstance(width, int) and heads <= MOST_PIECES
+
+
+def needs_sliced_heads(operands: Operands, mask: Node | None) -> bool:
+    """Whether a dynamic batch of dynamic length had its heads split in the usual way.
+
+    XNNPACK's reshape takes one dynamic size at most, so it can neither split those heads nor merge
+    them. But each head is a slice of the last dimension.
+    """
+    split = operands.query, operands.key, operands.value
+    if all(shapes.view_sizes(shapes.value(node).shape) for node in split):
+        return False
+    masks_heads_alike = (
+        all(shapes.equal(n, 1) for n in shapes.value(mask).shape[-3:-2]) if mask else True
+    )
+    return masks_heads_alike and all(map(_is_split_into_heads, split))
 
 
 def head_by_head(
     build: Builder, operands: Operands, mask: Mask | None, scale: Callable[[Node], Node]
-) -> Node | None:
-    """For a dynamic batch of dynamic length. None if the heads were not split in the usual way.
-
-    XNNPACK's reshape takes one dynamic size at most, so it can neither split heads nor merge them.
-    But each head is a slice of the last dimension.
-    """
-    split = operands.query, operands.key, operands.value
-    if all(shapes.view_sizes(shapes.value(node).shape) for node in split):
-        return None
-    flat = [found for found in map(_before_splitting_heads, split) if found]
-    by_heads = mask and shapes.value(mask.bias).shape[-3:-2]
-    if len(flat) < len(split) or (by_heads and not shapes.equal(by_heads[0], 1)):
-        return None
+) -> Node:
+    """The mask must have no dimension for the heads."""
+    flat = [ops.first(ops.first(n)) for n in (operands.query, operands.key, operands.value)]
     batch, heads, rows, _ = build.sizes(operands.query)
     assert isinstance(heads, int)
     queries = scale(flat[0])
@@ -102,21 +105,16 @@ def head_by_head(
             aten.slice.Tensor, whole, 2, head // group * width, (head // group + 1) * width
         )
 
-    def without_heads(node: Node) -> Node:
-        sizes = build.sizes(node)
-        return build.view(node, [*sizes[:-3], *sizes[-2:]])
-
-    bias = mask and without_heads(mask.bias)
     results = []
     for head in range(heads):
         own_keys = build.permute(part(keys, head, operands.group), [0, 2, 1])
         scores = build(aten.bmm.default, part(queries, head, 1), own_keys)
-        scores = build(aten.add.Tensor, scores, bias) if bias else scores
+        scores = build(aten.add.Tensor, scores, mask.bias) if mask else scores
         weights = build(aten._softmax.default, scores, -1, False)
         results.append(build(aten.bmm.default, weights, part(values, head, operands.group)))
     merged = build(aten.cat.default, results, 2)
     if mask and mask.gate:
-        merged = build(aten.mul.Tensor, merged, without_heads(mask.gate))
+        merged = build(aten.mul.Tensor, merged, mask.gate)
     merged = build.cast(merged, shapes.value(operands.query).dtype)
     width = shapes.value(operands.value).shape[-1]
     return build.permute(build.view(merged, [batch, rows, heads, width]), _HEADS_FIRST)

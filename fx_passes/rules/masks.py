@@ -11,9 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import shapes
+from unclone.fx_passes.core import alias, ops, shapes
 from unclone.fx_passes.core.builder import Builder, Extent, aten
+from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.rules import indexing
+from unclone.fx_passes.rules.broadcasts import FILLS, broadcast_source, fill_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,42 @@ class Mask:
     bias: Node
     # 1 for each row with something to attend to, else 0. None if all rows have.
     gate: Node | None
+
+
+def smallest(rewriter: Rewriter, mask: Node) -> Node:
+    """The smallest existing value that broadcasts to `mask`.
+
+    transformers joins a padding mask with `arange(tokens) >= 0`, which makes it a square.
+    """
+    mask = broadcast_source(rewriter, mask)
+    if _is_conjunction(mask) and rewriter.stays_valid(mask, mask):
+        for one, other in (ops.nodes_in(mask.args)[::step] for step in (1, -1)):
+            if _is_all_true(rewriter, one) and rewriter.stays_valid(other, mask):
+                return smallest(rewriter, other)
+    return mask
+
+
+def _is_conjunction(node: Node) -> bool:
+    if ops.kind(node) not in ("logical_and", "bitwise_and") or ops.written(node):
+        return False
+    return [shapes.value(n).dtype for n in ops.nodes_in(node.args)] == [torch.bool] * 2
+
+
+def _is_all_true(rewriter: Rewriter, flags: Node) -> bool:
+    flags = alias.before(flags, ops.RESHAPES)
+    if rewriter.aliases.is_mutated(flags):
+        return False
+    if _is_conjunction(flags):
+        return all(_is_all_true(rewriter, one) for one in flags.all_input_nodes)
+    if ops.kind(flags) == "ge" and flags.args[1] == 0:
+        counted = alias.before(ops.first(flags), ops.RESHAPES)
+        is_arange = ops.kind(counted) == "arange" and len(counted.args) == 1
+        is_wide = shapes.value(counted).dtype == torch.int64
+        return is_arange and is_wide and not rewriter.aliases.is_mutated(counted)
+    if ops.kind(flags) in FILLS:
+        return fill_of(flags) == 1
+    known = rewriter.known.peek(flags)
+    return known is not None and bool(known.all())
 
 
 def _bias(build: Builder, allowed: Node) -> Node:
