@@ -16,7 +16,7 @@ from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.tied_weights import store_once
-from unclone.backends.xnnpack import alike_partitions, converts, reasons
+from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
 from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
 from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.pixel_blocks import convolve_in_blocks
@@ -58,6 +58,19 @@ def block_pixels(build: Build) -> None:
         for delegate in delegates_of(build.edge, name)
     ]
     if any(changes):
+        compat.collect_named_data_again(build.edge)
+
+
+def merge_linears(build: Build) -> None:
+    methods = [
+        merged_linears.Method(
+            list(map(DelegateData, delegates_of(build.edge, name))),
+            bool(programs.write_backs(work.program.graph, work.program.graph_signature)),
+            work.record,
+        )
+        for name, work in build.methods.items()
+    ]
+    if merged_linears.merge_linears(methods):
         compat.collect_named_data_again(build.edge)
 
 

@@ -86,6 +86,8 @@ STAGES = (
           together=True),
     Stage("add up halves in float32", PARTITIONED, late.widen_sums, together=True),
     Stage("convolve int8 pixels in blocks", PARTITIONED, late.block_pixels, together=True),
+    Stage("merge linears that read the same few rows", PARTITIONED, late.merge_linears,
+          together=True, when=lambda target: not target.exact),
     Stage("store float16 convolutions in float16", PARTITIONED, late.narrow_weights, together=True),
     Stage("keep packed weights apart", PARTITIONED, late.separate_weights, together=True),
     Stage("protect bodies from ExecuTorch's fusion", PARTITIONED, late.protect_bodies,

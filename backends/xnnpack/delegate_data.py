@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,19 +81,30 @@ class DelegateData:
         data: np.ndarray = np.frombuffer(self.data(self.name(constant)), dtype)
         return data.reshape(constant.dims)
 
-    def scales(self, constant: XnnTensor) -> np.ndarray:
-        """Those of a constant that is quantized by channel."""
-        return np.frombuffer(self.data(self._name_of_scales(constant)), np.float32)
+    def scales(self, constant: XnnTensor) -> bytes:
+        """Empty unless it is quantized by channels or in groups."""
+        name = self._name_of_scales(constant)
+        return self.data(name) if name else b""
 
     def _name_of_scales(self, tensor: XnnTensor) -> str:
         index = tensor.quantization.get("quant_params", {}).get("scale_buffer_idx", 0)
         return str(self.constants[index]["named_key"]) if index else ""
 
-    def constant(self, model: XnnTensor, values: np.ndarray) -> XnnTensor:
-        """A new constant of `model`'s type, in the same file."""
-        data, tensor = values.tobytes(), model.like(values.shape)
-        name = hashlib.sha256(data).hexdigest()
-        tensor.fields["constant_buffer_idx"] = self.add(name, self.name(model), data)
+    def constant(
+        self, model: XnnTensor, dims: Sequence[int], data: bytes, scales: bytes = b""
+    ) -> XnnTensor:
+        """A new constant of `model`'s type, in the same file. Its scales go by dimension 0."""
+
+        def add(data: bytes, prefix: str = "") -> int:
+            return self.add(prefix + hashlib.sha256(data).hexdigest(), self.name(model), data)
+
+        tensor = model.like(dims)
+        tensor.fields["constant_buffer_idx"] = add(data)
+        if scales:
+            old = model.quantization["quant_params"]
+            count = old["num_scales"] * len(scales) // len(self.scales(model))
+            new = {"scale_buffer_idx": add(scales, "scale_"), "num_scales": count, "channel_dim": 0}
+            tensor.quantization = model.quantization | {"quant_params": old | new}
         return tensor
 
     def store_edits(self) -> None:
@@ -102,6 +113,11 @@ class DelegateData:
         self.graph.tensors = [tensor for tensor in old if tensor.is_external]
         for name in self._names(old) - self._names(new):
             del self.table_of(name)[name]
+        tables = (self.store.pte_data, *self.store.external_data.values())
+        needed = {entry.buffer_index for table in tables for entry in table.values()}
+        self.store.buffers[:] = [
+            b if at in needed else b"" for at, b in enumerate(self.store.buffers)
+        ]
         compat.replace_blob(self.module, serialize(self.graph, self.module.processed_bytes))
         compat.replace_named_data(self.module, self.store)
 

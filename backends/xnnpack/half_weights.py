@@ -40,11 +40,11 @@ def _narrow(delegate: DelegateData) -> bool:
         return False
     if not widened:
         return False
-    halves = {
-        t: delegate.constant(t, delegate.array(t, np.float32).astype(np.float16)) for t in widened
-    }
-    for tensor in halves.values():
-        tensor.fields["datatype"] = "xnn_datatype_fp16"
+    halves = {}
+    for tensor in widened:
+        data = delegate.array(tensor, np.float32).astype(np.float16).tobytes()
+        halves[tensor] = delegate.constant(tensor, tensor.dims, data)
+        halves[tensor].fields["datatype"] = "xnn_datatype_fp16"
     graph.operators = [operator.reading(halves) for operator in graph.operators]
     delegate.store_edits()
     return True

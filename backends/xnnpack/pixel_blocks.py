@@ -9,7 +9,7 @@ them. No data moves, and the sums are the same integers. In float, a zero could 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -147,16 +147,8 @@ def _in_blocks(
         return Operator.unary(xnn.RESHAPE, source, result, layer, num_dims=4, new_shape=sizes)
 
     def constant(model: XnnTensor, data: np.ndarray) -> XnnTensor:
-        tensor = delegate.constant(model, data)
-        if model.quantization["quant_params_type"] == "PerChannelQuant":
-            scales = np.tile(delegate.scales(model), blocks.written).tolist()
-            own: dict[str, Any] = {
-                "scale": scales,
-                "scale_buffer_idx": 0,
-                "num_scales": len(scales),
-            }
-            tensor.quantization = model.quantization | {"quant_params": own | {"channel_dim": 0}}
-        return tensor
+        scales = delegate.scales(model) * blocks.written
+        return delegate.constant(model, data.shape, data.tobytes(), scales)
 
     image, weight = layer.inputs["input1_id"], layer.inputs["filter_id"]
     inputs = {

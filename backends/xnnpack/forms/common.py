@@ -105,6 +105,16 @@ def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node, dtype: torch
     return rewriter.add_constant(f"c_form_{digest(packed)}", packed, model)
 
 
+def range_along(node: Node, dim: int) -> range | None:
+    """What `node` takes, if it is a plain slice along this dimension, which must be fixed."""
+    if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
+        return None
+    args, shape = ops.arguments(node), shapes.value(ops.first(node)).shape
+    if args["dim"] % len(shape) != dim or args["step"] != 1:
+        return None
+    return range(shape[dim])[args["start"] : args["end"]]
+
+
 def in_order(build: Builder, node: Node, order: list[int]) -> Node:
     if shapes.is_dense(shapes.value(node), order):
         return node

@@ -26,6 +26,7 @@ Form = Callable[[Rewriter, Node, dict[str, Any], Node], Node]
 # How many operators each norm becomes, with the transposes that the backend adds.
 _GROUP_OPERATORS = 24
 _ROW_OPERATORS = 8
+_BLOCK = 32
 _KEEP_ROWS = ("view", "permute", "slice", "index_select", "clone")
 
 
@@ -144,15 +145,31 @@ def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
     """A row's mean is a product, which needs no reshape, unlike XNNPACK's pooling."""
     build, shape = rewriter.before(result), list(shapes.value(source).shape)
     width = math.prod(args["normalized_shape"])
-    averaging = common.constant(rewriter, torch.full([1, width], 1 / width), result, torch.float32)
+
+    def mean(rows: Node, *weights: torch.Tensor) -> Node:
+        for weight in (*weights[:-1], weights[-1] / width):
+            stored = common.constant(rewriter, weight, result, torch.float32)
+            rows = build(aten.linear.default, rows, stored)
+        return rows
+
     rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
-    centred = build(aten.sub.Tensor, rows, build(aten.linear.default, rows, averaging))
-    variance = build(aten.linear.default, build(aten.mul.Tensor, centred, centred), averaging)
+    centred = build(aten.sub.Tensor, rows, mean(rows, _sum_in_two_parts(width), torch.ones(1, 2)))
+    variance = mean(build(aten.mul.Tensor, centred, centred), torch.ones(1, width))
     normed = build(aten.mul.Tensor, centred, _inverse_deviation(build, variance, args["eps"]))
     normed = _view(build, normed, shape)
     for operator, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
         normed = normed if args[name] is None else build(operator, normed, args[name])
     return normed
+
+
+def _sum_in_two_parts(width: int) -> torch.Tensor:
+    """Weights for two sums that add up to a row's, and are not rounded much by a large mean.
+
+    One counts the first element of each block for the whole block, so it has few terms. The other
+    adds what each element differs from that one, so it stays small.
+    """
+    firsts = torch.bincount(torch.arange(width) // _BLOCK * _BLOCK, minlength=width)
+    return torch.stack([firsts, 1 - firsts])
 
 
 def _takers_of_affine(rewriter: Rewriter, node: Node, result: Node) -> list[Node]:

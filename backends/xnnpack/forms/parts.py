@@ -196,7 +196,7 @@ def _split(
     others = [n for n in operands if not (shapes.is_tensor(n) and common.elements(n) == 1)]
     if others != [result] or not shapes.is_contiguous(shapes.value(last)):
         return
-    slices = {user: _range_along(user, dim) for user in last.users}
+    slices = {user: common.range_along(user, dim) for user in last.users}
     ranges = [some for some in slices.values() if some]
     taken = sorted(itertools.chain(*ranges))
     if len(ranges) < len(slices) or len(set(taken)) < len(taken):
@@ -220,12 +220,3 @@ def _split(
 def _is_activation(result: Node, node: Node) -> bool:
     is_elementwise = ops.kind(node) in ops.ELEMENTWISE and shapes.is_tensor(node)
     return is_elementwise and shapes.same_sizes(*(shapes.value(n).shape for n in (node, result)))
-
-
-def _range_along(node: Node, dim: int) -> range | None:
-    if ops.kind(node) != "slice" or ops.nodes_in(node.args[1:]):
-        return None
-    args, shape = ops.arguments(node), shapes.value(ops.first(node)).shape
-    if args["dim"] % len(shape) != dim or args["step"] != 1:
-        return None
-    return range(shape[dim])[args["start"] : args["end"]]

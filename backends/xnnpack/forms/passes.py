@@ -18,6 +18,7 @@ from unclone.backends.xnnpack.forms import (
     norms,
     parts,
     repairs,
+    rotations,
 )
 from unclone.fx_passes.core.rule import until_stable
 from unclone.fx_passes.passes import CopyPass
@@ -43,6 +44,7 @@ class JoinPartitions(CopyPass):
 
     rules = (
         arithmetic.parts_to_slices,
+        rotations.rotate_by_halves,
         parts.slice_weights,
         parts.convolve_parts,
         parts.multiply_parts,

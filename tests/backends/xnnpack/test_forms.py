@@ -174,7 +174,7 @@ def test_a_plan_takes_the_indices_that_it_was_made_for():
         x = torch.randn(rng.choice([1, 3]), size, rng.choice([1, 2, 64]))
         if plan := takes.plan_take(Costs(), indices, x.shape, may_multiply=rng.random() < 0.5):
             planned += 1
-            assert torch.equal(plan.step(build, build._node(x)).meta["val"], x[:, indices])
+            assert torch.equal(plan.step(build, build._node(x), 1).meta["val"], x[:, indices])
     assert planned > 250
 
 
