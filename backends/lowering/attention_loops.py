@@ -63,11 +63,6 @@ class _Expansion:
 
     def result(self, graph: LateGraph, sights: dict[object, NamedNodes]) -> Node:
         tokens = self._fakes["query"].shape[0]
-        for name in ("keys", "values") if self._one.by_pages else ():
-            pages, heads, *rest = self._fakes[name].shape
-            self._operands[f"{name}_by_pages"] = graph.view(
-                self._operands[name], [pages * heads, *rest]
-            )
         if isinstance(tokens, int) and tokens > 1:
             return self._several(graph, self._operands)
         key = (self._one, self._skips_pages, *map(self._operands.get, _MASK))
@@ -144,15 +139,14 @@ class _Expansion:
         if self._skips_pages:
             start = page_of(mask["first"], aten.amin.out)
             pages = graph.within(graph.scalar("sub", stop, start), block.most_pages)
-        per_page = block.heads if block.by_pages else 1
-        sight = {"pages": pages, "stop": graph.scalar("mul", stop, per_page)}
+        sight = {"pages": pages, "stop": stop}
         if self._skips_pages:
-            sight["start"] = graph.scalar("mul", start, per_page)
+            sight["start"] = start
         span = [graph.scalar("mul", edge, block.page) for edge in (start, stop)]
         wanted = _input_shapes(block, pages)
-        for name in ("ones", "row") if block.by_pages else ():
-            sizes = [size if isinstance(size, int) else pages for size in wanted[name]]
-            sight[name] = graph.call(aten.full.out, [sizes, 1], sizes, torch.float32)
+        if block.by_pages:
+            sizes = [1, 1, pages]
+            sight["row"] = graph.call(aten.full.out, [sizes, 1], sizes, torch.float32)
         if "bias" in mask:
             part = [mask["bias"], 3, *span]
             return sight | {"seen": graph.call(aten.slice_copy.Tensor_out, part, wanted["seen"])}
@@ -175,8 +169,7 @@ class _Expansion:
         wanted = _input_shapes(block, pages)
         inputs = given | {"query": query}
         for name in ("keys", "values"):
-            whole = given[f"{name}_by_pages" if block.by_pages else name]
-            part = [whole, int(block.heads_first), given.get("start", 0), given["stop"]]
+            part = [given[name], int(block.heads_first), given.get("start", 0), given["stop"]]
             inputs[name] = graph.call(aten.slice_copy.Tensor_out, part, wanted[name])
         key = block, bool(self._partitioners)
         if key not in self._lowered:

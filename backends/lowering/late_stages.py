@@ -18,6 +18,7 @@ from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
 from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
+from unclone.backends.xnnpack.forms.common import is_stepwise
 from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
@@ -65,7 +66,7 @@ def merge_linears(build: Build) -> None:
     methods = [
         merged_linears.Method(
             list(map(DelegateData, delegates_of(build.edge, name))),
-            bool(programs.write_backs(work.program.graph, work.program.graph_signature)),
+            is_stepwise(work.program),
             work.record,
         )
         for name, work in build.methods.items()

@@ -96,7 +96,7 @@ class Target:
             matched_by_label=linears.SOURCES if self.partitioners else (),
             expands_attention=not self.why_no_cached_attention,
             cuts_scores=bool(self.xnnpack_partitioners) and delegates_attention,
-            delegates_casts=any(one.takes_casts for one in self.xnnpack_partitioners),
+            delegates_casts=any(one.takes_own_operators for one in self.xnnpack_partitioners),
             costs=self.costs,
         )
 

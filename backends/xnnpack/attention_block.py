@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from unclone.backends.xnnpack import own_operators
 from unclone.backends.xnnpack.forms.passes import JoinPartitions
 from unclone.fx_passes.core import compat, filled_attention
 from unclone.fx_passes.passes import RemoveCopies
@@ -71,18 +72,16 @@ def block_for(operands: dict[str, Tensor], tokens: int) -> Block:
 class _Attention(nn.Module):
     """The block as a module. It must hold no constant, and no reshape of two dynamic sizes."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self.block = block
+        self.block, self.matmul = block, matmul
 
     def forward(self, given: dict[str, Tensor]) -> Tensor:
         block = self.block
         heads, rows, page = block.heads, block.rows, block.page
         query, keys, values = given["query"], given["keys"].float(), given["values"].float()
         if block.by_pages:
-            queries = query.transpose(2, 3) * given["ones"]
-            scores = torch.bmm(keys, queries.view(-1, block.key_width, rows))
-            scores = scores.view(-1, heads, page, rows).permute(1, 3, 0, 2)
+            scores = self.matmul(keys, query.transpose(2, 3)).permute(1, 3, 0, 2)
         else:
             query = query.transpose(0, 1).reshape(heads, rows, -1)
             if rows <= FEW_ROWS:
@@ -95,7 +94,7 @@ class _Attention(nn.Module):
         weights = scores.softmax(-1)
         if block.by_pages:
             weights = weights.view(heads, rows, -1, page).permute(2, 0, 1, 3)
-            parts = torch.bmm(weights.reshape(-1, rows, page), values)
+            parts = self.matmul(weights.contiguous(), values)
             result = torch.bmm(given["row"], parts.view(1, -1, heads * rows * block.value_width))
         else:
             result = torch.bmm(weights.view(heads, rows, -1), filled_attention.by_heads(values))
@@ -115,15 +114,13 @@ class _Attention(nn.Module):
 def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
     """The block's inputs in order, in the shapes that it uses, as a view costs an instruction."""
     outer = [block.heads, pages] if block.heads_first else [pages, block.heads, block.page]
-    if block.by_pages:
-        outer = [pages * block.heads if block.heads > 1 else pages, block.page]
     shapes = {
         "query": [block.tokens, block.heads, block.group, block.key_width],
         "keys": [*outer, block.key_width],
         "values": [*outer, block.value_width],
     }
     if block.by_pages:
-        shapes |= {"ones": [pages, 1, 1, 1], "row": [1, 1, pages]}
+        shapes |= {"row": [1, 1, pages]}
     if block.bias or block.tokens == 1:
         return shapes | {"seen": [block.tokens, *(block.bias or (1, 1)), slots]}
     ends = ["last_slot", *["first_slot"] * block.has_first]
@@ -143,7 +140,9 @@ def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
             name: torch.empty(shape, dtype=block.dtype if name in ("keys", "values") else None)
             for name, shape in input_shapes(block, EXAMPLE_PAGES, page * EXAMPLE_PAGES).items()
         }
-        program = torch.export.export(_Attention(block), (example,), dynamic_shapes=(dynamic,))
+        is_taken = any(one.takes_own_operators for one in partitioners)
+        module = _Attention(block, own_operators.matmul() if is_taken else torch.matmul)
+        program = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
         passes = [RemoveCopies(), *[JoinPartitions()] * bool(partitioners)]
         return to_edge_transform_and_lower(
             program, passes, list(partitioners), compile_config=compat.without_verifier(None)

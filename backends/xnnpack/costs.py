@@ -1,7 +1,8 @@
 """The one model of XNNPACK's speed, which every rewrite for it asks whether it pays.
 
-The unit is the time that a delegate takes to copy one element. The figures are rough ratios,
-measured in float32 on x86.
+The unit is the time that a delegate takes to copy one float32 element. The figures are rounded from
+`scripts/benchmarks/arm_forms.py constants`, for its model of a Cortex-A76. That model has one
+thread, so `call` and `operator`, which are mostly the waking of threads, are from x86.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ class Costs:
     # Starting a delegate call, an operator inside it, and a kernel on one run of adjacent elements.
     call: int = 20_000
     operator: int = 2_000
-    run: int = 16
+    run: int = 32
     # An element of a transpose that moves the innermost dimension.
     transposed: int = 2
     # How many multiplications, or taps of a depthwise kernel, take as long as one copy or addition.
-    products_per_copy: int = 16
-    taps_per_sum: int = 8
+    products_per_copy: int = 4
+    taps_per_sum: int = 2
+    # What a float convolution spends on starting a tap, for each element of its result.
+    tap_of_an_output: float = 0.3
     # An int8 kernel's step multiplies 4 input by 16 output channels. Each tap, and each set of 16
     # outputs, costs as much as some more steps.
     int8_step: int = 4
@@ -36,15 +39,16 @@ class Costs:
     steps_per_tile: int = 8
     # What a layer norm's form spends on an element beyond the portable kernel, and as much again
     # for its weight and bias.
-    layer_norm_element: int = 1
+    layer_norm_element: float = 0.5
 
     # What ExecuTorch's portable kernels spend beyond the delegate. A gather copies whole runs or
-    # single elements. The layer norm is vectorized, and slow only in starting a row.
+    # single elements. The layer norm is vectorized, and slow only in starting a row, or in float16.
     portable_run: int = 32
-    portable_gather_by_runs: int = 3
+    portable_gather_by_runs: int = 2
     portable_gather_by_elements: int = 24
     portable_group_norm_element: int = 4
-    portable_layer_norm_row: int = 1024
+    portable_layer_norm_row: int = 512
+    portable_half_element: int = 16
 
     def of_copy(self, elements: int, run: int) -> float:
         """One operator that copies `elements`, in runs of `run`."""

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import packed_operands
-from unclone.fx_passes.core import alias, ops, programs, shapes
+from unclone.fx_passes.core import alias, compat, ops, programs, shapes
 from unclone.fx_passes.core.reachability import reachable
 
 # While a delegate loads, all its weights are in memory twice: as stored, and packed.
@@ -19,6 +19,11 @@ _LARGE_SHARE = 0.3
 LIGHT_CALL = 8 << 20
 # Below this, copying the new state costs less than another delegate call.
 _LARGE_STATE = 8 << 10
+_STARTS_A_CALL = "unclone_starts_a_call"
+
+
+def start_a_call_at(node: Node) -> None:
+    node.meta[compat.CUSTOM] = node.meta.get(compat.CUSTOM, {}) | {_STARTS_A_CALL: True}
 
 
 def assign_calls(
@@ -130,9 +135,10 @@ def _calls(
 
 
 def _needs_a_new_call(group: list[Node]) -> bool:
-    """True for a clone, whose source must be outside its call, and for a very large weight."""
+    """For a clone, whose source must be outside its call, a very large weight, or on request."""
     weights = sum(shapes.nbytes(node) for node in group if node.op == "placeholder")
-    return ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
+    is_asked = _STARTS_A_CALL in group[0].meta.get(compat.CUSTOM, {})
+    return is_asked or ops.kind(group[0]) == "clone" or weights > _LARGE_WEIGHT
 
 
 def _around_large_updates(

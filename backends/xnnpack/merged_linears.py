@@ -28,7 +28,6 @@ _REASON = "it is merged with the other linear layers that read its input"
 
 class Method(NamedTuple):
     delegates: list[DelegateData]
-    # Whether it updates state. A dynamic number of rows is then taken to be mostly one.
     is_stepwise: bool
     record: Record
 

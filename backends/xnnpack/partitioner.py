@@ -14,7 +14,15 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from unclone.backends.xnnpack import claims, converts, dynamic_sizes, fusions, linears, reasons
+from unclone.backends.xnnpack import (
+    claims,
+    converts,
+    dynamic_sizes,
+    fusions,
+    linears,
+    own_operators,
+    reasons,
+)
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, CopyConfig
 from unclone.backends.xnnpack.delegate_calls import assign_calls
 from unclone.backends.xnnpack.faults import why_wrong
@@ -55,13 +63,12 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         super().__init__(configs or PARTITIONER_CONFIGS, isolates_clones=isolates, **kwargs)
         self.keep_portable = frozenset(keep_portable)
         if configs is None:
-            cast = converts.ConvertConfig(**kwargs)
-            self.target_partitioner_configs[cast.target_name] = cast
+            self.target_partitioner_configs |= own_operators.configs(**kwargs)
 
     @property
-    def takes_casts(self) -> bool:
-        config = self.target_partitioner_configs.get(converts.ConvertConfig.target_name)
-        return bool(config and config.enabled_precision_types) and not self.per_op_mode
+    def takes_own_operators(self) -> bool:
+        configs = map(self.target_partitioner_configs.get, own_operators.configs())
+        return all(one and one.enabled_precision_types for one in configs) and not self.per_op_mode
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +38,7 @@ def _seeded(call: int) -> torch.Generator:
     return torch.Generator().manual_seed(call)
 
 
-def _floats(*shape: int) -> Callable[[int], tuple[Tensor, ...]]:
+def random_floats(*shape: int) -> Callable[[int], tuple[Tensor, ...]]:
     return lambda call: (torch.randn(shape, generator=_seeded(call)),)
 
 
@@ -69,39 +70,51 @@ def cnn(name: str) -> Workload:
 
     torch.manual_seed(0)
     model = with_statistics(torchvision.models.get_model(name), torch.randn(4, 3, 224, 224))
-    return Workload(model, _floats(1, 3, 224, 224))
+    return Workload(model, random_floats(1, 3, 224, 224))
 
 
-def _int8_cnn(name: str) -> Workload:
+def with_pt2e(workload: Workload, is_dynamic: bool = False) -> Workload:
+    """int8 with a scale for each channel, on every operator that XNNPACK's quantizer knows."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    workload = cnn(name)
-    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
     observed = prepare_pt2e(
         workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config)
     )
-    for call in range(4):
-        observed(*workload.inputs(call))
+    with torch.no_grad():
+        for call in range(4):
+            observed(*workload.inputs(call))
     return Workload(convert_pt2e(observed), workload.inputs, quantized=True)
+
+
+def in_precision(workload: Workload, precision: str) -> Workload:
+    """fp32, fp16 or static int8."""
+    if precision != "fp16":
+        return with_pt2e(workload) if precision == "int8" else workload
+
+    def halves(call: int) -> tuple[Tensor, ...]:
+        return tuple(x.half() if x.is_floating_point() else x for x in workload.inputs(call))
+
+    return Workload(copy.deepcopy(workload.module).half(), halves)
 
 
 def _architecture(name: str) -> Workload:
     torch.manual_seed(0)
     module, (example,) = ARCHITECTURES[name]()
-    return Workload(module, _floats(*example.shape))
+    return Workload(module, random_floats(*example.shape))
 
 
 CNNS = ("mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x1_0", "squeezenet1_1", "resnet18")
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "minilm": partial(_encoder, "sentence-transformers/all-MiniLM-L6-v2", _padded_text),
-    "dinov2": partial(_encoder, "facebook/dinov2-small", _floats(1, 3, 224, 224)),
-    "whisper": partial(_encoder, "openai/whisper-tiny", _floats(1, 80, 3000)),
+    "dinov2": partial(_encoder, "facebook/dinov2-small", random_floats(1, 3, 224, 224)),
+    "whisper": partial(_encoder, "openai/whisper-tiny", random_floats(1, 80, 3000)),
     "distilbert": partial(_encoder, "distilbert/distilbert-base-uncased", _padded_text),
-    "vit": partial(_encoder, "google/vit-base-patch16-224", _floats(1, 3, 224, 224)),
+    "vit": partial(_encoder, "google/vit-base-patch16-224", random_floats(1, 3, 224, 224)),
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
-    "resnet18-int8": partial(_int8_cnn, "resnet18"),
+    "resnet18-int8": lambda: with_pt2e(cnn("resnet18")),
     **{name: partial(cnn, name) for name in CNNS},
     **{name: partial(_architecture, name) for name in ARCHITECTURES},
 }

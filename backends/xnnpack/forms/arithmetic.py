@@ -112,8 +112,18 @@ def mean_squares_to_linears(rewriter: Rewriter) -> None:
             mean = rewriter.add_constant(
                 f"c_mean_of_{width}", torch.full([1, width], 1 / width), node
             )
-            product = rewriter.before(node)(aten.linear.default, square, mean)
-            rewriter.replace(node, product, "rewritten", STAYS_INSIDE)
+            result, epsilon = _with_its_epsilon(rewriter, node)
+            product = rewriter.before(result)(aten.linear.default, square, mean, *epsilon)
+            rewriter.replace(result, product, "rewritten", STAYS_INSIDE)
+
+
+def _with_its_epsilon(rewriter: Rewriter, mean: Node) -> tuple[Node, list[Node]]:
+    """A number that is added to the mean becomes the product's bias."""
+    reader, *others = mean.users
+    is_sum = ops.kind(reader) == "add" and not others and not rewriter.leaves_alone(reader)
+    if not is_sum or (number := _number(reader)) is None:
+        return mean, []
+    return reader, [common.constant(rewriter, torch.full([1], number), mean, torch.float32)]
 
 
 @rule(Dialect.EDGE, exact=False)

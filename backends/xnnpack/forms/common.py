@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 
+from unclone.backends.xnnpack import converts, delegate_calls
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import alias, compat, ops, origin, quantization, shapes
+from unclone.fx_passes.core import alias, compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.values import digest
@@ -32,23 +34,39 @@ def costs(rewriter: Rewriter) -> Costs:
     return rewriter.options.costs
 
 
-def is_worthwhile(node: Node, saved: float, spent: float, limit: LoadLimit) -> bool:
-    """Whether to rewrite an operator that would otherwise stay portable. If not, note why."""
-    if not pays(saved, spent):
+def is_worthwhile(
+    rewriter: Rewriter, node: Node, result: Node, saved: float, spent: float, limit: LoadLimit
+) -> bool:
+    """Whether to rewrite an operator that would otherwise stay portable. If not, note why.
+
+    Where the calls on both sides must not be joined, the form starts the second one.
+    """
+    source = ops.first(node)
+    if not pays(saved + _calls_saved(rewriter, source, result), spent):
         reason = "at this size, writing it with XNNPACK's operators would be slower"
-    elif not limit.joins_at(node):
-        reason = "delegating it would join two large calls, which need more memory to load"
-    else:
+    elif limit.joins_at(node):
         return True
+    elif rewriter.options.delegates_casts and pays(saved, spent):
+        start = converts.fence(rewriter.before(node), source)
+        delegate_calls.start_a_call_at(start)
+        node.update_arg(0, start)
+        return True
+    else:
+        reason = "delegating it would join two large calls, which need more memory to load"
     origin.note_objection(node, reason)
     return False
+
+
+def is_stepwise(program: ExportedProgram) -> bool:
+    """Whether it updates state. A dynamic number of tokens is then taken to be mostly one."""
+    return bool(programs.write_backs(program.graph, program.graph_signature))
 
 
 def elements(node: Node) -> int:
     return shapes.nbytes(node) // shapes.value(node).element_size()
 
 
-def calls_saved(rewriter: Rewriter, source: Node, result: Node) -> int:
+def _calls_saved(rewriter: Rewriter, source: Node, result: Node) -> int:
     """The cost of the delegate call that is spared, or added, by delegating what lies between."""
     source = alias.before(source, ops.RESHAPES)
     return costs(rewriter).call * (_is_delegated(source) + _feeds_a_delegate(result) - 1)

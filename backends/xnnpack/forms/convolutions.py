@@ -25,9 +25,6 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 # XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
 _DEPTHWISE_TAPS = (3, 4, 9, 25)
-# Overlapping windows must be copied. These limits keep that copy cheap beside the product.
-_MOST_OVERLAP = 1.5
-_FEWEST_OUTPUTS_FOR_OVERLAP = 256
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -103,14 +100,15 @@ def _every_nth_tap(
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def convolve_as_product(rewriter: Rewriter) -> None:
-    """Windows that hardly overlap become the channels of a 1x1 convolution, a plain product."""
+    """Windows that do not overlap become the channels of a 1x1 convolution, a plain product.
+
+    That spares the kernel's start on each tap, which matters where there are few channels.
+    """
     for node, conv in convolutions_of(rewriter):
         image, kernel = ops.first(node), conv.kernel
-        overlap = math.prod(kernel) / math.prod(conv.stride)
-        is_wide = len(conv.weight) >= _FEWEST_OUTPUTS_FOR_OVERLAP and overlap <= _MOST_OVERLAP
         if conv.groups != 1 or set(conv.dilation) != {1} or max(kernel) == 1:
             continue
-        if not shapes.is_static(shapes.value(image)) or not (kernel == conv.stride or is_wide):
+        if not shapes.is_static(shapes.value(image)) or kernel != conv.stride:
             continue
         pads = [pad for pad in reversed(conv.padding) for _ in "ab"]
         sizes = list(shapes.value(image).shape)
@@ -120,8 +118,8 @@ def convolve_as_product(rewriter: Rewriter) -> None:
         channel = 1 if channels_first else len(kernel) + 1
         costs = common.costs(rewriter)
         windows = _windows(costs, sizes, conv, channel)
-        products = common.elements(node) * conv.weight[0].numel()
-        if windows and common.pays(products / costs.products_per_copy, windows.cost):
+        saved = common.elements(node) * math.prod(kernel) * costs.tap_of_an_output
+        if windows and common.pays(saved, windows.cost):
             ones, zeros = [1] * len(kernel), [0] * len(kernel)
             weight = conv.weight.movedim(1, channel).reshape(len(conv.weight), -1, *ones)
             product = Convolution(weight, conv.bias, ones, zeros, ones, 1)

@@ -77,9 +77,9 @@ def spell_out_gathers(rewriter: Rewriter) -> None:
         if not gather:
             origin.note_objection(node, "no few slices and joins pick these elements")
         elif gather.cost or ops.kind(node) == "as_strided":
-            saved = _portable_cost(costs, node, gather) + common.calls_saved(rewriter, source, node)
-            if common.is_worthwhile(node, saved, gather.cost, limit):
-                common.replace(rewriter, source, node, gather.apply)
+            saved = _portable_cost(costs, node, gather)
+            if common.is_worthwhile(rewriter, node, node, saved, gather.cost, limit):
+                common.replace(rewriter, ops.first(node), node, gather.apply)
 
 
 def _ends_quantized(node: Node) -> bool:

@@ -5,6 +5,7 @@ The variance is taken of centred values, so a large mean costs no accuracy.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch.fx import Node
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
-from unclone.fx_passes.core import axes, ops, origin, shapes
+from unclone.fx_passes.core import axes, ops, origin, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -55,11 +56,6 @@ def _replace(rewriter: Rewriter, norm: Node, result: Node, form: Form) -> None:
     common.replace(rewriter, ops.first(norm), result, in_float32)
 
 
-def _inverse_deviation(build: Builder, variance: Node, eps: float) -> Node:
-    shifted = build(aten.add.Tensor, variance, build.full([], eps, torch.float32))
-    return build(aten.rsqrt.default, shifted)
-
-
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def spell_out_group_norms(rewriter: Rewriter) -> None:
     limit = LoadLimit(rewriter.graph)
@@ -75,12 +71,17 @@ def spell_out_group_norms(rewriter: Rewriter) -> None:
             continue
         costs = common.costs(rewriter)
         saved = costs.portable_group_norm_element * common.elements(source)
-        saved += common.calls_saved(rewriter, source, result)
-        if common.is_worthwhile(node, saved, _GROUP_OPERATORS * costs.operator, limit):
-            _replace(rewriter, node, result, _group_norm)
+        spent = _GROUP_OPERATORS * costs.operator
+        is_coarse = shapes.value(source).dtype != torch.float32 or quantization.is_dequantize(
+            source
+        )
+        if common.is_worthwhile(rewriter, node, result, saved, spent, limit):
+            _replace(rewriter, node, result, functools.partial(_group_norm, is_coarse))
 
 
-def _group_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node) -> Node:
+def _group_norm(
+    is_coarse: bool, rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node
+) -> Node:
     build = rewriter.before(result)
     batch, channels, *image = shape = shapes.value(source).shape
     groups = args.get("group", channels)
@@ -99,18 +100,24 @@ def _group_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
         return within_groups(torch.ones(channels, 1, 1, 1), values)
 
     centred = build(aten.sub.Tensor, x, by_channel(group_means(x)))
-    # A long sum of large values is rounded. The mean of what is left corrects that.
-    rest = group_means(centred)
-    squares = group_means(build(aten.mul.Tensor, centred, centred))
-    variance = build(aten.sub.Tensor, squares, build(aten.mul.Tensor, rest, rest))
-    scale = by_channel(_inverse_deviation(build, build(aten.abs.default, variance), args["eps"]))
-    if args["weight"] is not None:
-        scale = build(aten.mul.Tensor, scale, build.view(args["weight"], [1, channels, 1, 1]))
-    excess = build(aten.mul.Tensor, by_channel(rest), scale)
-    if args["bias"] is not None:
-        excess = build(aten.sub.Tensor, excess, build.view(args["bias"], [1, channels, 1, 1]))
+    variance, rest = group_means(build(aten.mul.Tensor, centred, centred)), None
+    # A long sum of large values is rounded. The mean of what is left corrects that, which an input
+    # of 8 or 16 bits is too coarse to need.
+    if not is_coarse:
+        rest = group_means(centred)
+        variance = build(aten.sub.Tensor, variance, build(aten.mul.Tensor, rest, rest))
+        variance = build(aten.abs.default, variance)
+    weight, shift = (
+        args[n] and build.view(args[n], [1, channels, 1, 1]) for n in ("weight", "bias")
+    )
+    variance = build(aten.add.Tensor, variance, build.full([], args["eps"], torch.float32))
+    scale = by_channel(build(aten.rsqrt.default, variance))
+    scale = build(aten.mul.Tensor, scale, weight) if weight else scale
+    if rest:
+        excess = build(aten.mul.Tensor, by_channel(rest), scale)
+        shift = build(aten.sub.Tensor, shift, excess) if shift else build(aten.neg.default, excess)
     scaled = build(aten.mul.Tensor, centred, scale)
-    return _view(build, build(aten.sub.Tensor, scaled, excess), list(shape))
+    return _view(build, build(aten.add.Tensor, scaled, shift) if shift else scaled, list(shape))
 
 
 def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
@@ -130,13 +137,14 @@ def spell_out_layer_norms(rewriter: Rewriter) -> None:
             continue
         count, width, costs = common.elements(source), math.prod(row), common.costs(rewriter)
         saved = costs.portable_layer_norm_row * count / width
-        saved += common.calls_saved(rewriter, source, result)
+        saved += costs.portable_half_element * count * (shapes.value(source).dtype != torch.float32)
         linears = _takers_of_affine(rewriter, node, result)
         has_affine = not linears and args["weight"] is not None
         spent = costs.layer_norm_element * (1 + has_affine) * count
+        spent += _ROW_OPERATORS * costs.operator
         if width > common.WIDEST_SUM:
             origin.note_objection(node, "XNNPACK would lose accuracy in summing rows of this width")
-        elif common.is_worthwhile(node, saved, spent + _ROW_OPERATORS * costs.operator, limit):
+        elif common.is_worthwhile(rewriter, node, result, saved, spent, limit):
             _move_affine_into(rewriter, node, linears)
             _replace(rewriter, node, result, _layer_norm)
 
@@ -146,16 +154,16 @@ def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
     build, shape = rewriter.before(result), list(shapes.value(source).shape)
     width = math.prod(args["normalized_shape"])
 
-    def mean(rows: Node, *weights: torch.Tensor) -> Node:
-        for weight in (*weights[:-1], weights[-1] / width):
-            stored = common.constant(rewriter, weight, result, torch.float32)
-            rows = build(aten.linear.default, rows, stored)
-        return rows
+    def product(rows: Node, *weights: torch.Tensor) -> Node:
+        stored = (common.constant(rewriter, weight, result, torch.float32) for weight in weights)
+        return build(aten.linear.default, rows, *stored)
 
     rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
-    centred = build(aten.sub.Tensor, rows, mean(rows, _sum_in_two_parts(width), torch.ones(1, 2)))
-    variance = mean(build(aten.mul.Tensor, centred, centred), torch.ones(1, width))
-    normed = build(aten.mul.Tensor, centred, _inverse_deviation(build, variance, args["eps"]))
+    mean = product(product(rows, _sum_in_two_parts(width)), torch.full([1, 2], 1 / width))
+    centred = build(aten.sub.Tensor, rows, mean)
+    squares = build(aten.mul.Tensor, centred, centred)
+    variance = product(squares, torch.full([1, width], 1 / width), torch.full([1], args["eps"]))
+    normed = build(aten.mul.Tensor, centred, build(aten.rsqrt.default, variance))
     normed = _view(build, normed, shape)
     for operator, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
         normed = normed if args[name] is None else build(operator, normed, args[name])

@@ -7,17 +7,20 @@ of `x` is broadcast over both halves of a table. All layers share the two tables
 from __future__ import annotations
 
 import itertools
+import math
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
+_MOST_ELEMENTS = 8192
 _REASON = "a rotary embedding needs fewer operators this way"
 
 
@@ -29,22 +32,41 @@ class _Rotation(NamedTuple):
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def rotate_by_halves(rewriter: Rewriter) -> None:
-    tables: dict[tuple[Node, Node], list[Node]] = {}
+    tables: dict[object, list[Node]] = {}
     for node in rewriter.calls("add"):
         rotation = _rotation(node)
         if not rotation or not _is_usable(rewriter, rotation, node):
             continue
-        (x, cos, sin), build = rotation, rewriter.before(node)
-        if (cos, sin) not in tables:
-            (cos_low, cos_high), (sin_low, sin_high) = _halves(build, cos), _halves(build, sin)
-            pairs = [cos_low, sin_high], [build(aten.neg.default, sin_low), cos_high]
-            tables[cos, sin] = [build(aten.cat.default, pair, -2) for pair in pairs]
-        factors = zip(_halves(build, x), tables[cos, sin], strict=True)
+        result, scale = _with_its_scale(rewriter, node)
+        build, key = rewriter.before(result), (rotation.cos, rotation.sin, scale)
+        own = tables.get(key) or _tables(build, rotation, scale)
+        factors = zip(_halves(build, rotation.x), own, strict=True)
         rotated = build(aten.add.Tensor, *(build(aten.mul.Tensor, *pair) for pair in factors))
-        if not rewriter.replace(
-            node, build.view(rotated, shapes.value(x).shape), "rewritten", _REASON
-        ):
-            del tables[cos, sin]
+        rotated = build.view(rotated, shapes.value(node).shape)
+        if rewriter.replace(result, rotated, "rewritten", _REASON):
+            tables[key] = own
+
+
+def _with_its_scale(rewriter: Rewriter, node: Node) -> tuple[Node, float]:
+    """The tables take over the number by which attention multiplies its queries."""
+    reader, *others = node.users
+    if others or rewriter.options.exact or ops.kind(reader) != "mul" or reader.args[0] is not node:
+        return node, 1
+    scale = rewriter.known.peek(reader.args[1])
+    is_usable = shapes.value(reader).dtype == torch.float32 and not rewriter.leaves_alone(reader)
+    with compat.unset_fake_temporarily():
+        return (
+            (reader, float(scale))
+            if is_usable and scale is not None and not scale.dim()
+            else (node, 1)
+        )
+
+
+def _tables(build: Builder, rotation: _Rotation, scale: float) -> list[Node]:
+    cos, sin = _halves(build, rotation.cos), _halves(build, rotation.sin)
+    pairs = [cos[0], sin[1]], [build(aten.neg.default, sin[0]), cos[1]]
+    tables = [build(aten.cat.default, pair, -2) for pair in pairs]
+    return tables if scale == 1 else [build(aten.mul.Scalar, table, scale) for table in tables]
 
 
 def _halves(build: Builder, node: Node) -> list[Node]:
@@ -55,10 +77,14 @@ def _halves(build: Builder, node: Node) -> list[Node]:
 
 
 def _is_usable(rewriter: Rewriter, rotation: _Rotation, result: Node) -> bool:
-    whole = shapes.value(result)
+    whole, is_stepwise = shapes.value(result), common.is_stepwise(rewriter.program)
     if whole.dim() >= MOST_DIMS or not shapes.same_sizes(
         shapes.value(rotation.x).shape, whole.shape
     ):
+        return False
+    # Its runs are half as long, which costs more than it saves on many tokens.
+    fixed = (size for size in whole.shape if isinstance(size, int) or not is_stepwise)
+    if math.prod(map(shapes.upper_bound, fixed)) > _MOST_ELEMENTS:
         return False
     return all(
         common.is_fit(rewriter, node, result)
