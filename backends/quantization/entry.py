@@ -16,7 +16,14 @@ from unclone.backends.lowered import Lowered
 from unclone.backends.quantization import choice, weights
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.camera import CameraInput
-from unclone.backends.quantization.layers import CONVOLUTION, LINEAR, Layer, find_layers, weighted
+from unclone.backends.quantization.layers import (
+    CONVOLUTION,
+    LINEAR,
+    Layer,
+    find_layers,
+    weighted,
+    with_recurrent_linears,
+)
 from unclone.backends.quantization.loss import Programs, by_method, loss_of
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.sensitivity import Progress
@@ -24,8 +31,7 @@ from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import statically_quantized
 from unclone.backends.quantization.writing import with_weights
 from unclone.backends.verify.diagnosis import lower_verified
-from unclone.fx_passes import state
-from unclone.fx_passes.core import ops, programs, quantization, recurrence, shapes
+from unclone.fx_passes.core import ops, programs, quantization, shapes
 from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
@@ -80,7 +86,7 @@ def quantize_and_lower(
     if any(quantization.is_used_by(method.graph_module) for method in methods.values()):
         raise UncloneError("The model is quantized already. Give the float one.")
     if settings.qlinear or settings.target_size is not None:
-        methods = {name: _with_recurrent_linears(method) for name, method in methods.items()}
+        methods = {name: with_recurrent_linears(method) for name, method in methods.items()}
     layers, record = find_layers(methods), Record()
     _require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
@@ -105,13 +111,6 @@ def quantize_and_lower(
     report = result.lowered.report
     report = replace(report, decisions=[*record, *report.decisions], loss=loss)
     return replace(result, lowered=replace(result.lowered, report=report))
-
-
-def _with_recurrent_linears(method: ExportedProgram) -> ExportedProgram:
-    """LSTM, GRU and RNN layers as loops of linear layers, which can then be quantized."""
-    if not any(node.target in recurrence.CELLS for node in method.graph.nodes):
-        return method
-    return state.functionalize(method, prefers_loops=True)
 
 
 def _require_layers(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import bodies, ops, origin, programs, shapes
+from unclone.fx_passes import state
+from unclone.fx_passes.core import bodies, ops, origin, programs, recurrence, shapes
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest
@@ -89,6 +90,13 @@ def ancestors(node: Node) -> list[Node]:
     return found
 
 
+def with_recurrent_linears(method: ExportedProgram) -> ExportedProgram:
+    """LSTM, GRU and RNN layers as loops of linear layers, which can then be quantized."""
+    if not any(node.target in recurrence.CELLS for node in method.graph.nodes):
+        return method
+    return state.functionalize(method, prefers_loops=True)
+
+
 def calls_with_bodies(module: GraphModule) -> list[bodies.ControlFlow]:
     """The loops and branches whose layers can be quantized. Those inside them cannot."""
     nodes = (node for node in module.graph.nodes if ops.kind(node) in bodies.KINDS)
@@ -139,11 +147,11 @@ def _fixed_weights(
         if node not in known[name]
     }
     for name, method in methods.items():
-        state = {node for node, spec, _ in programs.stored(method) if spec.target in changing}
+        updated = {node for node, spec, _ in programs.stored(method) if spec.target in changing}
         for node, weight in layer_weights(method.graph_module).items():
             # What is constant as a whole, such as a table of positions, is computed at export.
             is_layer = node.users and (node.graph is not method.graph or node not in known[name])
-            if is_layer and weight in known[name] and state.isdisjoint(ancestors(weight)):
+            if is_layer and weight in known[name] and updated.isdisjoint(ancestors(weight)):
                 yield name, node, weight, known[name].compute(weight)
 
 

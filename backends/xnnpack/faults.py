@@ -91,6 +91,11 @@ def _reshapes(node: Node, _: dict[str, Any]) -> str | None:
     return None
 
 
+def _batch_norm(node: Node, args: dict[str, Any]) -> str | None:
+    """The backend makes it a convolution."""
+    return _reshapes(ops.first(node), args) if len(_shape(ops.first(node))) == 3 else None
+
+
 def _convolution(node: Node, args: dict[str, Any]) -> str | None:
     # A list of one stands for both dimensions.
     pairs = zip((args["output_padding"] * 2)[:2], (args["stride"] * 2)[:2], strict=True)
@@ -111,6 +116,7 @@ GUARDS: dict[str, Guard] = {
     "hardtanh": _hardtanh,
     "gelu": _gelu,
     "convolution": _convolution,
+    "_native_batch_norm_legit_no_training": _batch_norm,
     "unsqueeze": _reshapes,
 }
 

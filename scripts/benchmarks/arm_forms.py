@@ -1,4 +1,4 @@
-"""Each form with and without, and the constants of `Costs`, on the Arm model and on this machine."""
+"""Each form with and without, and the constants of `Costs`, on the Arm model and here."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from arm_model import CORES, ModelledCall, model_call
 from models import Workload, in_precision, random_floats
 from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor, nn
-from torch.nn import functional
 
 from unclone.backends import lower
 from unclone.backends.lowering import late_stages
@@ -65,28 +64,73 @@ class Case(NamedTuple):
 
 _IMAGE, _FLOATS = (1, 4, 64, 64), ("fp32", "fp16")
 _UP = nn.Upsample(scale_factor=2)
-# fmt: off
+
 CASES = {
-    "reflection padding": Case(gathers.spell_out_gathers, lambda: _on_images(nn.ReflectionPad2d(1)), _IMAGE),
+    "reflection padding": Case(
+        gathers.spell_out_gathers, lambda: _on_images(nn.ReflectionPad2d(1)), _IMAGE
+    ),
     "nearest upsampling": Case(gathers.spell_out_gathers, lambda: _on_images(_UP), _IMAGE),
-    "roll": Case(gathers.spell_out_gathers, lambda: _on_images(lambda x: x.roll((3, 3), (2, 3))), _IMAGE),
-    "group norm": Case(norms.spell_out_group_norms, lambda: _on_images(nn.GroupNorm(8, 32)), _IMAGE),
-    "layer norm of 96": Case(norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(96), 96), (3136, 8)),
-    "layer norm of 384": Case(norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(384), 384), (128, 8)),
-    "layer norm of 768": Case(norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(768), 768), (197, 8)),
+    "roll": Case(
+        gathers.spell_out_gathers, lambda: _on_images(lambda x: x.roll((3, 3), (2, 3))), _IMAGE
+    ),
+    "group norm": Case(
+        norms.spell_out_group_norms, lambda: _on_images(nn.GroupNorm(8, 32)), _IMAGE
+    ),
+    "layer norm of 96": Case(
+        norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(96), 96), (3136, 8)
+    ),
+    "layer norm of 384": Case(
+        norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(384), 384), (128, 8)
+    ),
+    "layer norm of 768": Case(
+        norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(768), 768), (197, 8)
+    ),
     "gelu": Case(halves.widen_gelus, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)),
-    "7×7 depthwise": Case(convolutions.split_large_depthwise, lambda: _on_images(nn.Conv2d(32, 32, 7, 1, 3, groups=32)), _IMAGE),
-    "convolution after upsampling": Case(parts.convolve_parts, lambda: _on_images(_UP, nn.Conv2d(32, 32, 3, 1, 1)), _IMAGE, _FLOATS),
-    "convolution after a join": Case(parts.convolve_parts, lambda: _on_images(lambda x: torch.cat([x, x.abs()], 1), after=64), _IMAGE, _FLOATS),
-    "layer read in slices": Case(parts.slice_weights, lambda: _on_images(nn.GLU(1), after=16), _IMAGE, _FLOATS),
-    "patches as a product": Case(convolutions.convolve_as_product, lambda: nn.Conv2d(3, 96, 4, 4), (1, 3, 224, 224), _FLOATS),
-    "wide patches as a product": Case(convolutions.convolve_as_product, lambda: _on_images(nn.Conv2d(32, 64, 2, 2), after=64), _IMAGE, _FLOATS),
-    "overlapping windows as a product": Case(convolutions.convolve_as_product, lambda: _chain(nn.Conv1d(4, 256, 1), nn.Conv1d(256, 256, 3, 2)), (1, 4, 1001), _FLOATS),
-    "rotary embedding": Case(rotations.rotate_by_halves, lambda: _on_rows(_rotated, 576), (64, 8), _FLOATS),
-    "pixels in blocks": Case((late_stages, "convolve_in_blocks"), lambda: nn.Conv2d(1, 64, 5, 1, 2), (1, 1, 64, 64), ("int8",)),
-    "moves in the narrow type": Case((delegates, "narrow_moves"), lambda: _on_images(_UP), _IMAGE, ("int8",)),
+    "7×7 depthwise": Case(
+        convolutions.split_large_depthwise,
+        lambda: _on_images(nn.Conv2d(32, 32, 7, 1, 3, groups=32)),
+        _IMAGE,
+    ),
+    "convolution after upsampling": Case(
+        parts.convolve_parts, lambda: _on_images(_UP, nn.Conv2d(32, 32, 3, 1, 1)), _IMAGE, _FLOATS
+    ),
+    "convolution after a join": Case(
+        parts.convolve_parts,
+        lambda: _on_images(lambda x: torch.cat([x, x.abs()], 1), after=64),
+        _IMAGE,
+        _FLOATS,
+    ),
+    "layer read in slices": Case(
+        parts.slice_weights, lambda: _on_images(nn.GLU(1), after=16), _IMAGE, _FLOATS
+    ),
+    "patches as a product": Case(
+        convolutions.convolve_as_product, lambda: nn.Conv2d(3, 96, 4, 4), (1, 3, 224, 224), _FLOATS
+    ),
+    "wide patches as a product": Case(
+        convolutions.convolve_as_product,
+        lambda: _on_images(nn.Conv2d(32, 64, 2, 2), after=64),
+        _IMAGE,
+        _FLOATS,
+    ),
+    "overlapping windows as a product": Case(
+        convolutions.convolve_as_product,
+        lambda: _chain(nn.Conv1d(4, 256, 1), nn.Conv1d(256, 256, 3, 2)),
+        (1, 4, 1001),
+        _FLOATS,
+    ),
+    "rotary embedding": Case(
+        rotations.rotate_by_halves, lambda: _on_rows(_rotated, 576), (64, 8), _FLOATS
+    ),
+    "pixels in blocks": Case(
+        (late_stages, "convolve_in_blocks"),
+        lambda: nn.Conv2d(1, 64, 5, 1, 2),
+        (1, 1, 64, 64),
+        ("int8",),
+    ),
+    "moves in the narrow type": Case(
+        (delegates, "narrow_moves"), lambda: _on_images(_UP), _IMAGE, ("int8",)
+    ),
 }
-# fmt: on
 
 
 @contextlib.contextmanager
@@ -124,7 +168,7 @@ def _gains(case: Case, precision: str) -> str:
 
 
 def _constants(core: str) -> dict[str, float]:
-    """What the fields of `Costs` would be on this core, from single operators as stock runs them."""
+    """What the fields of `Costs` would be on this core, from single operators."""
     shape = (1, 32, 32, 32)
     count = 32**3
 

@@ -39,6 +39,22 @@ def attention(scope: Scope) -> None:
     scope.features.add("attention")
 
 
+def padded_batch(scope: Scope) -> None:
+    """A dynamic batch of dynamic length, with its heads split as a text encoder does."""
+    heads, width, group = scope.one_of(1, 2, 6), scope.one_of(2, 4), scope.one_of(1, 1, 2)
+    outer, dtype = [scope.sizes, scope.other_sizes], scope.float_dtype
+    operands = [
+        scope.like([*outer, count * width], dtype) for count in (heads * group, heads, heads)
+    ]
+    arguments = [f"{x}.unflatten(-1, (-1, {width})).transpose(1, 2)" for x in operands]
+    kept = f"{scope.like(outer, torch.bool)}[:, None, None]"
+    rows = f"(torch.arange({operands[0]}.shape[1]) >= {scope.one_of(0, 0, 1)})[:, None]"
+    arguments += scope.one_of([], [kept], [f"{rows} & {kept}"], ["is_causal=True"])
+    attended = f"F.scaled_dot_product_attention({', '.join(arguments)}, enable_gqa={group > 1})"
+    scope.assign(attended + scope.one_of("", *[".transpose(1, 2).flatten(2)"] * 3))
+    scope.features.add("attention")
+
+
 def _query(scope: Scope) -> Value:
     if scope.chance(0.4):
         query = scope.pick(lambda v: v.is_float and 2 <= v.rank <= 4)

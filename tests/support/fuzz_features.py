@@ -21,7 +21,7 @@ STATEMENT_FEATURES = (
     "ring cache",
     "cache with dynamic tokens",
 )
-FORM_FEATURES = ("gather", "norm", "recurrent layer")
+FORM_FEATURES = ("gather", "norm", "recurrent layer", "cast", "rotary embedding", "sibling linears")
 
 
 def _buffers(program: Program) -> Counter[str]:
@@ -41,6 +41,7 @@ def _has_large_maximum(program: Program) -> bool:
 
 _PROGRAM_FEATURES = {
     "short example, large maximum": _has_large_maximum,
+    "two dynamic sizes": lambda program: any(x.other_dims for x in program.inputs),
     "zero state": lambda program: any("torch.zeros" in line for line in _buffers(program)),
     "half precision": lambda program: program.is_half,
     "static quantization": lambda program: (program.quantization or {}).get("is_dynamic") is False,

@@ -6,6 +6,9 @@ from fuzz_activations import activate
 from fuzz_convolutions import is_image, maybe, normalize
 from fuzz_scope import Scope, Unfit, Value, least
 
+# isort: split
+import torch
+
 
 def _indices(scope: Scope, size: int) -> list[int]:
     start, count, step = scope.rng.randrange(size), scope.one_of(2, 3, 4, 6), scope.one_of(1, 2, -1)
@@ -115,6 +118,53 @@ def linear_in_parts(scope: Scope) -> None:
     x = maybe(scope, 0.4, activate, scope.assign(f"{layer}({rows})"))
     if scope.chance(0.6):
         _halves(scope, x, -1)
+
+
+def cast(scope: Scope) -> None:
+    """Between float16 and float32, as mixed-precision models do around a part."""
+    x = scope.pick(lambda v: v.is_float and v.rank)
+    there = f"{x}.{'float' if x.dtype == torch.float16 else 'half'}()"
+    between = scope.one_of(
+        there,
+        f"F.gelu({there})",
+        f"{there}.flip(-1)",
+        f"({there} * 0.3)",
+        f"torch.cat([{there}] * 2, -1)",
+        f"{there}.pow(2).mean(-1, keepdim=True)",
+    )
+    # A float32 program is judged too finely for a result that was computed in float16.
+    if x.dtype == torch.float32:
+        between = (
+            f"({x}.round() * 1.001).half(){scope.one_of('', '.flip(-1)', '.transpose(0, -1)')}"
+        )
+    scope.assign(f"{between}.to({x.dtype})")
+    scope.features.add("cast")
+
+
+def rotate(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank > 1 and v.shape[-1] in (2, 4, 6, 8))
+    half, shape = x.shape[-1] // 2, list(x.shape)
+    shape[scope.rng.randrange(x.rank - 1)] = 1
+    cos, sin = (scope.like(shape[scope.one_of(0, 0, 1) :], x.dtype) for _ in range(2))
+    high, low = f"{x}[..., {half}:]", f"{x}[..., :{half}]"
+    swapped = scope.one_of(*[f"-{high}, {low}"] * 4, f"{high}, -{low}", f"-{low}, {high}")
+    terms = [f"{x} * {cos}", f"{sin} * torch.cat([{swapped}], -1)"]
+    scope.rng.shuffle(terms)
+    scope.assign(f"({' + '.join(terms)}){scope.one_of('', ' * 0.3')}")
+    scope.features.add("rotary embedding")
+
+
+def sibling_linears(scope: Scope) -> None:
+    x = scope.pick(lambda v: v.is_float and v.rank and v.shape[-1] in range(1, 17))
+    if x.rank > 1 and scope.chance(0.8):
+        x = scope.assign(f"{x}.flatten(0, -2)[:{scope.one_of(1, 2)}]", source=x)
+    has_bias = scope.chance(0.5)
+    for _ in range(scope.one_of(2, 2, 3)):
+        made = (
+            f"nn.Linear({x.shape[-1]}, {scope.one_of(16, 17, 24)}, {has_bias ^ scope.chance(0.1)})"
+        )
+        scope.assign(f"{scope.new_layer(made, x.dtype)}({x}){scope.one_of('', '', '.relu()')}")
+    scope.features.add("sibling linears")
 
 
 def recur(scope: Scope) -> None:

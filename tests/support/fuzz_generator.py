@@ -18,7 +18,7 @@ import torch
 
 _METHOD_NAMES = ("forward", "second", "third")
 _ATTEMPTS = 200
-_DYNAMIC_SHARE = {"cache": 0.45, "layout": 0.45}
+_DYNAMIC_SHARE = {"cache": 0.45, "layout": 0.45, "forms": 0.4}
 
 
 def programs() -> st.SearchStrategy[Program]:
@@ -95,7 +95,7 @@ def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Metho
     scope.start_method(keeps_state=scope.chance(0.7))
     has_state = bool(scope.variables)
     scope.new_input(shape, scope.float_dtype)
-    static = [4 if size == scope.sizes else size for size in shape]
+    static = [size if isinstance(size, int) else 4 for size in shape]
     if recipe.theme == "state" or recipe.variant == "methods":
         if not has_state:
             scope.new_buffer(static, scope.float_dtype)
@@ -142,6 +142,8 @@ def _image_shape(scope: Scope) -> list[Size]:
     shape += [scope.one_of(1, 3, 4, 5, 6, 7, 8) for _ in range(spatial)]
     if scope.is_dynamic:
         shape[scope.one_of(0, 0, -1)] = scope.sizes
+        if scope.chance(0.35):
+            shape[2] = scope.other_sizes
     return shape
 
 
@@ -213,7 +215,9 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     # Without dim orders, ExecuTorch has no way to describe a tensor in another order.
     if not scope.channels_last and not scope.odd_strides and scope.chance(0.15):
         options["skip_dim_order"] = True
-    has_linears = any(re.search(r"nn\.(Linear|Parameter)", line) for line in scope.members.values())
+    has_linears = any(
+        re.search(r"nn\.(Linear|Parameter|LSTM|GRU|RNN)", line) for line in scope.members.values()
+    )
     is_float = recipe.variant != "quantized" and "torchao weights" not in scope.features
     if has_linears and is_float and not recipe.is_basic and scope.chance(0.3):
         is_delegated = options["backend"] == "xnnpack" and scope.chance(0.8)

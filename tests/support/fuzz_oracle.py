@@ -15,7 +15,7 @@ from fuzz_reference import Discarded, export_method, quantized, run_eager
 from fuzz_tolerance import HalfNoise, QuantizationNoise, RoundingNoise, difference, tolerances
 
 from unclone.backends import lower
-from unclone.backends.quantization.layers import LINEAR, find_layers
+from unclone.backends.quantization.layers import LINEAR, find_layers, with_recurrent_linears
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.writing import with_weights
 from unclone.fx_passes.core.errors import UncloneError
@@ -70,6 +70,7 @@ def lower_with(
 ):
     if qlinear:
         precision = Precision(8, is_dynamic=qlinear == "8da8w")
+        exported = {name: with_recurrent_linears(method) for name, method in exported.items()}
         linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
         rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}
         exported = with_weights(exported, rounded)

@@ -51,7 +51,7 @@ class Model(nn.Module):
 
 def make_calls():
     calls = []
-    for call, n in enumerate({sizes}):
+    for call, (n, m) in enumerate({sizes}):
 {calls}    return calls
 
 
@@ -67,6 +67,12 @@ ARENA = {arena!r}
 """
 
 
+def other_sizes(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """A second dynamic size with the same range, so that only their order tells the two apart."""
+    example, least, most, between = sizes
+    return example - 1, most, least, between
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -74,6 +80,8 @@ class Input:
     expression: str
     dynamic_dims: tuple[int, ...] = ()
     has_odd_strides: bool = False
+    # The dimensions that have the second dynamic size, `m`.
+    other_dims: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,7 +156,7 @@ class Program:
             members="".join(f"        {line}\n" for line in members),
             methods="".join(_definition(method, names[method.name]) for method in self.methods),
             calls="".join(_call(method, taken) for method, taken in inputs.items()),
-            sizes=self.sizes,
+            sizes=list(zip(self.sizes, other_sizes(self.sizes), strict=True)),
             names=names,
             dynamic=", ".join(
                 f"{m!r}: {_dynamic_shapes(x, self.sizes)}" for m, x in inputs.items()
@@ -195,8 +203,13 @@ def _call(method: str, inputs: list[Input]) -> str:
 
 
 def _dynamic_shapes(inputs: list[Input], sizes: tuple[int, ...]) -> str:
-    if not any(given.dynamic_dims for given in inputs):
-        return "None"
-    size = f'torch.export.Dim("n", min={min(sizes)}, max={max(sizes)})'
-    dims = [given.dynamic_dims for given in inputs]
-    return f"[dict.fromkeys(dims, {size}) for dims in {dims}]"
+    names = [
+        dict.fromkeys(given.dynamic_dims, "n") | dict.fromkeys(given.other_dims, "m")
+        for given in inputs
+    ]
+    size = f"torch.export.Dim(name, min={min(sizes)}, max={max(sizes)})"
+    return (
+        f"[{{dim: {size} for dim, name in own.items()}} for own in {names}]"
+        if any(names)
+        else "None"
+    )

@@ -41,7 +41,11 @@ _BASIC_STEPS = {
 }
 # A theme's steps come on top of a thinned-out set of the basic ones.
 THEME_STEPS = {
-    "attention": {fuzz_attention.attention: 40, fuzz_activations.activated_linear: 3},
+    "attention": {
+        fuzz_attention.attention: 40,
+        fuzz_attention.padded_batch: 5,
+        fuzz_activations.activated_linear: 3,
+    },
     "convolution": {
         fuzz_convolutions.convolution: 35,
         fuzz_convolutions.image_operator: 14,
@@ -60,7 +64,11 @@ THEME_STEPS = {
         fuzz_forms.norm: 14,
         fuzz_forms.special_convolution: 20,
         fuzz_forms.linear_in_parts: 8,
-        fuzz_forms.recur: 4,
+        fuzz_forms.recur: 5,
+        fuzz_forms.cast: 8,
+        fuzz_forms.rotate: 5,
+        fuzz_forms.sibling_linears: 6,
+        fuzz_attention.padded_batch: 4,
         fuzz_convolutions.convolution: 12,
         fuzz_convolutions.image_operator: 8,
     },
@@ -75,10 +83,11 @@ _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
 _THEMES |= {"cache": 18, "layout": 18, "reuse": 10}
-_QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "forms": 28, "layout": 70, "reuse": 200}
+_QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "layout": 70, "reuse": 200}
 _QUANTIZED_BY_THEME |= {"cache": 10, None: 0}
 # A quantized program costs several plain ones, and so does one with several methods.
 _VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12}
+_VARIANTS_BY_THEME = {None: {None: 0}, "forms": {None: 110, "half": 90, "quantized": 120}}
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ def draw_recipe(rng: random.Random, theme: str | None = None) -> Recipe:
     if theme or rng.random() < 0.5:
         theme = theme or weighted(rng, _THEMES)
         variants = {**_VARIANTS, "quantized": _QUANTIZED_BY_THEME.get(theme, 3)}
-        variants[None] = {None: 0, "forms": 250}.get(theme, variants[None])
+        variants |= _VARIANTS_BY_THEME.get(theme, {})
         variant = weighted(rng, variants)
 
     # Leaving out some kinds in each program makes the rest meet more often.

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuzz_program import HELPERS, Input
+from fuzz_program import HELPERS, Input, other_sizes
 from fuzz_reference import PLAIN_CONTROL_FLOW
 
 # isort: split
@@ -35,10 +35,6 @@ class Unfit(Exception):
 
 def least(size: Size) -> int:
     return size if isinstance(size, int) else min(size)
-
-
-def _input_size(size: Size) -> str:
-    return str(size) if isinstance(size, int) else "n"
 
 
 @dataclass(eq=False)
@@ -98,7 +94,7 @@ class Scope:
         is_dynamic: bool,
     ) -> None:
         self.rng = rng
-        self.sizes = sizes
+        self.sizes, self.other_sizes = sizes, other_sizes(sizes)
         # Whether the first input has a dynamic size. Others can have one anyway.
         self.is_dynamic = is_dynamic
         self.caches: list = []
@@ -118,8 +114,8 @@ class Scope:
         self._numbers = itertools.count()
         names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **HELPERS}
         self._calls = [
-            {**names, **PLAIN_CONTROL_FLOW, "self": torch.nn.Module(), "call": call, "n": size}
-            for call, size in enumerate(sizes)
+            {**names, **PLAIN_CONTROL_FLOW, "self": torch.nn.Module(), "call": call, "n": n, "m": m}
+            for call, (n, m) in enumerate(zip(sizes, self.other_sizes, strict=True))
         ]
 
     def nested(self) -> Scope:
@@ -203,14 +199,20 @@ class Scope:
 
     def new_input(self, shape: Sequence[Size], dtype: torch.dtype, *, hidden=False) -> Value:
         """A hidden input is used once, and so is never mutated."""
-        if any(size != self.sizes for size in shape if not isinstance(size, int)):
+        if not {size for size in shape if not isinstance(size, int)} <= {
+            self.sizes,
+            self.other_sizes,
+        }:
             raise Unfit
         name = self.name("x")
         salt = f"{10 * int(name[1:])} + call"
         has_odd_strides = self.odd_strides and bool(shape) and self.chance(0.7)
         expression = (self._oddly_strided if has_odd_strides else self._filled)(salt, shape, dtype)
-        dynamic = tuple(dim for dim, size in enumerate(shape) if size == self.sizes)
-        self.declare(Input(name, expression, dynamic, has_odd_strides))
+        dynamic, other = (
+            tuple(dim for dim, size in enumerate(shape) if size == sizes)
+            for sizes in (self.sizes, self.other_sizes)
+        )
+        self.declare(Input(name, expression, dynamic, has_odd_strides, other))
         if hidden or self.depth:
             return self.evaluate(name)
         return self.adopt(name, writable=".expand(" not in expression)
@@ -278,8 +280,11 @@ class Scope:
             views.append(f"{variable}.reshape({list(shape)})")
         return views
 
+    def _input_size(self, size: Size) -> str:
+        return {self.sizes: "n", self.other_sizes: "m"}.get(size, str(size))
+
     def _filled(self, salt: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
-        text = f"values({', '.join([salt, *map(_input_size, shape)])})"
+        text = f"values({', '.join([salt, *map(self._input_size, shape)])})"
         if dtype == torch.bool:
             text += ".gt(0)"
         elif dtype == torch.float16:
@@ -303,7 +308,7 @@ class Scope:
         if isinstance(size, int) and self.chance(0.65):
             part = self.one_of("::2", f"{size}:", f"1:{size + 1}")
             return f"{self._filled(salt, [*before, 2 * size, *after], dtype)}[{':, ' * dim}{part}]"
-        sizes = ", ".join(map(_input_size, shape))
+        sizes = ", ".join(map(self._input_size, shape))
         return f"{self._filled(salt, [*before, 1, *after], dtype)}.expand({sizes})"
 
     def declare(self, given: Input) -> None:

@@ -86,6 +86,8 @@ class RoundingNoise(HalfNoise):
             step = _magnitude(left) * _magnitude(right) * left.shape[-1] ** 0.5 / 200
             if result.is_floating_point():
                 result.add_(self.signs(result) * step)
+        if operator.overloadpacket.__name__ == "mkldnn_rnn_layer":
+            result[0].add_(self.signs(result[0]) * max(_magnitude(args[0]), 1) / 200)
         super().disturb(operator, args, result)
 
 

@@ -67,29 +67,35 @@ QUANTIZABLE = """
 _SHAPES = [(2, 4, 4, 4), (2, 4, 4), (4, 4)]
 
 
-def _case(names, x, returns_both):
-    """The pair with the weights that it asks for, or None if it does not suit `x`."""
-    first, second = (STEPS[name] for name in names)
+def chain(steps, x, returns_both=False):
+    """The steps in a row, with the weights that they ask for. None if they do not suit `x`."""
     tensors, generator = [x], torch.Generator().manual_seed(0)
 
     def make(*shape, low=-1.0):
         tensors.append((torch.rand(shape, generator=generator) * 2 + low).to(x.dtype))
         return tensors[-1]
 
+    def run(x, w):
+        return list(itertools.accumulate(steps, lambda x, step: step(x, w), initial=x))
+
     def function(x, *weights):
         stored = iter(weights)
-        middle = first(x, lambda *_, **__: next(stored))
-        result = second(middle, lambda *_, **__: next(stored))
+        *_, middle, result = run(x, lambda *_, **__: next(stored))
         return (middle, result) if returns_both else result
 
     try:
-        if not second(first(x, make), make).numel():
+        if not run(x, make)[-1].numel():
             return None
     except (RuntimeError, ValueError, IndexError, NotImplementedError):
         return None
+    return function, tensors, frozenset(range(1, len(tensors)))
+
+
+def _case(names, x, returns_both):
     layout = "" if x.is_contiguous() else ", channels-last"
     name = f"then {names[1]} on {list(x.shape)}{layout}{', both returned' * returns_both}"
-    return Case(names[0], name, function, tensors, frozenset(range(1, len(tensors))))
+    made = chain([STEPS[name] for name in names], x, returns_both)
+    return made and Case(names[0], name, *made)
 
 
 def cases(dtype, *, channels_last=False, returns_both=False, quantized=False):

@@ -3,6 +3,7 @@
 python tests/sweeps/run.py opinfo --journal opinfo.jsonl   # every operator, in five dtypes
 python tests/sweeps/run.py operators                       # those that XNNPACK takes, in depth
 python tests/sweeps/run.py pairs --stock                   # those that XNNPACK may fuse
+python tests/sweeps/run.py forms --int8 static             # XNNPACK's forms among their neighbours
 python tests/sweeps/run.py weights                         # torchao's weight configurations
 """
 
@@ -28,6 +29,7 @@ from unclone.fx_passes.core.errors import UncloneError
 # isort: split
 import arm_host
 import sweep_cases
+import sweep_forms
 import sweep_operators
 import sweep_opinfo
 import sweep_pairs
@@ -48,7 +50,11 @@ def _builder(options):
         if options.stock:
             manager = lowered = lower_stock(program, backend=options.backend)
         else:
-            with every_form() if options.every_form else contextlib.nullcontext():
+            with (
+                every_form()
+                if options.every_form or options.sweep == "forms"
+                else contextlib.nullcontext()
+            ):
                 lowered = lower(program, backend=options.backend)
             manager = lowered.manager
 
@@ -71,12 +77,10 @@ def _cases(options):
     dtype = getattr(torch, options.dtype or "float32")
     if options.sweep == "operators":
         return sweep_operators.cases(dtype, options.most or 30)
-    return sweep_pairs.cases(
-        dtype,
-        channels_last=options.channels_last,
-        returns_both=options.returns_both,
-        quantized=bool(options.int8),
-    )
+    settings = {"channels_last": options.channels_last, "returns_both": options.returns_both}
+    if options.sweep == "forms":
+        return sweep_forms.cases(dtype, **settings)
+    return sweep_pairs.cases(dtype, quantized=bool(options.int8), **settings)
 
 
 def _is_due(outcome, options):
@@ -102,16 +106,16 @@ def _parse():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("sweep", choices=("opinfo", "operators", "pairs", "weights"))
+    add("sweep", choices=("opinfo", "operators", "pairs", "forms", "weights"))
     add("--stock", action="store_true", help="lower with stock ExecuTorch instead")
     add("--every-form", action="store_true", help="use XNNPACK's forms even where they do not pay")
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack")
     add("--dtype", choices=sweep_opinfo.DTYPES, help="default: float32, or all five for opinfo")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
     add("--most", type=int, help="samples of each operator and dtype; default: 30, or 2 for opinfo")
-    add("--channels-last", action="store_true", help="pairs on a channels-last input")
+    add("--channels-last", action="store_true", help="pairs or forms on a channels-last input")
     add("--returns-both", action="store_true", help="pairs that return the value between them too")
-    add("--int8", choices=("static", "dynamic"), help="quantized pairs")
+    add("--int8", choices=("static", "dynamic"), help="quantized pairs or forms")
     add("--only", nargs="+", help="these operators, or the pairs that start with them")
     add("--share", default="1/1", help="K/N: every Nth program, to run N processes side by side")
     add("--batch", type=int, default=20, help="cases to a program")
