@@ -42,7 +42,7 @@ from unclone.fx_passes.rules.kernel_limits import (
     unfold_numbers_as_vectors,
     widen_indices,
 )
-from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes
+from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes, widen_extreme_scalings
 from unclone.fx_passes.rules.narrow_sums import widen_scattered_sums
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
@@ -216,6 +216,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     multiply_vectors_as_matrices,
     until_stable([*_BROADCASTS, *_REMOVALS]),
     fold_constants,
+    widen_extreme_scalings,
     keep_narrow_dtypes,
 )
 # Remove these before `to_edge`, which traces every node about twenty times.

@@ -29,7 +29,7 @@ class Costs:
     transposed: int = 2
     # How many multiplications, or taps of a depthwise kernel, take as long as one copy or addition.
     products_per_copy: int = 4
-    taps_per_sum: int = 2
+    taps_per_sum: int = 8
     # What a float convolution spends on starting a tap, for each element of its result.
     tap_of_an_output: float = 0.3
     # An int8 kernel's step multiplies 4 input by 16 output channels. Each tap, and each set of 16

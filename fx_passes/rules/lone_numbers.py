@@ -1,10 +1,8 @@
-"""Keeps the dtype of arithmetic between a number and a 0-d tensor, such as a float16 one.
-
-`to_edge` makes the number a 0-d float32 or int64 tensor, which would widen the result. A 1-D
-tensor's dtype wins over a 0-d one's, so the operand is viewed as 1-D.
-"""
+"""Arithmetic with a number, which `to_edge` makes a 0-d tensor. That can change the result."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch.fx import Node
@@ -15,6 +13,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 _ARITHMETIC = """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder
     fmod""".split()
+_SCALINGS = "mul multiply div divide true_divide floor_divide".split()
 _NOT_OUTRANKED = (torch.float32, torch.float64, torch.int64)
 
 
@@ -40,7 +39,38 @@ def _is_at_risk(node: Node) -> bool:
 
 @rule(Dialect.ATEN, exact=True)
 def keep_narrow_dtypes(rewriter: Rewriter) -> None:
+    """The number would widen a 0-d operand, such as a float16 one. A 1-D operand's dtype wins."""
     for node in filter(_is_at_risk, rewriter.calls()):
         build = rewriter.before(node)
         row = build(node.target, build.view(ops.first(node), [1]), *node.args[1:], **node.kwargs)
         rewriter.replace(node, build.view(row, []), "rewritten", "`to_edge` would widen its dtype")
+
+
+@rule(Dialect.ATEN, exact=True)
+def widen_extreme_scalings(rewriter: Rewriter) -> None:
+    """PyTorch scales float16 in float32. In Edge, `x / 1e5` would divide by infinity."""
+    for node in rewriter.calls(*_SCALINGS):
+        if not shapes.is_tensor(node) or not shapes.is_tensor(node.args[0]) or ops.written(node):
+            continue
+        is_half = {shapes.value(n).dtype for n in (node, ops.first(node))} == {torch.float16}
+        if is_half and _may_not_fit_float16(rewriter, ops.arguments(node)["other"]):
+            build = rewriter.before(node)
+            wide = build.cast(ops.first(node), torch.float32)
+            scaled = build.cast(
+                build(node.target, wide, *node.args[1:], **node.kwargs), torch.float16
+            )
+            rewriter.replace(
+                node, scaled, "rewritten", "`to_edge` would round its number to float16"
+            )
+
+
+def _may_not_fit_float16(rewriter: Rewriter, factor: Node | float) -> bool:
+    if shapes.is_tensor(factor):
+        assert isinstance(factor, Node)
+        if shapes.value(factor).dim() or shapes.value(factor).dtype == torch.float16:
+            return False
+    if (known := rewriter.known.peek(factor)) is None:
+        return shapes.is_tensor(factor)
+    with compat.unset_fake_temporarily():
+        size, limits = abs(float(known)), torch.finfo(torch.float16)
+    return 0 < size < limits.tiny or limits.max < size < math.inf

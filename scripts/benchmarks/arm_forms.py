@@ -189,6 +189,8 @@ def _constants(core: str) -> dict[str, float]:
     rows = cycles("layer_norm", nn.LayerNorm(16), 1024, 16) / 1024
     halves = [cycles("layer_norm", nn.LayerNorm(512), 64, 512, precision=p) for p in _FLOATS]
     taps = cycles("DWConv", nn.Conv2d(32, 32, 5, 1, 2, groups=32)) / count / 25
+    # Only layers too large for the caches have enough work for a split kernel to matter.
+    sum_ = cycles("Add", lambda x: x + x.sin(), 16 * count) / (16 * count)
     indices = torch.arange(32).flip(0)
     in_cycles = {
         "call": one,
@@ -207,7 +209,7 @@ def _constants(core: str) -> dict[str, float]:
     product = cycles("GEMM", nn.Linear(512, 64), 64, 512) / (64 * 512 * 64)
     rates = {
         "products_per_copy": copy / product,
-        "taps_per_sum": cycles("Add", lambda x: x + x.sin()) / count / taps,
+        "taps_per_sum": sum_ / taps,
     }
     return (
         {"cycles for a copied element": copy} | {k: v / copy for k, v in in_cycles.items()} | rates

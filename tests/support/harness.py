@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from unclone.backends import Runner, lower, pte
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
+from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.testing import assert_matches_eager
 from unclone.fx_passes.core import ops, programs
 
@@ -120,6 +121,12 @@ def xnnpack_nodes(lowered):
     method = pte.read_program(getattr(lowered, "buffer", lowered)).methods["forward"]
     graphs = [xnnpack_graph(delegate.blob) for delegate in method.delegates]
     return [[node["xnode_union_type"] for node in graph["xnodes"]] for graph in graphs]
+
+
+def xnnpack_operators(lowered):
+    """Those of all delegates of `forward`."""
+    delegates = pte.read_program(lowered.buffer).methods["forward"].delegates
+    return [operator for delegate in delegates for operator in XnnGraph(delegate.blob).operators]
 
 
 def decisions(lowered, action):

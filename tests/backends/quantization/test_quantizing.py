@@ -15,6 +15,7 @@ from torch.export import Dim
 from unclone.backends import QuantizationWarning, Runner, UncloneError, lower_quantized
 from unclone.backends.quantization import weights
 from unclone.backends.quantization.layers import find_layers
+from unclone.fx_passes import recurrent_loops
 
 pytestmark = pytest.mark.slow
 
@@ -141,16 +142,47 @@ class TestWhatIsALayer:
         assert any("depends on data" in one.reason for one in decisions(lowered, "declined"))
         assert_near(lowered, model, ROWS[:3], 0.03)
 
-    def test_a_layer_in_a_branch_stays_float_and_says_so(self):
+    @parameterized.expand([("branch", False), ("branch_in_a_branch", True)])
+    def test_a_layer_in_a_body_unless_that_is_nested(self, _, is_nested):
         def forward(m, tokens):
-            x = m.outer(m.table(tokens))
-            return torch.cond(tokens.sum() % 2 > 0, lambda x: m.inner(x), lambda x: x * 2, (x,))
+            def inner(x):
+                if is_nested:
+                    return torch.cond(x.sum() > 0, lambda x: m.inner(x), lambda x: x * 3, (x,))
+                return m.inner(x)
+
+            return torch.cond(
+                tokens.sum() % 2 > 0, inner, lambda x: x * 2, (m.outer(m.table(tokens)),)
+            )
 
         layers = {"inner": nn.Linear(64, 64), "outer": nn.Linear(64, 64)}
         model, calls = module(forward, table=nn.Embedding(1024, 64), **layers), token_calls(8)
         lowered = lower_quantized(export(model, calls[0]), calls, qlinear="8da8w", qembedding="8w")
-        assert any("inside a branch" in one.reason for one in decisions(lowered, "declined"))
+        is_declined = any("outermost" in one.reason for one in decisions(lowered, "declined"))
+        assert is_declined == is_nested == ("inner" not in precisions(lowered))
         assert_near(lowered, model, calls, 0.03)
+
+
+class TestRecurrentLayers:
+    @parameterized.expand(
+        [
+            ("lstm", lambda: nn.LSTM(64, 64, 2), False, {"qlinear": "8da8w"}, 0.02),
+            ("gru", lambda: nn.GRU(64, 64, bidirectional=True), True, {"qlinear": "8da4w"}, 0.12),
+            ("for_a_size", lambda: nn.LSTM(64, 64), False, {"target_size": 70_000}, 0.12),
+        ]
+    )
+    def test_they_are_quantized_inside_their_loop(self, _, make, is_dynamic, flags, limit):
+        model = module(lambda m, x: m.layer(x[:, None] / 3)[0], layer=seeded(make))
+        lengths = [16, 9, 30, 12] * 2 if is_dynamic else [16] * 8
+        samples = [correlated(8, rows)[at] for at, rows in enumerate(lengths)]
+        with recurrent_loops():
+            program = export(model, samples[0], is_dynamic and [{0: Dim("steps", min=2, max=30)}])
+        lowered = lower_quantized(program, samples, **flags)
+        weights = [weight for weight in model.parameters() if weight.dim() == 2]
+        assert "jump_false" in instructions(lowered)
+        assert len(lowered.buffer) < 0.55 * sum(weight.nbytes for weight in weights)
+        assert len(lowered.report.loss.layers) == len(weights) or is_dynamic
+        assert 0 < lowered.report.loss.error < limit
+        assert_near(lowered, model, samples[:3], limit)
 
 
 class TestTargetSize:

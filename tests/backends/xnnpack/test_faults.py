@@ -13,7 +13,7 @@ from harness import CL, assert_file_matches, calls, checked, decisions, export, 
 from parameterized import parameterized
 from torch import nn
 
-from unclone.backends import CopyAwarePartitioner, lower
+from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, lower
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
 
@@ -81,11 +81,8 @@ FAULTS = [
         "output_padding",
     ),
     ("default_upper_bound", lambda m, x: F.hardtanh(x + x, 0, 1), ROWS, "upper bound"),
-    ("norm_after_dequantize", lambda m, x: norm(m, int8_roundtrip(x, 0.05)), IMAGE[:3], "quantize"),
-    ("pad_after_dequantize", lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)), ROWS, "quantize"),
     ("dequantize_with_two_readers", returned_and_read, IMAGE, "all of its readers"),
     ("quantized_scalar", lambda m, x: int8_roundtrip(x, 0.05).sin(), (), "no dimensions"),
-    ("norm_before_quantize", lambda m, x: int8_roundtrip(norm(m, x), 0.05), IMAGE[:3], "quantized"),
     ("two_norms", lambda m, x: m.second_norm(norm(m, x)), IMAGE, "two batch norms"),
     ("state_as_weight", linear_of_state, ROWS, "state"),
     ("two_activations", lambda m, x: F.relu6(x * x * x).relu(), ROWS, "two activations"),
@@ -135,6 +132,37 @@ def test_a_fault_of_stock_is_avoided_and_recorded(_, forward, shape, reason):
     model, all_calls = module(forward, **WEIGHTS), calls(shape)
     guarded = decisions(checked(model, all_calls), "guarded")
     assert any(reason in decision.reason for decision in guarded)
+    with pytest.raises(Exception):  # noqa: B017  (wrong, refused or failing: it varies)
+        assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
+
+
+@parameterized.expand(
+    [
+        (
+            "norm_after_dequantize",
+            lambda m, x: norm(m, int8_roundtrip(x, 0.05)),
+            IMAGE[:3],
+            "quantize",
+        ),
+        (
+            "pad_after_dequantize",
+            lambda m, x: F.pad(int8_roundtrip(x, 0.05), (1, 1)),
+            ROWS,
+            "quantize",
+        ),
+        (
+            "norm_before_quantize",
+            lambda m, x: int8_roundtrip(norm(m, x), 0.05),
+            IMAGE[:3],
+            "quantized",
+        ),
+    ]
+)
+def test_a_fence_lets_a_pair_share_a_call(_, forward, shape, reason):
+    model, all_calls = module(forward, **WEIGHTS), calls(shape)
+    assert checked(model, all_calls).report.stats.delegate_calls == 1
+    unfenced = checked(model, all_calls, partitioners=[CopyAwarePartitioner(PARTITIONER_CONFIGS)])
+    assert any(reason in decision.reason for decision in decisions(unfenced, "guarded"))
     with pytest.raises(Exception):  # noqa: B017  (wrong, refused or failing: it varies)
         assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
 

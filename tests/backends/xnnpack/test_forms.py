@@ -258,12 +258,12 @@ def test_a_concatenation_becomes_weights_where_that_copies_less(_, outputs, is_j
 @parameterized.expand(
     [
         ("patches", lambda: nn.Conv2d(3, 96, 4, 4), (1, 3, 66, 64), True),
-        ("wide_1d", lambda: nn.Conv1d(32, 256, 3, 2, 1), (1, 32, 101), True),
-        ("narrow_1d", lambda: nn.Conv1d(32, 32, 3, 2), (1, 32, 101), False),
+        ("patches_1d", lambda: nn.Conv1d(2, 256, 5, 5, 1), (1, 2, 1001), True),
+        ("many_channels", lambda: nn.Conv2d(64, 16, 2, 2), (1, 64, 16, 16), False),
         ("3x3", lambda: nn.Conv2d(8, 256, 3), (1, 8, 8, 8), False),
     ]
 )
-def test_windows_that_hardly_overlap_are_multiplied(_, make, shape, fires):
+def test_patches_of_few_channels_are_multiplied(_, make, shape, fires):
     lowered = checked(make().eval(), calls(shape, count=2))
     assert any("a product is faster" in d.reason for d in decisions(lowered, "rewritten")) == fires
 
@@ -299,14 +299,14 @@ def test_a_gated_linear_layer_is_two_layers():
     assert nodes(checked(model, calls((512, 8), count=2))).count("FullyConnected") == 2
 
 
-@parameterized.expand([("light", 64, 0), ("heavy", 1200, 1)])
-def test_a_norm_stays_between_layers_too_heavy_to_load_together(_, width, portable):
+@parameterized.expand([("light", 64, 1), ("heavy", 1200, 2)])
+def test_a_norm_does_not_join_layers_too_heavy_to_load_together(_, width, delegate_calls):
     model = nn.Sequential(
         nn.Linear(width, 1024), nn.LayerNorm(1024, bias=False), nn.Linear(1024, width, False)
     )
     with every_form():
         lowered = checked(model.eval(), calls((2, width), count=1))
-    assert instructions(lowered).count("native_layer_norm") == portable
+    assert instructions(lowered) == [DELEGATE] * delegate_calls
 
 
 @parameterized.expand(

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from harness import calls, export, pure
+from harness import BACKENDS, assert_matches_everywhere, calls, decisions, export, pure
 from parameterized import parameterized
 
+from unclone.backends import lower
 from unclone.backends.xnnpack.forms.arithmetic import mean_squares_to_linears
 from unclone.fx_passes import Record
 from unclone.fx_passes.core.rewriter import Options
@@ -60,3 +61,21 @@ def test_rule(_, rule, function, fires):
     run_rules(program, [rule], record, Options())
     assert any(decision.action != "kept" for decision in record) == fires
     torch.testing.assert_close(program.module()(*inputs), function(*inputs))
+
+
+@parameterized.expand(
+    [
+        ("small", lambda x, y: x * 1e-8, True),
+        ("large", lambda x, y: x / 1e5, True),
+        ("reciprocal", lambda x, y: 1e5 / x.abs().clamp(min=100), True),
+        ("floored", lambda x, y: (x * 8) // -1e5, True),
+        ("run_time_number", lambda x, y: x * y, True),
+        ("ordinary", lambda x, y: x * 0.25, False),
+    ]
+)
+def test_float16_is_scaled_by_a_number_that_it_cannot_hold(_, function, fires):
+    given = [((x * 1000).half(), torch.tensor(3e-8)) for (x,) in calls((4, 8))]
+    for backend in BACKENDS:
+        lowered = lower(export(pure(function), given[0]), backend=backend)
+        assert_matches_everywhere(lowered, pure(function), given, rtol=2e-3, atol=1e-7)
+        assert any("round its number" in d.reason for d in decisions(lowered, "rewritten")) == fires
