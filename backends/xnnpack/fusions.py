@@ -16,14 +16,8 @@ FUSED_ACTIVATIONS = ("relu", "hardtanh")
 # Inside a delegate, these get their operands as NCHW. A softmax is delegated only if it does.
 _RESTORE_NCHW = ("view", "unsqueeze", "squeeze", "linear", "_softmax")
 # These leave their operands' order as it is. Any other operator may turn it into NHWC.
-_KEEP_ORDER = ops.ELEMENTWISE | {
-    "cat",
-    "slice",
-    "permute",
-    "constant_pad_nd",
-    "clone",
-    converts.KIND,
-}
+_KEEP_ORDER = ops.ELEMENTWISE | {"cat", "slice", "permute", "constant_pad_nd", "clone"}
+_KEEP_ORDER |= {converts.KIND, *quantization.PER_TENSOR}
 
 
 def bad_pairs(ep: ExportedProgram, delegated: Collection[Node]) -> Iterator[tuple[Node, Node, str]]:

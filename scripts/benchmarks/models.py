@@ -18,7 +18,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Workload:
     module: nn.Module
     inputs: Callable[[int], tuple[Tensor, ...]]
-    quantized: bool = False
 
     def export(self) -> torch.export.ExportedProgram:
         with torch.no_grad():
@@ -32,6 +31,11 @@ class Encoder(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(*inputs).last_hidden_state
+
+
+def distance(result: Tensor, expected: Tensor) -> float:
+    """The norm of the error over that of the expected result."""
+    return ((result.float() - expected).norm() / expected.norm()).nan_to_num(1.0).item()
 
 
 def _seeded(call: int) -> torch.Generator:
@@ -85,7 +89,7 @@ def with_pt2e(workload: Workload, is_dynamic: bool = False) -> Workload:
     with torch.no_grad():
         for call in range(4):
             observed(*workload.inputs(call))
-    return Workload(convert_pt2e(observed), workload.inputs, quantized=True)
+    return Workload(convert_pt2e(observed), workload.inputs)
 
 
 def in_precision(workload: Workload, precision: str) -> Workload:
@@ -114,7 +118,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "distilbert": partial(_encoder, "distilbert/distilbert-base-uncased", _padded_text),
     "vit": partial(_encoder, "google/vit-base-patch16-224", random_floats(1, 3, 224, 224)),
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
-    "resnet18-int8": lambda: with_pt2e(cnn("resnet18")),
     **{name: partial(cnn, name) for name in CNNS},
     **{name: partial(_architecture, name) for name in ARCHITECTURES},
+    "wav2vec2-short": lambda: Workload(_architecture("wav2vec2").module, random_floats(1, 8000)),
 }

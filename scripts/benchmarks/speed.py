@@ -1,24 +1,20 @@
-"""Latency, copies, memory and lowering time, beside stock, ONNX Runtime and eager."""
+"""Latency, copies, memory and lowering time, beside stock, ONNX Runtime, LiteRT and eager."""
 
 from __future__ import annotations
 
 import argparse
-import gc
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from executorch.runtime import Runtime
-
-# isort: split
-import onnxruntime
+import peers
 import torch
-from models import WORKLOADS, Workload
+from contenders import LITERT, ONNX, OUR_FLOAT, OURS, STOCK, Files
+from models import WORKLOADS, distance
 from peak_memory import peak_of
 from timing import interleaved, print_table, quiet, set_threads
 
@@ -27,121 +23,92 @@ from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.stock import lower_stock
 
 _MB = 1e6
+_EAGER = "eager"
+_RIVALS = {"fp32": (STOCK, ONNX, LITERT), "int8": (STOCK, ONNX, OUR_FLOAT)}
 
-Call = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
+
+def _working_files(files: Files, without: list[str]) -> dict[str, Path]:
+    paths = {OURS: files.path(OURS)}
+    for rival in (rival for rival in _RIVALS[files.precision] if rival not in without):
+        try:
+            peers.load(path := files.path(rival), 1)(files.inputs(0))
+            paths[rival] = path
+        except Exception as error:
+            print(f"{rival} fails on {files.name}: {str(error)[:200]}")
+    return paths
 
 
-def _lower_all(workload: Workload, folder: Path, without: list[str]) -> dict[str, dict[str, Any]]:
-    """Write each contender's file, unless the folder has it, and return what is known of it."""
-    program = workload.export()
-    jobs: dict[str, Callable[[], Any]] = {
-        "unclone": partial(lower, program),
-        "stock": partial(lower_stock, program),
+def _facts(path: Path) -> dict[str, Any]:
+    if path.suffix != ".pte":
+        return {}
+    stats = inspect_pte(path.read_bytes())
+    return {
+        "copied MB": f"{stats.bytes_copied / _MB:.2f}",
+        "in delegates": f"{stats.delegate_bytes_copied / _MB:.2f}",
+        "calls": stats.delegate_calls,
+        "arena MB": f"{stats.arena / _MB:.2f}",
+        "file MB": f"{stats.file_size / _MB:.1f}",
+        "lowering s": path.with_suffix(".seconds").read_text(),
     }
-    facts = {}
-    for contender in jobs:
-        path, seconds = folder / f"{contender}.pte", folder / f"{contender}.seconds"
-        if not seconds.exists():
-            gc.collect()
-            start = time.process_time()
-            path.write_bytes(jobs[contender]().buffer)
-            seconds.write_text(f"{time.process_time() - start:.1f}")
-        stats = inspect_pte(path.read_bytes())
-        facts[contender] = {
-            "path": path,
-            "copied MB": f"{stats.bytes_copied / _MB:.2f}",
-            "in delegates": f"{stats.delegate_bytes_copied / _MB:.2f}",
-            "calls": stats.delegate_calls,
-            "arena MB": f"{stats.arena / _MB:.2f}",
-            "file MB": f"{stats.file_size / _MB:.1f}",
-            "lowering s": seconds.read_text(),
-        }
-    if not workload.quantized and "ONNX Runtime" not in without:
-        if not (path := folder / "model.onnx").exists():
-            torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False)
-        facts["ONNX Runtime"] = {"path": path}
-    return facts
 
 
-def _load(path: Path, threads: int) -> Call:
-    if path.suffix == ".pte":
-        program = Runtime.get().load_program(path)
-        return lambda inputs: program.load_method("forward").execute(inputs)[0]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options)
-    names = [given.name for given in session.get_inputs()]
-    return lambda inputs: torch.from_numpy(
-        session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})[0]
-    )
-
-
-def _errors(workload: Workload, calls: dict[str, Call]) -> dict[str, float]:
-    """The largest difference from eager, relative to the output's largest value."""
+def _errors(files: Files, calls: dict[str, peers.Call]) -> dict[str, float]:
+    """Against the float model, on inputs that nothing was calibrated on."""
     worst = dict.fromkeys(calls, 0.0)
-    for step in range(3):
-        expected = workload.module(*workload.inputs(step))
+    for inputs in map(files.inputs, range(4, 7)):
+        expected = files.plain.module(*inputs)
         for name, call in calls.items():
-            error = (call(workload.inputs(step)) - expected).abs().max() / expected.abs().max()
-            worst[name] = max(worst[name], error.nan_to_num(1.0).item())
-    # Rounding can flip a quantization step, which later layers magnify.
-    limit = max(0.02, 1.5 * worst["stock"]) if workload.quantized else 1e-3
-    if worst["unclone"] > limit:
-        sys.exit(f"The result differs from eager by {worst['unclone']:.1e} of its largest value.")
+            worst[name] = max(worst[name], distance(call(inputs), expected))
+    if worst[OURS] > (1e-4 if files.precision == "fp32" else max(0.02, 1.2 * worst.get(STOCK, 1))):
+        sys.exit(f"The result of {files.name} differs from eager by {worst[OURS]:.1e}.")
     return worst
 
 
-class Ratios(NamedTuple):
-    """Ours over stock's."""
-
-    speed: dict[int, float]
-    peak: float
-
-
-def measure(name: str, options: argparse.Namespace, folder: Path) -> Ratios | None:
-    """Print one model's table."""
-    workload = WORKLOADS[name]()
-    facts = _lower_all(workload, folder, options.without)
+def measure(files: Files, options: argparse.Namespace) -> dict[str, float]:
+    """Print one model's table. Returns our ratios to the others."""
+    paths = _working_files(files, options.without)
     if not options.rounds:
-        return None
-    paths = {contender: known.pop("path") for contender, known in facts.items()}
-    inputs = [workload.inputs(step) for step in range(8)]
-    rows = {contender: {name: contender} for contender in facts}
-    speedups = {}
+        return {}
+    inputs = list(map(files.inputs, range(8)))
+    rows = {contender: {files.name: contender} for contender in paths}
+    ratios = {}
     for threads in options.threads:
         set_threads(threads)
         with torch.no_grad():
-            calls = {contender: _load(path, threads) for contender, path in paths.items()}
-            for contender, error in _errors(workload, calls).items():
-                facts[contender]["error"] = f"{error:.0e}"
-            if "eager" not in options.without:
-                calls["eager"] = lambda given: workload.module(*given)
+            calls = {contender: peers.load(path, threads) for contender, path in paths.items()}
+            errors = _errors(files, calls)
+            if _EAGER not in options.without and files.precision == "fp32":
+                calls[_EAGER] = lambda given: files.plain.module(*given)
             timed = {
                 contender: partial(lambda call, step: call(inputs[step % len(inputs)]), call)
                 for contender, call in calls.items()
             }
             seconds = interleaved(timed, options.rounds)
-        stock = seconds["stock"]
         for contender, taken in seconds.items():
-            row = rows.setdefault(contender, {name: contender})
-            row[f"ms, {threads} thr"] = f"{taken * 1e3:.2f} ({stock / taken:.2f}×)"
-        speedups[threads] = stock / seconds["unclone"]
+            ratio = ratios[f"speed over {contender}, {threads} threads"] = taken / seconds[OURS]
+            row = rows.setdefault(contender, {files.name: contender})
+            row[f"ms, {threads} thr"] = f"{taken * 1e3:.2f} ({ratio:.2f}× ours)"
         del calls, timed
-    peaks = {who: peak_of(path, [workload.inputs(0)] * 2) for who, path in paths.items()}
-    for contender, peak in peaks.items():
-        rows[contender] |= facts[contender] | {"peak MB": f"{peak / _MB:.1f}"}
+    for contender, path in paths.items():
+        rows[contender] |= {"error": f"{errors[contender]:.1e}"} | _facts(path)
+    if files.precision == "fp32":
+        measured = paths.keys() - {LITERT}
+        peaks = {who: peak_of(paths[who], [inputs[0]] * 2) for who in measured}
+        for contender, peak in peaks.items():
+            rows[contender]["peak MB"] = f"{peak / _MB:.1f}"
+            ratios[f"peak over {contender}"] = peaks[OURS] / peak
     print_table(list(rows.values()))
-    return Ratios(speedups, peaks["unclone"] / peaks["stock"])
+    return {name: ratio for name, ratio in ratios.items() if ratio != 1}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    add("--precision", choices=_RIVALS, default="fp32")
     add("--rounds", type=int, default=7, help="0 only lowers, which is of use with --keep")
     add("--threads", type=int, nargs="+", default=[2])
-    add("--without", action="append", default=[], choices=("ONNX Runtime", "eager"))
+    add("--without", action="append", default=[], choices=(ONNX, LITERT, _EAGER))
     add("--keep", type=Path, help="a folder for the files; those that it holds are used again")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - WORKLOADS.keys():
@@ -150,19 +117,14 @@ def main() -> None:
     # The first lowering in a process pays for imports and caches.
     warm_up = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(1, 4),))
     lower(warm_up), lower_stock(warm_up)
-    results = []
+    results = defaultdict(list)
     for name in arguments.models or WORKLOADS:
         with tempfile.TemporaryDirectory() as temporary:
-            folder = (arguments.keep or Path(temporary)) / name
-            folder.mkdir(parents=True, exist_ok=True)
-            if ratios := measure(name, arguments, folder):
-                results.append(ratios)
-    for threads in arguments.threads if results else ():
-        speed = statistics.geometric_mean(ratios.speed[threads] for ratios in results)
-        peak = statistics.geometric_mean(ratios.peak for ratios in results)
-        print(
-            f"Geometric mean over stock at {threads} threads: {speed:.2f}× speed, {peak:.2f}× peak"
-        )
+            files = Files(arguments.keep or Path(temporary), name, arguments.precision)
+            for what, ratio in measure(files, arguments).items():
+                results[what].append(ratio)
+    for what, ratios in results.items():
+        print(f"Geometric mean of {len(ratios)}, {what}: {statistics.geometric_mean(ratios):.2f}×")
 
 
 if __name__ == "__main__":

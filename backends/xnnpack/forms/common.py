@@ -23,7 +23,7 @@ WIDEST_SUM = 8192
 STAYS_INSIDE = "written this way, it can run inside XNNPACK"
 # These count as delegated: a later rewrite makes them so, or they cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select
-    flip upsample_nearest2d""".split()
+    flip upsample_nearest2d as_strided""".split()
 
 
 def pays(saved: float, spent: float) -> bool:

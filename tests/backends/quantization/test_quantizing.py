@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from arm_host import arm_runners
-from harness import decisions, export, instructions, module, xnnpack_nodes
+from harness import decisions, export, instructions, module, xnnpack_nodes, xnnpack_operators
 from parameterized import parameterized
 from quantizable import Branches, Tied, correlated, image_calls, relative_error, seeded, token_calls
 from torch import nn
@@ -158,7 +158,8 @@ class TestWhatIsALayer:
         model, calls = module(forward, table=nn.Embedding(1024, 64), **layers), token_calls(8)
         lowered = lower_quantized(export(model, calls[0]), calls, qlinear="8da8w", qembedding="8w")
         is_declined = any("outermost" in one.reason for one in decisions(lowered, "declined"))
-        assert is_declined == is_nested == ("inner" not in precisions(lowered))
+        in_int8 = [one for one in xnnpack_operators(lowered) if one.result.dtype == "qdint8"]
+        assert is_declined == is_nested and len(in_int8) == 2 - is_nested
         assert_near(lowered, model, calls, 0.03)
 
 

@@ -104,6 +104,20 @@ def test_a_move_between_two_scales_rescales(_, in_lower):
         assert_file_matches(edge.to_executorch().buffer, model, given)
 
 
+def test_a_softmax_of_dequantized_scores_is_delegated():
+    model = pure(lambda x: int8_roundtrip(x + x, 0.05).softmax(-1))
+    assert instructions(checked(model, calls((2, 3, 4, 4)))) == [DELEGATE]
+
+
+@parameterized.expand([("sliced", lambda y: y[:, :32]), ("transposed", lambda y: y[..., :32].mT)])
+def test_a_product_reads_a_dequantize_that_was_moved_up_to_it(_, move):
+    """Without a zero point, XNNPACK then multiplies the integers themselves."""
+    model = pure(lambda x, y: torch.bmm(x, move(int8_roundtrip(y, 0.05))))
+    given = [calls((batch, 3, 32), (batch, 64, 64))[0] for batch in (2, 1, 5)]
+    lowered = checked(model, given, [{0: Dim("batch", max=5)}] * 2)
+    assert moved_types(lowered) == {"qint8"}
+
+
 def test_a_large_int8_depthwise_convolution_differs_only_where_rounding_is_close():
     torch.manual_seed(0)
     given = calls((1, 8, 12, 12))

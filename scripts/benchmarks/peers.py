@@ -1,0 +1,84 @@
+"""Writes files for ONNX Runtime and LiteRT, and calls the file of any contender."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from executorch.runtime import Runtime
+
+# isort: split
+import onnxruntime
+import torch
+from models import Workload
+
+Call = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
+
+# LiteRT's converter needs an older torch. benchmarks.md says how to make this environment.
+_LITERT_PYTHON = Path(sys.prefix).parent / "litert" / "bin" / "python"
+
+
+def write_onnx(workload: Workload, path: Path) -> None:
+    torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False, external_data=False)
+
+
+def write_onnx_int8(workload: Workload, float_path: Path, path: Path, is_dynamic: bool) -> None:
+    """Unsigned activations and a scale for each channel, which is its fastest on x86."""
+    from onnxruntime import quantization
+
+    prepared = path.with_suffix(".prepared.onnx")
+    quantization.quant_pre_process(float_path, prepared, skip_symbolic_shape=True)
+    if is_dynamic:
+        quantization.quantize_dynamic(prepared, path, per_channel=True)
+        return
+    names = [given.name for given in onnxruntime.InferenceSession(prepared).get_inputs()]
+    feeds = (_by_name(names, workload.inputs(call)) for call in range(4))
+    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(prepared, path, reader, per_channel=True, activation_type=unsigned)
+
+
+def write_litert(name: str, path: Path) -> None:
+    command = [_LITERT_PYTHON, Path(__file__).with_name("to_litert.py"), name, path]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip().splitlines()[-1])
+
+
+def _by_name(names: list[str], inputs: tuple[torch.Tensor, ...]) -> dict[str, Any]:
+    return {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+
+
+def load(path: Path, threads: int) -> Call:
+    if path.suffix == ".pte":
+        program = Runtime.get().load_program(path)
+        return lambda inputs: program.load_method("forward").execute(inputs)[0]
+    return (_load_litert if path.suffix == ".tflite" else _load_onnx)(path, threads)
+
+
+def _load_onnx(path: Path, threads: int) -> Call:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options)
+    names = [given.name for given in session.get_inputs()]
+    return lambda inputs: torch.from_numpy(session.run(None, _by_name(names, inputs))[0])
+
+
+def _load_litert(path: Path, threads: int) -> Call:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path), num_threads=threads)
+    interpreter.allocate_tensors()
+    slots, (output, *_) = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def call(inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        for slot, x in zip(slots, inputs, strict=True):
+            interpreter.set_tensor(slot["index"], x.numpy().astype(slot["dtype"], copy=False))
+        interpreter.invoke()
+        return torch.from_numpy(interpreter.get_tensor(output["index"]))
+
+    return call
