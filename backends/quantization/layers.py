@@ -162,8 +162,8 @@ def _only_layers_read(weight: Node) -> bool:
     def is_for_layers(node: Node, user: Node) -> bool:
         if weighted(user):
             return weight_of(user) is node
-        if ops.kind(user) in bodies.KINDS:
-            call = bodies.ControlFlow(user, user.graph.owning_module)
+        if ops.kind(user) in bodies.KINDS and (module := user.graph.owning_module):
+            call = bodies.ControlFlow(user, module)
             pairs = (pair for body in call.bodies for pair in call.operands_in(body).items())
             formals = [formal for formal, operand in pairs if operand is node]
             return bool(formals) and all(map(leads_to_layers, formals))

@@ -7,6 +7,7 @@ module that it came from, even where that has another dtype.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Watching(TorchFunctionMode):
         # A packed sequence has its hidden state third.
         if name in _CELLS and isinstance(args[3], bool):
             with self:
-                return recurrence.layers(_CELLS[name], *args, may_loop=False)
+                return partial(recurrence.layers, may_loop=False)(_CELLS[name], *args)
         how = WEIGHTED.get(name)
         if how and len(args) > max(how.input, how.weight):
             x, weight = args[how.input], args[how.weight]

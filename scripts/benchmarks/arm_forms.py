@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from unclone.backends import lower
 from unclone.backends.lowering import late_stages
 from unclone.backends.stock import lower_stock
+from unclone.backends.xnnpack import merged_linears
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import convolutions, gathers, halves, norms, parts, rotations
 from unclone.backends.xnnpack.forms.passes import JoinPartitions
@@ -49,9 +50,21 @@ def _on_rows(step: Any, width: int) -> nn.Module:
 
 
 def _rotated(x: Tensor) -> Tensor:
-    heads, angles = x.view(-1, 9, 64), x[:, None, :64]
-    low, high = heads.chunk(2, -1)
-    return (heads * angles + torch.cat([-high, low], -1) * angles.abs()).flatten(1)
+    """Eight times, since a model's layers share their tables."""
+    heads, cos, sin = x.view(-1, 9, 64), x[:, None, :64], x[:, None, 64:128]
+    for _ in range(8):
+        low, high = heads.chunk(2, -1)
+        heads = heads * cos + torch.cat([-high, low], -1) * sin
+    return heads.flatten(1)
+
+
+class _Projections(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(576, width) for width in (576, 192, 192))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [layer(x) for layer in self.layers]
 
 
 class Case(NamedTuple):
@@ -106,21 +119,10 @@ CASES = {
     "patches as a product": Case(
         convolutions.convolve_as_product, lambda: nn.Conv2d(3, 96, 4, 4), (1, 3, 224, 224), _FLOATS
     ),
-    "wide patches as a product": Case(
-        convolutions.convolve_as_product,
-        lambda: _on_images(nn.Conv2d(32, 64, 2, 2), after=64),
-        _IMAGE,
-        _FLOATS,
-    ),
-    "overlapping windows as a product": Case(
-        convolutions.convolve_as_product,
-        lambda: _chain(nn.Conv1d(4, 256, 1), nn.Conv1d(256, 256, 3, 2)),
-        (1, 4, 1001),
-        _FLOATS,
-    ),
     "rotary embedding": Case(
-        rotations.rotate_by_halves, lambda: _on_rows(_rotated, 576), (64, 8), _FLOATS
+        rotations.rotate_by_halves, lambda: _on_rows(_rotated, 576), (1, 8), _FLOATS
     ),
+    "merged linears": Case((merged_linears, "merge_linears"), _Projections, (1, 576), _FLOATS),
     "pixels in blocks": Case(
         (late_stages, "convolve_in_blocks"),
         lambda: nn.Conv2d(1, 64, 5, 1, 2),
@@ -163,7 +165,7 @@ def _gains(case: Case, precision: str) -> str:
     methods = {name: program.load_method("forward") for name, program in loaded.items()}
     costs.append(
         interleaved({name: lambda _, m=m: m.execute(inputs) for name, m in methods.items()}, 5)
-    )  # type: ignore[misc]
+    )
     return " / ".join(f"{cost['without'] / cost['with']:.2f}" for cost in costs)
 
 

@@ -66,7 +66,7 @@ def scalars_to_tensors(rewriter: Rewriter) -> None:
 def _is_half(number: float) -> bool:
     """Whether it is a normal float16. XNNPACK takes a subnormal one for zero."""
     limits = numpy.finfo(numpy.float16)
-    return limits.tiny <= abs(number) <= limits.max and float(numpy.float16(number)) == number
+    return bool(limits.tiny <= abs(number) <= limits.max and float(numpy.float16(number)) == number)
 
 
 @rule(Dialect.EDGE, exact=True)
