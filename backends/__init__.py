@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from unclone.backends.quantization.entry import lower_quantized
     from unclone.backends.quantization.loss import measure_loss
     from unclone.backends.report import Report
+    from unclone.backends.runtime.cache import Cache
     from unclone.backends.runtime.runner import Runner
     from unclone.backends.verify.diagnosis import lower_verified
     from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
@@ -33,6 +34,7 @@ __all__ = [
     "PARTITIONER_CONFIGS",
     "ArenaPlanner",
     "AtenCopyConfig",
+    "Cache",
     "CopyAwarePartitioner",
     "CopyConfig",
     "DelegateFaultWarning",
@@ -58,6 +60,7 @@ _MODULES = {
     "PARTITIONER_CONFIGS": "xnnpack.copy_config",
     "ArenaPlanner": "memory.planner",
     "AtenCopyConfig": "xnnpack.copy_config",
+    "Cache": "runtime.cache",
     "CopyAwarePartitioner": "xnnpack.partitioner",
     "CopyConfig": "xnnpack.copy_config",
     "JoinPartitions": "xnnpack.forms.passes",

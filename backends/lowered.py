@@ -8,6 +8,7 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from unclone.backends.report import Report, Verification
+from unclone.fx_passes.core.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.compat import pytree
 
 
@@ -22,6 +23,8 @@ class Signature:
     mutated_inputs: list[int]
     # The range of each dynamic size as exported. Later traces can raise a minimum.
     ranges: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # The donated inputs whose rows are in the order of pages, by position.
+    paged_inputs: dict[int, Layout] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,3 +35,4 @@ class Lowered:
     signatures: dict[str, Signature] = dataclasses.field(repr=False)
     # Set by `lower_verified`.
     verification: Verification | None = None
+    caches: tuple[PagedCache, ...] = dataclasses.field(default=(), repr=False)

@@ -31,7 +31,7 @@ class Donation:
 class Requirement:
     """Something that the app must do for the program to be right."""
 
-    # shared_arenas or cleared_arena
+    # shared_arenas, cleared_arena, callers_cache or rolling_cache
     kind: str
     states: list[str]
     message: str
@@ -82,6 +82,18 @@ class QuantizedTensor:
 
 
 @dataclass(frozen=True)
+class StoredCache:
+    """A buffer or a donated input whose keys or values are stored in pages."""
+
+    name: str
+    dtype: str
+    # As many as the model has. The pages of a rolling cache hold fewer.
+    slots: int
+    # Pages, heads, the slots of a page, and the width of a head.
+    shape: list[int]
+
+
+@dataclass(frozen=True)
 class Verification:
     calls: int
     # False when the program draws random numbers, so that only shapes and dtypes were compared.
@@ -128,6 +140,7 @@ class Report:
     fits: list[Fit] = field(default_factory=list)
     quantized_io: list[QuantizedTensor] = field(default_factory=list)
     loss: Loss | None = None
+    caches: list[StoredCache] = field(default_factory=list)
 
     def remaining_copies(self) -> list[Decision]:
         """The copies that the program still makes, largest first."""

@@ -57,7 +57,7 @@ def assert_matches_eager(
         ours, theirs = pytree.tree_map(clone_input, given), pytree.tree_map(clone_input, given)
         with torch.no_grad():
             expected = _by_name(module(*theirs[0], **theirs[1]), *theirs)
-        actual = _by_name(runner.run(method, *ours[0], **ours[1]), *ours)
+        actual = _by_name(runner.run_unpaged(method, *ours[0], **ours[1]), *ours)
         if actual.keys() != expected.keys():
             raise AssertionError(
                 f"In call {number}, only one side has {sorted(actual.keys() ^ expected.keys())}."

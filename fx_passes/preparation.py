@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import overload
 
 import torch
@@ -14,8 +14,10 @@ from torch.export.graph_signature import InputKind, InputSpec
 
 from unclone.fx_passes import passes, state
 from unclone.fx_passes.core import filled_attention, ops
+from unclone.fx_passes.core.cache_storage import CacheOptions, PagedCache
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import stored as stored_tensors
+from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import is_dense_tensor
@@ -94,13 +96,21 @@ def rewrite_method(method: ExportedProgram, record: Record, options: Options) ->
 
 
 def page_state(
-    methods: Mapping[str, ExportedProgram], records: Mapping[str, Record], options: Options
-) -> None:
-    """Store caches in pages. Run it after `rewrite_method`, only on state the app never sees."""
-    if any(ops.kind(n) == filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
-        page_caches([Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()])
-        for name, method in methods.items():
-            passes.run_rules(method, passes.AFTER_PAGING, records[name], options)
+    methods: Mapping[str, ExportedProgram],
+    records: Mapping[str, Record],
+    options: Options,
+    storage: CacheOptions,
+    inputs: Mapping[str, Collection[str]],
+) -> list[PagedCache]:
+    """Store caches in pages. Run it after `rewrite_method`, and only where the app agrees."""
+    if all(ops.kind(n) != filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
+        return []
+    rewriters = {n: Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()}
+    caches = page_caches(rewriters, storage, inputs)
+    for name, method in methods.items():
+        sync_outputs(method)
+        passes.run_rules(method, passes.AFTER_PAGING, records[name], options)
+    return caches
 
 
 def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:

@@ -307,7 +307,6 @@ def declare_state(program: ExportedProgram, names: set[str]) -> None:
 
     Otherwise later stages would take them for constants. Those that it never reads are removed.
     """
-    output = program.graph.output_node()
     own = set(program.graph_signature.buffers_to_mutate.values())
     for node, given in programs.inputs(program).items():
         if given.kind != InputKind.BUFFER or (name := given.target) not in names - own:
@@ -315,10 +314,7 @@ def declare_state(program: ExportedProgram, names: set[str]) -> None:
         if not node.users:
             programs.drop_input(program, node)
         else:
-            clone = _clone_before_output(program, node)
-            output.args = ((clone, *output.args[0]),)
-            spec = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(clone.name), name)
-            program.graph_signature.output_specs.insert(0, spec)
+            programs.write_back(program, node, _clone_before_output(program, node))
     programs.sync_outputs(program)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from unclone.backends.quantization.settings import MEASURES, QEMBEDDINGS, QLINEARS, STATIC
 from unclone.fx_passes.core import collector, versions
-from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, TASKS
+from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, SENTENCES, TASKS
 
 _MODEL_HELP = """\
 MODEL is one of:
@@ -219,6 +219,14 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     add("--html", metavar="FILE.html", help="write a page that compares the result with stock's")
 
     _add_quantization_options(parser.add_argument_group("quantization"))
+    cache = partial(_add_in_both_spellings, parser.add_argument_group("caches of keys and values"))
+    cache("cache_dtype", choices=("float16", "int8"), help="store them rounded to this dtype")
+    cache("caller_cache", action="store_true", help="take all state as inputs that the app owns")
+    cache(
+        "rolling_cache",
+        action=argparse.BooleanOptionalAction,
+        help="keep only a sliding window and one call's tokens; default: for hf: models",
+    )
     hub = parser.add_argument_group("Hugging Face models (named as in optimum-executorch)")
     hf = partial(_add_in_both_spellings, hub)
     hf("task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)}; default: the model's own")
@@ -230,6 +238,10 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     )
     hf("logits", choices=LOGITS, help="for generation, of which tokens; default: all")
     hf("max_prompt_len", type=_positive, metavar="N", help="for generation, most tokens in a call")
+    batches = f"most texts in a call of an encoder; default: 1, or 8 for {SENTENCES}"
+    hf("max_batch_size", type=_positive, metavar="N", help=batches)
+    hf("log_mel", action="store_true", help="for Whisper, add `forward`: from samples to features")
+    hf("audio_seconds", type=_positive, metavar="N", help="for Whisper, its window; default: 30")
     hf("image_size", type=_positive, metavar="N", help="default: the model's own, or 224")
     hf("dtype", choices=DTYPES, help="default: float32")
 

@@ -40,7 +40,7 @@ class Comparison:
 def lower_with_stock(model: Model, backend: str) -> Comparison:
     try:
         manager = lower_stock(
-            model.programs, backend=backend, constant_methods=model.constant_methods
+            model.methods, backend=backend, constant_methods=model.constant_methods
         )
         return Comparison(manager.buffer, inspect_pte(manager.buffer))
     except Exception as error:
@@ -49,7 +49,7 @@ def lower_with_stock(model: Model, backend: str) -> Comparison:
 
 def example_inputs(model: Model) -> dict[str, list[Any]]:
     example = Variety(sizes=False, integers="kept")
-    return {name: sample_inputs(program, 0, example) for name, program in model.programs.items()}
+    return {name: sample_inputs(program, 0, example) for name, program in model.methods.items()}
 
 
 def measure_both(

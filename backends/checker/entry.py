@@ -28,7 +28,11 @@ class Entry:
 def signature_faults(method: Method, intent: Intent) -> Iterator[str]:
     """The emitter writes one value for each placeholder, first and in order."""
     inputs = tuple(i for i, p in enumerate(intent.placeholders) if p.kind == "input")
-    if inputs != method.inputs or len(method.values) < len(intent.placeholders):
+    # The caller may pass the buffers too, behind the inputs.
+    buffers = tuple(i for i, p in enumerate(intent.placeholders) if p.kind == "buffer")
+    lent = method.inputs[len(inputs) :]
+    is_borrowed = len(set(lent)) == len(lent) and all(i in buffers and _has_no_memory(method, i) for i in lent)
+    if inputs != method.inputs[: len(inputs)] or not is_borrowed or len(method.values) < len(intent.placeholders):
         yield "its inputs are not those of the intent"
         return
     if len(method.outputs) != len(intent.body.outputs):
@@ -46,6 +50,12 @@ def signature_faults(method: Method, intent: Intent) -> Iterator[str]:
                 yield f"{placeholder.name} has another layout or dynamism than in the intent"
         elif placeholder.kind == "constant" and value.nbytes and not value.has_data:
             yield f"the constant {placeholder.name} has no data"
+
+
+def _has_no_memory(method: Method, index: int) -> bool:
+    """An input with memory is copied there, and the caller would never see its update."""
+    tensor = method.values[index] if index < len(method.values) else None
+    return isinstance(tensor, Tensor) and tensor.mem_id is None and not tensor.has_data
 
 
 def enter(

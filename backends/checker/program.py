@@ -119,7 +119,7 @@ def _placement_faults(method: Method) -> Iterator[Finding]:
 
 
 def _inputs_on_state(method: Method, entry: Entry) -> Iterator[Finding]:
-    state = [entry.places[index].span for index in entry.state]
+    state = [entry.places[index].span for index in entry.state if index not in method.inputs]
     for position, index in enumerate(method.inputs):
         if index in entry.places and any(map(entry.places[index].span.overlaps, state)):
             message = f"input {position} is set over state, at {entry.places[index].span}"

@@ -28,6 +28,7 @@ from unclone.fx_passes.core import filled_attention, ops, origin, shapes
 _FEW_TOKENS = 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 128, (16, 32, 64)
 _MASK = ("last", "first", "bias")
+_STORED = ("keys", "values", "key_scales", "value_scales")
 
 
 def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
@@ -37,9 +38,9 @@ def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
     for node in [n for n in module.graph.nodes if ops.kind(n) == filled_attention.KIND]:
         spared = any(origin.of(node).node in one.keep_portable for one in partitioners)
         arguments = ops.arguments(node)
-        out, window = arguments.pop("out"), arguments.pop("window")
+        out, *sizes = map(arguments.pop, ("out", "window", "slots"))
         operands = {name: operand for name, operand in arguments.items() if operand is not None}
-        expansion = _Expansion(operands, window, () if spared else partitioners, lowered)
+        expansion = _Expansion(operands, () if spared else partitioners, lowered, *sizes)
         node.replace_all_uses_with(expansion.result(LateGraph(module, node), sights))
         module.graph.erase_node(node)
         module.graph.erase_node(out)
@@ -50,15 +51,18 @@ class _Expansion:
     def __init__(
         self,
         operands: NamedNodes,
-        window: int,
         partitioners: Sequence[Any],
         lowered: dict[tuple[Block, bool], ExportedProgram],
+        window: int,
+        slots: int,
     ) -> None:
         self._operands, self._partitioners, self._lowered = operands, partitioners, lowered
         self._fakes = {name: shapes.value(operand) for name, operand in operands.items()}
-        self._one = one = attention_block.block_for(self._fakes, 1)
+        self._one = one = attention_block.block_for(self._fakes, slots, 1)
         # Skipping the first pages means copying the rest, which pays only for a narrow window.
-        is_narrow = 0 < 2 * window <= one.most_pages * one.page
+        self._stored_pages = self._fakes["keys"].shape[one.heads_first]
+        self._rolls = self._stored_pages * one.page < slots
+        is_narrow = self._rolls or 0 < 2 * window <= slots
         self._skips_pages = "first" in operands and (is_narrow or one.heads_first)
 
     def result(self, graph: LateGraph, sights: dict[object, NamedNodes]) -> Node:
@@ -93,7 +97,7 @@ class _Expansion:
         return graph.cond(is_few, few, many, operands)
 
     def _loop(self, size: int, graph: LateGraph, operands: NamedNodes) -> Node:
-        block = attention_block.block_for(self._fakes, size)
+        block = attention_block.block_for(self._fakes, self._one.slots, size)
 
         def turn(graph: LateGraph, rows: Node, operands: NamedNodes) -> Node:
             sight = self._sight(graph, block, rows, operands)
@@ -123,9 +127,7 @@ class _Expansion:
         """The pages that these tokens see, and the block's inputs that follow from the mask."""
 
         def page_of(ends: Node, extreme: Any) -> Any:
-            slot = graph.item(
-                graph.call(extreme, [ends, [0]], []), block.most_pages * block.page - 1
-            )
+            slot = graph.item(graph.call(extreme, [ends, [0]], []), block.slots - 1)
             return graph.scalar("floordiv", slot, block.page)
 
         def steep(numbers: Node, shape: list[Any]) -> Node:
@@ -135,12 +137,16 @@ class _Expansion:
 
         mask = {name: _rows_of(graph, operands[name], rows) for name in _MASK if name in operands}
         stop = graph.scalar("add", page_of(mask["last"], aten.amax.out), 1)
-        start, pages = 0, graph.within(stop, block.most_pages)
+        start, pages = 0, graph.within(stop, block.slots // block.page)
         if self._skips_pages:
             start = page_of(mask["first"], aten.amin.out)
             pages = graph.within(graph.scalar("sub", stop, start), block.most_pages)
         sight = {"pages": pages, "stop": stop}
-        if self._skips_pages:
+        if self._rolls:
+            numbers = graph.call(aten.arange.start_out, [start, stop], [pages], torch.int64)
+            places = [numbers, self._stored_pages]
+            sight["places"] = graph.call(aten.remainder.Scalar_out, places, [pages])
+        elif self._skips_pages:
             sight["start"] = start
         span = [graph.scalar("mul", edge, block.page) for edge in (start, stop)]
         wanted = _input_shapes(block, pages)
@@ -168,7 +174,11 @@ class _Expansion:
         pages = given["pages"]
         wanted = _input_shapes(block, pages)
         inputs = given | {"query": query}
-        for name in ("keys", "values"):
+        for name in filter(wanted.__contains__, _STORED):
+            if self._rolls:
+                picked = [given[name], 0, given["places"]]
+                inputs[name] = graph.call(aten.index_select.out, picked, wanted[name])
+                continue
             part = [given[name], int(block.heads_first), given.get("start", 0), given["stop"]]
             inputs[name] = graph.call(aten.slice_copy.Tensor_out, part, wanted[name])
         key = block, bool(self._partitioners)

@@ -6,8 +6,7 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 
-from unclone.backends.lowering import donation, edge_check, planners, refusals, requirements
-from unclone.backends.lowering.quantized_io import without_float_ends
+from unclone.backends.lowering import caller_cache, donation, edge_check, planners, quantized_io, refusals, requirements
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack.bodies import BodyDelegation
@@ -23,9 +22,10 @@ from unclone.fx_passes.passes import RemoveCopies, run_rules
 
 def use_integer_ends(build: Build) -> None:
     exported = {name: work.exported for name, work in build.methods.items()}
-    edited, build.integer_ends = without_float_ends(exported)
+    edited, build.integer_ends = quantized_io.without_float_ends(exported)
     for name, work in build.methods.items():
         work.exported = edited[name]
+    build.constant_methods |= quantized_io.constant_methods(build.integer_ends)
 
 
 def make_functional(work: Work) -> None:
@@ -42,8 +42,11 @@ def make_functional(work: Work) -> None:
 
 
 def share_state(build: Build) -> None:
+    preparation.share_state(build.programs)
+
+
+def note_state(build: Build) -> None:
     methods = build.programs
-    preparation.share_state(methods)
     updated = preparation.updated_buffers(methods)
     shared = sorted(name for name, writers in updated.items() if writers > 1)
     stored = (one for method in methods.values() for one in programs.stored(method))
@@ -52,6 +55,8 @@ def share_state(build: Build) -> None:
         work.state_sizes = list(sizes.values())
         # With named buffers, the emitter confuses stored zeros with any constant that equals them.
         work.left_to_clearing = set(updated if build.config.emit_mutable_buffer_names else shared)
+    if rolling := [cache for cache in build.caches if cache.rolls]:
+        build.requirements.append(requirements.rolling_cache(rolling))
     if shared and any(work.target.places_state for work in build.methods.values()):
         build.requirements.append(requirements.shared_arenas(shared))
         warnings.warn(build.requirements[-1].message, SharedStateWarning, stacklevel=5)
@@ -84,8 +89,38 @@ def rewrite(work: Work) -> None:
 
 
 def page_caches(build: Build) -> None:
-    records = {name: work.record for name, work in build.methods.items()}
-    preparation.page_state(build.programs, records, [*build.methods.values()][0].target.options)
+    works, target = build.methods.items(), next(iter(build.methods.values())).target
+    donated = {
+        name: [donation.input_names(work.program)[at] for at in work.target.donated]
+        for name, work in works
+    }
+    inputs = donated if target.cache.is_callers else dict.fromkeys(donated, [])
+    records = {name: work.record for name, work in works}
+    build.caches = preparation.page_state(
+        build.programs, records, target.options, target.cache, inputs
+    )
+
+
+def require_narrow_cache(build: Build) -> None:
+    works = list(build.methods.values())
+    if not any(cache.rounded_for for cache in build.caches):
+        refusals.refuse_cache_dtype(works[0].target, [one for w in works for one in w.record])
+
+
+def describe_callers_cache(build: Build) -> None:
+    for work in build.methods.values():
+        work.paged_inputs = caller_cache.paged_inputs(work.program, work.target.donated, build.caches)
+    paged = {name: work.paged_inputs for name, work in build.methods.items()}
+    caller_cache.require_paged_everywhere(build.programs, paged)
+    facts = caller_cache.constant_methods(build.programs, build.caches)
+    if not facts and not build.caches:
+        raise UncloneError(
+            "`caller_cache` has no effect: the model has no state, and no donated input is a cache "
+            "that can be stored in pages. Leave it out."
+        )
+    build.constant_methods |= facts
+    if facts:
+        build.requirements.append(requirements.callers_cache([*caller_cache.state_of(build.programs)]))
 
 
 def remove_copies(work: Work) -> None:

@@ -8,21 +8,22 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
-from unclone.backends.lowering import donation, hooks, pipeline, refusals, requirements, user_passes
+from unclone.backends.lowering import donation, hooks, pipeline, planners, refusals, requirements, user_passes
 from unclone.backends.lowering import partitioners as partitioning
-from unclone.backends.lowering import quantized_io as integers
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.pte.stats import inspect_pte
-from unclone.backends.report import Donation, Report
+from unclone.backends.report import Donation, Report, StoredCache
 from unclone.backends.xnnpack.alike_partitions import sharing_passes
 from unclone.fx_passes import preparation
 from unclone.fx_passes.core import collector, compat, versions
+from unclone.fx_passes.core.cache_storage import PagedCache
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 
 
@@ -46,6 +47,9 @@ def lower(
     keep_portable: Iterable[str] = (),
     fit: int | Literal["min"] | None = None,
     quantized_io: bool = False,
+    cache_dtype: str | torch.dtype | None = None,
+    rolling_cache: bool = False,
+    caller_cache: bool = False,
 ) -> Lowered:
     """Lower one program, or several methods by name. The programs are left unchanged.
 
@@ -60,6 +64,7 @@ def lower(
     for method in programs.values():
         preparation.require_exported(method)
     refusals.refuse_bad_budget(fit)
+    cache = refusals.cache_options(cache_dtype, rolling_cache, caller_cache)
     theirs = user_passes.by_method(transform_passes, programs)
     if any(map(user_passes.target_cortex_m, theirs.values())):
         own_partitioners, backend = [], "portable"
@@ -68,7 +73,10 @@ def lower(
     spared = partitioning.nodes_by_method(programs, keep_portable)
     given = own_partitioners if partitioners is None else partitioners
 
-    build = Build({}, backend_config or ExecutorchBackendConfig())
+    config = backend_config or ExecutorchBackendConfig()
+    if caller_cache:
+        config = planners.leaving_state_to_the_caller(config, programs)
+    build = Build({}, config)
     for name, method in programs.items():
         chosen = partitioning.sparing(partitioning.for_method(given, name), spared[name])
         target = Target(
@@ -84,6 +92,7 @@ def lower(
             quantized_io=quantized_io,
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
+            cache=cache,
             is_watched=bool(theirs[name]) or generate_etrecord,
         )
         build.methods[name] = Work(target, method)
@@ -95,8 +104,8 @@ def lower(
     pipeline.run(pipeline.ATEN, build)
 
     announce("Removing copies and partitioning")
-    if quantized_io:
-        constant_methods = integers.constant_methods(build.integer_ends) | (constant_methods or {})
+    if build.constant_methods:
+        constant_methods = build.constant_methods | (constant_methods or {})
     works = build.methods.items()
     with refusals.explained("lowering to Edge"):
         build.edge = to_edge_transform_and_lower(
@@ -118,8 +127,8 @@ def lower(
     report = _report(backend, build)
     refusals.refuse_overrun(report.stats.arena, fit)
     _tell_of_unusable(report.donations, strict_donation)
-    signatures = {name: _signature(programs[name], one) for name, one in build.emitted.items()}
-    return Lowered(build.buffer, report, build.manager, signatures)
+    signatures = {name: _signature(programs[name], build, name) for name in programs}
+    return Lowered(build.buffer, report, build.manager, signatures, caches=tuple(build.caches))
 
 
 def _report(backend: str, build: Build) -> Report:
@@ -139,7 +148,13 @@ def _report(backend: str, build: Build) -> Report:
         [*build.requirements, *requirements.cleared_arena(build.buffer, build.intents)],
         [work.fit for _, work in works if work.fit],
         build.integer_ends,
+        caches=list(map(_described, build.caches)),
     )
+
+
+def _described(cache: PagedCache) -> StoredCache:
+    dtype, layout = str(cache.dtype).removeprefix("torch."), cache.layout
+    return StoredCache(cache.name, dtype, layout.slots, layout.paged(cache.kept_slots))
 
 
 def _tell_of_unusable(donations: list[Donation], strict: bool) -> None:
@@ -154,7 +169,8 @@ def _tell_of_unusable(donations: list[Donation], strict: bool) -> None:
             warnings.warn(message, DonationWarning, stacklevel=4)
 
 
-def _signature(original: ExportedProgram, lowered: ExportedProgram) -> Signature:
+def _signature(original: ExportedProgram, build: Build, method: str) -> Signature:
+    lowered, paged = build.manager.exported_program(method), build.methods[method].paged_inputs
     names = donation.input_names(lowered)
     mutated = [
         names.index(str(spec.target))
@@ -162,4 +178,5 @@ def _signature(original: ExportedProgram, lowered: ExportedProgram) -> Signature
         if spec.kind == OutputKind.USER_INPUT_MUTATION
     ]
     spec, ranges = original.call_spec, dict(original.range_constraints)
-    return Signature(spec.in_spec, spec.out_spec, donation.input_names(original), mutated, ranges)
+    given = donation.input_names(original)
+    return Signature(spec.in_spec, spec.out_spec, given, mutated, ranges, paged)

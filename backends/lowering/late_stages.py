@@ -8,7 +8,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from unclone.backends import checker
-from unclone.backends.lowering import attention_loops, refusals, trial
+from unclone.backends.lowering import attention_loops, caller_cache, refusals, trial
 from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.initial_state import keep_initial_state
@@ -16,6 +16,7 @@ from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.tied_weights import store_once
+from unclone.backends.runtime.cache import ID_METHOD
 from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
 from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
 from unclone.backends.xnnpack.forms.common import is_stepwise
@@ -99,6 +100,10 @@ def expand_attention(work: Work) -> None:
     attention_loops.expand_attention(work.module, work.target.xnnpack_partitioners)
 
 
+def pass_state_in(work: Work) -> None:
+    caller_cache.pass_state_in(work.module, work.signature)
+
+
 def store_first_values(work: Work) -> None:
     is_asked = work.target.store_zero_state or getattr(work.planner, "store_zero_state", False)
     keep_initial_state(work.module, work.signature, is_asked, work.left_to_clearing)
@@ -156,6 +161,12 @@ def require_declared_sizes(work: Work) -> None:
 
 def clear_loop_counters(build: Build) -> None:
     compat.edit_emitted_program(build.manager, clear_counters_first)
+
+
+def give_an_id(build: Build) -> None:
+    if ID_METHOD in build.constant_methods:
+        file = build.manager.buffer
+        compat.edit_emitted_program(build.manager, lambda part: caller_cache.with_id(part, file))
 
 
 def serialize(build: Build) -> None:

@@ -50,9 +50,8 @@ def _may_hold_linears(target: Target) -> bool:
     return _in_lower(target) and target.has_xnnpack and is_hidden
 
 
-def _may_page(target: Target) -> bool:
-    """Only state that the app never sees may change its layout."""
-    return target.places_state and not target.config.emit_mutable_buffer_names
+def _has_callers_cache(target: Target) -> bool:
+    return target.cache.is_callers
 
 
 EXPORTED, ATEN, EDGE, PARTITIONED, LATE, PLANNING, FILE = Phase
@@ -71,7 +70,13 @@ STAGES = (
     Stage("choose the memory planner", ATEN, early.choose_planners, together=True),
     Stage("rewrite updates, attention and constants", ATEN, early.rewrite),
     Stage("rewrite means and folds for XNNPACK", ATEN, early.apply_aten_forms, **FOR_XNNPACK),
-    Stage("store caches in pages", ATEN, early.page_caches, together=True, when=_may_page),
+    Stage("store caches in pages", ATEN, early.page_caches, together=True,
+          when=lambda target: not target.why_no_pages),
+    Stage("require that a cache was narrowed", ATEN, early.require_narrow_cache, together=True,
+          when=lambda target: target.cache.dtype),
+    Stage("describe the caller's cache", ATEN, early.describe_callers_cache, together=True,
+          when=_has_callers_cache),
+    Stage("note what state needs of the app", ATEN, early.note_state, together=True),
     Stage("hide quantized linears from tracing", ATEN, early.hold_linears, when=_may_hold_linears),
 
     Stage("remove copies", EDGE, early.remove_copies),
@@ -96,6 +101,7 @@ STAGES = (
     Stage("cancel transposes inside delegates", LATE, late.relayout, **FOR_XNNPACK),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,
           unless=lambda target: target.why_no_cached_attention),
+    Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
 
     Stage("store the first values of state", PLANNING, late.store_first_values,
           when=lambda target: target.places_state),
@@ -109,6 +115,8 @@ STAGES = (
     Stage("hold inputs to their declared sizes", PLANNING, late.require_declared_sizes),
 
     Stage("reset counters at a loop's start", FILE, late.clear_loop_counters, together=True),
+    Stage("give the file an id for its caches", FILE, late.give_an_id, together=True,
+          when=_has_callers_cache),
     Stage("serialize, with tied weights stored once", FILE, late.serialize, together=True),
     Stage("check", FILE, late.check, together=True),
     Stage("try what Edge's verifier objected to", FILE, late.try_on_the_runtime, together=True),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
@@ -63,3 +65,16 @@ def _ours_for(theirs: Any, shares_state: bool) -> Any:
         or (shares_state and theirs.alloc_mutable_buffers),
         alignment=theirs.alignment,
     )
+
+
+def leaving_state_to_the_caller(config: ExecutorchBackendConfig, methods: Iterable[str]) -> ExecutorchBackendConfig:
+    if not all_become_ours(config):
+        raise UncloneError("`caller_cache` needs unclone's planner. Leave your own out.")
+
+    def without_state(planner: Any) -> Any:
+        planner = copy.copy(planner)
+        planner.alloc_mutable_buffers = planner.share_mutable_buffers = False
+        return planner
+
+    planners = {method: without_state(given_for(config, method)) for method in methods}
+    return replace(config, memory_planning_pass=planners)

@@ -7,6 +7,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NoReturn
 
 import torch
 from executorch.runtime import Runtime
@@ -14,8 +15,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends import pte
+from unclone.backends.lowering.target import Target
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
+from unclone.fx_passes.core.cache_storage import CacheOptions
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.record import Decision
 
 _NO_MEANS = {
     "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
@@ -194,3 +198,23 @@ def _message(activity: str, cause: BaseException) -> str:
         )
     summary = " ".join(text.split("\n\n")[0].split())[:400]
     return f"ExecuTorch failed while {activity}: {type(cause).__name__}: {summary}"
+
+
+def cache_options(dtype: object, rolls: bool, is_callers: bool) -> CacheOptions:
+    name = str(dtype).removeprefix("torch.")
+    if dtype is not None and name not in ("float16", "int8"):
+        raise UncloneError(f"`cache_dtype` is {dtype!r}. Give 'float16' or 'int8'.")
+    return CacheOptions(None if dtype is None else getattr(torch, name), rolls, is_callers)
+
+
+def refuse_cache_dtype(target: Target, decisions: Iterable[Decision]) -> NoReturn:
+    declined = (d.reason for d in decisions if d.action == "declined" and d.op == "placeholder")
+    reason = (
+        "`exact` keeps attention as it is"
+        if target.exact
+        else target.why_no_cached_attention or target.why_no_pages or next(declined, None)
+    ) or (
+        "the model has none that is wider than that, has 128 slots or more, and is read by "
+        "scaled_dot_product_attention with a mask"
+    )
+    raise UncloneError(f"`cache_dtype` applies to no cache here: {reason}. Leave it out.")

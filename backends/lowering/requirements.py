@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from unclone.backends import checker, pte
 from unclone.backends.report import Requirement
+from unclone.fx_passes.core.cache_storage import PagedCache
 
 _MOST_NAMED = 3
 
@@ -44,3 +45,21 @@ def cleared_arena(buffer: bytes, intents: Mapping[str, checker.Intent]) -> Itera
             "relies on a cleared arena. Module and Python clear it; a bare Method and the Arm "
             "runner do not. To store the zeros, pass --store-zero-state or store_zero_state=True.",
         )
+
+
+def callers_cache(states: Sequence[str]) -> Requirement:
+    return Requirement(
+        "callers_cache",
+        list(states),
+        f"The app passes the cache in, as {len(states)} more inputs that start at zero. "
+        "get_cache_layout describes them. TextLLMRunner cannot run this file.",
+    )
+
+
+def rolling_cache(caches: Sequence[PagedCache]) -> Requirement:
+    return Requirement(
+        "rolling_cache",
+        [cache.name for cache in caches],
+        f"Caches with a sliding window keep only the last {min(c.kept_slots for c in caches):,} "
+        "positions. A call that needs an earlier one, or one that was skipped, fails.",
+    )

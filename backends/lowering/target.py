@@ -16,6 +16,7 @@ from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.core import values
+from unclone.fx_passes.core.cache_storage import CacheOptions
 from unclone.fx_passes.core.rewriter import Options
 
 
@@ -38,6 +39,7 @@ class Target:
     quantized_io: bool = False
     store_zero_state: bool = False
     in_place_kernels: bool = True
+    cache: CacheOptions = field(default_factory=CacheOptions)
     # Whether a pass of the user's, or an ETRecord, sees the Edge program before our stages do.
     is_watched: bool = False
 
@@ -71,6 +73,12 @@ class Target:
     def places_state(self) -> bool:
         """Whether the planner puts state in an arena. If not, the app supplies that memory."""
         return getattr(planners.given_for(self.config, self.method), "alloc_mutable_buffers", True)
+
+    @property
+    def why_no_pages(self) -> str | None:
+        """Only state that the app never sees, or whose layout it has asked for, may change it."""
+        is_hidden = self.places_state and not self.config.emit_mutable_buffer_names
+        return None if is_hidden or self.cache.is_callers else "the app can see the state"
 
     def why_not_ours(self, kinds: Collection[str]) -> str | None:
         """Why operators of these kinds must not be written as loops of ours."""

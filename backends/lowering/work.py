@@ -16,6 +16,7 @@ from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import Planning
 from unclone.backends.report import Fit, QuantizedTensor, Requirement
 from unclone.backends.xnnpack.held_linears import HeldLinears
+from unclone.fx_passes.core.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.record import Record
 
 
@@ -35,6 +36,8 @@ class Work:
     # The state whose zeros are stored only on request, and the sizes of all methods' state.
     left_to_clearing: set[str] = field(default_factory=set)
     state_sizes: list[int] = field(default_factory=list)
+    # The donated inputs that are stored in pages, by position.
+    paged_inputs: dict[int, Layout] = field(default_factory=dict)
     held_linears: HeldLinears = field(default_factory=HeldLinears)
     # What Edge's verifier has against the program.
     objection: Exception | None = None
@@ -58,6 +61,9 @@ class Build:
     config: ExecutorchBackendConfig
     requirements: list[Requirement] = field(default_factory=list)
     integer_ends: list[QuantizedTensor] = field(default_factory=list)
+    caches: list[PagedCache] = field(default_factory=list)
+    # Those that the stages add to the user's.
+    constant_methods: dict[str, Any] = field(default_factory=dict)
     edge: EdgeProgramManager = field(init=False)
     manager: ExecutorchProgramManager = field(init=False)
     buffer: bytes = field(init=False)

@@ -88,7 +88,7 @@ def _probe(
         job = {
             "path": str(folder / "model.pte"),
             "data_path": data_path,
-            "inputs": {method: list(given) for method, given in inputs.items()},
+            "inputs": {m: _with_a_cache(program.methods[m], given) for m, given in inputs.items()},
             "libraries": kernel_libraries(op.partition("::")[0] for op in operators),
             "times": times,
         }
@@ -100,6 +100,12 @@ def _probe(
             raise UncloneError(f"The program does not run: {_cause(done)}")
         dump = (folder / probe.EVENTS).read_bytes() if times else b""
         return json.loads((folder / probe.FINDINGS).read_text()), dump
+
+
+def _with_a_cache(method: pte.Method, given: Sequence[Any]) -> list[Any]:
+    """A file with `caller_cache` takes that behind the model's own inputs."""
+    rest = (_invented(method, method.values[i], torch.Generator()) for i in method.inputs[len(given) :])
+    return [*given, *(tensor.zero_() for tensor in rest)]
 
 
 def _cause(done: subprocess.CompletedProcess[str]) -> str:

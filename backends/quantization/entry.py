@@ -63,8 +63,8 @@ def lower_quantized(
     """
     own = {one.name: options.pop(one.name) for one in fields(Quantization) if one.name in options}
     settings, methods, budget = Quantization(**own), by_method(program), Budget(error=max_error)
-    if not settings.is_asked:
-        raise UncloneError("Give `qlinear`, `qembedding`, `quantize` or `target_size`.")
+    if not settings.is_asked and not options.get("cache_dtype"):
+        raise UncloneError("Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`.")
     settings.require_backend(options.get("backend", "xnnpack"))
     workload = workloads.of_programs(methods, samples, measure, calibrates=True)
     progress = options.get("progress") or (lambda _: None)
@@ -83,7 +83,8 @@ def quantize_and_lower(
     lower: Lower,
     progress: Progress,
 ) -> Quantized:
-    if any(quantization.is_used_by(method.graph_module) for method in methods.values()):
+    modules = (method.graph_module for method in methods.values())
+    if settings.is_asked and any(map(quantization.is_used_by, modules)):
         raise UncloneError("The model is quantized already. Give the float one.")
     if settings.qlinear or settings.target_size is not None:
         methods = {name: with_recurrent_linears(method) for name, method in methods.items()}

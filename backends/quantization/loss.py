@@ -66,6 +66,7 @@ def loss_of(
     def run(method: str, *given: Any) -> Any:
         # A float16 file takes the float model's inputs in its own dtype.
         taken = user_inputs(lowered.manager.exported_program(method))
+        taken = taken[: len(lowered.signatures[method].input_names)]
         if len(given) != len(taken):
             raise UncloneError(f"The float model's {method} has other inputs than the file's.")
         inputs = [
@@ -74,7 +75,7 @@ def loss_of(
         ]
         structure: Any = lowered.signatures[method].in_spec
         args, kwargs = pytree.tree_unflatten(inputs, structure)
-        return runner.run(method, *args, **kwargs)
+        return runner.run_unpaged(method, *args, **kwargs)
 
     with torch.no_grad():
         for number, sample in enumerate(workload.held_out, start=1):

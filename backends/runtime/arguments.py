@@ -106,7 +106,7 @@ class ShapeRules:
             position: [
                 s.node.expr if isinstance(s, torch.SymInt) else sympy.Integer(s) for s in fake.shape
             ]
-            for position, fake in enumerate(user_inputs(program))
+            for position, fake in enumerate(user_inputs(program)[: len(labels)])
             if isinstance(fake, Tensor)
         }
         self._accepted: set[tuple[torch.Size, ...]] = set()

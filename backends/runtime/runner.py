@@ -7,6 +7,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from unclone.backends import pte
 from unclone.backends.lowered import Lowered
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
+from unclone.backends.runtime.cache import Cache, CacheLayout, read_layout
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -32,6 +34,7 @@ _KERNEL_LIBRARIES = {
     "torchao": "executorch.kernels.quantized",
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
+_ROLLING_HINT = ". A rolling cache fails a call that needs a position which it does not hold"
 
 
 class CallFailed(UncloneError):
@@ -85,10 +88,27 @@ class Runner:
         if not _share_state(described.values()):
             for name in [name for name, m in described.items() if any(m.arenas.values())][1:]:
                 self._programs[name] = self._load()
+        loaded = {name: self._load_method(method) for name, method in described.items()}
+        self._layout = read_layout(described, lambda name: compat.execute(loaded[name], [], False)[0])
         self._methods = {
-            name: _LoadedMethod(self._load_method(method), method, lowered)
+            name: _LoadedMethod(loaded[name], method, lowered, self._layout)
             for name, method in described.items()
         }
+        # What calls read and update, if the file was lowered with `caller_cache`. It may be replaced.
+        self.cache = Cache(self._layout) if self._layout else None
+
+    def new_cache(self) -> Cache:
+        """An empty cache for another conversation. Set `cache` to it."""
+        return Cache(self._cache_layout())
+
+    def load_cache(self, path: str | os.PathLike[str]) -> tuple[Cache, int]:
+        """What `Cache.save` wrote for this file, and how many tokens that holds."""
+        return Cache.load(self._cache_layout(), path)
+
+    def _cache_layout(self) -> CacheLayout:
+        if self._layout is None:
+            raise UncloneError("This file keeps its own state. Lower it with `caller_cache`.")
+        return self._layout
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run("forward", *args, **kwargs)
@@ -98,13 +118,25 @@ class Runner:
         found = self._find(method)
         inputs = found.flatten(args, kwargs)
         with self._lock:
-            outputs = found.call(inputs, write_back=True)
+            outputs = found.call(inputs, self.cache, write_back=True)
         return found.unflatten(outputs)
+
+    def run_unpaged(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """`run` for donated caches in the model's own order. It reorders them, which is slow."""
+        found = self._find(method)
+        inputs = found.flatten(args, dict(kwargs))
+        for position, layout in found.paged_inputs.items():
+            inputs[position].view(-1).copy_(layout.in_pages(inputs[position]).flatten().clone())
+        try:
+            return self.run(method, *args, **kwargs)
+        finally:
+            for position, layout in found.paged_inputs.items():
+                inputs[position].copy_(layout.from_pages(inputs[position]).clone())
 
     def run_flat(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Call a method on flat inputs and return all its outputs, mutated inputs first."""
         with self._lock:
-            return self._find(method).call(inputs, write_back=False)
+            return self._find(method).call(inputs, self.cache, write_back=False)
 
     def consumed_inputs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
         """The arguments whose contents this call would leave undefined: donated, not mutated."""
@@ -152,9 +184,18 @@ def _share_state(methods: Iterable[pte.Method]) -> bool:
 
 
 class _LoadedMethod:
-    def __init__(self, loaded: Any, described: pte.Method, lowered: Lowered | None) -> None:
+    def __init__(
+        self, loaded: Any, described: pte.Method, lowered: Lowered | None, layout: CacheLayout | None
+    ) -> None:
         self._loaded, self._name = loaded, described.name
+        self._described = described
+        self._layout = layout if layout and self._name in layout.inputs else None
+        if self._layout:
+            own = len(described.inputs) - len(self._layout.inputs[self._name])
+            described = replace(described, inputs=described.inputs[:own])
         signature = lowered.signatures.get(described.name) if lowered else None
+        self.paged_inputs = signature.paged_inputs if signature else {}
+        self._hint = _ROLLING_HINT if lowered and any(c.rolls for c in lowered.caches) else ""
         self._in_spec = signature.in_spec if signature else None
         self._out_spec = signature.out_spec if signature else None
         self._mutated = list(signature.mutated_inputs) if signature else []
@@ -225,7 +266,7 @@ class _LoadedMethod:
             return tuple(outputs)
         return pytree.tree_unflatten(outputs, self._out_spec)
 
-    def call(self, given: Sequence[Any], write_back: bool) -> list[Any]:
+    def call(self, given: Sequence[Any], cache: Cache | None, write_back: bool) -> list[Any]:
         if self._refusal:
             raise UncloneError(self._refusal)
         if len(given) != len(self._arguments):
@@ -234,6 +275,10 @@ class _LoadedMethod:
             )
         # This list keeps converted inputs alive while the runtime points into them.
         inputs = [arg.prepare(value) for arg, value in zip(self._arguments, given, strict=True)]
+        if self._layout:
+            if not isinstance(cache, Cache):
+                raise UncloneError(f"`cache` is a {type(cache).__name__}. Get one from `new_cache`.")
+            inputs += cache.tensors(self._layout, self._described)
         if self._shape_rules:
             self._shape_rules.require(inputs)
         if self._written and len(self._tensors) > 1:
@@ -241,7 +286,8 @@ class _LoadedMethod:
         try:
             results = compat.execute(self._loaded, inputs, clone_outputs=False)
         except RuntimeError as error:
-            raise CallFailed(f"The runtime failed in method {self._name!r}: {error}") from error
+            message = f"The runtime failed in method {self._name!r}: {error}{self._hint}"
+            raise CallFailed(message) from error
 
         skipped = len(self._mutated) if write_back else 0
         outputs = [self._keep(result, inputs) for result in results[skipped:]]

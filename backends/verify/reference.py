@@ -75,9 +75,11 @@ class _Rounder(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
         quantizes, first = self._quantizes, args[0] if args else None
-        is_inexact = quantizes or name in _INEXACT
+        halves = name == "_to_copy" and kwargs.get("dtype") == torch.float16
+        is_inexact = quantizes or halves or name in _INEXACT
         if is_inexact and isinstance(first, Tensor) and first.is_floating_point():
-            rounding = max(2 * torch.finfo(first.dtype).eps, _ACCUMULATION_NOISE)
+            step = torch.finfo(torch.float16).eps / 2 if halves else 2 * torch.finfo(first.dtype).eps
+            rounding = max(step, _ACCUMULATION_NOISE)
             size = _QUANTIZATION_NOISE if quantizes else rounding
             noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
             args = (torch.empty_like(first).copy_(first * (1 + size * noise)), *args[1:])

@@ -22,6 +22,7 @@ from unclone.backends.runtime.samples import (
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
 from unclone.backends.verify.largest_sizes import largest_calls
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.backends.verify.rounded_caches import with_rounded_caches
 from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -65,6 +66,8 @@ def verify(
     notes: list[str] = []
     if lowered.report.quantized_io:
         programs, module = without_float_ends(programs)[0], None
+    if any(cache.rounded_for for cache in lowered.caches):
+        programs, module = with_rounded_caches(programs, lowered.caches), None
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
         trial, expected = _run_original(programs, module, calls, notes)
@@ -81,7 +84,7 @@ def verify(
 
     def run_lowered(method: str, inputs: Sequence[Any]) -> list[Any]:
         args, kwargs = arguments(method, inputs)
-        return pytree.tree_leaves(runner.run(method, *args, **kwargs))
+        return pytree.tree_leaves(runner.run_unpaged(method, *args, **kwargs))
 
     rounding = _Rounding(programs, trial, expected)
     largest = 0.0

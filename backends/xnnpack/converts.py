@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack import own_operators
 from unclone.fx_passes.core import ops, shapes
-from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -33,4 +33,7 @@ def is_fence(node: Node) -> bool:
 @rule(Dialect.EDGE, exact=True)
 def undo_portable_converts(rewriter: Rewriter) -> None:
     for node in [node for node in rewriter.graph.nodes if ops.kind(node) == KIND]:
-        rewriter.swap(node, rewriter.as_tensor(ops.first(node), shapes.value(node).dtype, node))
+        source, dtype = ops.first(node), shapes.value(node).dtype
+        if dtype == torch.int8:
+            source = rewriter.before(node)(aten.round.default, source)
+        rewriter.swap(node, rewriter.as_tensor(source, dtype, node))

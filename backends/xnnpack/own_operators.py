@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.operators import node_visitor
+from executorch.backends.xnnpack.operators.quant_params import QuantParams
 from executorch.backends.xnnpack.partition.config.xnnpack_config import (
     ConfigPrecisionType,
     XNNPartitionerConfig,
@@ -28,7 +29,11 @@ CONVERT = f"unclone::{_CONVERT}"
 
 
 def convert() -> Any:
-    """A cast between float16 and float32. `converts.py` says what it means without a change."""
+    """A cast between float32 and float16 or int8. It rounds to the nearest value.
+
+    `converts.py` says what it means without a change of dtype. An int8 tensor must be an input or
+    an output of the delegate, and must not lie as NHWC.
+    """
     return _registered(_CONVERT, "Tensor x, ScalarType dtype", _converted, _ConvertSerializer)
 
 
@@ -56,7 +61,7 @@ def _registered(name: str, arguments: str, compute: Callable[..., Tensor], seria
 
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(x, dtype=dtype).copy_(x)
+    return torch.empty_like(x, dtype=dtype).copy_(x.round() if dtype == torch.int8 else x)
 
 
 class _ConvertConfig(XNNPartitionerConfig):
@@ -69,6 +74,10 @@ class _ConvertConfig(XNNPartitionerConfig):
         return [node]
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
+        tensors = [shapes.value(one) for one in (node, *node.all_input_nodes)]
+        if any(tensor.dtype == torch.int8 for tensor in tensors):
+            # The common check allows int8 only for the backend's own quantize and dequantize.
+            return bool(self.enabled_precision_types)
         return bool(self.check_common_constraints(node, ep))
 
 
@@ -82,13 +91,20 @@ class _ConvertSerializer(node_visitor.NodeVisitor):
     def define_node(self, node: Node, graph: Any, ids: dict[Node, int], debug_handle: int) -> None:
         source = ops.first(node)
         changes = shapes.value(source).dtype != shapes.value(node).dtype
-        self.define_tensor(source, graph, ids)
+        self.define_tensor(source, graph, ids, quant_params=self._as_integers(source))
         if not changes and not self.is_graph_output(node):
             ids[node] = ids[source]
             return
-        self.define_tensor(node, graph, ids)
+        self.define_tensor(node, graph, ids, quant_params=self._as_integers(node))
         kind = schema.XNNConvert if changes else schema.XNNCopy
         graph.xnodes.append(schema.XNode(kind(ids[source], ids[node], 0), debug_handle))
+
+    def _as_integers(self, tensor: Node) -> QuantParams | None:
+        """XNNPACK has no plain int8, so it is told of a quantized tensor with a scale of 1."""
+        if shapes.value(tensor).dtype != torch.int8:
+            return None
+        ends = {"is_output": self.is_graph_output(tensor), "is_input": self.is_graph_input(tensor)}
+        return QuantParams(False, tensor, 1.0, 0, 0, torch.int8, 127, -128, **ends)
 
 
 class _MatmulSerializer(node_visitor.NodeVisitor):

@@ -1,4 +1,5 @@
-# Builds two apps: `run` calls any program, and `donate` shows a donated input.
+# Builds three apps: `run` calls any program, `donate` shows a donated input, and `conversations`
+# a cache that the app owns.
 # With the Python environment that has ExecuTorch 1.6 active, in this folder:
 #
 #   python export.py average.pte
@@ -25,10 +26,11 @@ list(FILTER EXECUTORCH_LIBRARIES EXCLUDE REGEX "(backend|extension)_(cuda|openvi
 
 add_executable(run run.cpp)
 add_executable(donate main.cpp)
+add_executable(conversations conversations.cpp)
 
 # The wheel defines targets such as executorch::runtime only from CMake 3.28.
 # These variables work with older ones too.
-foreach(app run donate)
+foreach(app run donate conversations)
   target_include_directories(${app} SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
   target_compile_definitions(${app} PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})
   target_compile_features(${app} PRIVATE cxx_std_${EXECUTORCH_CXX_STANDARD})

@@ -8,6 +8,8 @@ slow and brittle to trace. So they are written out last, and no `.pte` holds thi
     last    [tokens], the last slot that a token sees, and `first` the first
     window  the most slots that a token sees, or 0 if that is not known
     bias    [tokens, heads or 1, group or 1, slots]. If given, it closes all slots after `last`.
+    key_scales, value_scales    for pages in int8, a factor for each row: [pages, heads, 1, page]
+    slots   how many the model has. If the pages have fewer, slot `s` lies at `s` modulo that.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ from torch import Tensor
 
 KIND = "unclone::attend"
 _ARGUMENTS = (
-    "Tensor query, Tensor keys, Tensor values, Tensor last, Tensor? first, int window, Tensor? bias"
+    "Tensor query, Tensor keys, Tensor values, Tensor last, Tensor? first, int window, "
+    "Tensor? bias, Tensor? key_scales, Tensor? value_scales, int slots"
 )
 
 
@@ -39,10 +42,17 @@ def _attend(
     first: Tensor | None,
     window: int,
     bias: Tensor | None,
+    key_scales: Tensor | None,
+    value_scales: Tensor | None,
+    slots: int,
 ) -> Tensor:
-    keys, values = by_heads(keys).float(), by_heads(values).float()
-    slots = torch.arange(keys.shape[1])
-    closed = (slots > last[:, None]) | (slots < (0 if first is None else first[:, None]))
+    numbers = torch.arange(slots)
+    keys, values = (
+        by_heads(cache.float() * (1 if scales is None else scales.mT))
+        for cache, scales in ((keys, key_scales), (values, value_scales))
+    )
+    keys, values = keys[:, numbers % keys.shape[1]], values[:, numbers % values.shape[1]]
+    closed = (numbers > last[:, None]) | (numbers < (0 if first is None else first[:, None]))
     scores = torch.einsum("thgw,hsw->thgs", query, keys) + (0 if bias is None else bias)
     weights = scores.masked_fill(closed[:, None, None], -torch.inf).softmax(-1)
     return torch.einsum("thgs,hsw->thgw", weights, values).contiguous()

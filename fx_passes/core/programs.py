@@ -13,6 +13,7 @@ from torch.export.graph_signature import (
     InputSpec,
     OutputKind,
     OutputSpec,
+    TensorArgument,
 )
 from torch.fx import Graph, GraphModule, Node
 
@@ -96,6 +97,21 @@ def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Nod
         for spec, result in _outputs(graph, signature)
         if spec.kind in _MUTATIONS and isinstance(result, Node)
     }
+
+
+def write_back(program: ExportedProgram, state: Node, value: Node) -> None:
+    """Make `value` what a buffer, or an input that is updated already, ends the call with."""
+    output, specs = program.graph.output_node(), program.graph_signature.output_specs
+    results = [result for _, result in outputs(program)]
+    name = inputs(program)[state].target
+    kind = OutputKind.BUFFER_MUTATION if name else OutputKind.USER_INPUT_MUTATION
+    targets = [(spec.kind, spec.target) for spec in specs]
+    if (kind, name or state.name) in targets:
+        results[targets.index((kind, name or state.name))] = value
+    else:
+        specs.insert(0, OutputSpec(kind, TensorArgument(value.name), name))
+        results.insert(0, value)
+    output.args = (tuple(results),)
 
 
 def updated_buffers(program: ExportedProgram) -> dict[Node, InputSpec]:

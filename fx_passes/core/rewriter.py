@@ -95,6 +95,15 @@ class Rewriter:
 
     def add_constant(self, stem: str, tensor: torch.Tensor, model: Node) -> Node:
         """A new input of the program that holds `tensor`, on behalf of `model`."""
+        constant = self._add_stored(stem, tensor, model, None)
+        self.known.add(constant, tensor)
+        return constant
+
+    def add_state(self, buffer: str, tensor: torch.Tensor, model: Node) -> Node:
+        """A new buffer that starts as `tensor`. Give it a value with `programs.write_back`."""
+        return self._add_stored(f"b_{buffer.replace('.', '_')}", tensor, model, buffer)
+
+    def _add_stored(self, stem: str, tensor: torch.Tensor, model: Node, buffer: str | None) -> Node:
         names = (f"{stem}_{number}" for number in itertools.count())
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
@@ -103,14 +112,14 @@ class Rewriter:
             (i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs)
         )
         with self.graph.inserting_before(next(itertools.islice(self.graph.nodes, position, None))):
-            constant = self.graph.placeholder(name)
-        constant.meta["val"] = builder.fake_of(tensor, model)
-        specs.insert(position, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name))
-        self.program.constants[name] = tensor
-        origin.inherit(constant, model)
-        self.aliases.add(constant, model)
-        self.known.add(constant, tensor)
-        return constant
+            stored = self.graph.placeholder(name)
+        stored.meta["val"] = builder.fake_of(tensor, model)
+        spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name)
+        specs.insert(position, InputSpec(InputKind.BUFFER, spec.arg, buffer, False) if buffer else spec)
+        self.program.constants[buffer or name] = tensor
+        origin.inherit(stored, model)
+        self.aliases.add(stored, model)
+        return stored
 
     @cached_property
     def _names(self) -> set[str]:

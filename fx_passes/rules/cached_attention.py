@@ -163,7 +163,8 @@ def _attend(build: Builder, node: Node, operands: Operands, visibility: _Visibil
             for cache in (operands.key, operands.value)
         )
     limits = (visibility.last, visibility.first, visibility.window, visibility.bias)
-    result = build(filled_attention.operator(), query, keys, values, *limits)
+    slots = shapes.value(operands.key).shape[-2]
+    result = build(filled_attention.operator(), query, keys, values, *limits, None, None, slots)
     result = build.view(result, [tokens, *outer, shapes.value(result).shape[-1]])
     order = [*range(1, len(outer) + 1), 0, len(outer) + 1]
     if visibility.gate is None:

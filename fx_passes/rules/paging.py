@@ -5,153 +5,207 @@ With 2 heads (a, b), 4 slots and pages of 2 slots, its rows are reordered like t
     by head   a0 a1 a2 a3 b0 b1 b2 b3    the first two slots lie in two places
     in pages  a0 a1 b0 b1 a2 a3 b2 b3    they are the first page, which needs no copy to read
 
-The buffer keeps its name and shape, and only the order of its rows changes. So every use of it, in
-every method, has to be one that is rewritten here.
+Every use of the cache, in every method, is written anew. So a buffer can also get a narrower dtype
+here, or fewer slots. An input keeps its shape and dtype, and only the order of its rows changes.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from unclone.fx_passes.core import alias, filled_attention, ops, programs, regions, shapes, values
+from unclone.fx_passes.core import alias, builder, compat, ops, origin, programs, shapes, values
 from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.cache_storage import CacheOptions, Layout, PagedCache
 from unclone.fx_passes.core.rewriter import Rewriter, decision
-from unclone.fx_passes.rules import indexing
+from unclone.fx_passes.rules import indexing, rolling
+from unclone.fx_passes.rules.broadcasts import FILLS, fill_of
+from unclone.fx_passes.rules.cache_rounding import narrowed
+from unclone.fx_passes.rules.cache_uses import Cache, Use, find_caches, slot_dim, why_fixed, written_slots
 
-# Large pages make a call read more unfilled slots, and small pages cost more operators.
-_BEST_PAGE, _PAGE_SIZES = 64, range(16, 129)
 _REASON = "its slots are stored in pages, so that attention reads the filled ones where they lie"
+# From the keys or values among an attention's arguments to their scales.
+_TO_SCALES = 6
 
 
-@dataclass(frozen=True)
-class _Layout:
-    heads: int
-    slots: int
-    width: int
-    slots_first: bool
-
-    @property
-    def page(self) -> int | None:
-        fitting = (size for size in _PAGE_SIZES if self.slots % size == 0)
-        return min(fitting, key=lambda size: abs(size - _BEST_PAGE), default=None)
-
-
-@dataclass
-class _Uses:
-    """Of one buffer, in all methods."""
-
-    updates: list[tuple[Rewriter, Node]] = field(default_factory=list)
-    # Each attention, with the position of the buffer among its arguments.
-    reads: list[tuple[Rewriter, Node, int]] = field(default_factory=list)
-    placeholders: list[tuple[Rewriter, Node]] = field(default_factory=list)
-    has_others: bool = False
-
-
-def page_caches(rewriters: Sequence[Rewriter]) -> None:
-    """`rewriters` are those of all methods. Nothing else may read their reordered buffers."""
-    uses: dict[str, _Uses] = defaultdict(_Uses)
-    for rewriter in rewriters:
-        program = rewriter.program
-        written = programs.write_backs(program.graph, program.graph_signature)
-        for node, spec in programs.updated_buffers(program).items():
-            _collect(rewriter, node, written[node], uses[str(spec.target)])
-    layouts = {name: layout for name, found in uses.items() if (layout := _layout_of(found))}
-    # An attention's keys (argument 1) and values (2) are either both in pages, or neither is.
-    while True:
-        reads = {(node, at) for name in layouts for _, node, at in uses[name].reads}
-        alone = [n for n in layouts if any((r, 3 - at) not in reads for _, r, at in uses[n].reads)]
-        if not alone:
-            break
-        layouts = {name: layout for name, layout in layouts.items() if name not in alone}
-    rows: dict[tuple[Node, int, int], Node] = {}
-    for name, layout in layouts.items():
-        _rewrite(name, uses[name], layout, rows)
+def page_caches(
+    rewriters: Mapping[str, Rewriter], options: CacheOptions, inputs: Mapping[str, Collection[str]]
+) -> list[PagedCache]:
+    """`rewriters` are those of all methods. Each method's `inputs` may be paged like its state."""
+    is_asked = bool(options.dtype or options.is_callers)
+    groups, reasons = find_caches(rewriters, inputs, any_length=is_asked)
+    for cache, reason in reasons.items() if is_asked or options.rolls else ():
+        _note(cache, "declined", f"it is stored as the model has it: {reason}")
+    kept: dict[Cache, int] = {}
+    dtypes: dict[Cache, torch.dtype | None] = {}
+    for group in groups:
+        count = rolling.slots_to_keep(group) if options.rolls else group[0].layout.slots
+        obstacle = why_fixed(group) if options.dtype else None
+        for cache in group:
+            kept[cache] = cache.layout.slots if isinstance(count, str) else count
+            dtypes[cache] = None if obstacle else options.dtype
+            if isinstance(count, str):
+                _note(cache, "declined", f"it keeps all its slots: {count}")
+            if obstacle:
+                _note(cache, "declined", f"it keeps its dtype: {obstacle}")
+    pager = _Pager(_guard_rolling_caches(kept))
+    return [pager.rewrite(cache, slots, dtypes[cache]) for cache, slots in kept.items()]
 
 
-def _collect(rewriter: Rewriter, state: Node, new_state: Node, uses: _Uses) -> None:
-    uses.placeholders.append((rewriter, state))
-    versions, pending = {state}, [state]
-    while pending:
-        version = pending.pop()
-        for user in version.users:
-            kind, places = ops.kind(user), [i for i, a in enumerate(user.args) if a is version]
-            is_carried = kind in ops.RESHAPES or kind in ("clone", "index_put")
-            if is_carried and places == [0] and shapes.is_contiguous(shapes.value(user)):
-                uses.updates += [(rewriter, user)] * (kind == "index_put")
-                versions.add(user)
-                pending.append(user)
-            elif kind == filled_attention.KIND and set(places) <= {1, 2}:
-                uses.reads += [(rewriter, user, at) for at in places]
-            elif kind != "output":
-                uses.has_others = True
-    returned = [result for _, result in programs.outputs(rewriter.program) if result in versions]
-    uses.has_others |= returned != [new_state]
+def _note(cache: Cache, action: str, reason: str) -> None:
+    for use in cache.uses:
+        use.rewriter.record.add(decision(use.state, action, reason, bytes=0))
 
 
-def _layout_of(uses: _Uses) -> _Layout | None:
-    layouts = set()
-    for _, node, at in uses.reads:
-        first, second, *_, width = shape = shapes.value(node.args[at]).shape  # type: ignore[arg-type]
-        slots_first = len(shape) == 4
-        heads, slots = (second, first) if slots_first else (first, second)
-        layouts.add(_Layout(heads, slots, width, slots_first))
-    if uses.has_others or len(layouts) != 1:
-        return None
-    (layout,) = layouts
-    writes_slots = all(_slot_dim(update, layout) is not None for _, update in uses.updates)
-    return layout if layout.page and writes_slots else None
+def _guard_rolling_caches(kept: Mapping[Cache, int]) -> dict[Use, dict[Node, Node]]:
+    alike = defaultdict(list)
+    for cache, slots in kept.items():
+        if slots < cache.layout.slots:
+            alike[cache.layout.slots, slots, rolling.history(cache)].append(cache)
+            _note(cache, "rewritten", rolling.REASON)
+    places = {}
+    for (slots, fewer, _), caches in alike.items():
+        for uses in zip(*(cache.uses for cache in caches), strict=True):
+            name = f"{caches[0].name}_unclone_positions"
+            places |= dict.fromkeys(uses, rolling.guard(name, uses, slots, fewer))
+    return places
 
 
-def _slot_dim(update: Node, layout: _Layout) -> int | None:
-    """The dimension along which the update writes whole slots, if it does."""
-    args, shape = ops.arguments(update), shapes.value(update).shape
-    *skipped, index = args["indices"]
-    dim = len(skipped)
-    if any(skipped) or not shapes.is_tensor(index) or shapes.value(index).dim() != 1:
-        return None
-    wanted = [*shape[:dim], shapes.value(index).shape[0], *shape[dim + 1 :]]
-    fits = (
-        regions.is_integer_index(shapes.value(index))
-        and shapes.same_sizes(shapes.value(args["values"]).shape, wanted)
-        and shape[dim] == layout.slots
-        and math.prod(shape[:dim]) == (1 if layout.slots_first else layout.heads)
-    )
-    return dim if fits else None
+class _Pager:
+    """Builds once what several caches of a method have in common."""
 
+    def __init__(self, rolled_slots: Mapping[Use, Mapping[Node, Node]]) -> None:
+        self._rolled_slots = rolled_slots
+        self._rows: dict[tuple[Node, int, int], Node] = {}
+        self._zeros: dict[tuple[Node, int, torch.dtype], Node] = {}
 
-def _rewrite(
-    name: str, uses: _Uses, layout: _Layout, rows: dict[tuple[Node, int, int], Node]
-) -> None:
-    assert layout.page is not None
-    paged = [layout.slots // layout.page, layout.heads, layout.page, layout.width]
-    for rewriter, node, at in uses.reads:
-        old = ops.nodes_in(node.args)[at]
-        node.update_arg(at, rewriter.before(node).view(alias.before_copies(old), paged))
-        rewriter.erase_unused(old)
-    for rewriter, update in uses.updates:
-        args, dim = ops.arguments(update), _slot_dim(update, layout)
+    def rewrite(self, cache: Cache, kept: int, dtype: torch.dtype | None) -> PagedCache:
+        own_dtype = shapes.value(cache.uses[0].state).dtype
+        if dtype and dtype.itemsize >= own_dtype.itemsize:
+            dtype = None
+        names = cache.name, *[f"{cache.name}_unclone_scales"] * (dtype == torch.int8)
+        rounded_for = tuple(
+            (use.method, origin.of(node).node, at)
+            for use in cache.uses
+            for node, at in (use.reads if dtype else ())
+        )
+        _note(cache, "rewritten", _REASON)
+        for use in cache.uses:
+            states = [use.state] if cache.is_input else _store(use, names, cache.layout, kept, dtype)
+            self._rewrite_use(use, states, cache.layout, kept, dtype)
+        stored_as = dtype or own_dtype
+        return PagedCache(
+            cache.name, cache.is_input, cache.layout, stored_as, kept, names, rounded_for
+        )
+
+    def _rewrite_use(
+        self, use: Use, states: list[Node], layout: Layout, kept: int, dtype: torch.dtype | None
+    ) -> None:
+        rewriter = use.rewriter
+        old = sorted(version for version in use.versions if version is not use.state)
+        # Each version as one tensor for each of `states`, in any shape.
+        parts = {use.state: states}
+        for version in old:
+            build, source = rewriter.before(version), parts[ops.first(version)]
+            if ops.kind(version) == "index_put":
+                rows = self._written_rows(use, version, layout)
+                written = self._written_values(rewriter, version, rows, layout, dtype)
+                accumulates = ops.arguments(version)["accumulate"]
+                parts[version] = [
+                    part if new is None else _put(build, part, rows, new, accumulates)
+                    for part, new in zip(source, written, strict=True)
+                ]
+                rewriter.note(version, "rewritten", _REASON, parts[version][-1])
+            elif ops.kind(version) == "clone":
+                parts[version] = [build(aten.clone.default, part) for part in source]
+            else:
+                parts[version] = source
+        for node, at in use.reads:
+            build = rewriter.before(node)
+            source = parts[alias.before_copies(node.args[at])]  # type: ignore[arg-type]
+            for place, part, shape in zip((at, at + _TO_SCALES), source, _shapes(layout, kept), strict=False):
+                node.update_arg(place, build.view(part, shape))
+        for state, part in zip(states, parts[use.new_state], strict=True):
+            build = rewriter.before(use.new_state)
+            # The new value of state must be a tensor of its own, even where nothing changes.
+            part = build(aten.clone.default, part) if part is state else part
+            programs.write_back(rewriter.program, state, build.view(part, shapes.value(state).shape))
+        for version in reversed(old):
+            rewriter.graph.erase_node(version)
+
+    def _written_rows(self, use: Use, update: Node, layout: Layout) -> Node:
+        slots = written_slots(update)
+        slots = self._rolled_slots[use][slots] if use in self._rolled_slots else slots
+        if (key := (slots, layout.heads, layout.page)) not in self._rows:
+            self._rows[key] = _rows(use.rewriter.before(_after(slots)), *key)
+        return self._rows[key]
+
+    def _written_values(
+        self, rewriter: Rewriter, update: Node, rows: Node, layout: Layout, dtype: torch.dtype | None
+    ) -> list[Node | None]:
+        """What the update writes to the rows and to their scales, or None to leave one as it is."""
+        given, dim = ops.arguments(update)["values"], slot_dim(update, layout)
+        source = alias.before(given, {*ops.RESHAPES, "permute", "clone"})
+        if dtype and ops.kind(source) in FILLS and fill_of(source) == 0:
+            if dtype == torch.int8:
+                # A scale of zero makes any integers zeros.
+                return [None, self._zeros_for(rewriter, rows, 1, torch.float32)]
+            return [self._zeros_for(rewriter, rows, layout.width, dtype)]
         assert dim is not None
-        index, build = args["indices"][dim], rewriter.before(update)
-        if (key := (index, layout.heads, layout.page)) not in rows:
-            rows[key] = _rows(rewriter.before(_after(index)), *key)
+        build = rewriter.before(update)
         order = [dim, *(other for other in range(shapes.value(update).dim()) if other != dim)]
-        new = build(aten.reshape.default, build.permute(args["values"], order), [-1, layout.width])
-        base = build.view(ops.first(update), [layout.slots * layout.heads, layout.width])
-        updated = build(update.target, base, [rows[key]], new, args["accumulate"])
-        whole = build.view(updated, shapes.value(update).shape)
-        replaced = rewriter.replace(update, whole, "rewritten", _REASON)
-        assert replaced
-    for rewriter, node in uses.placeholders:
-        rewriter.record.add(decision(node, "rewritten", _REASON, bytes=0))
-        for table in (rewriter.program.state_dict, rewriter.program.constants):
-            if name in table and values.bytes_of(table[name]).any():
-                table[name] = _in_pages(table[name], layout, paged)
+        new = build(aten.reshape.default, build.permute(given, order), [-1, layout.width])
+        return narrowed(build, new, layout.width, dtype) if dtype else [new]
+
+    def _zeros_for(self, rewriter: Rewriter, rows: Node, width: int, dtype: torch.dtype) -> Node:
+        if (key := (rows, width, dtype)) not in self._zeros:
+            build = rewriter.before(_after(rows))
+            self._zeros[key] = build.full([build.size(rows, 0), width], 0, dtype)
+        return self._zeros[key]
+
+
+def _store(
+    use: Use, names: tuple[str, ...], layout: Layout, kept: int, dtype: torch.dtype | None
+) -> list[Node]:
+    """Give the buffer its new shape, dtype and first value, and add one for its scales."""
+    program, (paged, of_scales) = use.rewriter.program, _shapes(layout, kept)
+    table = program.state_dict if names[0] in program.state_dict else program.constants
+    first = table[names[0]].detach()
+    with compat.unset_fake_temporarily():
+        if values.bytes_of(first).any():
+            rows = layout.in_pages(first)[: paged[0]].view(-1, layout.width)
+            parts = narrowed(_compute, rows, layout.width, dtype) if dtype else [rows.clone()]
+            parts = list(map(Tensor.view, parts, (paged, of_scales)))
+        elif dtype or kept < layout.slots:
+            parts = [first.new_zeros(paged, dtype=dtype), torch.zeros(of_scales)]
+        else:
+            parts = [first.reshape(paged)]
+    table[names[0]] = parts[0]
+    use.state.meta["val"] = builder.fake_of(parts[0], use.state)
+    use.state.meta.pop(compat.TENSOR_META, None)
+    scales = zip(names[1:], parts[1:], strict=False)
+    return [use.state, *(use.rewriter.add_state(name, part, use.state) for name, part in scales)]
+
+
+def _shapes(layout: Layout, kept: int) -> tuple[list[int], list[int]]:
+    """Of the rows, and of their scales."""
+    pages, heads, page, _ = paged = layout.paged(kept)
+    return paged, [pages, heads, 1, page]
+
+
+def _compute(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return operator(*args, **kwargs)
+
+
+def _put(build: Builder, part: Node, rows: Node, new: Node, accumulates: bool) -> Node:
+    width = shapes.value(new).shape[1]
+    base = build.view(part, [shapes.value(part).numel() // width, width])
+    return build(aten.index_put.default, base, [rows], new, accumulates)
 
 
 def _after(node: Node) -> Node:
@@ -168,12 +222,3 @@ def _rows(build: Builder, slots: Node, heads: int, page: int) -> Node:
     steps = indexing.arange(build, heads, 0, page)
     table = build(aten.add.Tensor, build(aten.unsqueeze.default, starts, 1), steps)
     return build(aten.reshape.default, table, [-1])
-
-
-def _in_pages(tensor: torch.Tensor, layout: _Layout, paged: list[int]) -> torch.Tensor:
-    pages, heads, page, width = paged
-    if layout.slots_first:
-        arranged = tensor.reshape(pages, page, heads, width).transpose(1, 2)
-    else:
-        arranged = tensor.reshape(heads, pages, page, width).transpose(0, 1)
-    return arranged.reshape(tensor.shape)

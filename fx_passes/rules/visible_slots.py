@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops, regions, shapes, values
+from unclone.fx_passes.core import alias, compat, ops, regions, shapes, values
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.rules import indexing
@@ -54,12 +55,18 @@ def visible_slots(rewriter: Rewriter, build: Builder, mask: Node, slots: int) ->
     lows = [limit for limit in limits or () if limit.slot == -1]
     if not highs:
         return None
-    widths = [hi.constant - lo.constant + 1 for hi in highs for lo in lows if hi.rows == lo.rows]
+    alike = (pair for pair in itertools.product(highs, lows) if len({*map(_sources, pair)}) == 1)
+    widths = [high.constant - low.constant + 1 for high, low in alike]
     return Visible(
         _tightest(build, highs, aten.minimum.default),
         _tightest(build, lows, aten.maximum.default) if lows else None,
         max(min([*widths, *reader.table_widths], default=0), 0),
     )
+
+
+def _sources(terms: _Sum) -> tuple[tuple[int, Node], ...]:
+    """A mask may write `positions[:, None]` anew for each of its two ends."""
+    return tuple((sign, alias.before_copies(node)) for sign, node in terms.rows)
 
 
 def _tightest(build: Builder, bounds: list[_Sum], choose: object) -> Node:

@@ -108,8 +108,10 @@ def _verdict(lowered: Lowered, model: Model) -> list[str]:
     original = (
         "quantized program"
         if is_quantized
+        else "original with rounded keys and values"
+        if any(cache.rounded_for for cache in lowered.caches)
         else "float16 program"
-        if lowered.report.loss
+        if lowered.report.loss and not (model.hub and model.hub.options.dtype != "float16")
         else "original"
     )
     return [f"Matches the {original} over {calls} ({error}).", *result.notes, *advice]

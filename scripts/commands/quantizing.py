@@ -26,7 +26,8 @@ def settings_of(options: Namespace) -> Quantization:
 
 
 def measures_loss(options: Namespace) -> bool:
-    return settings_of(options).is_asked or options.dtype == "float16" or bool(options.float_model)
+    is_narrow = options.dtype == "float16" or options.cache_dtype or options.audio_seconds
+    return bool(settings_of(options).is_asked or is_narrow or options.float_model)
 
 
 def check_flags(options: Namespace, source: Source) -> None:
@@ -64,6 +65,9 @@ def lower_and_measure(
         source = parse_source(options.float_model)
         original = load_model(source, HuggingFaceOptions(), terminal.step, verified=False)
     workload = _workload(options, terminal, original, settings.is_asked)
+    if model.hub and model.expectation and options.cache_dtype:
+        allowing = model.expectation.with_cache(model.hub.original, options.cache_dtype)
+        model = replace(model, expectation=allowing)
     if not settings.is_asked:
         lowered = lower(model)
         loss = loss_of(lowered, original.programs, model.programs, workload, terminal.step)

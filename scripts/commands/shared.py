@@ -40,7 +40,7 @@ def load(
     if given and source.kind != "hf":
         raise UncloneError(f"--{given[0]} applies only to hf: models. Leave it out.")
     quantizing.check_flags(options, source)
-    is_quantized = quantizing.settings_of(options).is_asked
+    is_quantized = quantizing.settings_of(options).is_asked or bool(options.cache_dtype)
 
     with terminal.working():
         terminal.step("importing torch and ExecuTorch")
@@ -72,6 +72,7 @@ def _lower_as_it_is(
     options: Namespace, terminal: Terminal, verified: bool, model: Model
 ) -> Lowered:
     from unclone.backends import lower as lower_program
+    from unclone.backends.lowering.refusals import OperatorRefusal
     from unclone.backends.verify import Mismatch
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
 
@@ -85,14 +86,17 @@ def _lower_as_it_is(
         "in_place_kernels": not options.no_in_place_kernels,
         "keep_portable": options.keep_portable,
         "fit": options.fit,
+        "cache_dtype": options.cache_dtype,
+        "caller_cache": options.caller_cache,
+        "rolling_cache": bool(model.hub) if options.rolling_cache is None else options.rolling_cache,
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
         "progress": terminal.step,
     }
     try:
         if not verified:
-            return lower_program(model.programs, **settings)
-        return lower_verified(model.programs, module=model.module, **settings)
+            return lower_program(model.methods, **settings)
+        return lower_verified(model.methods, module=model.module, **settings)
     except Mismatch as error:
         raise UncloneError(
             f"The lowered program does not match the original, so nothing was written. {error}"
@@ -105,6 +109,8 @@ def _lower_as_it_is(
     except UncloneError as error:
         if model.model_type is None:
             raise
+        if model.hub and isinstance(error, OperatorRefusal) and (refusal := model.hub.refusal()):
+            raise refusal from error
         raise UncloneError(f"Cannot lower this {model.model_type} model. {error}") from error
 
 

@@ -44,7 +44,13 @@ class Model:
     model_type: str | None = None
     expectation: Expectation | None = None
     hub: HubModel | None = None
+    # More methods for the file, which prepare the input and are never quantized.
+    preprocessing: dict[str, ExportedProgram] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def methods(self) -> dict[str, ExportedProgram]:
+        return self.programs | self.preprocessing
 
 
 def load_model(

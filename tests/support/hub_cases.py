@@ -21,7 +21,7 @@ from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts import cli
 from unclone.scripts.models.huggingface import export
-from unclone.scripts.models.huggingface.options import TASKS, HuggingFaceOptions
+from unclone.scripts.models.huggingface.options import IMAGES_AND_TEXTS, SENTENCES, TASKS, HuggingFaceOptions
 
 RIGHT, REFUSED, WRONG, FAILS = "right", "refused by name", "wrong", "fails"
 # The command found a difference from transformers, and wrote no file.
@@ -59,7 +59,8 @@ def _model_types(auto_class):
 def hub_cases(every_task):
     """Each architecture as each kind of model that it can be, with one head or with all."""
     served = {task: {t for c in _auto_classes(task) for t in _model_types(c)} for task in TASKS}
-    heads = [task for task in TASKS if task not in (GENERATION, TRANSLATION, "feature-extraction")]
+    bodies = (GENERATION, TRANSLATION, "feature-extraction", SENTENCES)
+    heads = [task for task in TASKS if task not in bodies]
     for model_type in sorted(set().union(*served.values())):
         tasks = [t for t in (GENERATION, TRANSLATION) if model_type in served[t]]
         others = [t for t in (*heads, "feature-extraction") if model_type in served[t]]
@@ -144,10 +145,16 @@ def _single_call(model, run, shapes):
     yield from zip(results, tree_leaves([outputs[name] for name in names or [0]]), strict=True)
 
 
+def _pairing(model, run, shapes):
+    image, text, mask = torch.randn(shapes[0]), _tokens(13), (torch.arange(13) < 10).long()[None]
+    outputs = model(pixel_values=image, input_ids=text, attention_mask=mask)
+    yield run("image_encoder", image), outputs.image_embeds
+    yield run("text_encoder", text, mask), outputs.text_embeds
+
+
 def _through_the_command(model, options, case):
     """A function that calls the file's methods, and the shapes of its first method's inputs."""
-    flags = [f"--{name}={value}" for name, value in vars(options).items() if value is not None]
-    flags.remove("--disable_dynamic_shapes=False")
+    flags = [f"--{name}={value}" for name, value in vars(options).items() if value]
     flags += ["--backend", case.backend, *_quantization_flags(case)]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -159,7 +166,7 @@ def _through_the_command(model, options, case):
             raise UncloneError(errors.getvalue().rpartition("unclone: error: ")[2])
         buffer = path.read_bytes()
     methods = read_program(buffer).methods
-    first = methods.get("forward") or methods["encoder"]
+    first = methods.get("forward") or methods.get("encoder") or methods["image_encoder"]
     return Runner(buffer).run, [first.tensor(index).shape for index in first.inputs]
 
 
@@ -201,6 +208,8 @@ def judge(case, lowers=True):
         pairs = _generation(reference, run, shapes[0][1] > 1)
     elif reference.config.is_encoder_decoder and case.task in (TRANSLATION, SPEECH):
         pairs = _translation(reference, run)
+    elif case.task == IMAGES_AND_TEXTS:
+        pairs = _pairing(reference, run, shapes)
     else:
         pairs = _single_call(reference, run, shapes)
     tolerance = 2e-3

@@ -1,4 +1,4 @@
-"""Float16 inside a delegate: its casts, and the operators that XNNPACK takes only in float32.
+"""Casts inside a delegate, and the float16 operators that XNNPACK takes only in float32.
 
 A form that adds up or scales computes in float32, between two casts, as PyTorch's kernels do.
 """
@@ -33,3 +33,24 @@ def casts_to_converts(rewriter: Rewriter) -> None:
             continue
         converted = converts.convert(rewriter.before(node), source, new.dtype)
         rewriter.replace(node, converted, "rewritten", common.STAYS_INSIDE)
+
+
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def round_rows_by_converting(rewriter: Rewriter) -> None:
+    """Rows that are rounded to int8 and then stored, as those of a cache are."""
+    for node in rewriter.calls("_to_copy") if rewriter.options.delegates_casts else ():
+        rounded, result = ops.first(node), shapes.value(node)
+        if result.dtype != torch.int8 or result.dim() != 2 or ops.kind(rounded) != "round":
+            continue
+        rows, are_stored = ops.first(rounded), {*map(ops.kind, node.users)} == {"index_put"}
+        if are_stored and _fits_int8(rows) and common.is_fit(rewriter, rows, rounded):
+            converted = converts.convert(rewriter.before(node), rows, torch.int8)
+            rewriter.replace(node, converted, "rewritten", common.STAYS_INSIDE)
+
+
+def _fits_int8(rows: Node) -> bool:
+    """A cast wraps larger numbers around, and a convert does not."""
+    if ops.kind(rows) != "clamp" or shapes.value(rows).dtype != torch.float32:
+        return False
+    bounds = (ops.arguments(rows)[end] for end in ("min", "max"))
+    return all(isinstance(bound, (int, float)) and -128 <= bound <= 127 for bound in bounds)

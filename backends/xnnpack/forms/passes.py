@@ -66,6 +66,7 @@ class JoinPartitions(CopyPass):
         fences.fence_repeated_parts,
         claims.dequantize_for_each_reader,
         halves.casts_to_converts,
+        halves.round_rows_by_converting,
         fences.fence_quantization,
         quantized_weights.mark_weights,
         repairs.pack_stored_views,

@@ -11,7 +11,7 @@ from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core import compat
-from unclone.scripts.models.huggingface import caches, repairs
+from unclone.scripts.models.huggingface import caches, repairs, whisper
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.huggingface.trials import Translation, some_floats, some_tokens
 from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped, length_for
@@ -162,5 +162,8 @@ def wrap(model: Any, options: HuggingFaceOptions, is_quantized: bool = False) ->
         "encoder": Exportable(encoder, (source,), source_shapes),
         "text_decoder": Exportable(decoder, step, (None, encoded_shape, None)),
     }
+    # ExecuTorch's ASR module for Android calls `forward` of the file that it is given for this.
+    first = {"forward": whisper.log_mel(model)} if options.log_mel else {}
     # A planned input would be copied at every token.
-    return Wrapped(methods, Translation(config, sources, length), facts, borrows_inputs=True)
+    trial = Translation(config, sources, length)
+    return Wrapped(methods, trial, facts, borrows_inputs=True, preprocessing=first)

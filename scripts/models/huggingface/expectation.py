@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from unclone.backends.quantization.layers import Layer
 from unclone.backends.quantization.rounding import Rounded
@@ -52,6 +54,7 @@ class Expectation:
     expected: Results
     allowed: _Errors
     has_rounded_weights: bool = False
+    cache_dtype: str | None = None
 
     def check(self, run: Run) -> list[str]:
         """Raise unless `run`, which calls a method by name, agrees. Return lines for the user."""
@@ -90,12 +93,17 @@ class Expectation:
             to_eight_bits = any(weight.precision.is_dynamic for weight in rounded.values())
             return changed.allowing_for_rounding(original, True) if to_eight_bits else changed
 
+    def with_cache(self, original: Any, dtype: str) -> Expectation:
+        """For a file that stores keys and values in this dtype."""
+        return replace(self, cache_dtype=dtype).allowing_for_rounding(original, to_eight_bits=False)
+
     def allowing_for_rounding(self, original: Any, to_eight_bits: bool) -> Expectation:
         """For a file that rounds its activations, to float16 or to eight bits."""
         coarse = _rounding_coarsely(original, to_eight_bits)
-        runs = [
-            _errors(_own_results(coarse, self.trial), self.expected) for _ in range(_COARSE_RUNS)
-        ]
+        with _RoundedKeysAndValues(self.cache_dtype) if self.cache_dtype else nullcontext():
+            runs = [
+                _errors(_own_results(coarse, self.trial), self.expected) for _ in range(_COARSE_RUNS)
+            ]
         least = _EIGHT_BIT_TOLERANCE if to_eight_bits else _HALF_TOLERANCE
         worst, typical = (
             max(least, _ROUNDING_MARGIN * max(filter(math.isfinite, own), default=0))
@@ -165,6 +173,23 @@ def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
         if next(layer.parameters(recurse=False), None) is not None:
             layer.register_forward_pre_hook(disturb)
     return model
+
+
+class _RoundedKeysAndValues(TorchFunctionMode):
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.scaled_dot_product_attention:
+            args = (*args[:1], *map(self._rounded, args[1:3]), *args[3:])
+        return func(*args, **kwargs or {})
+
+    def _rounded(self, rows: Tensor) -> Tensor:
+        if self._dtype == "float16":
+            return rows.half().to(rows.dtype)
+        step = (rows.float().abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+        return ((rows / step).round() * step).to(rows.dtype)
 
 
 def _errors(actual: Results, expected: Results) -> _Errors:

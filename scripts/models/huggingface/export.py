@@ -21,17 +21,22 @@ from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.scripts.models.huggingface import (
     audio,
     decoders,
+    dual_encoders,
     encoder_decoders,
     images,
+    kinds,
     samples,
+    sentences,
     text_encoders,
+    whisper,
 )
 from unclone.scripts.models.huggingface.expectation import Expectation, expect
-from unclone.scripts.models.huggingface.options import TASKS, HuggingFaceOptions
+from unclone.scripts.models.huggingface.options import IMAGES_AND_TEXTS, SENTENCES, TASKS, HuggingFaceOptions
 from unclone.scripts.models.huggingface.trials import Generation, HubTrial
 from unclone.scripts.models.huggingface.workloads import FloatModel
 from unclone.scripts.models.huggingface.wrapping import (
     EXPORT_IT_YOURSELF,
+    Exportable,
     Unsupported,
     Wrapped,
     sharing_weights,
@@ -40,6 +45,7 @@ from unclone.scripts.wording import cause
 
 _SPEECH = "automatic-speech-recognition"
 _GENERATION = ("logits", "max_prompt_len")
+_FIXED_SIZES = "It exports with --disable_dynamic_shapes."
 
 
 @dataclass
@@ -52,13 +58,19 @@ class HubModel:
     # As it was loaded: no wrapper has touched it.
     original: Any
     trial: HubTrial
-    first: ExportedProgram
+    programs: list[ExportedProgram]
+    # The same, before its window of sound was shortened.
+    whole: Any
 
     def float_model(self) -> FloatModel:
-        model = self.original
+        model = self.whole
         if model.dtype != torch.float32:
             model, _ = _load(self.name, replace(self.options, dtype="float32"), {})
-        return FloatModel(self.name, model, self.task, self.trial, self.first)
+        return FloatModel(self.name, model, self.task, self.trial, self.programs[0], self.programs[-1])
+
+    def refusal(self) -> UncloneError | None:
+        """What to say instead, if one of its operators cannot be lowered."""
+        return kinds.refusal(self.original)
 
     def pixel_statistics(self) -> dict[str, Any]:
         if self.original.main_input_name != "pixel_values":
@@ -78,6 +90,8 @@ class Exported:
     model_type: str
     expectation: Expectation | None
     hub: HubModel
+    preprocessing: dict[str, ExportedProgram]
+    warnings: list[str]
 
 
 def export_model(
@@ -95,34 +109,65 @@ def export_model(
     """
     options = options or HuggingFaceOptions()
     model, task = _load(name, options, config_overrides)
-    original = sharing_weights(model)
-    wrapped, expectation = wrap_model(model, task, options, progress, verified, is_quantized)
-    progress("exporting")
-    try:
-        programs = _export(wrapped)
-    except Exception as error:
-        remedy = EXPORT_IT_YOURSELF
-        if any(m.dynamic_shapes for m in wrapped.methods.values()):
-            progress("exporting with fixed sizes, to see whether that would help")
-            with contextlib.suppress(Exception):
-                fixed = replace(options, disable_dynamic_shapes=True, max_prompt_len=None)
-                _export(_wrapper(model, task, fixed)(model, fixed))
-                remedy = "It exports with --disable_dynamic_shapes."
-        raise Unsupported(model.config, f"fails in torch.export{_where(error)}", remedy) from error
-    # `lower` would refuse these too, but only after minutes of work.
-    if any("transformers" in operator_namespaces(p.graph_module) for p in programs.values()):
-        reason = "uses an operator of transformers' own, as layers of experts do, without a kernel"
-        raise Unsupported(model.config, reason)
+    whole = original = sharing_weights(model)
+    if options.audio_seconds and model.config.model_type == "whisper":
+        whisper.shorten_window(model, options.audio_seconds)
+        original = sharing_weights(model)
+    with _naming_its_kind(model):
+        wrapped, expectation = wrap_model(model, task, options, progress, verified, is_quantized)
+        progress("exporting")
+        programs = _export_or_refuse(model, wrapped, task, options, progress)
+    preprocessing = _export(wrapped.preprocessing)
     facts = {key: value for key, value in wrapped.facts.items() if value is not None}
     borrowing = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
     )
     config = borrowing if wrapped.borrows_inputs else None
     is_generator = isinstance(wrapped.trial, Generation)
-    hub = HubModel(name, options, task, original, wrapped.trial, next(iter(programs.values())))
-    return Exported(
-        programs, facts or None, config, is_generator, model.config.model_type, expectation, hub
-    )
+    hub = HubModel(name, options, task, original, wrapped.trial, [*programs.values()], whole)
+    is_guessed = task == "feature-extraction" and not options.task
+    advice = kinds.advice(model.config) or sentences.advice(name) if is_guessed else []
+    about = is_generator, model.config.model_type, expectation, hub
+    return Exported(programs, facts or None, config, *about, preprocessing, advice)
+
+
+def _export_or_refuse(
+    model: Any,
+    wrapped: Wrapped,
+    task: str,
+    options: HuggingFaceOptions,
+    progress: Callable[[str], None],
+) -> dict[str, ExportedProgram]:
+    try:
+        programs = _export(wrapped.methods)
+    except Exception as error:
+        remedy = EXPORT_IT_YOURSELF
+        if any(m.dynamic_shapes for m in wrapped.methods.values()):
+            progress("exporting with fixed sizes, to see whether that would help")
+            with contextlib.suppress(Exception):
+                fixed = replace(options, disable_dynamic_shapes=True, max_prompt_len=None)
+                if not _lack_kernels(_export(_wrapper(model, task, fixed)(model, fixed).methods)):
+                    remedy = _FIXED_SIZES
+        raise Unsupported(model.config, f"fails in torch.export{_where(error)}", remedy) from error
+    # `lower` would refuse these too, but only after minutes of work.
+    if _lack_kernels(programs):
+        raise Unsupported(model.config, "uses an operator of transformers' own, without a kernel")
+    return programs
+
+
+def _lack_kernels(programs: dict[str, ExportedProgram]) -> bool:
+    return any("transformers" in operator_namespaces(p.graph_module) for p in programs.values())
+
+
+@contextlib.contextmanager
+def _naming_its_kind(model: Any) -> Iterator[None]:
+    """Most models of these kinds fail, each in a way of its own that would not help the user."""
+    try:
+        yield
+    except Unsupported as error:
+        if error.remedy == EXPORT_IT_YOURSELF and (refusal := kinds.refusal(model)):
+            raise refusal from error
+        raise
 
 
 def wrap_model(
@@ -161,11 +206,11 @@ def _refusing(model: Any, reason: str) -> Iterator[None]:
         raise Unsupported(model.config, f"{reason}{_where(error)}") from error
 
 
-def _export(wrapped: Wrapped) -> dict[str, ExportedProgram]:
+def _export(methods: dict[str, Exportable]) -> dict[str, ExportedProgram]:
     with torch.no_grad():
         return {
             key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
-            for key, m in wrapped.methods.items()
+            for key, m in methods.items()
         }
 
 
@@ -183,10 +228,19 @@ def _wrapper(
     if task != "text-generation":
         for flag in filter(lambda flag: getattr(options, flag), _GENERATION):
             raise UncloneError(f"--{flag} applies only to text-generation. Leave it out.")
+    if model.config.model_type != "whisper" or task != _SPEECH:
+        for flag in filter(lambda flag: getattr(options, flag), ("log_mel", "audio_seconds")):
+            raise UncloneError(f"--{flag} applies only to Whisper's speech recognition. Leave it out.")
+    if task == IMAGES_AND_TEXTS:
+        return dual_encoders.wrap
+    is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
+    is_text_encoder = source == "input_ids" and task != "text-generation" and not is_encoder_decoder
+    if options.max_batch_size and not is_text_encoder:
+        raise UncloneError("--max_batch_size applies only to text encoders. Leave it out.")
     if options.image_size and source != "pixel_values":
         kind = "a text" if source == "input_ids" else "an audio"
         raise UncloneError(f"This is {kind} model. Leave --image_size out.")
-    if getattr(model.config, "is_encoder_decoder", False) and task != "object-detection":
+    if is_encoder_decoder and task != "object-detection":
         if task not in ("text2text-generation", _SPEECH) or source == "pixel_values":
             raise Unsupported(model.config, f"is an encoder-decoder model for {task}")
         return partial(encoder_decoders.wrap, is_quantized=is_quantized)
@@ -214,9 +268,15 @@ def _task_and_class(config: Any, given: str | None) -> tuple[str, Any]:
         task = "feature-extraction"
     if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
         raise Unsupported(config, "joins an encoder and a decoder of any kind")
+    dual = transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    if dual and not given and architecture in ("", dual.__name__):
+        task = IMAGES_AND_TEXTS
     is_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
     if task == "text-classification" and is_audio and not given:
         task = "audio-classification"
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if task == "text-generation" and not is_causal and kinds.is_vision_language(config):
+        raise kinds.vision_language(config)
     return task, getattr(transformers, TASKS[task][0])
 
 
@@ -231,6 +291,8 @@ def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> 
             trust_remote_code=False,
             output_loading_info=True,
         )
+        if task == SENTENCES:
+            model = sentences.load(name, model, overrides)
     except UncloneError:
         raise
     except Exception as error:
@@ -239,10 +301,12 @@ def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> 
         ) from error
     # transformers fills missing weights with random ones, and says so only in its log.
     # wav2vec2 masks frames only in training.
-    unused = ("masked_spec_embed", *["pooler."] * (task == "feature-extraction"))
+    unused = ("masked_spec_embed", *["pooler."] * (task in ("feature-extraction", SENTENCES)))
     if missing := sorted(
         k for k in loading["missing_keys"] if not any(part in k for part in unused)
     ):
+        if kinds.is_vision_language(config) and not options.task:
+            raise kinds.vision_language(config)
         raise UncloneError(
             f"{name} has no weights for {', '.join(missing[:3])}, which the task {task} needs. "
             "Choose the --task that it was trained for."

@@ -23,13 +23,16 @@ class ImageModel(nn.Module):
         return main_result(self.model(pixel_values=pixel_values, return_dict=True))
 
 
-def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
-    if options.max_seq_len:
-        raise UncloneError("This is an image model. Leave --max_seq_len out.")
+def example(model: Any, options: HuggingFaceOptions) -> Tensor:
     config = getattr(model.config, "vision_config", None) or model.config
     size = options.image_size or getattr(config, "image_size", None) or _IMAGE_SIZE
     sides = (size, size) if isinstance(size, int) else tuple(size)
-    shape = (1, getattr(config, "num_channels", 3), *sides)
-    image = some_floats(shape, model.dtype)
+    return some_floats((1, getattr(config, "num_channels", 3), *sides), model.dtype)
+
+
+def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
+    if options.max_seq_len:
+        raise UncloneError("This is an image model. Leave --max_seq_len out.")
+    image = example(model, options)
     calls = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
     return Wrapped({"forward": Exportable(ImageModel(model), (image,))}, SingleCalls(calls))

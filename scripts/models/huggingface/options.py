@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+SENTENCES, IMAGES_AND_TEXTS = "sentence-similarity", "zero-shot-image-classification"
 # Each task's class in transformers, and how the names of architectures for it end.
 TASKS = {
     "feature-extraction": ("AutoModel", ()),
@@ -17,6 +18,8 @@ TASKS = {
     "automatic-speech-recognition": ("AutoModelForCTC", ("ForCTC",)),
     "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),
     "object-detection": ("AutoModelForObjectDetection", ("ForObjectDetection",)),
+    SENTENCES: ("AutoModel", ()),
+    IMAGES_AND_TEXTS: ("AutoModelForZeroShotImageClassification", ()),
 }
 DTYPES = ("float32", "float16")
 LOGITS = ("last", "all")
@@ -33,3 +36,6 @@ class HuggingFaceOptions:
     dtype: str | None = None
     logits: str | None = None
     max_prompt_len: int | None = None
+    max_batch_size: int | None = None
+    log_mel: bool = False
+    audio_seconds: int | None = None

@@ -76,6 +76,17 @@ def lines(path: Path, name: str, least: int, most: int) -> list[dict[str, Tensor
     return [tokenizer(*parts, return_token_type_ids=True, **settings) for parts in _picked(found)]
 
 
+def captions(folder: Path, name: str, length: int) -> list[dict[str, Tensor]]:
+    """The lines of the text files that lie among a folder's images, each padded to `length`."""
+    if not (files := sorted(folder.rglob("*.txt"))):
+        raise UncloneError(f"{folder} has no .txt file. Add one, with a text on each line.")
+    found = _picked([one for file in files for one in lines(file, name, length, length)])
+    # SigLIP's tokenizer gives no mask, since that model attends to its padding.
+    everything = {"attention_mask": torch.ones(1, length, dtype=torch.int64)}
+    names = ("input_ids", "attention_mask")
+    return [{key: (everything | dict(one))[key] for key in names} for one in found]
+
+
 def _files(path: Path, endings: tuple[str, ...], read: Callable[[Path], Tensor]) -> list[Tensor]:
     wanted = f"a folder of {', '.join(endings)} files"
     if not path.is_dir():

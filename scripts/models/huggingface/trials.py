@@ -81,6 +81,26 @@ class SingleCalls:
         }
 
 
+class Pairing(SingleCalls):
+    """An image and texts. The file embeds them in two methods, and transformers in one call."""
+
+    def theirs(self, model: Any) -> Results:
+        return self._results(lambda given: self.their_embeddings(model, given))
+
+    def ours(self, run: Run) -> Results:
+        return self._results(lambda given: self.our_embeddings(run, given))
+
+    @staticmethod
+    def their_embeddings(model: Any, given: dict[str, Tensor]) -> list[Tensor]:
+        outputs = model(**given, return_dict=True)
+        return [outputs.image_embeds, outputs.text_embeds]
+
+    @staticmethod
+    def our_embeddings(run: Run, given: dict[str, Tensor]) -> list[Tensor]:
+        pixels, *text = map(torch.clone, given.values())
+        return [run("image_encoder", pixels), run("text_encoder", *text)]
+
+
 class Generation:
     """Two texts in a row. The file takes them in pieces, and transformers each in one pass.
 
@@ -97,6 +117,9 @@ class Generation:
             if size > _LONGEST_WINDOW
         ]
         longest = max((size for size in windows if size <= _LONGEST_WINDOW), default=0)
+        # A rolling cache comes round after the window and one call's tokens, in whole pages.
+        around = longest + most_at_once + _TOKENS
+        longest = around if longest and around < min(slots, 2 * _LONGEST_WINDOW) else longest
         count = min(slots, max(_TOKENS if most_at_once > 1 else _STEPS, longest + _STEPS))
         # A prompt, two steps, a second turn of five tokens, and two more steps.
         turns = {max(0, count - left) for left in (9, 8, 7, 2, 1, 0)} | {0}

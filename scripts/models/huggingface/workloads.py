@@ -21,10 +21,12 @@ from unclone.backends.quantization.workload import GENERATED, GIVEN, RANDOM, Run
 from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import samples
+from unclone.scripts.models.huggingface import samples, whisper
+from unclone.scripts.models.huggingface.options import SENTENCES
 from unclone.scripts.models.huggingface.trials import (
     Generation,
     HubTrial,
+    Pairing,
     SingleCalls,
     Translation,
     main_result,
@@ -39,6 +41,7 @@ _TOKENS_PER_INPUT, _MOST_TEXTS = 6, 64
 _ANSWER_TOKENS = 128
 # An encoder and a decoder take seconds for each sample.
 _MOST_SOURCES = 32
+_MEASURES = {"feature-extraction": COSINE, SENTENCES: COSINE, "object-detection": NOISE}
 
 
 @dataclass
@@ -49,8 +52,9 @@ class FloatModel:
     model: Any
     task: str
     trial: HubTrial
-    # The method that takes the raw input.
+    # The method that takes the raw input, and the last one, which may be the same.
     first: ExportedProgram
+    last: ExportedProgram
 
     def workload(
         self, path: Path | None, calibrates: bool, progress: Callable[[str], None]
@@ -60,12 +64,15 @@ class FloatModel:
                 return self._generation(self.trial, path, calibrates, progress)
             if isinstance(self.trial, Translation):
                 return self._translation(self.trial, path, calibrates)
+            if isinstance(self.trial, Pairing):
+                return self._pairing(self.trial, path, calibrates)
             assert isinstance(self.trial, SingleCalls)
             return self._single_calls(self.trial, path, calibrates)
 
-    def _lengths(self) -> tuple[int, int]:
+    def _lengths(self, method: ExportedProgram | None = None) -> tuple[int, int]:
         """The least and the largest last size of the first input."""
-        size, ranges = user_inputs(self.first)[0].shape[-1], size_ranges(self.first)
+        method = method or self.first
+        size, ranges = user_inputs(method)[0].shape[-1], size_ranges(method)
         least, most = ({symbol: own[end] for symbol, own in ranges.items()} for end in (0, 2))
         return evaluate_size(size, least), evaluate_size(size, most)
 
@@ -154,17 +161,25 @@ class FloatModel:
             if (key := self.model.main_input_name) == "input_ids":
                 sources = [one[key] for one in samples.lines(path, self.name, *self._lengths())]
             else:
-                sources = samples.sounds(path, self.name, key)
-            pairs = [(one, self._answer(one, trial.slots)) for one in sources[:_MOST_SOURCES]]
+                frames = self._lengths()[1]
+                sources = [one[..., :frames] for one in samples.sounds(path, self.name, key)]
+            sources = sources[:_MOST_SOURCES]
+            pairs = [(one, self._answer(self._whole(one), trial.slots)) for one in sources]
 
         def forward(model: Any, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
             settings = {"decoder_input_ids": pair[1], "use_cache": False, "return_dict": True}
-            return [model(_as_float32(pair[0]), **settings).logits]
+            return [model(self._whole(pair[0]), **settings).logits]
 
         def drive(run: Run, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
             return [Translation.logits(run, pair[0].clone(), pair[1])]
 
         return self._made(GIVEN if path else RANDOM, KL, pairs, calibrates, forward, drive)
+
+    def _whole(self, source: Tensor) -> Tensor:
+        """The float model hears its own window, even if the file has a shorter one."""
+        if not source.is_floating_point():
+            return source
+        return whisper.with_silence(source.float(), 2 * self.model.config.max_source_positions)
 
     def _answer(self, source: Tensor, slots: int) -> Tensor:
         settings = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
@@ -174,11 +189,35 @@ class FloatModel:
             raise UncloneError(f"The float model cannot answer a sample: {cause(error)}") from error
         return answer.sequences[:, :-1][:, :slots]
 
+    def _pairing(self, trial: Pairing, path: Path | None, calibrates: bool) -> Workload:
+        calls = [*trial.calls.values()]
+        if path:
+            pixels = samples.images(path, self.name, calls[0]["pixel_values"].shape)
+            texts = samples.captions(path, self.name, self._lengths(self.last)[1])
+            calls = [
+                {"pixel_values": pixels[at % len(pixels)]} | self._in_a_batch(texts[at % len(texts)])
+                for at in range(max(len(pixels), len(texts)))
+            ]
+
+        def forward(model: Any, given: dict[str, Tensor]) -> list[Tensor]:
+            inputs = {name: _as_float32(value) for name, value in given.items()}
+            return [torch.cat(trial.their_embeddings(model, inputs))]
+
+        def drive(run: Run, given: dict[str, Tensor]) -> list[Tensor]:
+            return [torch.cat(trial.our_embeddings(run, given)).float()]
+
+        return self._made(GIVEN if path else RANDOM, COSINE, calls, calibrates, forward, drive)
+
+    def _in_a_batch(self, text: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One text, repeated if the file takes a fixed number of them."""
+        rows = user_inputs(self.last)[0].shape[0]
+        return {name: one.repeat(rows if isinstance(rows, int) else 1, 1) for name, one in text.items()}
+
     def _single_calls(self, trial: SingleCalls, path: Path | None, calibrates: bool) -> Workload:
         calls = (
             self._read(path, next(iter(trial.calls.values()))) if path else [*trial.calls.values()]
         )
-        measure = {"feature-extraction": COSINE, "object-detection": NOISE}.get(self.task, TOP1)
+        measure = _MEASURES.get(self.task, TOP1)
         if "classification" in self.task and self.model.config.num_labels == 1:
             measure = NOISE
 
@@ -195,7 +234,7 @@ class FloatModel:
         key, (least, most) = next(iter(example)), self._lengths()
         if key == "input_ids":
             found = samples.lines(path, self.name, least, most)
-            return [{name: one[name] for name in example} for one in found]
+            return [self._in_a_batch({name: one[name] for name in example}) for one in found]
         if key == "pixel_values":
             return [{key: image} for image in samples.images(path, self.name, example[key].shape)]
         waves = itertools.chain(
@@ -213,8 +252,9 @@ def _compared(result: Any, given: dict[str, Tensor], measure: str) -> list[Tenso
     """Without padding. Features are led by their mean, which is what is used as an embedding."""
     outputs = [output.float() for output in pytree.tree_leaves(result)]
     if (mask := given.get("attention_mask")) is not None:
+        # The last text of a batch has the most padding.
         outputs = [
-            o[:, mask[0] > 0] if o.dim() == 3 and o.shape[:2] == mask.shape else o for o in outputs
+            o[:, mask[-1] > 0] if o.dim() == 3 and o.shape[:2] == mask.shape else o for o in outputs
         ]
     if measure != COSINE or outputs[0].dim() < 3:
         return outputs

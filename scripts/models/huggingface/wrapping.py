@@ -32,6 +32,8 @@ class Wrapped:
     facts: dict[str, Any] = field(default_factory=dict)
     # Whether inputs are read where the caller has them.
     borrows_inputs: bool = False
+    # Methods that prepare the input. They are no part of the model, and are never quantized.
+    preprocessing: dict[str, Exportable] = field(default_factory=dict)
 
     def run(self, method: str, *inputs: Tensor) -> Any:
         """Call a method in PyTorch. This changes its state, which export would then store."""
@@ -43,6 +45,7 @@ class Unsupported(UncloneError):
 
     def __init__(self, config: Any, reason: str, remedy: str = EXPORT_IT_YOURSELF) -> None:
         super().__init__(f"hf: cannot export this {config.model_type} model: it {reason}. {remedy}")
+        self.remedy = remedy
 
 
 def sharing_weights(model: nn.Module) -> Any:
