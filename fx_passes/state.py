@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -309,7 +309,7 @@ def declare_state(program: ExportedProgram, names: set[str]) -> None:
     """
     own = set(program.graph_signature.buffers_to_mutate.values())
     for node, given in programs.inputs(program).items():
-        if given.kind != InputKind.BUFFER or (name := given.target) not in names - own:
+        if given.kind != InputKind.BUFFER or given.target not in names - own:
             continue
         if not node.users:
             programs.drop_input(program, node)

@@ -31,8 +31,14 @@ def signature_faults(method: Method, intent: Intent) -> Iterator[str]:
     # The caller may pass the buffers too, behind the inputs.
     buffers = tuple(i for i, p in enumerate(intent.placeholders) if p.kind == "buffer")
     lent = method.inputs[len(inputs) :]
-    is_borrowed = len(set(lent)) == len(lent) and all(i in buffers and _has_no_memory(method, i) for i in lent)
-    if inputs != method.inputs[: len(inputs)] or not is_borrowed or len(method.values) < len(intent.placeholders):
+    is_borrowed = len(set(lent)) == len(lent) and all(
+        i in buffers and _has_no_memory(method, i) for i in lent
+    )
+    if (
+        inputs != method.inputs[: len(inputs)]
+        or not is_borrowed
+        or len(method.values) < len(intent.placeholders)
+    ):
         yield "its inputs are not those of the intent"
         return
     if len(method.outputs) != len(intent.body.outputs):

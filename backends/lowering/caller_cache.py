@@ -96,7 +96,10 @@ def require_paged_everywhere(
 
 def pass_state_in(module: GraphModule, signature: ExportGraphSignature) -> None:
     """Move the state behind the user's inputs, and have the emitter take it for more of them."""
-    specs, updated = programs.specs_of(module.graph, signature), signature.buffers_to_mutate.values()
+    specs, updated = (
+        programs.specs_of(module.graph, signature),
+        signature.buffers_to_mutate.values(),
+    )
     state = {n: s for n, s in specs.items() if s.kind == InputKind.BUFFER and s.target in updated}
     order = [n for n in specs if n not in state] + sorted(state, key=lambda n: str(state[n].target))
     body = next(node for node in module.graph.nodes if node.op != "placeholder")

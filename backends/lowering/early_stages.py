@@ -6,7 +6,15 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 
-from unclone.backends.lowering import caller_cache, donation, edge_check, planners, quantized_io, refusals, requirements
+from unclone.backends.lowering import (
+    caller_cache,
+    donation,
+    edge_check,
+    planners,
+    quantized_io,
+    refusals,
+    requirements,
+)
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack.bodies import BodyDelegation
@@ -53,6 +61,7 @@ def note_state(build: Build) -> None:
     sizes = {spec.target: tensor.nbytes for _, spec, tensor in stored if spec.target in updated}
     for work in build.methods.values():
         work.state_sizes = list(sizes.values())
+        work.position_tables = {cache.table for cache in build.caches if cache.table}
         # With named buffers, the emitter confuses stored zeros with any constant that equals them.
         work.left_to_clearing = set(updated if build.config.emit_mutable_buffer_names else shared)
     if rolling := [cache for cache in build.caches if cache.rolls]:
@@ -109,7 +118,9 @@ def require_narrow_cache(build: Build) -> None:
 
 def describe_callers_cache(build: Build) -> None:
     for work in build.methods.values():
-        work.paged_inputs = caller_cache.paged_inputs(work.program, work.target.donated, build.caches)
+        work.paged_inputs = caller_cache.paged_inputs(
+            work.program, work.target.donated, build.caches
+        )
     paged = {name: work.paged_inputs for name, work in build.methods.items()}
     caller_cache.require_paged_everywhere(build.programs, paged)
     facts = caller_cache.constant_methods(build.programs, build.caches)
@@ -120,7 +131,9 @@ def describe_callers_cache(build: Build) -> None:
         )
     build.constant_methods |= facts
     if facts:
-        build.requirements.append(requirements.callers_cache([*caller_cache.state_of(build.programs)]))
+        build.requirements.append(
+            requirements.callers_cache([*caller_cache.state_of(build.programs)])
+        )
 
 
 def remove_copies(work: Work) -> None:

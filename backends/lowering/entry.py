@@ -14,7 +14,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from unclone.backends.lowered import Lowered, Signature
-from unclone.backends.lowering import donation, hooks, pipeline, planners, refusals, requirements, user_passes
+from unclone.backends.lowering import (
+    donation,
+    hooks,
+    pipeline,
+    planners,
+    refusals,
+    requirements,
+    user_passes,
+)
 from unclone.backends.lowering import partitioners as partitioning
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work

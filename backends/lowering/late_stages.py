@@ -65,7 +65,7 @@ def block_pixels(build: Build) -> None:
 
 def merge_linears(build: Build) -> None:
     methods = [
-        merged_linears.Method(
+        merged_linears.MethodDelegates(
             list(map(DelegateData, delegates_of(build.edge, name))),
             is_stepwise(work.program),
             work.record,
@@ -113,7 +113,7 @@ def legalize(work: Work) -> None:
     target, module, signature = work.target, work.module, work.signature
     if not why_stock_must_plan(module, signature):
         settings = target.donated, work.copied_outputs, target.in_place_kernels
-        work.planning = Planning(work.planner, module, signature, *settings)
+        work.planning = Planning(work.planner, module, signature, *settings, work.position_tables)
         work.planning.legalize(bool(target.config.external_constants))
     elif target.donated or target.budget:
         what = "Donation" if target.donated else "`fit`"

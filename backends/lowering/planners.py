@@ -67,7 +67,9 @@ def _ours_for(theirs: Any, shares_state: bool) -> Any:
     )
 
 
-def leaving_state_to_the_caller(config: ExecutorchBackendConfig, methods: Iterable[str]) -> ExecutorchBackendConfig:
+def leaving_state_to_the_caller(
+    config: ExecutorchBackendConfig, methods: Iterable[str]
+) -> ExecutorchBackendConfig:
     if not all_become_ours(config):
         raise UncloneError("`caller_cache` needs unclone's planner. Leave your own out.")
 

@@ -36,6 +36,8 @@ class Work:
     # The state whose zeros are stored only on request, and the sizes of all methods' state.
     left_to_clearing: set[str] = field(default_factory=set)
     state_sizes: list[int] = field(default_factory=list)
+    # The buffers that say which positions the rolling caches hold.
+    position_tables: set[str] = field(default_factory=set)
     # The donated inputs that are stored in pages, by position.
     paged_inputs: dict[int, Layout] = field(default_factory=dict)
     held_linears: HeldLinears = field(default_factory=HeldLinears)

@@ -145,7 +145,9 @@ class LateGraph:
             ]
             return self._fake(shape, tensor.dtype)
 
-        copies = dict(zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        copies: dict[Node, Any] = dict(
+            zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        )
         for node in program.graph.nodes:
             if node.op == "get_attr":
                 delegate = getattr(program.graph_module, node.target)
@@ -155,6 +157,10 @@ class LateGraph:
                 args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
                 if node.target is operator.getitem:
                     copies[node] = self._add.item(*args)
+                elif node.target is aten.sym_size.int:
+                    copies[node] = self.size(*args)
+                elif node.target is operator.mul:
+                    copies[node] = self.scalar("mul", *args)
                 elif node.target is executorch_call_delegate:
                     fakes = list(map(fake_of, shapes.results(node)))
                     copies[node] = self._results(node.target, args, fakes)

@@ -128,6 +128,8 @@ class Planning:
     donated: Collection[int] = ()
     copied_outputs: Collection[int] = ()
     in_place_kernels: bool = True
+    # Buffers by name, as in `Boundary`.
+    updated_first: Collection[str | None] = ()
 
     def legalize(self, has_external_constants: bool = False) -> None:
         """Make every copy an instruction, and give every kernel a layout that it reads rightly."""
@@ -218,6 +220,7 @@ class Planning:
             donated,
             {first_output + position for position in self.copied_outputs},
             [node for node in inputs if planner.alloc_graph_input and node not in donated],
+            [node for node, spec in specs.items() if spec.target in self.updated_first],
         )
 
 

@@ -104,7 +104,9 @@ def _probe(
 
 def _with_a_cache(method: pte.Method, given: Sequence[Any]) -> list[Any]:
     """A file with `caller_cache` takes that behind the model's own inputs."""
-    rest = (_invented(method, method.values[i], torch.Generator()) for i in method.inputs[len(given) :])
+    rest = (
+        _invented(method, method.values[i], torch.Generator()) for i in method.inputs[len(given) :]
+    )
     return [*given, *(tensor.zero_() for tensor in rest)]
 
 

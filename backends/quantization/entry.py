@@ -64,7 +64,9 @@ def lower_quantized(
     own = {one.name: options.pop(one.name) for one in fields(Quantization) if one.name in options}
     settings, methods, budget = Quantization(**own), by_method(program), Budget(error=max_error)
     if not settings.is_asked and not options.get("cache_dtype"):
-        raise UncloneError("Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`.")
+        raise UncloneError(
+            "Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`."
+        )
     settings.require_backend(options.get("backend", "xnnpack"))
     workload = workloads.of_programs(methods, samples, measure, calibrates=True)
     progress = options.get("progress") or (lambda _: None)

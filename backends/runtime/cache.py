@@ -33,7 +33,7 @@ def inputs_method(method: str) -> str:
     return f"get_cache_inputs_{method}"
 
 
-class Part(NamedTuple):
+class CachePart(NamedTuple):
     """One tensor. A page of 0 tokens means that all of it is always in use."""
 
     nbytes: int
@@ -49,7 +49,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class CacheLayout:
     file_id: int
-    parts: list[Part]
+    parts: list[CachePart]
     # For each method, the parts that it takes after its other inputs.
     inputs: dict[str, list[int]]
 
@@ -68,7 +68,7 @@ def read_layout(methods: Collection[str], ask: Callable[[str], Any]) -> CacheLay
     takers = [name for name in methods if inputs_method(name) in methods]
     return CacheLayout(
         ask(ID_METHOD),
-        [Part(*row) for row in ask(LAYOUT_METHOD).tolist()],
+        [CachePart(*row) for row in ask(LAYOUT_METHOD).tolist()],
         {name: ask(inputs_method(name)).tolist() for name in takers},
     )
 
@@ -106,7 +106,7 @@ class Cache:
         return [data[: part.used_by(tokens)].numpy() for data, part in pairs]
 
     def save(self, path: str | os.PathLike[str], tokens: int) -> None:
-        """Write what the first `tokens` tokens need. A file at `path` is replaced only on success."""
+        """Write what the first `tokens` tokens need. A failure leaves `path` as it was."""
         if not isinstance(tokens, int) or not 0 <= tokens <= self._layout.most_tokens:
             raise UncloneError(f"Cannot save {tokens!r} tokens of {self._layout.most_tokens}.")
         header = _HEADER.pack(_MARK, FORMAT_VERSION, self._layout.file_id, tokens)

@@ -89,12 +89,14 @@ class Runner:
             for name in [name for name, m in described.items() if any(m.arenas.values())][1:]:
                 self._programs[name] = self._load()
         loaded = {name: self._load_method(method) for name, method in described.items()}
-        self._layout = read_layout(described, lambda name: compat.execute(loaded[name], [], False)[0])
+        self._layout = read_layout(
+            described, lambda name: compat.execute(loaded[name], [], False)[0]
+        )
         self._methods = {
             name: _LoadedMethod(loaded[name], method, lowered, self._layout)
             for name, method in described.items()
         }
-        # What calls read and update, if the file was lowered with `caller_cache`. It may be replaced.
+        # With `caller_cache`, what calls read and update. Set it to switch conversations.
         self.cache = Cache(self._layout) if self._layout else None
 
     def new_cache(self) -> Cache:
@@ -185,7 +187,11 @@ def _share_state(methods: Iterable[pte.Method]) -> bool:
 
 class _LoadedMethod:
     def __init__(
-        self, loaded: Any, described: pte.Method, lowered: Lowered | None, layout: CacheLayout | None
+        self,
+        loaded: Any,
+        described: pte.Method,
+        lowered: Lowered | None,
+        layout: CacheLayout | None,
     ) -> None:
         self._loaded, self._name = loaded, described.name
         self._described = described
@@ -277,7 +283,9 @@ class _LoadedMethod:
         inputs = [arg.prepare(value) for arg, value in zip(self._arguments, given, strict=True)]
         if self._layout:
             if not isinstance(cache, Cache):
-                raise UncloneError(f"`cache` is a {type(cache).__name__}. Get one from `new_cache`.")
+                raise UncloneError(
+                    f"`cache` is a {type(cache).__name__}. Get one from `new_cache`."
+                )
             inputs += cache.tensors(self._layout, self._described)
         if self._shape_rules:
             self._shape_rules.require(inputs)

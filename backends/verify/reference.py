@@ -78,7 +78,9 @@ class _Rounder(fx.Interpreter):
         halves = name == "_to_copy" and kwargs.get("dtype") == torch.float16
         is_inexact = quantizes or halves or name in _INEXACT
         if is_inexact and isinstance(first, Tensor) and first.is_floating_point():
-            step = torch.finfo(torch.float16).eps / 2 if halves else 2 * torch.finfo(first.dtype).eps
+            step = (
+                torch.finfo(torch.float16).eps / 2 if halves else 2 * torch.finfo(first.dtype).eps
+            )
             rounding = max(step, _ACCUMULATION_NOISE)
             size = _QUANTIZATION_NOISE if quantizes else rounding
             noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1

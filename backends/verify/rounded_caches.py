@@ -39,7 +39,11 @@ def _rounded(build: Builder, cache: Node, dtype: torch.dtype) -> Node:
     library, wide = torch.ops.quantized_decomposed, build.cast(cache, torch.float32)
     whole_steps = (1.0, 0, -LARGEST_INTEGER, LARGEST_INTEGER, torch.int8)
     peaks = build(aten.amax.default, build(aten.abs.default, wide), [-1], True)
-    scales = build(aten.clamp.default, build(aten.div.Scalar, peaks, LARGEST_INTEGER), SMALLEST_SCALE)
-    steps = build(library.quantize_per_tensor.default, build(aten.div.Tensor, wide, scales), *whole_steps)
+    scales = build(
+        aten.clamp.default, build(aten.div.Scalar, peaks, LARGEST_INTEGER), SMALLEST_SCALE
+    )
+    steps = build(
+        library.quantize_per_tensor.default, build(aten.div.Tensor, wide, scales), *whole_steps
+    )
     steps = build(library.dequantize_per_tensor.default, steps, *whole_steps)
     return build.cast(build(aten.mul.Tensor, steps, scales), own_dtype)

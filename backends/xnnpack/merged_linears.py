@@ -26,7 +26,7 @@ _FEWEST_OUTPUTS, _MOST_BYTES = 16, 4 << 20
 _REASON = "it is merged with the other linear layers that read its input"
 
 
-class Method(NamedTuple):
+class MethodDelegates(NamedTuple):
     delegates: list[DelegateData]
     is_stepwise: bool
     record: Record
@@ -43,7 +43,7 @@ class _Siblings(NamedTuple):
         return tuple(self.delegate.name(layer.inputs["filter_id"]) for layer in self.layers)
 
 
-def merge_linears(methods: Sequence[Method]) -> bool:
+def merge_linears(methods: Sequence[MethodDelegates]) -> bool:
     """Whether anything changed. All uses of a weight are merged alike, or the file would grow."""
     found = [
         one for method in methods for own in method.delegates for one in _siblings(own, method)
@@ -70,7 +70,7 @@ def merge_linears(methods: Sequence[Method]) -> bool:
     return bool(chosen)
 
 
-def _siblings(delegate: DelegateData, method: Method) -> list[_Siblings]:
+def _siblings(delegate: DelegateData, method: MethodDelegates) -> list[_Siblings]:
     """Every linear layer with a stored weight, in groups that could be merged."""
     operators = delegate.graph.operators
     layers = [

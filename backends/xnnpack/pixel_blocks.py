@@ -30,7 +30,7 @@ _MOST_GROWTH = 64 << 10
 _REASON = "with so few channels, XNNPACK is faster on blocks of pixels"
 
 
-class _Axis(NamedTuple):
+class _Taps(NamedTuple):
     """The innermost of a convolution's axes that has several pixels, and its settings' names."""
 
     dim: int
@@ -39,7 +39,7 @@ class _Axis(NamedTuple):
     after: str
 
 
-_WIDTH, _HEIGHT = _Axis(2, "width", "left", "right"), _Axis(1, "height", "top", "bottom")
+_WIDTH, _HEIGHT = _Taps(2, "width", "left", "right"), _Taps(1, "height", "top", "bottom")
 
 
 class _Blocks(NamedTuple):
@@ -88,7 +88,7 @@ def _weight(delegate: DelegateData, layer: Operator) -> np.ndarray:
     return stored.swapaxes(0, 3) if layer.kind == _DEPTHWISE else stored
 
 
-def _blocks_of(layer: Operator, axis: _Axis, pixels: int) -> _Blocks | None:
+def _blocks_of(layer: Operator, axis: _Taps, pixels: int) -> _Blocks | None:
     stride, taps = (layer.settings[f"{name}_{axis.size}"] for name in ("subsampling", "kernel"))
     padding, read = layer.settings[f"padding_{axis.before}"], pixels * stride
     old, new = layer.inputs["input1_id"].dims[axis.dim], layer.result.dims[axis.dim]
@@ -100,7 +100,7 @@ def _blocks_of(layer: Operator, axis: _Axis, pixels: int) -> _Blocks | None:
     return _Blocks(read, pixels, before + reach, before, after) if after >= 0 else None
 
 
-def _best_blocks(layer: Operator, axis: _Axis, costs: Costs) -> _Blocks | None:
+def _best_blocks(layer: Operator, axis: _Taps, costs: Costs) -> _Blocks | None:
     inputs, outputs = layer.inputs["input1_id"].dims[3], layer.result.dims[3]
     height, width = layer.settings["kernel_height"], layer.settings["kernel_width"]
     rows, taps = (height, width) if axis is _WIDTH else (width, height)
@@ -122,7 +122,7 @@ def _best_blocks(layer: Operator, axis: _Axis, costs: Costs) -> _Blocks | None:
     return best if common.pays(saved * math.prod(layer.result.dims[:3]), spent) else None
 
 
-def _shifted(weight: np.ndarray, layer: Operator, axis: _Axis, blocks: _Blocks) -> np.ndarray:
+def _shifted(weight: np.ndarray, layer: Operator, axis: _Taps, blocks: _Blocks) -> np.ndarray:
     """From [outputs, height, width, inputs] to the same for blocks."""
     along_rows = weight.swapaxes(axis.dim, 2)
     outputs, rows, taps, inputs = along_rows.shape
@@ -135,7 +135,7 @@ def _shifted(weight: np.ndarray, layer: Operator, axis: _Axis, blocks: _Blocks) 
 
 
 def _in_blocks(
-    delegate: DelegateData, layer: Operator, axis: _Axis, blocks: _Blocks, dynamic: list[bool]
+    delegate: DelegateData, layer: Operator, axis: _Taps, blocks: _Blocks, dynamic: list[bool]
 ) -> list[Operator]:
     def blocked(tensor: XnnTensor, pixels: int) -> XnnTensor:
         dims = list(tensor.dims)

@@ -47,15 +47,17 @@ def fake_of(tensor: torch.Tensor, neighbour: Node) -> torch.Tensor:
 
 
 class Builder:
-    """Inserts before `anchor`, on whose behalf the new nodes compute."""
+    """Adds nodes on behalf of `anchor`: before it, or before `position` if that is given."""
 
     def __init__(
         self,
         anchor: Node,
         edge: bool = False,
         added: Callable[[Node, Node], None] = lambda *_: None,
+        position: Node | None = None,
     ) -> None:
         self._anchor = anchor
+        self._position = position or anchor
         self._edge = edge
         self._added = added
 
@@ -67,11 +69,11 @@ class Builder:
         is_on_numbers = getattr(op, "__module__", None) == operator.add.__module__
         with contextlib.nullcontext() if is_on_numbers else _faking(self._anchor):
             fake = op(*fake_args, **fake_kwargs)
-        with self._anchor.graph.inserting_before(self._anchor):
+        with self._anchor.graph.inserting_before(self._position):
             node = self._anchor.graph.call_function(op, args, kwargs)
         node.meta["val"] = fake
         origin.inherit(node, self._anchor)
-        self._added(node, self._anchor)
+        self._added(node, self._position)
         return node
 
     def size(self, node: Node, dim: int) -> Extent:

@@ -55,6 +55,8 @@ class PagedCache:
     kept_slots: int
     # The buffers that hold its pages: its rows, and in int8 their scales.
     parts: tuple[str, ...]
+    # If it rolls, the buffer that says which positions it holds.
+    table: str | None
     # The attentions that see its values rounded: method, node of the exported program, argument.
     rounded_for: tuple[tuple[str, str, int], ...]
 

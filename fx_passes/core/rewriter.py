@@ -93,6 +93,18 @@ class Rewriter:
     def before(self, anchor: Node) -> Builder:
         return Builder(anchor, self.edge, self.aliases.add)
 
+    def after(self, node: Node) -> Builder:
+        """Inserts as early as `node` allows."""
+        anchor = node.next
+        while anchor.op == "placeholder":
+            anchor = anchor.next
+        return Builder(
+            anchor if anchor.op != "output" else node, self.edge, self.aliases.add, anchor
+        )
+
+    def at_the_end(self, model: Node) -> Builder:
+        return Builder(model, self.edge, self.aliases.add, self.graph.output_node())
+
     def add_constant(self, stem: str, tensor: torch.Tensor, model: Node) -> Node:
         """A new input of the program that holds `tensor`, on behalf of `model`."""
         constant = self._add_stored(stem, tensor, model, None)
@@ -115,7 +127,9 @@ class Rewriter:
             stored = self.graph.placeholder(name)
         stored.meta["val"] = builder.fake_of(tensor, model)
         spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name)
-        specs.insert(position, InputSpec(InputKind.BUFFER, spec.arg, buffer, False) if buffer else spec)
+        specs.insert(
+            position, InputSpec(InputKind.BUFFER, spec.arg, buffer, False) if buffer else spec
+        )
         self.program.constants[buffer or name] = tensor
         origin.inherit(stored, model)
         self.aliases.add(stored, model)

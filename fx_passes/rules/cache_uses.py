@@ -37,7 +37,7 @@ class Use:
 
 
 @dataclass(eq=False)
-class Cache:
+class FoundCache:
     name: str
     is_input: bool
     uses: list[Use] = field(default_factory=list)
@@ -50,12 +50,12 @@ class Cache:
 
 def find_caches(
     rewriters: Mapping[str, Rewriter], inputs: Mapping[str, Collection[str]], any_length: bool
-) -> tuple[list[list[Cache]], dict[Cache, str]]:
+) -> tuple[list[list[FoundCache]], dict[FoundCache, str]]:
     """Groups of caches that meet in an attention, and for each other cache why it is in none.
 
     Each method's `inputs` count as state. With `any_length`, a page may be as small as one slot.
     """
-    found: dict[tuple[str, bool], Cache] = {}
+    found: dict[tuple[str, bool], FoundCache] = {}
     for method, rewriter in rewriters.items():
         program = rewriter.program
         specs = programs.inputs(program)
@@ -63,18 +63,21 @@ def find_caches(
             is_input = specs[state].kind == InputKind.USER_INPUT
             if not is_input or state.name in inputs[method]:
                 key = str(specs[state].target or state.name), is_input
-                found.setdefault(key, Cache(*key)).uses.append(_use(method, rewriter, state, new))
+                found.setdefault(key, FoundCache(*key)).uses.append(
+                    _use(method, rewriter, state, new)
+                )
     caches = [cache for cache in found.values() if cache.reads]
     reasons = {cache: why for cache in caches if (why := _find_layout(cache, any_length))}
     read_by = {read: cache for cache in caches for read in cache.reads}
 
-    def partners(cache: Cache | None) -> list[Cache | None]:
+    def partners(cache: FoundCache | None) -> list[FoundCache | None]:
         """The keys are an attention's argument 1, and the values 2."""
         return [read_by.get((node, 3 - at)) for node, at in cache.reads] if cache else []
 
     groups, left = [], dict.fromkeys(caches)
     while left:
-        group = list(reachable([next(iter(left))], partners))
+        first: list[FoundCache | None] = [next(iter(left))]
+        group = list(reachable(first, partners))
         members = [cache for cache in left if cache in group]
         left = {cache: None for cache in left if cache not in group}
         if None in group or reasons.keys() & members:
@@ -104,7 +107,7 @@ def _use(method: str, rewriter: Rewriter, state: Node, new_state: Node) -> Use:
     return use
 
 
-def _find_layout(cache: Cache, any_length: bool) -> str | None:
+def _find_layout(cache: FoundCache, any_length: bool) -> str | None:
     """Set the cache's layout, or say why it has none."""
     layouts = set()
     for node, at in cache.reads:
@@ -146,7 +149,7 @@ def written_slots(update: Node) -> Node:
     return ops.arguments(update)["indices"][-1]
 
 
-def why_fixed(group: Collection[Cache]) -> str | None:
+def why_fixed(group: Collection[FoundCache]) -> str | None:
     """Why these caches can have neither another dtype nor fewer slots."""
     if any(cache.is_input for cache in group):
         return "it is an input, whose shape and dtype are the caller's"

@@ -26,7 +26,14 @@ from unclone.fx_passes.core.rewriter import Rewriter, decision
 from unclone.fx_passes.rules import indexing, rolling
 from unclone.fx_passes.rules.broadcasts import FILLS, fill_of
 from unclone.fx_passes.rules.cache_rounding import narrowed
-from unclone.fx_passes.rules.cache_uses import Cache, Use, find_caches, slot_dim, why_fixed, written_slots
+from unclone.fx_passes.rules.cache_uses import (
+    FoundCache,
+    Use,
+    find_caches,
+    slot_dim,
+    why_fixed,
+    written_slots,
+)
 
 _REASON = "its slots are stored in pages, so that attention reads the filled ones where they lie"
 # From the keys or values among an attention's arguments to their scales.
@@ -41,8 +48,8 @@ def page_caches(
     groups, reasons = find_caches(rewriters, inputs, any_length=is_asked)
     for cache, reason in reasons.items() if is_asked or options.rolls else ():
         _note(cache, "declined", f"it is stored as the model has it: {reason}")
-    kept: dict[Cache, int] = {}
-    dtypes: dict[Cache, torch.dtype | None] = {}
+    kept: dict[FoundCache, int] = {}
+    dtypes: dict[FoundCache, torch.dtype | None] = {}
     for group in groups:
         count = rolling.slots_to_keep(group) if options.rolls else group[0].layout.slots
         obstacle = why_fixed(group) if options.dtype else None
@@ -53,27 +60,39 @@ def page_caches(
                 _note(cache, "declined", f"it keeps all its slots: {count}")
             if obstacle:
                 _note(cache, "declined", f"it keeps its dtype: {obstacle}")
-    pager = _Pager(_guard_rolling_caches(kept))
-    return [pager.rewrite(cache, slots, dtypes[cache]) for cache, slots in kept.items()]
+    tables = _tables_of(kept)
+    pager = _Pager(_guard_rolling_caches(kept, tables))
+    return [pager.rewrite(one, slots, dtypes[one], tables.get(one)) for one, slots in kept.items()]
 
 
-def _note(cache: Cache, action: str, reason: str) -> None:
+def _note(cache: FoundCache, action: str, reason: str) -> None:
     for use in cache.uses:
         use.rewriter.record.add(decision(use.state, action, reason, bytes=0))
 
 
-def _guard_rolling_caches(kept: Mapping[Cache, int]) -> dict[Use, dict[Node, Node]]:
-    alike = defaultdict(list)
-    for cache, slots in kept.items():
-        if slots < cache.layout.slots:
-            alike[cache.layout.slots, slots, rolling.history(cache)].append(cache)
-            _note(cache, "rewritten", rolling.REASON)
-    places = {}
-    for (slots, fewer, _), caches in alike.items():
-        for uses in zip(*(cache.uses for cache in caches), strict=True):
-            name = f"{caches[0].name}_unclone_positions"
-            places |= dict.fromkeys(uses, rolling.guard(name, uses, slots, fewer))
-    return places
+def _tables_of(kept: Mapping[FoundCache, int]) -> dict[FoundCache, str]:
+    """The name of each rolling cache's table of positions."""
+    names: dict[object, str] = {}
+    return {
+        cache: names.setdefault(
+            (cache.layout.slots, slots, *map(rolling.history, cache.uses)),
+            f"{cache.name}_unclone_positions",
+        )
+        for cache, slots in kept.items()
+        if slots < cache.layout.slots
+    }
+
+
+def _guard_rolling_caches(
+    kept: Mapping[FoundCache, int], tables: Mapping[FoundCache, str]
+) -> dict[Use, dict[Node, Node]]:
+    rings: dict[str, dict[str, rolling.Ring]] = defaultdict(dict)
+    for cache, table in tables.items():
+        _note(cache, "rewritten", rolling.REASON)
+        for use in cache.uses:
+            rings[use.method][table] = rolling.Ring(use, cache.layout.slots, kept[cache])
+    places = {method: rolling.guard(own) for method, own in rings.items()}
+    return {use: places[use.method][table] for cache, table in tables.items() for use in cache.uses}
 
 
 class _Pager:
@@ -84,7 +103,9 @@ class _Pager:
         self._rows: dict[tuple[Node, int, int], Node] = {}
         self._zeros: dict[tuple[Node, int, torch.dtype], Node] = {}
 
-    def rewrite(self, cache: Cache, kept: int, dtype: torch.dtype | None) -> PagedCache:
+    def rewrite(
+        self, cache: FoundCache, kept: int, dtype: torch.dtype | None, table: str | None
+    ) -> PagedCache:
         own_dtype = shapes.value(cache.uses[0].state).dtype
         if dtype and dtype.itemsize >= own_dtype.itemsize:
             dtype = None
@@ -96,11 +117,13 @@ class _Pager:
         )
         _note(cache, "rewritten", _REASON)
         for use in cache.uses:
-            states = [use.state] if cache.is_input else _store(use, names, cache.layout, kept, dtype)
+            states = (
+                [use.state] if cache.is_input else _store(use, names, cache.layout, kept, dtype)
+            )
             self._rewrite_use(use, states, cache.layout, kept, dtype)
         stored_as = dtype or own_dtype
         return PagedCache(
-            cache.name, cache.is_input, cache.layout, stored_as, kept, names, rounded_for
+            cache.name, cache.is_input, cache.layout, stored_as, kept, names, table, rounded_for
         )
 
     def _rewrite_use(
@@ -128,13 +151,17 @@ class _Pager:
         for node, at in use.reads:
             build = rewriter.before(node)
             source = parts[alias.before_copies(node.args[at])]  # type: ignore[arg-type]
-            for place, part, shape in zip((at, at + _TO_SCALES), source, _shapes(layout, kept), strict=False):
+            for place, part, shape in zip(
+                (at, at + _TO_SCALES), source, _shapes(layout, kept), strict=False
+            ):
                 node.update_arg(place, build.view(part, shape))
         for state, part in zip(states, parts[use.new_state], strict=True):
             build = rewriter.before(use.new_state)
             # The new value of state must be a tensor of its own, even where nothing changes.
             part = build(aten.clone.default, part) if part is state else part
-            programs.write_back(rewriter.program, state, build.view(part, shapes.value(state).shape))
+            programs.write_back(
+                rewriter.program, state, build.view(part, shapes.value(state).shape)
+            )
         for version in reversed(old):
             rewriter.graph.erase_node(version)
 
@@ -142,11 +169,16 @@ class _Pager:
         slots = written_slots(update)
         slots = self._rolled_slots[use][slots] if use in self._rolled_slots else slots
         if (key := (slots, layout.heads, layout.page)) not in self._rows:
-            self._rows[key] = _rows(use.rewriter.before(_after(slots)), *key)
+            self._rows[key] = _rows(use.rewriter.after(slots), *key)
         return self._rows[key]
 
     def _written_values(
-        self, rewriter: Rewriter, update: Node, rows: Node, layout: Layout, dtype: torch.dtype | None
+        self,
+        rewriter: Rewriter,
+        update: Node,
+        rows: Node,
+        layout: Layout,
+        dtype: torch.dtype | None,
     ) -> list[Node | None]:
         """What the update writes to the rows and to their scales, or None to leave one as it is."""
         given, dim = ops.arguments(update)["values"], slot_dim(update, layout)
@@ -164,7 +196,7 @@ class _Pager:
 
     def _zeros_for(self, rewriter: Rewriter, rows: Node, width: int, dtype: torch.dtype) -> Node:
         if (key := (rows, width, dtype)) not in self._zeros:
-            build = rewriter.before(_after(rows))
+            build = rewriter.after(rows)
             self._zeros[key] = build.full([build.size(rows, 0), width], 0, dtype)
         return self._zeros[key]
 
@@ -206,12 +238,6 @@ def _put(build: Builder, part: Node, rows: Node, new: Node, accumulates: bool) -
     width = shapes.value(new).shape[1]
     base = build.view(part, [shapes.value(part).numel() // width, width])
     return build(aten.index_put.default, base, [rows], new, accumulates)
-
-
-def _after(node: Node) -> Node:
-    while node.next.op == "placeholder":
-        node = node.next
-    return node.next
 
 
 def _rows(build: Builder, slots: Node, heads: int, page: int) -> Node:

@@ -28,7 +28,7 @@ from unclone.backends.runtime.cache import Cache, read_layout
 from unclone.backends.runtime.runner import load_kernels
 
 _FLAGS = """--qlinear 8da4w --qembedding 8w --max_seq_len 4096 --max_prompt_len 512
-    --logits last""".split()
+    --logits last --no-verify""".split()
 _FILES = {
     "float32": [],
     "float16": ["--cache_dtype", "float16"],
@@ -48,7 +48,7 @@ class _Chat:
         self._method, self._described = program.load_method("forward"), described
         ask = lambda name: program.load_method(name).execute([])[0]  # noqa: E731
         self.layout = read_layout(program.method_names, ask)
-        self.use(self.layout and Cache(self.layout))
+        self.use(Cache(self.layout) if self.layout else None)
 
     def use(self, cache: Cache | None) -> None:
         self.cache = cache

@@ -165,7 +165,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> None:
         contender: [len(given[1]) / seconds[f"{contender}/{step}"] for step, given in steps.items()]
         for contender in paths
     }
-    if not MODELS[name][1] and llama_cpp_bench.is_installed():
+    if MODELS[name][1] and llama_cpp_bench.is_installed():
         config = _decoder(name).model.config
         speeds["llama.cpp"] = llama_cpp_bench.speeds(config, POSITIONS, PROMPT, options.threads)
     ratios = {c: [a / b for a, b in zip(s, speeds[THEIRS], strict=True)] for c, s in speeds.items()}

@@ -1,4 +1,7 @@
-"""llama.cpp's speed on a model of the same shape, in float32, with random weights."""
+"""llama.cpp's speed on a model of the same shape, with random weights.
+
+Build it for this processor, with `GGML_NATIVE`. A general build is several times slower on Q4_0.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ _TOKENS = 16
 
 
 def is_installed() -> bool:
-    return bool(shutil.which("llama-bench") and importlib.util.find_spec("gguf"))
+    programs = map(shutil.which, ("llama-bench", "llama-quantize"))
+    return all(programs) and bool(importlib.util.find_spec("gguf"))
 
 
 def _write(config: Any, path: Path) -> None:
@@ -63,9 +67,23 @@ def _write(config: Any, path: Path) -> None:
 
 
 def speeds(config: Any, positions: Sequence[int], prompt: int, threads: int) -> list[float]:
-    """Tokens per second at each position, and then for a prompt. Its cache is its default, fp16."""
+    """Tokens per second at each position, and then for a prompt.
+
+    It has Q4_0 linears, an 8-bit table, and its default cache, which is float16.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        _write(config, path := Path(folder, "model.gguf"))
+        _write(config, wide := Path(folder, "float.gguf"))
+        path = Path(folder, "model.gguf")
+        quantize = [
+            "llama-quantize",
+            "--pure",
+            "--token-embedding-type",
+            "q8_0",
+            wide,
+            path,
+            "q4_0",
+        ]
+        subprocess.run(list(map(str, quantize)), capture_output=True, check=True)
 
         def run(*settings: object) -> list[float]:
             command = ["llama-bench", "-m", path, "-t", threads, "-r", 3, "-o", "json", *settings]

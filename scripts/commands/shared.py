@@ -88,7 +88,9 @@ def _lower_as_it_is(
         "fit": options.fit,
         "cache_dtype": options.cache_dtype,
         "caller_cache": options.caller_cache,
-        "rolling_cache": bool(model.hub) if options.rolling_cache is None else options.rolling_cache,
+        "rolling_cache": bool(model.hub)
+        if options.rolling_cache is None
+        else options.rolling_cache,
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
         "progress": terminal.step,

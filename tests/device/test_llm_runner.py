@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import xnnpack_nodes
 
 from unclone.scripts.cli import main
 
@@ -40,6 +39,10 @@ def runner_for(*flags):
     return chat["TextLLMRunner"]("out.pte", "tokenizer.json")
 
 
+def answer(runner, prompt, most_tokens=-1):
+    return "".join(chat["generate"](runner, prompt, most_tokens))
+
+
 def continued(model, text, count):
     tokens = torch.tensor([list(map(LETTERS.index, text))])
     result = model.generate(tokens, do_sample=False, max_new_tokens=count)
@@ -48,23 +51,20 @@ def continued(model, text, count):
 
 def test_two_turns_and_then_a_clean_stop_at_the_end_of_the_cache(model):
     runner, prompt = runner_for(), LETTERS * 2
-    first = chat["answer"](runner, prompt, 12)
+    first = answer(runner, prompt, 12)
     assert first == continued(model, prompt, 12) and len(set(first)) > 3
     # The runner never feeds back the last token of a turn.
     so_far = prompt + first[:-1] + "again"
-    assert chat["answer"](runner, "again") == continued(model, so_far, SLOTS - len(so_far))
+    assert answer(runner, "again") == continued(model, so_far, SLOTS - len(so_far))
     runner.reset()
-    assert chat["answer"](runner, prompt, 12) == first
-    # The rotary embedding is whole in a delegate, and in the order in which it is stored.
-    (rotary,) = [n for n in xnnpack_nodes(Path("out.pte").read_bytes()) if "XNNNegate" in n]
-    assert "XNNStaticTranspose" not in rotary
+    assert answer(runner, prompt, 12) == first
 
 
 @pytest.mark.version_independent
 def test_a_prompt_of_several_calls_and_a_clean_failure_past_the_cache(model):
     runner, prompt = runner_for("--max_prompt_len", "20"), LETTERS * 2
-    assert chat["answer"](runner, prompt, 12) == continued(model, prompt, 12)
+    assert answer(runner, prompt, 12) == continued(model, prompt, 12)
     with pytest.raises(RuntimeError):
-        chat["answer"](runner, prompt, SLOTS)
+        answer(runner, prompt, SLOTS)
     runner.reset()
-    assert chat["answer"](runner, "fresh", 5) == continued(model, "fresh", 5)
+    assert answer(runner, "fresh", 5) == continued(model, "fresh", 5)

@@ -22,14 +22,18 @@ class _Cache:
     slots_first: bool
     # Positions go on past a ring's end, and overwrite its oldest slots.
     is_ring: bool
+    # It has a window, one reader, and positions that never jump, so it need not keep all slots.
+    may_roll: bool
 
 
 def attend_over_cache(scope: Scope) -> None:
     if scope.depth or len(scope.caches) > 1:
         raise Unfit
     # Another method or layer often uses the same cache.
-    cache = scope.one_of(*scope.caches) if scope.caches and scope.chance(0.7) else _new_cache(scope)
-    tokens = scope.sizes if scope.is_dynamic else scope.one_of(1, 1, 1, 2, 5, 17, 70)
+    shared = [cache for cache in scope.caches if not cache.may_roll]
+    cache = scope.one_of(*shared) if shared and scope.chance(0.7) else _new_cache(scope)
+    counts = (1, 5, 17, 21, 30, 40) if cache.may_roll else (1, 1, 1, 2, 5, 17, 70)
+    tokens = scope.sizes if scope.is_dynamic else scope.one_of(*counts)
     group = scope.one_of(1, 1, 2, 3)
     query = _by_heads(scope, cache, cache.heads * group, tokens)
     new = [_by_heads(scope, cache, cache.heads, tokens) for _ in "kv"]
@@ -56,7 +60,11 @@ def attend_over_cache(scope: Scope) -> None:
 
 
 def _new_cache(scope: Scope) -> _Cache:
-    batch, heads, width = scope.one_of(1, 1, 2, 3), scope.one_of(1, 2, 2), scope.one_of(2, 4, 8)
+    batch, heads, width = (
+        scope.one_of(1, 1, 2, 3),
+        scope.one_of(1, 2, 2),
+        scope.one_of(1, 2, 4, 4, 8, 8),
+    )
     # No page size divides 131.
     slots, slots_first = scope.one_of(128, 128, 130, 131, 160, 192, 256), scope.chance(0.3)
     shape = [batch, slots, heads, width] if slots_first else [batch, heads, slots, width]
@@ -67,7 +75,9 @@ def _new_cache(scope: Scope) -> _Cache:
         line = f'self.register_buffer("{name}", {initial}.to({scope.float_dtype}))'
         scope.add_member(name, line)
     keys, values = (f"self.{name}" for name in names)
-    cache = _Cache(keys, values, batch, heads, slots, width, slots_first, scope.chance(0.3))
+    may_roll = scope.caches[0].may_roll if scope.caches else scope.chance(0.3)
+    is_ring = not may_roll and scope.chance(0.4)
+    cache = _Cache(keys, values, batch, heads, slots, width, slots_first, is_ring, may_roll)
     scope.caches.append(cache)
     return cache
 
@@ -91,6 +101,8 @@ def _positions(scope: Scope, cache: _Cache, tokens: Size) -> str:
         start = scope.one_of(
             following, 0, 63, 64, end, last, *scope.rng.choices(range(last + 1), k=2)
         )
+        if cache.may_roll:
+            start = following if following <= end and scope.chance(0.9) else 0
         starts.append(min(start, last))
         following = starts[-1] + count
     name, is_fixed = scope.name("t"), isinstance(tokens, int)
@@ -113,7 +125,7 @@ def _mask(scope: Scope, cache: _Cache, at: str, query: Value) -> str:
     # With the last of these, the first token sees nothing.
     terms = [scope.one_of(*[f"{held} <= {row}", f"{row} + 1 > {held}"] * 3, f"{held} < {row}")]
     terms += [f"{held} >= 0"] * cache.is_ring
-    if scope.chance(0.45):
+    if cache.may_roll or scope.chance(0.3):
         window = scope.one_of(1, 7, 40, 64, 100)
         terms.append(scope.one_of(f"{row} - {held} < {window}", f"{held} > {row} - {window}"))
         scope.features.add("windowed cache")
@@ -127,7 +139,7 @@ def _mask(scope: Scope, cache: _Cache, at: str, query: Value) -> str:
     allowed = " & ".join(f"({term})" for term in terms)
     slopes = f"torch.arange({query.shape[1]}).view(-1, 1, 1) / 64 * ({held} - {row}).clamp(max=0)"
     return scope.one_of(
-        *[allowed] * 4,
+        *[allowed] * (12 if cache.may_roll else 4),
         f"torch.where({allowed}, 0.0, -torch.inf).to({query.dtype})",
         f"torch.where({allowed}, {slopes}, -torch.inf).to({query.dtype})",
     )

@@ -50,6 +50,9 @@ _PROGRAM_FEATURES = {
     "unusual input strides": _has_odd_strides,
     "several methods": lambda program: len(program.methods) > 1,
     "shared state": lambda program: max(_buffers(program).values(), default=0) > 1,
+    "narrow cache": lambda program: program.options.get("cache_dtype"),
+    "rolling cache": lambda program: program.options.get("rolling_cache"),
+    "the caller's cache": lambda program: program.options.get("caller_cache"),
     "external constants": lambda program: program.options.get("external_constants"),
 }
 FEATURES = (*STATEMENT_FEATURES, *_PROGRAM_FEATURES)

@@ -222,4 +222,11 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     if has_linears and is_float and not recipe.is_basic and scope.chance(0.3):
         is_delegated = options["backend"] == "xnnpack" and scope.chance(0.8)
         options["qlinear"] = "8da8w" if is_delegated else "8w"
+    if scope.caches and scope.caches[0].may_roll:
+        options["rolling_cache"] = True
+    if scope.caches and recipe.variant != "quantized" and scope.chance(0.5):
+        options["cache_dtype"] = scope.one_of("int8", "int8", "float16")
+    has_state = any("register_buffer" in line for line in scope.members.values())
+    if scope.zero_state and has_state and scope.chance(0.7 if scope.caches else 0.25):
+        options["caller_cache"] = True
     return options

@@ -12,7 +12,14 @@ from fuzz_any_tiling import any_tiling
 from fuzz_every_form import every_form
 from fuzz_hosts import NATIVE, fed_back, load, write_external_constants
 from fuzz_reference import Discarded, export_method, quantized, run_eager
-from fuzz_tolerance import HalfNoise, QuantizationNoise, RoundingNoise, difference, tolerances
+from fuzz_tolerance import (
+    CacheNoise,
+    HalfNoise,
+    QuantizationNoise,
+    RoundingNoise,
+    difference,
+    tolerances,
+)
 
 from unclone.backends import lower
 from unclone.backends.quantization.layers import LINEAR, find_layers, with_recurrent_linears
@@ -49,6 +56,8 @@ def prepare(program):
             noise = RoundingNoise()
         if program["QUANTIZATION"] is not None:
             model, noise = quantized(model, program), QuantizationNoise()
+        if dtype := program["OPTIONS"].get("cache_dtype"):
+            noise = CacheNoise(dtype, noise)
         results = run_eager(model, program["make_calls"]())
         expected = Expected(results, tolerances(model, program["make_calls"], results, noise))
         exported = {name: export_method(model, name, program) for name in program["INPUT_NAMES"]}
@@ -86,9 +95,23 @@ def lower_with(
             if tiling_seed is not None:
                 stack.enter_context(any_tiling(tiling_seed))
                 options["fit"] = "min"
-            return lower(exported, compile_config=compile_config, backend_config=config, **options)
+            configs = {"compile_config": compile_config, "backend_config": config}
+            return _lower_with_what_applies(exported, configs | options)
     except UncloneError as error:
         raise Refused(str(error)) from error
+
+
+def _lower_with_what_applies(exported, options):
+    """These options are refused where they would have no effect, which the generator cannot see."""
+    try:
+        return lower(exported, **options)
+    except UncloneError as error:
+        for name in ("cache_dtype", "caller_cache"):
+            if name in options and f"`{name}`" in str(error):
+                return _lower_with_what_applies(
+                    exported, {k: v for k, v in options.items() if k != name}
+                )
+        raise
 
 
 def _shares_memory(first, second):

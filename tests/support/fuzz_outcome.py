@@ -52,6 +52,9 @@ def judge(program: Program) -> Outcome:
         "a copy removed": _removed_copy(lowered),
         "a buffer reused": _reused_buffer(lowered),
         "something tiled": any(fit.stretches for fit in lowered.report.fits),
+        "a cache narrowed": any(cache.rounded_for for cache in lowered.caches),
+        "a cache made to roll": any(cache.rolls for cache in lowered.caches),
+        "state passed in": any(one.kind == "callers_cache" for one in lowered.report.requirements),
     }
     reached = reached_by(program, lowered, in_delegates)
     return Outcome("passed", "", reached | {name for name in done if done[name]})

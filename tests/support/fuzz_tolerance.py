@@ -6,11 +6,13 @@ runs again with noise wherever a backend may round otherwise, and the results sh
 
 import copy
 from collections import defaultdict
+from contextlib import nullcontext
 
 from fuzz_reference import run_eager
 
 # isort: split
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -100,6 +102,37 @@ class QuantizationNoise(_Noise):
         if operator.overloadpacket.__name__.startswith("quantize_"):
             limits = torch.iinfo(result.dtype)
             result.copy_((result + self.signs(result)).clamp(limits.min, limits.max))
+
+
+class CacheNoise(TorchFunctionMode):
+    """Moves a long cache's keys and values by half a step as they are read, on top of `other`."""
+
+    def __init__(self, dtype, other):
+        super().__init__()
+        self._step = 1 / 254 if dtype == "int8" else 2**-11
+        self._other, self._signs = other or nullcontext(), _Noise().signs
+        self.least, self.margin = getattr(other, "least", TOLERANCE), 4
+
+    def __enter__(self):
+        self._other.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._other.__exit__(*error)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if (
+            function is torch.nn.functional.scaled_dot_product_attention
+            and args[1].shape[-2] >= 128
+        ):
+            peaks = (x.abs().amax(-1, keepdim=True) for x in args[1:3])
+            moved = (
+                x + self._signs(x) * peak * self._step
+                for x, peak in zip(args[1:3], peaks, strict=True)
+            )
+            args = (args[0], *moved, *args[3:])
+        return function(*args, **kwargs or {})
 
 
 def tolerances(model, make_calls, expected, noise=None):

@@ -21,7 +21,12 @@ from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts import cli
 from unclone.scripts.models.huggingface import export
-from unclone.scripts.models.huggingface.options import IMAGES_AND_TEXTS, SENTENCES, TASKS, HuggingFaceOptions
+from unclone.scripts.models.huggingface.options import (
+    IMAGES_AND_TEXTS,
+    SENTENCES,
+    TASKS,
+    HuggingFaceOptions,
+)
 
 RIGHT, REFUSED, WRONG, FAILS = "right", "refused by name", "wrong", "fails"
 # The command found a difference from transformers, and wrote no file.

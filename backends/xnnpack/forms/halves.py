@@ -6,6 +6,7 @@ A form that adds up or scales computes in float32, between two casts, as PyTorch
 from __future__ import annotations
 
 import torch
+from torch.fx import Node
 
 from unclone.backends.xnnpack import converts
 from unclone.backends.xnnpack.forms import common

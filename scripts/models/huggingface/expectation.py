@@ -102,7 +102,8 @@ class Expectation:
         coarse = _rounding_coarsely(original, to_eight_bits)
         with _RoundedKeysAndValues(self.cache_dtype) if self.cache_dtype else nullcontext():
             runs = [
-                _errors(_own_results(coarse, self.trial), self.expected) for _ in range(_COARSE_RUNS)
+                _errors(_own_results(coarse, self.trial), self.expected)
+                for _ in range(_COARSE_RUNS)
             ]
         least = _EIGHT_BIT_TOLERANCE if to_eight_bits else _HALF_TOLERANCE
         worst, typical = (

@@ -31,7 +31,12 @@ from unclone.scripts.models.huggingface import (
     whisper,
 )
 from unclone.scripts.models.huggingface.expectation import Expectation, expect
-from unclone.scripts.models.huggingface.options import IMAGES_AND_TEXTS, SENTENCES, TASKS, HuggingFaceOptions
+from unclone.scripts.models.huggingface.options import (
+    IMAGES_AND_TEXTS,
+    SENTENCES,
+    TASKS,
+    HuggingFaceOptions,
+)
 from unclone.scripts.models.huggingface.trials import Generation, HubTrial
 from unclone.scripts.models.huggingface.workloads import FloatModel
 from unclone.scripts.models.huggingface.wrapping import (
@@ -66,7 +71,9 @@ class HubModel:
         model = self.whole
         if model.dtype != torch.float32:
             model, _ = _load(self.name, replace(self.options, dtype="float32"), {})
-        return FloatModel(self.name, model, self.task, self.trial, self.programs[0], self.programs[-1])
+        return FloatModel(
+            self.name, model, self.task, self.trial, self.programs[0], self.programs[-1]
+        )
 
     def refusal(self) -> UncloneError | None:
         """What to say instead, if one of its operators cannot be lowered."""
@@ -230,7 +237,9 @@ def _wrapper(
             raise UncloneError(f"--{flag} applies only to text-generation. Leave it out.")
     if model.config.model_type != "whisper" or task != _SPEECH:
         for flag in filter(lambda flag: getattr(options, flag), ("log_mel", "audio_seconds")):
-            raise UncloneError(f"--{flag} applies only to Whisper's speech recognition. Leave it out.")
+            raise UncloneError(
+                f"--{flag} applies only to Whisper's speech recognition. Leave it out."
+            )
     if task == IMAGES_AND_TEXTS:
         return dual_encoders.wrap
     is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
@@ -268,7 +277,9 @@ def _task_and_class(config: Any, given: str | None) -> tuple[str, Any]:
         task = "feature-extraction"
     if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
         raise Unsupported(config, "joins an encoder and a decoder of any kind")
-    dual = transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    dual: Any = transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING.get(
+        type(config), None
+    )
     if dual and not given and architecture in ("", dual.__name__):
         task = IMAGES_AND_TEXTS
     is_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING

@@ -40,8 +40,8 @@ def load(name: str, body: Any, overrides: dict[str, Any]) -> SentenceModel:
         raise UncloneError(f"--task {SENTENCES} needs a library: pip install sentence-transformers")
     from sentence_transformers import SentenceTransformer
 
-    settings = {"model_kwargs": {"dtype": body.dtype}, "config_kwargs": overrides}
-    library = SentenceTransformer(name, device="cpu", trust_remote_code=False, **settings)
+    settings: Any = {"model_kwargs": {"dtype": body.dtype}, "config_kwargs": overrides}
+    library: Any = SentenceTransformer(name, device="cpu", trust_remote_code=False, **settings)
     skips_prompts = any(not getattr(step, "include_prompt", True) for step in library)
     if skips_prompts and any(library.prompts.values()):
         reason = "leaves its prompt out of the pooling, and a file is not told how long that is"

@@ -42,7 +42,10 @@ class LogMel(nn.Module):
         self.register_buffer("filters", filters[..., None].float().contiguous())
 
     def forward(self, waveform: Tensor) -> Tensor:
-        sound, half = torch.cat([waveform, torch.zeros(self.length)])[: self.length], self._span // 2
+        sound, half = (
+            torch.cat([waveform, torch.zeros(self.length)])[: self.length],
+            self._span // 2,
+        )
         sound = torch.cat([sound[1 : half + 1].flip(0), sound, sound[-half - 1 : -1].flip(0)])
         run = self.waves.shape[1]
         runs = sound[: -self._hop].view(1, -1, run).mT

@@ -195,7 +195,8 @@ class FloatModel:
             pixels = samples.images(path, self.name, calls[0]["pixel_values"].shape)
             texts = samples.captions(path, self.name, self._lengths(self.last)[1])
             calls = [
-                {"pixel_values": pixels[at % len(pixels)]} | self._in_a_batch(texts[at % len(texts)])
+                {"pixel_values": pixels[at % len(pixels)]}
+                | self._in_a_batch(texts[at % len(texts)])
                 for at in range(max(len(pixels), len(texts)))
             ]
 
@@ -211,7 +212,9 @@ class FloatModel:
     def _in_a_batch(self, text: dict[str, Tensor]) -> dict[str, Tensor]:
         """One text, repeated if the file takes a fixed number of them."""
         rows = user_inputs(self.last)[0].shape[0]
-        return {name: one.repeat(rows if isinstance(rows, int) else 1, 1) for name, one in text.items()}
+        return {
+            name: one.repeat(rows if isinstance(rows, int) else 1, 1) for name, one in text.items()
+        }
 
     def _single_calls(self, trial: SingleCalls, path: Path | None, calibrates: bool) -> Workload:
         calls = (

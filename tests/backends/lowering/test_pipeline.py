@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from attention_cases import attending, causal, one_by_one
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
     XnnpackDynamicallyQuantizedPartitioner,
     XnnpackPartitioner,
@@ -51,7 +52,9 @@ def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
     model = nn.Sequential(nn.Linear(32, 8)).eval()
     program = export(quantize(export(model, ROWS[0]), ROWS), ROWS[0])
     by_lower = _stages_run(lambda: lower(program, fit="min", quantized_io=True))
-    assert by_lower == [stage.name for stage in pipeline.STAGES]
+    storage = {"cache_dtype": "int8", "caller_cache": True}
+    with_a_cache = _stages_run(lambda: lower(export(attending(causal), one_by_one()[0]), **storage))
+    assert {*by_lower, *with_a_cache} == {stage.name for stage in pipeline.STAGES}
 
     recipe = export_recipe(ExportRecipe(strict=False))
     by_recipe = _stages_run(lambda: export_with_recipe(model, [ROWS[0]], export_recipe=recipe))
@@ -188,7 +191,7 @@ def test_a_stage_that_cannot_run_says_why():
         ("config", lambda x: x.softmax(0), "dim must be the last dim"),
         ("fault", lambda x: F.avg_pool2d(x[None], 2), "for 4-D tensors only"),
         ("form_is_slower", lambda x: F.layer_norm(x, [32]), "at this size"),
-        ("form_in_float16", lambda x: F.layer_norm(x.half(), [32]), "in float32 only"),
+        ("form_in_float64", lambda x: F.layer_norm(x.double(), [32]), "float32 and float16 only"),
     ]
 )
 def test_a_portable_operator_has_the_reason_that_decided_it(_, function, reason):

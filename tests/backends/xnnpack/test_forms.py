@@ -71,16 +71,16 @@ def test_it_stays_in_the_delegate(_, middle, after):
     [
         ("nearest", lambda x: F.interpolate(x, scale_factor=2).relu()),
         ("reflection", lambda x: F.pad(x, (2, 1, 1, 3), "reflect")),
-        ("group_norm", trained(nn.GroupNorm(2, 8))),
+        ("group_norm", trained(nn.GroupNorm(2, 32))),
     ]
 )
 def test_only_the_input_and_the_output_are_transposed(_, middle):
-    lowered = lower(export(between_convolutions(middle), calls((1, 3, 32, 32))[0]))
+    lowered = lower(export(between_convolutions(middle, 32), calls((1, 3, 32, 32))[0]))
     (delegate,) = pte.read_program(lowered.buffer).methods["forward"].delegates
     moved = [
         o.result.dims for o in XnnGraph(delegate.blob).operators if o.kind == "StaticTranspose"
     ]
-    assert sum(math.prod(dims) > 8 for dims in moved) == 2
+    assert sum(math.prod(dims) > 32 for dims in moved) == 2
 
 
 def test_a_channels_last_model_gets_the_forms_too():

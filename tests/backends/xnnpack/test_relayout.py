@@ -40,8 +40,9 @@ def _mixer():
         mixed = self.linear(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return self.first(x + mixed * self.scale)
 
-    members = {"first": nn.Conv2d(4, 4, 3, padding=1), "linear": nn.Linear(4, 4)}
-    return module(forward, scale=nn.Parameter(torch.randn(4, 1, 1)), **members)
+    # With few channels, broadcasting over NHWC costs more than transposing.
+    members = {"first": nn.Conv2d(32, 32, 3, padding=1), "linear": nn.Linear(32, 32)}
+    return module(forward, scale=nn.Parameter(torch.randn(32, 1, 1)), **members)
 
 
 @parameterized.expand(
@@ -53,11 +54,11 @@ def _mixer():
             [(2, 4, 30), (2, 4, 11), (2, 4, 40)],
             {2: Dim("n", min=9, max=40)},
         ),
-        ("linear_between_convolutions", _mixer, [(1, 4, 6, 5)] * 2, None),
+        ("linear_between_convolutions", _mixer, [(1, 32, 6, 5)] * 2, None),
         (
             "two_dynamic_sizes",
             _mixer,
-            [(1, 4, 6, 5), (1, 4, 3, 8)],
+            [(1, 32, 6, 5), (1, 32, 3, 8)],
             {2: Dim("h", max=8), 3: Dim("w", max=8)},
         ),
     ]
