@@ -6,7 +6,9 @@ python docs/transcribe.py whisper.pte openai/whisper-tiny speech.wav
 
 from __future__ import annotations
 
+import functools
 import sys
+from typing import Any
 
 from unclone.backends import Runner
 
@@ -26,13 +28,19 @@ def read_wav(path: str) -> torch.Tensor:
     return torch.from_numpy(signal.resample_poly(mono, RATE, rate)).float()
 
 
-def transcribe(runner: Runner, model: str, sound: torch.Tensor) -> str:
+@functools.cache
+def settings_of(model: str) -> tuple[Any, GenerationConfig]:
     tokenizer = AutoTokenizer.from_pretrained(model, language="en", task="transcribe")
-    config, tokens = GenerationConfig.from_pretrained(model), tokenizer.prefix_tokens
+    return tokenizer, GenerationConfig.from_pretrained(model)
+
+
+def transcribe(runner: Runner, model: str, sound: torch.Tensor) -> str:
+    tokenizer, config = settings_of(model)
+    tokens = list(tokenizer.prefix_tokens)
     encoded, prompt = runner.run("encoder", runner.run("forward", sound)), len(tokens)
     for position in range(runner.run("get_max_seq_len")):
         token, at = torch.tensor([[tokens[position]]]), torch.tensor([position])
-        logits = runner.run("text_decoder", token, encoded, at)[0, 0]
+        logits = runner.run("text_decoder", token, encoded, at)[0, 0].numpy()
         # Whisper's configuration lists tokens that it must not write, or not write first.
         logits[config.suppress_tokens] = -torch.inf
         if position == prompt - 1:

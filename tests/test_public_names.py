@@ -16,7 +16,7 @@ NAMES = {
         ArenaPlanner AtenCopyConfig CopyAwarePartitioner CopyConfig DelegateFaultWarning
         DonationWarning JoinPartitions Lowered PARTITIONER_CONFIGS PlannerWarning Report Runner
         SharedStateWarning UncloneError check_export export_recipe lower lower_verified
-        separate_packed_weights QuantizationWarning lower_quantized measure_loss""",
+        separate_packed_weights QuantizationWarning lower_quantized measure_loss Cache""",
     "unclone.backends.checker": "Finding capture_intent check",
     "unclone.backends.memory.packing": "Extent Item most_live pack",
     "unclone.backends.pte": "InvalidProgram",
@@ -36,7 +36,7 @@ KEYWORDS = {
     ("unclone.backends", "lower"): """
         program backend donate strict_donation exact constant_methods partitioners transform_passes
         compile_config backend_config generate_etrecord progress store_zero_state in_place_kernels
-        keep_portable fit quantized_io""",
+        keep_portable fit quantized_io cache_dtype rolling_cache caller_cache""",
     ("unclone.backends", "lower_quantized"): "program samples measure max_error",
     ("unclone.backends", "measure_loss"): "lowered float_program samples measure quantized",
     ("unclone.backends", "ArenaPlanner"): """

@@ -16,7 +16,7 @@ PAGES = [
     *(f"docs/guides/{name}.md" for name in ("models", "pipelines", "donation", "testing")),
     *(
         f"docs/guides/{name}.md"
-        for name in ("fitting", "microcontrollers", "loops", "quantization")
+        for name in ("fitting", "microcontrollers", "loops", "quantization", "caches")
     ),
     *(f"docs/internals/{name}.md" for name in ("memory", "packing")),
 ]
