@@ -7,9 +7,14 @@ import gc
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import peers
 import torch
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
 from models import WORKLOADS, Workload, in_precision, with_pt2e
 
 from unclone.backends import lower, lower_quantized
@@ -83,5 +88,17 @@ class Files:
             return lambda: path.write_bytes(
                 lower_quantized(program, samples, qlinear="8da8w").buffer
             )
-        program, build = self._program, lower if contender == OURS else lower_stock
+        program, build = self._program, lower if contender == OURS else _stock_that_loads
         return lambda: path.write_bytes(build(program).buffer)
+
+
+def _stock_that_loads(program: torch.export.ExportedProgram) -> Any:
+    """XNNPACK refuses some of stock's int8 padding. A user would keep that outside it."""
+    manager = lower_stock(program)
+    try:
+        Runtime.get().load_program(manager.buffer).load_method("forward")
+    except RuntimeError:
+        configs = [one for one in ALL_PARTITIONER_CONFIGS if "Pad" not in one.__name__]
+        partitioners = [XnnpackPartitioner(configs=configs)]
+        return to_edge_transform_and_lower(program, partitioner=partitioners).to_executorch()
+    return manager
