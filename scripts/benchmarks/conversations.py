@@ -74,12 +74,12 @@ def _forward(path: Path) -> pte.Method:
 
 
 def _memory(path: Path) -> dict[str, Any]:
-    """The peak above that of the idle process, and what a second conversation adds."""
+    """Resident memory above that of the idle process, and what a second conversation adds."""
     described, idle = _forward(path), restart_peak()
     chat, row = _Chat(path, described), {}
     chat.fill(300)
     chat.call(_tokens(300))
-    row["MB at 300"] = resident("VmHWM") - idle
+    row["MB at 300"] = resident("VmRSS") - idle
     if chat.layout:
         first, before = chat.cache, resident("VmRSS")
         chat.use(Cache(chat.layout))
@@ -88,7 +88,7 @@ def _memory(path: Path) -> dict[str, Any]:
         chat.use(first)
     chat.fill(4095)
     chat.call(_tokens(4095))
-    row["MB when full"] = resident("VmHWM") - idle
+    row["when full"], row["peak"] = resident("VmRSS") - idle, resident("VmHWM") - idle
     return {name: f"{size / _MB:.0f}" for name, size in row.items()}
 
 
