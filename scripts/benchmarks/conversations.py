@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -73,23 +74,27 @@ def _forward(path: Path) -> pte.Method:
     return dataclasses.replace(method, delegates=())
 
 
-def _memory(path: Path) -> dict[str, Any]:
-    """Resident memory above that of the idle process, and what a second conversation adds."""
+def _memory_in_python(path: Path) -> dict[str, Any]:
+    """The binding locks the whole embedding in memory, which an app need not do."""
     described, idle = _forward(path), restart_peak()
-    chat, row = _Chat(path, described), {}
+    chat = _Chat(path, described)
     chat.fill(300)
-    chat.call(_tokens(300))
-    row["MB at 300"] = resident("VmRSS") - idle
-    if chat.layout:
-        first, before = chat.cache, resident("VmRSS")
-        chat.use(Cache(chat.layout))
-        chat.fill(300)
-        row["a second one"] = resident("VmRSS") - before
-        chat.use(first)
-    chat.fill(4095)
-    chat.call(_tokens(4095))
-    row["when full"], row["peak"] = resident("VmRSS") - idle, resident("VmHWM") - idle
-    return {name: f"{size / _MB:.0f}" for name, size in row.items()}
+    return {"Python, at 300": f"{(resident('VmRSS') - idle) / _MB:.0f}"}
+
+
+def _memory_in_cpp(path: Path) -> dict[str, Any]:
+    if not (host := path.with_name("chat_memory")).exists():
+        wheel = Path(str(distribution("executorch").locate_file("executorch")))
+        parts = ("", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized")
+        command = [
+            *("g++", "-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS", "-o", host),
+            *(Path(__file__).with_name("chat_memory.cpp"), "-isystem", wheel / "include"),
+            *("-isystem", wheel / "include/executorch/runtime/core/portable_type/c10"),
+            *(f"-L{wheel}/lib", f"-Wl,-rpath,{wheel}/lib", "-Wl,--no-as-needed"),
+            *(f"-lexecutorch{part}" for part in parts),
+        ]
+        subprocess.run(list(map(str, command)), check=True)
+    return dict(json.loads(subprocess.check_output([host, path])))
 
 
 def _resume(path: Path) -> dict[str, Any]:
@@ -152,7 +157,8 @@ def measure(folder: Path, loads: int) -> None:
             own, plain = (seconds[f"{one}/{step}"] for one in (name, "float32"))
             row[step] = f"{len(positions) / own:.0f} ({plain / own:.2f}×)"
         error = json.loads(path.with_suffix(".json").read_text())["loss"]["error"]
-        rows.append(row | {"KL": f"{error:.4f}"} | _in_a_new_process("memory", path))
+        memory = _memory_in_cpp(path) | _in_a_new_process("memory", path)
+        rows.append(row | {"KL": f"{error:.4f}"} | memory)
     print_table(rows)
     for name in (name for name, flags in _FILES.items() if "--caller_cache" in flags):
         (saved := paths[name].with_suffix(".cache")).unlink(missing_ok=True)
@@ -175,7 +181,7 @@ def main() -> None:
     set_threads(2)
     if options.job:
         job, path = options.job
-        print(json.dumps((_memory if job == "memory" else _resume)(Path(path))))
+        print(json.dumps((_memory_in_python if job == "memory" else _resume)(Path(path))))
         return
     with tempfile.TemporaryDirectory() as folder:
         measure(options.keep or Path(folder), options.loads)
