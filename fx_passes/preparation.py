@@ -48,7 +48,8 @@ def prepare(
     """
     record = Record() if record is None else record
     several = isinstance(program, Mapping)
-    methods = functional_methods(program if isinstance(program, Mapping) else {"forward": program})
+    given = program if isinstance(program, Mapping) else {"forward": program}
+    methods = functional_methods(given, record)
     for method in methods.values():
         rewrite_method(method, record, Options(exact))
     return methods if several else methods["forward"]
@@ -67,11 +68,16 @@ def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
     return {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
 
 
-def functional_methods(programs: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
+def functional_methods(
+    programs: Mapping[str, ExportedProgram], record: Record
+) -> dict[str, ExportedProgram]:
     for program in programs.values():
         require_exported(program)
     inputs = input_names(programs)
-    methods = {name: state.functionalize(program, inputs) for name, program in programs.items()}
+    methods = {
+        name: state.functionalize(program, inputs, stand_ins=state.StandIns(record))
+        for name, program in programs.items()
+    }
     share_state(methods)
     return methods
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from unclone.fx_passes.core import (
     compat,
     counted_loops,
     declared_sizes,
-    decompositions,
+    open_loops,
     ops,
     origin,
     programs,
@@ -35,7 +36,10 @@ from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.reachability import reachable
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
+from unclone.fx_passes.stand_ins import complex_pairs, table
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 
@@ -45,8 +49,27 @@ def is_functional(program: ExportedProgram) -> bool:
     return all("auto_functionalized" in ops.kind(node) for node in writers)
 
 
+@dataclass(frozen=True)
+class StandIns:
+    """Asks for operators without a kernel to be written with others."""
+
+    record: Record
+    # The kinds of operator that a delegate takes as they are.
+    spared: Collection[str] = ()
+    # Whether the pipeline finishes the loops of `open_loops.py`.
+    has_open_loops: bool = False
+
+    def note(self, node: Node, lacking: Collection[str], **details: Any) -> None:
+        names = ", ".join(dict.fromkeys(lacking))
+        reason = f"the runtime has no kernel for {names}, so it is written with other operators"
+        self.record.add(replace(decision(node, "rewritten", reason), **details))
+
+
 def functionalize(
-    program: ExportedProgram, other_inputs: Collection[str] = (), prefers_loops: bool = False
+    program: ExportedProgram,
+    other_inputs: Collection[str] = (),
+    prefers_loops: bool = False,
+    stand_ins: StandIns | None = None,
 ) -> ExportedProgram:
     """A functional copy of an ATen-dialect program, with next to no operator decomposed.
 
@@ -55,12 +78,26 @@ def functionalize(
     program = declared_sizes.independent_copy(program)
     origin.stamp(program.graph_module)
     _rename_namesakes_of_inputs(program, other_inputs)
-    program = _retraced(program, prefers_loops)
+    needs = table.Needs()
+    if stand_ins:
+        needs = table.needs_of(program.graph_module, stand_ins.spared, stand_ins.has_open_loops)
+        for node, lacking in needs.written.items():
+            stand_ins.note(node, lacking)
+    program = _retraced(program, prefers_loops, needs.table)
+    if stand_ins and (paired := complex_pairs.make_pairs(program)):
+        for node, name in paired:
+            stand_ins.note(node, ["complex numbers in it"], op=name)
+        program = _retraced(program, prefers_loops, needs.table)
     # Loops are counted last. Before this, an update through a view could change a counter unseen.
-    return _retraced(program, prefers_loops) if counted_loops.make_scans(program) else program
+    has_loops = counted_loops.make_scans(program)
+    if stand_ins and stand_ins.has_open_loops:
+        has_loops |= open_loops.make_scans(program)
+    return _retraced(program, prefers_loops, {}) if has_loops else program
 
 
-def _retraced(program: ExportedProgram, prefers_loops: bool) -> ExportedProgram:
+def _retraced(
+    program: ExportedProgram, prefers_loops: bool, stand_ins: table.Table
+) -> ExportedProgram:
     """Work around torch's faults in `program` itself, and trace it into a functional copy."""
     _give_state_its_own_storage(program)
     _make_updated_tensors_buffers(program)
@@ -73,8 +110,8 @@ def _retraced(program: ExportedProgram, prefers_loops: bool) -> ExportedProgram:
     if not compat.BODIES_MAY_HOLD_LITERALS:
         _fill_literals_in_bodies(program)
     with torch.no_grad():
-        table = decompositions.table_for(program.graph_module, prefers_loops)
-        program = compat.copy_program(program.run_decompositions(table))
+        decompositions = table.for_edge(program.graph_module, prefers_loops) | stand_ins
+        program = compat.copy_program(program.run_decompositions(decompositions))
     origin.stamp(program.graph_module)
     # Again, for updates that a `no_grad` block was hiding.
     _give_state_its_own_storage(program)

@@ -30,7 +30,8 @@ class Branch:
 class Loop:
     position: int  # of the jump back
     counter: int
-    turns: int
+    # None for a loop that goes on until its last carry is true.
+    turns: int | None
     carries: tuple[int, ...]
     stacks: tuple[int, ...]
     body: Block
@@ -117,8 +118,7 @@ def structure(method: Method, calls: list[Decoded]) -> Block:
         step, test, back, reset = (instruction.args for instruction in ending)
         counter, turns = test[:2]
         counts = step[::2] == (counter, counter) and is_literal(step[1], 1) and back == test[2:]
-        if not counts or reset != (counter, turns, counter) or method.values[counter] != 0:
-            raise UnknownFlow(jump)
+        counts &= reset == (counter, turns, counter)
         first = head
         while first and instructions[first - 1].op == operators.COPY_INTO:
             first -= 1
@@ -127,7 +127,11 @@ def structure(method: Method, calls: list[Decoded]) -> Block:
             last -= 1
         carries = tuple(instruction.args[0] for instruction in instructions[first:head])
         stacks = tuple(instruction.args[0] for instruction in instructions[last : jump - 2])
-        return Loop(calls[jump].position, counter, turns, carries, stacks, block(head, jump - 2))
+        is_open = step == reset == (counter,) * 3 and back == carries[-1:] and not stacks
+        if not (counts or is_open) or method.values[counter] != 0:
+            raise UnknownFlow(jump)
+        length = turns if counts else None
+        return Loop(calls[jump].position, counter, length, carries, stacks, block(head, jump - 2))
 
     def block(position: int, stop: int) -> Block:
         items: list[Decoded | Branch | Loop] = []

@@ -110,4 +110,8 @@ class _Run:
             then += evaluator.call(
                 operators.STACK_INTO, (stack, row, counter), (stack.form,)
             ).results
-        return evaluator.loop(sequences[0].form.shape[0], first, then, forms).results
+        clock = sequences[0].form
+        turns = (
+            operators.UNTIL_DONE if clock.bounds == operators.OPEN_LOOP_CLOCK else clock.shape[0]
+        )
+        return evaluator.loop(turns, first, then, forms).results

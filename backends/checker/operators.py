@@ -82,3 +82,8 @@ def tolerates_overlap(op: str, position: int) -> bool:
     if _cortex_m_name(op) in _CORTEX_M_ELEMENTWISE:
         return True
     return name in _ELEMENTWISE or (position == 0 and (name in _ROWWISE or name in _SCATTERS))
+
+
+# A scan over a sequence of this shape stands for a loop that goes on until its last carry is true.
+OPEN_LOOP_CLOCK = (1,) * 8 + (3,)
+UNTIL_DONE = "until done"

@@ -342,7 +342,8 @@ class Replay:
         # A stack grows turn by turn, but its rows lie where they would at its bounds.
         stacks = [f._replace(shape=f.bounds, dynamic=False) for f in forms[len(first) :]]
         counter, variables = evaluator.loop_variables(self._depth, forms[: len(first)] + stacks)
-        start, turns = machine.values[loop.counter], machine.values[loop.turns]
+        start = machine.values[loop.counter]
+        turns = operators.UNTIL_DONE if loop.turns is None else machine.values[loop.turns]
 
         def turn() -> None:
             self.position = loop.position

@@ -44,7 +44,10 @@ def make_functional(work: Work) -> None:
         for layer in layers:
             work.record.add(decision(layer, "declined", f"it is not made a loop: {obstacle}"))
     prefers_loops = not target.exact and not obstacle
-    work.program = state.functionalize(work.exported, target.input_names, prefers_loops)
+    stand_ins = state.StandIns(
+        work.record, [*target.taken_by_others.values()], not target.is_recipe
+    )
+    work.program = state.functionalize(work.exported, target.input_names, prefers_loops, stand_ins)
     refusals.refuse_uncounted_loops(work.program)
     work.copied_outputs = donation.copied_outputs(work.program)
 

@@ -15,6 +15,7 @@ from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
+from unclone.backends.pte.open_loops import open_loops
 from unclone.backends.pte.tied_weights import store_once
 from unclone.backends.runtime.cache import ID_METHOD
 from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
@@ -157,6 +158,10 @@ def record_why_portable(work: Work) -> None:
 
 def require_declared_sizes(work: Work) -> None:
     declared_sizes.refuse_narrowed(work.module, declared_sizes.declared(work.exported))
+
+
+def finish_open_loops(build: Build) -> None:
+    compat.edit_emitted_program(build.manager, open_loops)
 
 
 def clear_loop_counters(build: Build) -> None:

@@ -114,6 +114,7 @@ STAGES = (
     Stage("say why operators stay portable", PLANNING, late.record_why_portable),
     Stage("hold inputs to their declared sizes", PLANNING, late.require_declared_sizes),
 
+    Stage("let while loops stop on their condition", FILE, late.finish_open_loops, together=True),
     Stage("reset counters at a loop's start", FILE, late.clear_loop_counters, together=True),
     Stage("give the file an id for its caches", FILE, late.give_an_id, together=True,
           when=_has_callers_cache),

@@ -75,13 +75,13 @@ def _why_traced_wrongly(node: Node) -> str | None:
 
 
 def refuse_uncounted_loops(functional: ExportedProgram) -> None:
-    """Loops that only count have become scans, so any `while_loop` that is left cannot run."""
+    """Only a recipe leaves a `while_loop`, since it cannot edit the finished file."""
     for node in programs.all_nodes(functional.graph_module):
         if ops.kind(node) == "while_loop":
             raise UncloneError(
                 f"Cannot lower {origin.describe(node)}: ExecuTorch cannot emit a while_loop, and "
                 "this one does not just count from a constant to a constant or a size, in one turn "
-                "or more. Use `scan`, or a fixed length."
+                "or more. Use `lower` in place of the recipe."
             )
 
 

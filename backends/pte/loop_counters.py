@@ -16,7 +16,7 @@ instructions are edited. No tensor's instruction moves, so jumps and debug handl
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from unclone.backends.pte.flatbuffer import Table
 from unclone.backends.pte.reader import Instruction, read_instructions
@@ -24,13 +24,17 @@ from unclone.backends.pte.reader import Instruction, read_instructions
 ADD, EQUALS, SUBTRACT = (f"executorch_prim::{name}.Scalar" for name in ("add", "eq", "sub"))
 SIZE, JUMP = "aten::sym_size.int", "jump_false"
 # Fields of the program, of a method, of a chain, of an instruction, and of a kernel's call.
-_METHODS, _CHAINS, _INSTRUCTIONS, _CALL, _ARGUMENTS = 1, 5, 2, 1, 1
+_METHODS, _CHAINS, INSTRUCTIONS, CALL, ARGUMENTS = 1, 5, 2, 1, 1
 
 
 def clear_counters_first(program: bytes) -> bytes:
     """Edit the loops of a whole file, or of the part before its segments. The length stays."""
-    edits = list(_edits(memoryview(program)))
-    if not edits:
+    return edited(program, _edits(memoryview(program)))
+
+
+def edited(program: bytes, changes: Iterable[tuple[int, int]]) -> bytes:
+    """`changes` are places in the file, and the 32-bit number that each gets."""
+    if not (edits := list(changes)):
         return program
     end = max(place for place, _ in edits) + 4
     head = bytearray(program[:end])
@@ -39,22 +43,25 @@ def clear_counters_first(program: bytes) -> bytes:
     return b"".join([head, memoryview(program)[end:]])
 
 
-def _edits(data: memoryview) -> Iterator[tuple[int, int]]:
-    """Places in the file, and the 32-bit number that each gets."""
+def chains(data: memoryview) -> Iterator[tuple[Table, Table]]:
+    """Each method with its instructions. ExecuTorch emits, and runs, one chain of them."""
     for method in Table(data, 0).tables(_METHODS):
-        # ExecuTorch emits, and runs, one chain.
-        for chain in method.tables(_CHAINS)[:1]:
-            entries, first = chain.tables(_INSTRUCTIONS), chain.place_of_items(_INSTRUCTIONS)
-            listed = read_instructions(method)
-            for size, jump in _loops_as_emitted(listed):
-                test, clear = jump - 1, jump + 1
-                for new, old in ((size, clear), (test, size), (jump, test), (clear, jump)):
-                    yield first + 4 * new, entries[old].position - (first + 4 * new)
-                arguments = entries[clear].table(_CALL).place_of_items(_ARGUMENTS)
-                yield arguments + 4, listed[clear].args[0]
+        yield from ((method, chain) for chain in method.tables(_CHAINS)[:1])
 
 
-def _loops_as_emitted(listed: Sequence[Instruction]) -> Iterator[tuple[int, int]]:
+def _edits(data: memoryview) -> Iterator[tuple[int, int]]:
+    for method, chain in chains(data):
+        entries, first = chain.tables(INSTRUCTIONS), chain.place_of_items(INSTRUCTIONS)
+        listed = read_instructions(method)
+        for size, jump in loops_as_emitted(listed):
+            test, clear = jump - 1, jump + 1
+            for new, old in ((size, clear), (test, size), (jump, test), (clear, jump)):
+                yield first + 4 * new, entries[old].position - (first + 4 * new)
+            arguments = entries[clear].table(CALL).place_of_items(ARGUMENTS)
+            yield arguments + 4, listed[clear].args[0]
+
+
+def loops_as_emitted(listed: Sequence[Instruction]) -> Iterator[tuple[int, int]]:
     """The position of each loop's `size`, and of its jump back."""
     sizes = {one.args[-1]: at for at, one in enumerate(listed) if one.op == SIZE and one.args}
     for at, jump in enumerate(listed):

@@ -183,6 +183,10 @@ def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) 
     return method
 
 
+def read_values(plan: Table) -> tuple[Value, ...]:
+    return tuple(map(_read_value, plan.tables(2)))
+
+
 def read_instructions(plan: Table) -> tuple[Instruction, ...]:
     operators = [f"{op.string(0)}.{op.string(1)}".rstrip(".") for op in plan.tables(6)]
     backends = [entry.string(0) for entry in plan.tables(7)]

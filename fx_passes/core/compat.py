@@ -30,6 +30,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import SpecViolationError as SpecViolationError
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.complex_tensor import ComplexTensor as ComplexTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.export import ExportedProgram
@@ -38,6 +39,7 @@ from torch.export.graph_signature import InputSpec
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 pytree = _pytree
@@ -102,6 +104,7 @@ def tags_of(target: Any) -> Sequence[torch.Tag]:
     return getattr(target, "tags", ())
 
 
+REAL_FFT, INVERSE_REAL_FFT = torch.ops.aten._fft_r2c.default, torch.ops.aten._fft_c2r.default
 CONJUGATE = torch.ops.aten._conj_physical.default
 
 
@@ -128,6 +131,18 @@ def faking(mode: Any) -> Iterator[None]:
     """Compute fake values, and add no guard."""
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with mode, quiet, torch.no_grad(), enable_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def probing(mode: Any) -> Iterator[None]:
+    """`faking` in which a dispatch mode sees composite operators whole, and new sizes are forgotten."""
+    new_sizes = (
+        mode.shape_env.ignore_fresh_unbacked_symbols()
+        if mode.shape_env
+        else contextlib.nullcontext()
+    )
+    with faking(mode), new_sizes, torch._C._AutoDispatchBelowAutograd():
         yield
 
 

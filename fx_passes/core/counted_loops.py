@@ -130,23 +130,39 @@ def _scan(
 ) -> tuple[Any, ...]:
     stop = count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
     turns = _turns(count, stop)
-    # A scan carries tensors only.
-    is_number = [not isinstance(carry, torch.Tensor) for carry in carries]
-
-    def as_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-        pairs = zip(values, is_number, strict=True)
-        return [torch.scalar_tensor(v, dtype=torch.int64) if number else v for v, number in pairs]
-
-    def as_given(tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return [t.item() if number else t for t, number in zip(tensors, is_number, strict=False)]
+    given_as = Carries(carries)
 
     def step(*given: Any) -> list[torch.Tensor]:
-        following = as_tensors(compat.interpret(body, *as_given(given), *given[len(carries) + 1 :]))
+        following = compat.interpret(body, *given_as.as_given(given), *given[len(carries) + 1 :])
+        following = given_as.as_tensors(following)
         following[count.position] = given[count.position] + count.step
         return following
 
-    # Tracing remembers the value of `torch.tensor(0)`, even through a clone, and would use that
-    # first value in every turn. It does not follow a value through `copy_`.
-    first = [torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in as_tensors(carries)]
-    clock = torch.zeros(turns, dtype=torch.bool)
-    return tuple(as_given(torch.ops.higher_order.scan(step, first, [clock], operands)))
+    first, clock = (
+        list(map(untracked, given_as.as_tensors(carries))),
+        torch.zeros(turns, dtype=torch.bool),
+    )
+    return tuple(given_as.as_given(torch.ops.higher_order.scan(step, first, [clock], operands)))
+
+
+class Carries:
+    """A `while_loop` may carry Python integers, and a `scan` only tensors."""
+
+    def __init__(self, first: Sequence[Any]) -> None:
+        self._is_number = [not isinstance(carry, torch.Tensor) for carry in first]
+
+    def as_tensors(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        pairs = zip(values, self._is_number, strict=True)
+        return [torch.scalar_tensor(v, dtype=torch.int64) if number else v for v, number in pairs]
+
+    def as_given(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Of the first tensors, which are the carries."""
+        pairs = zip(tensors, self._is_number, strict=False)
+        return [tensor.item() if number else tensor for tensor, number in pairs]
+
+
+def untracked(tensor: torch.Tensor) -> torch.Tensor:
+    """Tracing remembers the value of `torch.tensor(0)`, even through a clone, and would use that
+    first value in every turn. It does not follow a value through `copy_`.
+    """
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)

@@ -1,0 +1,167 @@
+"""Running products and maxima, and scatters that combine what meets in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unclone.fx_passes.core import shapes
+from unclone.fx_passes.stand_ins import ordering
+
+
+def _by_doubling(x: Tensor, dim: int, combine: Callable[..., Tensor], neutral: float) -> Tensor:
+    """A running result in log2(n) passes, each of which reaches twice as far back."""
+    count = x.shape[dim]
+    for power in range((shapes.upper_bound(count) - 1).bit_length()):
+        padding = [0, 0] * (x.dim() - 1 - dim % x.dim()) + [1 << power, 0]
+        x = combine(torch.constant_pad_nd(x, padding, neutral).narrow(dim, 0, count), x)
+    return x
+
+
+def _product_by(add_up: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """As a sum of logarithms, in float64. That is one pass, and zeros and infinities come out right."""
+    sizes = add_up(x.double().abs().log()).exp()
+    return (sizes * (1 - 2 * (add_up((x < 0).long()) & 1))).to(x.dtype)
+
+
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    if not x.dim():
+        return x.clone()
+    if x.is_floating_point():
+        return _product_by(lambda terms: terms.cumsum(dim), x)
+    return _by_doubling(x, dim, torch.mul, 1).clone()
+
+
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    if not x.dim():
+        return x.clone()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return _by_doubling(wide, dim, torch.logaddexp, -torch.inf).to(x.dtype).clone()
+
+
+def _reversed_order(x: Tensor) -> Tensor:
+    """Its own inverse. Unlike a minus, `~` overflows for no integer."""
+    return -x if x.is_floating_point() else ~x
+
+
+def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    values, positions = _reversed_order(x).cummin(dim)
+    return _reversed_order(values), positions
+
+
+def _scatter_largest(base: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The kernel writes in order, so of sorted values the largest stays."""
+    ordered, positions = source.topk(source.shape[dim], dim, largest=False)
+    return base.scatter(dim, index.gather(dim, positions), ordered)
+
+
+def scatter_reduce(
+    base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce == "prod" and not base.is_floating_point():
+        return NotImplemented
+    if not base.dim():
+        vectors = (one.reshape(-1) for one in (index, source))
+        return scatter_reduce(base[None], 0, *vectors, reduce, include_self=include_self)[0]
+    if not index.dim():
+        index, source = index[None], source.reshape(-1)
+    index, source = index.long(), source[tuple(map(slice, index.shape))]
+    if reduce == "amin":
+        flipped = _reversed_order(base), dim, index, _reversed_order(source)
+        return _reversed_order(scatter_reduce(*flipped, "amax", include_self=include_self))
+    if reduce == "amax":
+        wide = torch.uint8 if base.dtype == torch.bool else base.dtype
+        largest = _scatter_largest(base.to(wide), dim, index, source.to(wide))
+        return (largest.maximum(base) if include_self else largest).to(base.dtype)
+
+    def add_up(terms: Tensor) -> Tensor:
+        return torch.zeros_like(base, dtype=terms.dtype).scatter_add(dim, index, terms)
+
+    start = base if include_self else base.scatter(dim, index, int(reduce == "prod"))
+    if reduce == "prod":
+        return start * _product_by(add_up, source)
+    total = start.scatter_add(dim, index, source)
+    if reduce == "sum":
+        return total
+    counts = (add_up(torch.ones_like(index)) + int(include_self)).clamp(min=1)
+    rounding = None if base.is_floating_point() else "floor"
+    return total.div(counts, rounding_mode=rounding).to(base.dtype)
+
+
+def index_reduce(
+    base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    shape = [-1 if at == dim % source.dim() else 1 for at in range(source.dim())]
+    spread = index.reshape(shape).expand(source.shape)
+    return scatter_reduce(base, dim, spread, source, reduce, include_self=include_self)
+
+
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """`mode` is 0 for sums, 1 for means and 2 for maxima. The other results are for gradients."""
+    indices, offsets = indices.long(), offsets.long()
+    count = offsets.shape[0] - include_last_offset
+    starts = torch.zeros(indices.shape[0] + 1, dtype=torch.int64)
+    bags = starts.scatter_add(0, offsets, torch.ones_like(offsets)).cumsum(0)[:-1] - 1
+    # One more bag takes the padding, and what lies behind the last offset.
+    bags = bags.masked_fill(indices == padding_idx, count) if padding_idx >= 0 else bags
+    rows = torch.embedding(weight, indices)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    empty, spread = wide.new_zeros(count + 1, wide.shape[1]), bags[:, None].expand(rows.shape)
+    reduce = ("sum", "mean", "amax")[mode]
+    result = scatter_reduce(empty, 0, spread, wide, reduce, include_self=not mode)[:count]
+    return result.to(weight.dtype), *(indices.new_zeros(0) for _ in range(3))
+
+
+def put(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat = base.flatten().index_put((index.flatten(),), source.flatten(), accumulate)
+    return flat.reshape(base.shape)
+
+
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if shapes.equal(x.numel(), 0):
+        return x.new_zeros(bins)
+    low, high = (x.min(), x.max()) if min == max else (x.new_full((), end) for end in (min, max))
+    is_flat = (low == high).to(x.dtype)
+    low, high, flat = low - is_flat, high + is_flat, x.flatten()
+    is_inside = (flat >= low) & (flat <= high)
+    places = ((flat - low) * bins / (high - low)).where(is_inside, 0).long().clamp(max=bins - 1)
+    return torch.zeros(bins, dtype=torch.int64).scatter_add(0, places, is_inside.long()).to(x.dtype)
+
+
+def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    if shapes.equal(x.numel(), 0):
+        return torch.full((size, x.dim()), fill_value)
+    flags = x.flatten() != 0
+    # What is zero, or finds no room, goes to one more place.
+    places = (flags.cumsum(0) - 1).where(flags, size).clamp(max=size)
+    numbers = torch.full((size + 1,), -1).scatter(0, places, torch.arange(flags.shape[0]))[:size]
+    columns: list[Any] = [numbers.new_zeros(size, 0)]
+    if x.dim():
+        columns = [one[:, None] for one in torch.unravel_index(numbers.clamp(min=0), x.shape)]
+    return torch.cat(columns, 1).masked_fill(numbers[:, None] < 0, fill_value)
+
+
+def multinomial(shares: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+    """An index whose share is 0 is never drawn."""
+    if replacement or count == 1:
+        totals = shares.double().cumsum(-1)
+        drawn = torch.rand(*shares.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
+        return ordering.searchsorted(totals, drawn, right=True)
+    # A race in which each index arrives after an exponential time, at the rate of its share.
+    times = -(1 - torch.rand(shares.shape, dtype=torch.float64)).log()
+    return (shares / times.clamp(min=1e-300)).topk(count)[1]

@@ -1,0 +1,165 @@
+"""Computes with complex numbers as pairs of reals. The runtime has few kernels that take them.
+
+Each operator becomes a Python function on pairs, which the next trace turns into real operators.
+A value becomes complex again only where it is returned, or goes to an operator that is not ATen's.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from unclone.fx_passes.core import compat, facts, ops, programs, shapes
+from unclone.fx_passes.core.compat import ComplexTensor, pytree
+from unclone.fx_passes.stand_ins import elementwise, fourier
+
+# A graph with only these stays as it is. `rules/complex_numbers.py` completes their kernels.
+_HAVE_KERNELS = """add mul div abs _conj _to_copy _fft_r2c _fft_c2r view_as_real cat index_select view
+    permute transpose slice select clone expand squeeze unsqueeze getitem""".split()
+# Done to each part alone.
+_LINEAR = {*"neg sum mean cumsum tril triu trace diag_embed unfold_backward".split()}
+_LINEAR |= facts.kinds(lambda known: known.copy) - {"_to_copy", "full", "full_like", "fill"}
+_LINEAR -= {"masked_fill", "index_fill", "constant_pad_nd", "where", "scatter"}
+
+
+def _parts(value: Any) -> fourier.Parts:
+    if isinstance(value, ComplexTensor):
+        return value.re, value.im
+    return fourier.as_parts(value) if value.is_complex() else (value, torch.zeros_like(value))
+
+
+def _paired(value: Any) -> Any:
+    is_plain = isinstance(value, Tensor) and not isinstance(value, ComplexTensor)
+    return ComplexTensor(*_parts(value)) if is_plain and value.is_complex() else value
+
+
+def _each_part(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def part(at: int) -> Any:
+        def pick(x: Tensor) -> Tensor:
+            return _parts(x)[at] if x.is_complex() or x.is_floating_point() else x
+
+        given = pytree.tree_map_only(Tensor, pick, (args, kwargs))
+        given, named = pytree.tree_map_only(torch.dtype, torch.dtype.to_real, given)
+        return op(*given, **named)
+
+    return pytree.tree_map(ComplexTensor, part(0), part(1))
+
+
+def _filled(op: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    """`zeros`, `full` and their like, whose last argument is the number if they take one."""
+    model = args[0] if isinstance(args[0], Tensor) else None
+    real = (dtype or (model.dtype if model is not None else torch.complex64)).to_real()
+    name, args = op.name(), (_parts(model)[0], *args[1:]) if model is not None else args
+    if "full" not in name and "scalar_tensor" not in name:
+        made = op(*args, dtype=real, **kwargs)
+        return ComplexTensor(made, torch.zeros_like(made))
+    numbers = args[-1].real, args[-1].imag
+    return ComplexTensor(*(op(*args[:-1], one, dtype=real, **kwargs) for one in numbers))
+
+
+def _cast(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    dtype, (real, imaginary) = dtype or x.dtype, _parts(x)
+    if dtype == torch.bool:
+        return (real != 0) | (imaginary != 0)
+    if not dtype.is_complex:
+        return real.to(dtype, copy=True)
+    return ComplexTensor(real.to(dtype.to_real()), imaginary.to(dtype.to_real()))
+
+
+def _conjugate(x: Tensor) -> Any:
+    real, imaginary = _parts(x)
+    return ComplexTensor(real, -imaginary)
+
+
+_OURS: dict[str, Callable[..., Any]] = {
+    "complex": lambda real, imaginary: ComplexTensor(*torch.broadcast_tensors(real, imaginary)),
+    "polar": lambda size, angle: ComplexTensor(size * angle.cos(), size * angle.sin()),
+    "angle": lambda x: torch.atan2(*_parts(x)[::-1]),
+    "abs": lambda x: elementwise.hypot(*_parts(x)),
+    "_to_copy": _cast,
+    **dict.fromkeys(("_conj", "_conj_copy", "_conj_physical", "conj_physical"), _conjugate),
+    **dict.fromkeys(("view_as_real", "view_as_real_copy"), lambda x: torch.stack(_parts(x), -1)),
+    **dict.fromkeys(
+        ("view_as_complex", "view_as_complex_copy"), lambda x: ComplexTensor(*x.unbind(-1))
+    ),
+    "_fft_r2c": lambda *args: ComplexTensor(*fourier.of_real(*args)),
+    "_fft_c2c": lambda x, *args: ComplexTensor(*fourier.of_complex(_parts(x), *args)),
+    "_fft_c2r": lambda x, *args: fourier.to_real(_parts(x), *args),
+}
+_FILLS = "zeros ones full empty zeros_like ones_like full_like empty_like scalar_tensor".split()
+
+
+def _on_pairs(node: Node) -> Callable[..., Any]:
+    kind, op = ops.kind(node), node.target
+    function: Any = op
+    if kind in _OURS:
+        function = _OURS[kind]
+    elif kind in _FILLS or kind in _LINEAR:
+        function = functools.partial(_filled if kind in _FILLS else _each_part, op)
+    old = node.meta.get("val")
+
+    def on_pairs(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map(_paired, (args, kwargs))
+        result = function(*args, **kwargs)
+        # A later view counts on the layout that the operator gave.
+        is_real = isinstance(result, Tensor) and not result.is_complex()
+        return _laid_out_like(result, old) if is_real else result
+
+    return on_pairs
+
+
+def _laid_out_like(tensor: Tensor, model: Any) -> Tensor:
+    order = shapes.dim_order(model)
+    back = [order.index(dim) for dim in range(len(order))]
+    return tensor.to(model.dtype).permute(order).contiguous().permute(back)
+
+
+def _joined(value: Any) -> Any:
+    return fourier.as_complex(value.re, value.im) if isinstance(value, ComplexTensor) else value
+
+
+def _is_complex(node: Node) -> bool:
+    values = pytree.tree_leaves(node.meta.get("val"))
+    return any(isinstance(value, Tensor) and value.is_complex() for value in values)
+
+
+def _has_kernel(node: Node) -> bool:
+    if ops.kind(node) == "_fft_r2c":
+        signal, dims, _, onesided = ops.arguments(node).values()
+        return onesided or (len(dims) == 1 and shapes.is_static(shapes.value(signal)))
+    return ops.kind(node) in _HAVE_KERNELS and not any(type(arg) is complex for arg in node.args)
+
+
+def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:
+    """Edit a functional program, which must then be traced. Returns the nodes without a kernel."""
+    lacking = []
+    for module in programs.graph_modules(program.graph_module):
+        touching = [
+            node
+            for node in module.graph.nodes
+            if getattr(node.target, "namespace", None) == "aten"
+            if any(map(_is_complex, (node, *node.all_input_nodes)))
+        ]
+        own = [n for n in touching if n.users and not _has_kernel(n) and shapes.results(n)]
+        lacking += [(node, ops.name(node)) for node in own]
+        paired = set(touching if own else ())
+        paired |= {u for node in paired for u in node.users if u.target is operator.getitem}
+        for node in sorted(paired):
+            if node.target is not operator.getitem:
+                node.target = _on_pairs(node)
+            if _is_complex(node) and (others := [u for u in node.users if u not in paired]):
+                with module.graph.inserting_after(node):
+                    joined = module.graph.call_function(_joined, (node,))
+                joined.meta.update(node.meta)
+                for user in others:
+                    user.replace_input_with(node, joined)
+    if lacking:
+        programs.sync_outputs(program)
+    return lacking

@@ -1,0 +1,105 @@
+"""Small operators whose decompositions in PyTorch end in operators without a kernel, or lack one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _floats(*operands: Any) -> list[Tensor]:
+    dtype = torch.result_type(operands[0], operands[-1])
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    return [x.to(dtype) if torch.is_tensor(x) else torch.full((), x, dtype=dtype) for x in operands]
+
+
+def signbit(x: Tensor) -> Tensor:
+    """The sign of a NaN cannot be read, and counts as clear."""
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+def copysign(x: Tensor, other: Tensor | float) -> Tensor:
+    x, sign = _floats(x, other)
+    size = (x * -1).where(signbit(x), x)
+    return (size * -1).where(signbit(sign), size)
+
+
+def fmax(x: Tensor, other: Tensor) -> Tensor:
+    return x.where((x >= other) | (other != other), other)
+
+
+def fmin(x: Tensor, other: Tensor) -> Tensor:
+    return x.where((x <= other) | (other != other), other)
+
+
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(2, *_floats(x))
+
+
+def erfc(x: Tensor) -> Tensor:
+    """Far out, `1 - erf` would be only rounding. There, a continued fraction converges quickly."""
+    (x,) = _floats(x)
+    wide = x.double()
+    fraction = far = wide.clamp(min=4)
+    for depth in range(12, 0, -1):
+        fraction = far + depth / 2 / fraction
+    tail = (-far * far).exp() / (fraction * math.sqrt(math.pi))
+    return tail.where(wide > 4, 1 - wide.erf()).to(x.dtype)
+
+
+def hypot(x: Tensor, other: Tensor) -> Tensor:
+    """Scaled by the larger side, so that no square overflows."""
+    one, two = (side.abs() for side in _floats(x, other))
+    large = one.maximum(two)
+    ratio = (one.minimum(two) / large).where(large != 0, 0)
+    return (large * (1 + ratio * ratio).sqrt()).masked_fill(one.isinf() | two.isinf(), torch.inf)
+
+
+def angle(x: Tensor) -> Tensor:
+    (x,) = _floats(x)
+    return ((x < 0) * math.pi).to(x.dtype).where(x == x, x)
+
+
+def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(
+        x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha
+    )
+
+
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = torch.nn.functional.linear(right, weight.flatten(0, 1)).unflatten(
+        -1, weight.shape[:2]
+    )
+    result = (halfway * left.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def rrelu(
+    x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> Tensor:
+    return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
+def rand_like(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.rand(x.shape, dtype=dtype or x.dtype)
+
+
+def randn_like(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.randn(x.shape, dtype=dtype or x.dtype)
+
+
+def randint(low: int, high: int, size: Sequence[int], *, dtype: Any = None, **_: Any) -> Tensor:
+    steps = (torch.rand(size, dtype=torch.float64) * (high - low)).long()
+    return (steps + low).to(dtype or torch.int64)
+
+
+def exponential(x: Tensor, lambd: float = 1, **_: Any) -> Tensor:
+    times = -(1 - torch.rand(x.shape, dtype=torch.float64)).log() / lambd
+    return times.clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype)
+
+
+def bernoulli(x: Tensor, p: float | None = None, **_: Any) -> Tensor:
+    return (torch.rand(x.shape) < (x if p is None else p)).to(x.dtype)

@@ -1,0 +1,131 @@
+"""Sorting, and what follows from it. The runtime's one kernel for order is `topk`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from unclone.fx_passes.core import shapes
+
+
+def _along_rows(x: Tensor, dim: int) -> Tensor:
+    return x.reshape(1) if not x.dim() else x.movedim(dim, -1).contiguous()
+
+
+def _as_given(rows: Tensor, x: Tensor, dim: int) -> Tensor:
+    return rows.reshape(()) if not x.dim() else rows.movedim(-1, dim).contiguous()
+
+
+def _starts_of_runs(rows: Tensor) -> Tensor:
+    """Where a value differs from the one before it. The first one does not, and NaNs are equal."""
+    before = torch.cat([rows[..., :1], rows], -1)[..., :-1]
+    differs = rows != before
+    return differs & ~(rows.isnan() & before.isnan()) if rows.is_floating_point() else differs
+
+
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    """Always stable, as PyTorch's is on a processor.
+
+    `topk` leaves equal values in any order. So a second one orders by run, and then by position.
+    """
+    rows = _along_rows(x.to(torch.uint8) if x.dtype == torch.bool else x, dim)
+    count = rows.shape[-1]
+    values, positions = rows.topk(count, largest=descending)
+    firsts = _starts_of_runs(values).cumsum(-1) * count
+    positions = (firsts + positions).topk(count, largest=False)[0] - firsts
+    return _as_given(values.to(x.dtype), x, dim), _as_given(positions, x, dim)
+
+
+def _picked(
+    ordered: tuple[Tensor, Tensor], place: Tensor, x: Tensor, dim: int, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    values, positions = (_as_given(one.gather(-1, place), x, dim) for one in ordered)
+    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    ordered = sort(_along_rows(x, dim))
+    return _picked(ordered, torch.full_like(ordered[1][..., :1], k - 1), x, dim, keepdim)
+
+
+def _median(x: Tensor, dim: int, keepdim: bool, skips_nans: bool) -> tuple[Tensor, Tensor]:
+    ordered = sort(rows := _along_rows(x, dim))
+    # NaNs sort last, so the first of them lies behind all numbers.
+    numbers = (rows == rows).sum(-1, keepdim=True)
+    middle = (numbers - 1).clamp(min=0) // 2
+    place = middle if skips_nans else middle.where(numbers == rows.shape[-1], numbers)
+    return _picked(ordered, place, x, dim, keepdim)
+
+
+def median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _median(x, dim, keepdim, skips_nans=False)
+
+
+def nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _median(x, dim, keepdim, skips_nans=True)
+
+
+def median(x: Tensor) -> Tensor:
+    return median_along(x.flatten(), 0)[0]
+
+
+def nanmedian(x: Tensor) -> Tensor:
+    return nanmedian_along(x.flatten(), 0)[0]
+
+
+def searchsorted(
+    ordered: Tensor,
+    wanted: Tensor | float,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """A binary search for all values at once."""
+    dtype = torch.result_type(ordered, wanted)
+    given = wanted if isinstance(wanted, Tensor) else torch.full((), wanted, dtype=dtype)
+    ordered = ordered if sorter is None else ordered.gather(-1, sorter)
+    ordered, count = ordered.to(dtype), ordered.shape[-1]
+    values = (given.flatten() if ordered.dim() == 1 else given).to(dtype)
+    low = torch.zeros_like(values, dtype=torch.int64)
+    high = low + count
+    # One element more, for the searches that have ended behind the last.
+    ordered = torch.cat([ordered, ordered.new_zeros(*ordered.shape[:-1], 1)], -1)
+    for _ in range(shapes.upper_bound(count).bit_length()):
+        middle = (low + high) >> 1
+        found = ordered.gather(-1, middle)
+        is_behind = found > values if right or side == "right" else found >= values
+        goes_up = ~is_behind & (low < high)
+        low, high = (middle + 1).where(goes_up, low), high.where(goes_up, middle)
+    return low.reshape(given.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+def unique_consecutive(
+    x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if dim is not None and x.dim() > 1:
+        return NotImplemented  # type: ignore[no-any-return]
+    flat = x.flatten()
+    is_first = torch.arange(flat.shape[0]) == 0
+    starts = is_first | (flat != torch.cat([flat[:1], flat])[:-1])
+    firsts, runs = starts.nonzero()[:, 0], starts.cumsum(0) - 1
+    counts = torch.zeros_like(runs).scatter_add(0, runs, torch.ones_like(runs))
+    nothing = runs.new_zeros(0)
+    return (
+        flat.index_select(0, firsts),
+        runs.reshape(x.shape) if return_inverse else nothing,
+        counts.index_select(0, torch.arange(firsts.shape[0])) if return_counts else nothing,
+    )
+
+
+def unique(
+    x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    ordered, positions = sort(x.flatten())
+    values, runs, counts = unique_consecutive(ordered, return_inverse, return_counts)
+    if return_inverse:
+        runs = torch.zeros_like(runs).scatter(0, positions, runs).reshape(x.shape)
+    return values, runs, counts

@@ -1,0 +1,248 @@
+"""The one table of operators that are written with others, and the search for where it applies."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from executorch.runtime import Runtime
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from unclone.fx_passes.core import compat, facts, ops, programs, recurrence, shapes
+from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, ordering, pools
+
+aten = torch.ops.aten
+Table = dict[Any, Callable[..., Any]]
+
+# A function returns NotImplemented for arguments that it does not cover.
+_OURS: dict[str, Callable[..., Any]] = {
+    "sort.default": ordering.sort,
+    "sort.stable": ordering.sort,
+    "kthvalue.default": ordering.kthvalue,
+    "median.default": ordering.median,
+    "median.dim": ordering.median_along,
+    "nanmedian.default": ordering.nanmedian,
+    "nanmedian.dim": ordering.nanmedian_along,
+    "searchsorted.Tensor": ordering.searchsorted,
+    "searchsorted.Scalar": ordering.searchsorted,
+    "unique_consecutive.default": ordering.unique_consecutive,
+    "_unique2.default": ordering.unique,
+    "cumprod.default": accumulating.cumprod,
+    "cummax.default": accumulating.cummax,
+    "logcumsumexp.default": accumulating.logcumsumexp,
+    "scatter_reduce.two": accumulating.scatter_reduce,
+    "index_reduce.default": accumulating.index_reduce,
+    "_embedding_bag.default": accumulating.embedding_bag,
+    "_embedding_bag_forward_only.default": accumulating.embedding_bag,
+    "put.default": accumulating.put,
+    "histc.default": accumulating.histc,
+    "nonzero_static.default": accumulating.nonzero_static,
+    "multinomial.default": accumulating.multinomial,
+    "avg_pool3d.default": pools.avg_pool3d,
+    "_adaptive_avg_pool3d.default": pools.adaptive_avg_pool3d,
+    "max_pool3d.default": pools.max_pool3d,
+    "max_pool3d_with_indices.default": pools.max_pool3d_with_indices,
+    "adaptive_max_pool2d.default": pools.adaptive_max_pool,
+    "adaptive_max_pool3d.default": pools.adaptive_max_pool,
+    "unfold_backward.default": pools.unfold_backward,
+    "signbit.default": elementwise.signbit,
+    "copysign.Tensor": elementwise.copysign,
+    "copysign.Scalar": elementwise.copysign,
+    "fmax.default": elementwise.fmax,
+    "fmin.default": elementwise.fmin,
+    "exp2.default": elementwise.exp2,
+    "erfc.default": elementwise.erfc,
+    "hypot.default": elementwise.hypot,
+    "angle.default": elementwise.angle,
+    "addbmm.default": elementwise.addbmm,
+    "bilinear.default": elementwise.bilinear,
+    "rrelu.default": elementwise.rrelu,
+    "rand_like.default": elementwise.rand_like,
+    "randn_like.default": elementwise.randn_like,
+    "randint.low": elementwise.randint,
+    "randint.default": functools.partial(elementwise.randint, 0),
+    "exponential.default": elementwise.exponential,
+    "bernoulli.default": elementwise.bernoulli,
+    "bernoulli.p": elementwise.bernoulli,
+}
+# PyTorch has decompositions for these, which export does not apply by default.
+_PYTORCHS = "addmv.default dist.default ldexp.Tensor istft.default".split()
+# Each has a `while_loop`.
+_LOOPING = {"nms": boxes.nms, "roi_align": boxes.roi_align}
+
+
+@functools.cache
+def _stand_ins() -> Table:
+    named = {name: operator.attrgetter(name)(aten) for name in (*_OURS, *_PYTORCHS)}
+    theirs = compat.get_decompositions([named[name] for name in _PYTORCHS])
+    return {named[name]: function for name, function in _OURS.items()} | dict(theirs)
+
+
+@functools.cache
+def _defaults() -> Table:
+    return dict(torch.export.default_decompositions().materialize())
+
+
+def _kernels() -> set[str]:
+    names = Runtime.get().operator_registry.operator_names
+    return {facts.kind_of(*name.partition(".")[::2]) for name in names}
+
+
+def _kind(op: Any) -> str:
+    return facts.kind_of(*op.name().partition(".")[::2])
+
+
+def _has_complex(values: Any) -> bool:
+    return any(torch.is_tensor(one) and one.is_complex() for one in pytree.tree_leaves(values))
+
+
+@dataclass
+class Needs:
+    """What a program's operators turn into, as far as they lack kernels."""
+
+    table: Table = field(default_factory=dict)
+    # For each node: the operators without a kernel that are written with others, and those left.
+    written: dict[Node, list[str]] = field(default_factory=dict)
+    missing: dict[Node, list[str]] = field(default_factory=dict)
+
+
+class _Probe(compat.TorchDispatchMode):
+    """Decomposes one call as ExecuTorch would, and notes where that ends without a kernel."""
+
+    def __init__(self, stand_ins: Table, kernels: Collection[str], table: Table) -> None:
+        super().__init__()
+        self._stand_ins, self._kernels, self._table = stand_ins, kernels, table
+        self.written: list[str] = []
+        self.missing: list[str] = []
+        self._finds = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, kind, finds = kwargs or {}, _kind(op), self._finds
+        takes_complex = _has_complex([args, kwargs])
+        if op in self._stand_ins and (op is aten.istft.default or not takes_complex):
+            self._table[op] = _for_reals(op, self._stand_ins[op])
+            self.written.append(kind)
+            self._finds += 1
+            if op is not aten.istft.default:
+                return op(*args, **kwargs)
+        decompose = self._stand_ins.get(op) if op is aten.istft.default else _defaults().get(op)
+        if decompose and (kind not in self._kernels or takes_complex):
+            with self:
+                result = decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                # Export keeps such an operator whole, which would hide what lies inside.
+                if takes_complex and op not in self._table:
+                    self._table[op] = functools.partial(_only_for_complex, decompose)
+                elif self._finds > finds and not takes_complex:
+                    self._table[op] = decompose
+                return result
+        result = op(*args, **kwargs)
+        if takes_complex or _has_complex(result):
+            self._finds += 1
+        elif op.namespace == "aten" and not op.is_view and kind.rstrip("_") not in self._kernels:
+            self.missing.append(kind)
+        return result
+
+
+def _only_for_complex(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return decompose(*args, **kwargs) if _has_complex([args, kwargs]) else NotImplemented
+
+
+def _for_reals(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        is_covered = op is aten.istft.default or not _has_complex([args, kwargs])
+        return function(*args, **kwargs) if is_covered else NotImplemented
+
+    return decompose
+
+
+def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = False) -> Needs:
+    """`spared` are the kinds of operator that a delegate takes as they are."""
+    stand_ins, kernels, needs = dict(_stand_ins()), _kernels() | set(spared), Needs()
+    for name, function in _LOOPING.items() if may_loop else ():
+        if packet := getattr(torch.ops.torchvision, name, None):
+            stand_ins[packet.default] = function
+    # A library that the user has loaded may bring a kernel.
+    stand_ins = {op: one for op, one in stand_ins.items() if _kind(op) not in kernels}
+    probes: dict[str, _Probe] = {}
+    for node in programs.all_nodes(root):
+        if not isinstance(node.target, compat.OpOverload) or ops.kind(node) in spared:
+            continue
+        args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta.get("val"))
+        if ops.kind(node) in kernels and not _has_complex([args, kwargs, node.meta.get("val")]):
+            continue
+        if (key := _signature(node.target, args, kwargs)) not in probes:
+            probes[key] = _probed(_Probe(stand_ins, kernels, needs.table), node, args, kwargs)
+        if probes[key].written:
+            needs.written[node] = probes[key].written
+        if probes[key].missing:
+            needs.missing[node] = probes[key].missing
+    if needs.table or needs.missing:
+        # One stand-in may use another, and an update in place becomes one only in tracing.
+        needs.table = {op: _for_reals(op, one) for op, one in stand_ins.items()} | needs.table
+    return needs
+
+
+def _signature(op: Any, args: Any, kwargs: Any) -> str:
+    """Calls that share it decompose alike, so a deep model costs no more than one layer."""
+    described = pytree.tree_map_only(Tensor, lambda one: (one.dtype, one.dim()), (args, kwargs))
+    return f"{op} {described}"
+
+
+def _probed(probe: _Probe, node: Node, args: Any, kwargs: Any) -> _Probe:
+    fakes = [
+        one
+        for one in pytree.tree_leaves([args, kwargs, node.meta.get("val")])
+        if torch.is_tensor(one)
+    ]
+    # What cannot be decomposed here is left to ExecuTorch, which then says why.
+    with contextlib.suppress(Exception), compat.probing(compat.fake_mode_of(fakes)), probe:
+        node.target(*args, **kwargs)  # type: ignore[operator]
+    return probe
+
+
+def _var_mean(
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    dims = list(dim or range(x.dim()))
+    variance = aten.var.correction(x, dims, correction=correction, keepdim=keepdim)
+    return variance, aten.mean.dim(x, dims, keepdim)
+
+
+def for_edge(root: GraphModule, prefers_loops: bool) -> Table:
+    """Operators that have kernels, but that ExecuTorch neither decomposes nor accepts."""
+    nodes = list(programs.all_nodes(root))
+    # An instance norm's schema hides that it updates its running statistics.
+    to_decompose = {
+        node.target
+        for node in nodes
+        if ops.kind(node) == "var_mean" or (ops.kind(node) == "instance_norm" and ops.written(node))
+    }
+    looping = {
+        node.target: functools.partial(recurrence.layers, recurrence.CELLS[node.target])
+        for node in nodes
+        if node.target in recurrence.CELLS and (prefers_loops or _has_dynamic_length(node))
+    }
+    return {
+        **{op: _defaults()[op] for op in to_decompose if op in _defaults()},
+        **compat.get_decompositions([aten._native_batch_norm_legit_functional]),
+        aten.var_mean.correction: _var_mean,
+        **looping,
+    }
+
+
+def _has_dynamic_length(layer: Node) -> bool:
+    steps = shapes.value(ops.first(layer)).shape[int(ops.arguments(layer)["batch_first"])]
+    return not isinstance(steps, int)
