@@ -30,6 +30,7 @@ from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
 from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
+from unclone.fx_passes.stand_ins import quantized
 
 
 def name_delegates(build: Build) -> None:
@@ -48,6 +49,10 @@ def undo_converts(build: Build) -> None:
     _rewrite_portable(
         build, lambda node: ops.kind(node) == converts.KIND, converts.undo_portable_converts
     )
+
+
+def spell_out_quantization(build: Build) -> None:
+    _rewrite_portable(build, quantized.is_unfused, quantized.spell_out_quantization)
 
 
 def widen_sums(build: Build) -> None:

@@ -89,6 +89,8 @@ STAGES = (
           together=True, when=_in_lower),
     Stage("undo the converts that no delegate took", PARTITIONED, late.undo_converts,
           together=True),
+    Stage("write out the quantization that none took", PARTITIONED, late.spell_out_quantization,
+          together=True),
     Stage("add up halves in float32", PARTITIONED, late.widen_sums, together=True),
     Stage("convolve int8 pixels in blocks", PARTITIONED, late.block_pixels, together=True),
     Stage("merge linears that read the same few rows", PARTITIONED, late.merge_linears,

@@ -6,7 +6,10 @@ though XNNPACK reads them as float32. It has groups only for 4 bits, in multiple
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
-from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.core.values import digest, is_plain
@@ -75,9 +78,41 @@ def _has_groups(weight: Node) -> bool:
     return is_four_bit or _group(weight) < shapes.value(weight).shape[-1]
 
 
+@rule(Dialect.ATEN, exact=False, in_bodies=False)
+def widen_bfloat16_linears(rewriter: Rewriter) -> None:
+    """XNNPACK has bfloat16 kernels for few processors. The product is of integers either way."""
+    for linear in rewriter.calls("linear"):
+        _, weight, bias = ops.arguments(linear).values()
+        if shapes.value(linear).dtype != torch.bfloat16:
+            continue
+        if not _can_repack(rewriter, linear, weight) or (bias and bias not in rewriter.known):
+            continue
+        build, args = rewriter.before(linear), ops.arguments(weight)
+        scales, *biases = (
+            _constant(rewriter, linear, rewriter.known.compute(stored).float())
+            for stored in ops.nodes_in([args["scale"], bias])
+        )
+        source = quantization.dynamically_quantized_source(linear)
+        assert source
+        x = _quantized_again(rewriter, linear, build.cast(source, torch.float32))
+        wide = _with(build, weight, scale=scales, output_dtype=torch.float32)
+        product = build.cast(build(linear.target, x, wide, *biases), torch.bfloat16)
+        rewriter.replace(linear, product, "rewritten", "XNNPACK computes it in float32")
+
+
+def _with(build: Builder, node: Node, **changes: Any) -> Node:
+    """A copy of one of torchao's calls with other values for the arguments that it has."""
+    args = ops.arguments(node)
+    return build(node.target, *(changes.get(name, value) for name, value in args.items()))
+
+
+def _constant(rewriter: Rewriter, model: Node, tensor: Tensor) -> Node:
+    return rewriter.add_constant(f"c_form_{digest(tensor)}", tensor.contiguous(), model)
+
+
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
 def make_weights_packable(rewriter: Rewriter) -> None:
-    """For torchao's dynamically quantized linears, which have no kernel outside a delegate."""
+    """For torchao's dynamically quantized linears, which are slow outside a delegate."""
     reasons = _unpackable(rewriter.program)
     for linear in rewriter.calls("linear"):
         weight = ops.arguments(linear)["weight"]
@@ -103,9 +138,7 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
     build, args, dtype = rewriter.before(linear), ops.arguments(weight), shapes.value(linear).dtype
     rows, group = shapes.value(weight).shape[0], _group(weight)
     scales = rewriter.known.compute(args["scale"]).float().reshape(rows, -1)
-
-    def constant(tensor: Tensor) -> Node:
-        return rewriter.add_constant(f"c_form_{digest(tensor)}", tensor.contiguous(), linear)
+    constant = functools.partial(_constant, rewriter, linear)
 
     def symmetric(integers: Node, scales: Tensor, bounds: tuple[int, int]) -> Node:
         block = [1, shapes.value(integers).shape[1] // scales.shape[1]]
@@ -131,13 +164,16 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
     return build(aten.sub.Tensor, product, build(linear.target, means, offsets))
 
 
-def _quantized_again(rewriter: Rewriter, linear: Node) -> Node:
-    """A copy of the nodes that quantize its input, since each linear takes them into itself."""
-    dequantize = ops.first(linear)
+def _quantized_again(rewriter: Rewriter, linear: Node, source: Node | None = None) -> Node:
+    """A copy of the nodes that quantize its input, since each linear takes them into itself.
+
+    They may get another `source`, whose dtype the result then has.
+    """
+    build, dequantize = rewriter.before(linear), ops.first(linear)
     quantize = ops.first(dequantize)
-    scale, zero_point = ops.nodes_in(quantize.args[2:4])
-    build, copies = rewriter.before(linear), dict[Node, Node]()
-    for node in (ops.first(scale), scale, zero_point, quantize, dequantize):
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
-        copies[node] = build(node.target, *args, **kwargs)
-    return copies[dequantize]
+    source = source or ops.first(quantize)
+    chosen = _with(build, ops.first(ops.arguments(quantize)["scale"]), input=source)
+    scaling = {n: build(operator.getitem, chosen, at) for at, n in enumerate(("scale", "zero_point"))}
+    integers = _with(build, quantize, input=source, **scaling)
+    dtype = shapes.value(source).dtype
+    return _with(build, dequantize, input=integers, output_dtype=dtype, **scaling)

@@ -2,6 +2,8 @@
 
 A loop that starts with `i = 1`, runs while `i < 8` and adds 3 each time takes three turns. It
 becomes a `scan` with the same body over a dummy sequence of length 3.
+
+A `map` of dynamic length becomes a `scan` too, since ExecuTorch's passes would fix that length.
 """
 
 from __future__ import annotations
@@ -98,7 +100,7 @@ def _turns(count: Count, stop: Any) -> Any:
 
 
 def make_scans(program: ExportedProgram) -> bool:
-    """Replace the counting loops of a functional program, and say whether there were any.
+    """Replace such loops of a functional program, and say whether there were any.
 
     Each becomes a call of a Python function that runs a `scan`. Tracing the program again turns
     that call into the `scan` operator.
@@ -113,9 +115,31 @@ def make_scans(program: ExportedProgram) -> bool:
                 for holder in (holder for holder in holders if not holder.users):
                     module.graph.erase_node(holder)
                 found = True
+            elif ops.kind(node) == "map_impl" and not isinstance(_rows_of(node), int):
+                holder = ops.first(node)
+                node.target = _mapping(getattr(module, str(holder.target)))
+                node.args, node.kwargs = node.args[1:3], {}
+                if not holder.users:
+                    module.graph.erase_node(holder)
+                found = True
     if found:
         programs.sync_outputs(program)
     return found
+
+
+def _rows_of(loop: Node) -> int | torch.SymInt:
+    return shapes.value(ops.nodes_in(loop.args[1])[0]).shape[0]
+
+
+def _mapping(body: GraphModule) -> Callable[..., Any]:
+    def map_as_scan(rows: Sequence[Any], operands: Sequence[Any]) -> tuple[Any, ...]:
+        def step(unused: torch.Tensor, *given: Any) -> list[torch.Tensor]:
+            return [unused.clone(), *compat.interpret(body, *given)]
+
+        first = untracked(torch.zeros((), dtype=torch.bool))
+        return tuple(torch.ops.higher_order.scan(step, [first], list(rows), operands)[1:])
+
+    return map_as_scan
 
 
 def _scanning(body: GraphModule) -> Callable[..., Any]:

@@ -31,7 +31,7 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
             continue
         args, dtype = ops.arguments(table), shapes.value(node).dtype
         bounds = quantization.range_of(_bits_in_the_file(table))
-        are_alike = shapes.value(args["scale"]).dtype == dtype
+        are_alike = shapes.value(args["scale"]).dtype == dtype != torch.bfloat16
         if are_alike and bounds == quantization.bounds(table):
             continue
         build, working = rewriter.before(node), dtype if are_alike else torch.float32
@@ -40,7 +40,7 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
         rows = build(
             node.target, build(table.target, *integers, *scaling, *bounds, working), node.args[1]
         )
-        reason = "its kernel takes 2, 4 or 8 bits, and scales of the result's dtype"
+        reason = "its kernel takes 2, 4 or 8 bits, and scales of the result's dtype, not bfloat16"
         rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
 
 

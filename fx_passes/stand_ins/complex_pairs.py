@@ -40,6 +40,14 @@ def _paired(value: Any) -> Any:
     return ComplexTensor(*_parts(value)) if is_plain and value.is_complex() else value
 
 
+def _as_pair_if_float(tensor: Tensor) -> Tensor:
+    return ComplexTensor(*_parts(tensor)) if tensor.is_floating_point() else tensor
+
+
+def _has_complex_number(node: Node) -> bool:
+    return any(type(value) is complex for value in (*node.args, *node.kwargs.values()))
+
+
 def _each_part(op: Any, *args: Any, **kwargs: Any) -> Any:
     def part(at: int) -> Any:
         def pick(x: Tensor) -> Tensor:
@@ -103,10 +111,13 @@ def _on_pairs(node: Node) -> Callable[..., Any]:
         function = _OURS[kind]
     elif kind in _FILLS or kind in _LINEAR:
         function = functools.partial(_filled if kind in _FILLS else _each_part, op)
-    old = node.meta.get("val")
+    old, has_complex_number = node.meta.get("val"), _has_complex_number(node)
 
     def on_pairs(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map(_paired, (args, kwargs))
+        if has_complex_number and kind not in _FILLS:
+            # Otherwise `real * 1j` would involve no pair.
+            args, kwargs = pytree.tree_map_only(Tensor, _as_pair_if_float, (args, kwargs))
         result = function(*args, **kwargs)
         # A later view counts on the layout that the operator gave.
         is_real = isinstance(result, Tensor) and not result.is_complex()
@@ -134,7 +145,7 @@ def _has_kernel(node: Node) -> bool:
     if ops.kind(node) == "_fft_r2c":
         signal, dims, _, onesided = ops.arguments(node).values()
         return onesided or (len(dims) == 1 and shapes.is_static(shapes.value(signal)))
-    return ops.kind(node) in _HAVE_KERNELS and not any(type(arg) is complex for arg in node.args)
+    return ops.kind(node) in _HAVE_KERNELS and not _has_complex_number(node)
 
 
 def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:

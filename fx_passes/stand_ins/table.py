@@ -74,7 +74,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "bernoulli.p": elementwise.bernoulli,
 }
 # PyTorch has decompositions for these, which export does not apply by default.
-_PYTORCHS = "addmv.default dist.default ldexp.Tensor istft.default".split()
+_PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
 # Each has a `while_loop`.
 _LOOPING = {"nms": boxes.nms, "roi_align": boxes.roi_align}
 
@@ -127,13 +127,12 @@ class _Probe(compat.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind, finds = kwargs or {}, _kind(op), self._finds
         takes_complex = _has_complex([args, kwargs])
-        if op in self._stand_ins and (op is aten.istft.default or not takes_complex):
+        if op in self._stand_ins and not takes_complex:
             self._table[op] = _for_reals(op, self._stand_ins[op])
             self.written.append(kind)
             self._finds += 1
-            if op is not aten.istft.default:
-                return op(*args, **kwargs)
-        decompose = self._stand_ins.get(op) if op is aten.istft.default else _defaults().get(op)
+            return op(*args, **kwargs)
+        decompose = _defaults().get(op)
         if decompose and (kind not in self._kernels or takes_complex):
             with self:
                 result = decompose(*args, **kwargs)
@@ -158,8 +157,7 @@ def _only_for_complex(decompose: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 def _for_reals(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        is_covered = op is aten.istft.default or not _has_complex([args, kwargs])
-        return function(*args, **kwargs) if is_covered else NotImplemented
+        return NotImplemented if _has_complex([args, kwargs]) else function(*args, **kwargs)
 
     return decompose
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import zlib
 
 import numpy
@@ -24,6 +25,22 @@ _OTHER_ARITHMETIC = """
 _UNDEFINED_VALUES = (
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 )  # fmt: skip
+# Linear algebra, special functions, sparse tensors, losses, random numbers, and gradients.
+_NOT_FOR_INFERENCE = re.compile(
+    r"""linalg\. | cholesky | lu($|_) | svd | pca_ | pinverse | geqrf | ormqr | logdet | matrix_exp
+    | triangular_solve | norm\.nuc
+    | special\. | i0 | .*gamma | erfinv
+    | .*sparse
+    | .*_loss | .*cross_entropy | kl_div
+    | rand | cauchy | exponential | geometric | (log_)?normal($|\.) | uniform | multinomial
+    | bernoulli | .*dropout | fractional_max_pool
+    | .*backward | .*\.grad$""",
+    re.VERBOSE,
+)
+
+
+def is_for_inference(family):
+    return not _NOT_FOR_INFERENCE.match(family)
 
 
 def _promise(tensors):

@@ -71,7 +71,8 @@ def _builder(options):
 def _cases(options):
     if options.sweep == "opinfo":
         dtypes = [options.dtype] if options.dtype else sweep_opinfo.DTYPES
-        return sweep_opinfo.cases(dtypes, options.most or 2, options.only)
+        every = sweep_opinfo.cases(dtypes, options.most or 2, options.only)
+        return [c for c in every if not options.inference or sweep_opinfo.is_for_inference(c.family)]
     if options.sweep == "weights":
         return sweep_weights.cases()
     dtype = getattr(torch, options.dtype or "float32")
@@ -113,6 +114,7 @@ def _parse():
     add("--dtype", choices=sweep_opinfo.DTYPES, help="default: float32, or all five for opinfo")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
     add("--most", type=int, help="samples of each operator and dtype; default: 30, or 2 for opinfo")
+    add("--inference", action="store_true", help="only OpInfo's operators that inference might use")
     add("--channels-last", action="store_true", help="pairs or forms on a channels-last input")
     add("--returns-both", action="store_true", help="pairs that return the value between them too")
     add("--int8", choices=("static", "dynamic"), help="quantized pairs or forms")

@@ -19,6 +19,7 @@ from unclone.backends.xnnpack.forms import (
     parts,
     repairs,
     rotations,
+    volumes,
 )
 from unclone.fx_passes.core.rule import until_stable
 from unclone.fx_passes.passes import CopyPass
@@ -26,6 +27,7 @@ from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.constants import drop_unused_weights, folding
 
 BEFORE_EDGE = (
+    quantized_weights.widen_bfloat16_linears,
     quantized_weights.make_weights_packable,
     arithmetic.mean_squares_to_linears,
     folds.folds_to_sums,
@@ -43,6 +45,7 @@ class JoinPartitions(CopyPass):
         self.options = replace(self.options, left_alone=frozenset(keep_portable), costs=Costs())
 
     rules = (
+        volumes.convolve_planes,
         arithmetic.parts_to_slices,
         rotations.rotate_by_halves,
         parts.slice_weights,
