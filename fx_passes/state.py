@@ -164,9 +164,9 @@ def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collecti
         while new in taken:
             new += "_"
         spec.target = new
-        for table in (program.state_dict, program.constants):
-            if old in table:
-                table[new] = table.pop(old)
+        for holder in (program.state_dict, program.constants):
+            if old in holder:
+                holder[new] = holder.pop(old)
         for result in signature.output_specs:
             if result.target == old and result.kind != OutputKind.USER_INPUT_MUTATION:
                 result.target = new
@@ -191,8 +191,8 @@ def _give_state_its_own_storage(program: ExportedProgram) -> None:
                     )
             # The strides stay, because they decide whether a `reshape` of it is a view.
             own = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
-            table = program.state_dict if name in program.state_dict else program.constants
-            table[name] = torch.nn.Parameter(own, False) if type(tensor) is not type(own) else own
+            holder = program.state_dict if name in program.state_dict else program.constants
+            holder[name] = torch.nn.Parameter(own, False) if type(tensor) is not type(own) else own
 
 
 def _make_updated_tensors_buffers(program: ExportedProgram) -> None:

@@ -75,8 +75,8 @@ PROGRAMS = [
     ("state._make_updated_tensors_buffers", updated_weight, calls((3,))),
     ("alpha", lambda m, x, y: torch.add(x, y, alpha=3), calls((1,), (8,))),
     ("lone_numbers", lambda m, x: x.half().max() + 0.5, calls((3,))),
-    ("decompositions.var_mean", lambda m, x: torch.var_mean(x, 0), calls((3, 3))),
-    ("decompositions.norms", lambda m, x: F.instance_norm(x, m.mean, m.variance), calls((2, 3, 4))),
+    ("table.var_mean", lambda m, x: torch.var_mean(x, 0), calls((3, 3))),
+    ("table.norms", lambda m, x: F.instance_norm(x, m.mean, m.variance), calls((2, 3, 4))),
     ("empty_products.mm", lambda m, a, b, c: c.erf().sum() + a @ b, calls((3, 0), (0, 4), (12,))),
     (
         "empty_products.bmm",

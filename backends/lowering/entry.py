@@ -106,32 +106,33 @@ def lower(
         build.methods[name] = Work(target, method)
 
     announce = progress or (lambda _: None)
-    announce("Rewriting updates and attention")
-    with refusals.explained("making the program functional"):
-        pipeline.run(pipeline.EXPORTED, build)
-    pipeline.run(pipeline.ATEN, build)
+    with refusals.with_all_other_operators(build.methods.values()):
+        announce("Rewriting updates and attention")
+        with refusals.explained("making the program functional"):
+            pipeline.run(pipeline.EXPORTED, build)
+        pipeline.run(pipeline.ATEN, build)
 
-    announce("Removing copies and partitioning")
-    if build.constant_methods:
-        constant_methods = build.constant_methods | (constant_methods or {})
-    works = build.methods.items()
-    with refusals.explained("lowering to Edge"):
-        build.edge = to_edge_transform_and_lower(
-            build.programs,
-            {name: [*theirs[name], hooks.EdgePhase(build, work)] for name, work in works},
-            {name: list(map(sharing_passes, work.target.partitioners)) for name, work in works},
-            constant_methods,
-            compat.without_verifier(copy.deepcopy(compile_config)),
-            generate_etrecord,
-        )
-        pipeline.run(pipeline.PARTITIONED, build)
+        announce("Removing copies and partitioning")
+        if build.constant_methods:
+            constant_methods = build.constant_methods | (constant_methods or {})
+        works = build.methods.items()
+        with refusals.explained("lowering to Edge"):
+            build.edge = to_edge_transform_and_lower(
+                build.programs,
+                {name: [*theirs[name], hooks.EdgePhase(build, work)] for name, work in works},
+                {name: list(map(sharing_passes, work.target.partitioners)) for name, work in works},
+                constant_methods,
+                compat.without_verifier(copy.deepcopy(compile_config)),
+                generate_etrecord,
+            )
+            pipeline.run(pipeline.PARTITIONED, build)
 
-    announce("Planning memory" if fit is None else "Tiling and planning memory")
-    with refusals.explained("emitting the program", map(build.edge.exported_program, programs)):
-        build.manager = build.edge.to_executorch(hooks.backend_config(build))
+        announce("Planning memory" if fit is None else "Tiling and planning memory")
+        with refusals.explained("emitting the program", map(build.edge.exported_program, programs)):
+            build.manager = build.edge.to_executorch(hooks.backend_config(build))
 
-    announce("Checking")
-    pipeline.run(pipeline.FILE, build)
+        announce("Checking")
+        pipeline.run(pipeline.FILE, build)
     report = _report(backend, build)
     refusals.refuse_overrun(report.stats.arena, fit)
     _tell_of_unusable(report.donations, strict_donation)

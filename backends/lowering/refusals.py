@@ -16,31 +16,21 @@ from torch.fx import Node
 
 from unclone.backends import pte
 from unclone.backends.lowering.target import Target
-from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
+from unclone.backends.lowering.work import Work
+from unclone.fx_passes.core import compat, declared_sizes, ops, origin, programs, shapes, values
 from unclone.fx_passes.core.cache_storage import CacheOptions
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.operator_refusal import OperatorRefusal, as_lines, without_kernel
+from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Decision
+from unclone.fx_passes.stand_ins import table
 
 _NO_MEANS = {
     "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
     "Convert with `.to(dtype)`, or reinterpret it outside the model.",
 }
 _REWRITE = "Write it with other operators, or register a kernel and an out variant for it."
-_FUSE = (
-    "torchao's operators run only where they are fused: in an embedding, or on XNNPACK in a "
-    "float32 or float16 linear with Int8DynamicActivationIntxWeightConfig. Its weight needs a "
-    "scale for each row, or at most 4 bits in groups of a multiple of 32. With "
-    "external_constants, it must also be symmetric."
-)
 _MOST_NAMED = 5
-
-
-class OperatorRefusal(UncloneError):
-    """`origins` says where the operators at fault are in the user's program."""
-
-    def __init__(self, message: str, nodes: Iterable[Node] = ()) -> None:
-        super().__init__(message)
-        self.origins = [origin.of(node) for node in nodes]
 
 
 def listed(descriptions: Iterable[str]) -> str:
@@ -50,10 +40,42 @@ def listed(descriptions: Iterable[str]) -> str:
 
 
 def refuse_what_cannot_run(program: ExportedProgram) -> None:
-    for module in programs.graph_modules(program.graph_module):
-        for node in module.graph.nodes:
-            if reason := _NO_MEANS.get(ops.kind(node)) or _why_traced_wrongly(node):
-                raise OperatorRefusal(f"Cannot lower {origin.describe(node)}: {reason}", [node])
+    reasons = {
+        node: f"Cannot lower {origin.describe(node)}: {reason}"
+        for node in programs.all_nodes(program.graph_module)
+        if (reason := _NO_MEANS.get(ops.kind(node)) or _why_traced_wrongly(node))
+    }
+    if reasons:
+        raise OperatorRefusal("\n".join(dict.fromkeys(reasons.values())), reasons)
+
+
+@contextlib.contextmanager
+def with_all_other_operators(works: Iterable[Work]) -> Iterator[None]:
+    """Each stage stops at what it cannot handle. So add what the later ones would refuse."""
+    try:
+        yield
+    except OperatorRefusal as refusal:
+        others = [
+            node
+            for work in works
+            for node in _without_kernels(work)
+            if origin.of(node) not in refusal.origins
+        ]
+        if others:
+            lines = as_lines(map(origin.describe, others))
+            refusal.args = (f"{refusal}\nThese need a kernel that the runtime lacks:{lines}",)
+            refusal.origins += map(origin.of, others)
+        raise
+
+
+def _without_kernels(work: Work) -> list[Node]:
+    """Leaves out what is computed from weights alone, since lowering does that itself."""
+    program = declared_sizes.independent_copy(work.exported)
+    origin.stamp(program.graph_module)
+    needs = table.needs_of(program.graph_module, [*work.target.taken_by_others.values()], True)
+    inputs = [n for n, spec in programs.inputs(program).items() if spec.target is None]
+    varying = set(reachable(inputs, lambda node: node.users))
+    return [node for node in needs.missing if node in varying or node.graph is not program.graph]
 
 
 def _why_traced_wrongly(node: Node) -> str | None:
@@ -155,9 +177,7 @@ def _no_kernel(operators: Collection[str], methods: Iterable[ExportedProgram]) -
         if (schema := ops.schema(node))
         and (schema.name in operators or f"{schema.name}.{schema.overload_name}" in operators)
     ]
-    named = listed(map(origin.describe, found)) or listed(operators)
-    remedy = _FUSE if all(name.startswith("torchao::") for name in operators) else _REWRITE
-    return OperatorRefusal(f"The ExecuTorch runtime has no kernel for {named}. {remedy}", found)
+    return without_kernel([*map(origin.describe, found)] or operators, _REWRITE, found)
 
 
 @contextlib.contextmanager
@@ -179,17 +199,22 @@ def explained(activity: str, methods: Iterable[ExportedProgram] = ()) -> Iterato
             raise cause from None
         if missing := re.search(r"Missing out variants: \{(.*)\}", str(cause)):
             raise _no_kernel(sorted(re.findall("'(.*?)'", missing[1])), methods) from error
+        if found := re.search(r"Operator (?:torch._ops.)?(\S+) is not in Core ATen", str(cause)):
+            raise _no_kernel([found[1]], ()) from error
+        if "WithEffects" in str(cause):
+            raise OperatorRefusal(
+                "ExecuTorch cannot emit an operator with a side effect, such as a print or the "
+                f"check for errors in `torch.linalg`. {_REWRITE}"
+            ) from error
         raise UncloneError(_message(activity, cause)) from error
 
 
 def _message(activity: str, cause: BaseException) -> str:
     text = str(cause).strip()
-    if found := re.search(r"Operator (?:torch._ops.)?(\S+) is not in Core ATen", text):
-        return f"The ExecuTorch runtime has no kernel for {found[1]}. {_REWRITE}"
-    if "WithEffects" in text:
+    if "did not preserve symbolic metadata" in text:
         return (
-            "ExecuTorch cannot emit an operator with a side effect, such as a print or the check "
-            f"for errors in `torch.linalg`. {_REWRITE}"
+            "ExecuTorch cannot trace a loop or a branch that takes a tensor whose size depends on "
+            "data. Give it the whole tensor and a mask."
         )
     if "concrete upper-bounded" in text or "int_oo" in text:
         return (

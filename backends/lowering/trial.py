@@ -19,11 +19,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends import pte
-from unclone.backends.lowering.refusals import OperatorRefusal, listed
+from unclone.backends.lowering.refusals import listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
 from unclone.backends.xnnpack import provenance
 from unclone.fx_passes.core import origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 
 _RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
 _CALLING = "Calling the method "

@@ -173,7 +173,9 @@ def _quantized_again(rewriter: Rewriter, linear: Node, source: Node | None = Non
     quantize = ops.first(dequantize)
     source = source or ops.first(quantize)
     chosen = _with(build, ops.first(ops.arguments(quantize)["scale"]), input=source)
-    scaling = {n: build(operator.getitem, chosen, at) for at, n in enumerate(("scale", "zero_point"))}
+    scaling = {
+        n: build(operator.getitem, chosen, at) for at, n in enumerate(("scale", "zero_point"))
+    }
     integers = _with(build, quantize, input=source, **scaling)
     dtype = shapes.value(source).dtype
     return _with(build, dequantize, input=integers, output_dtype=dtype, **scaling)

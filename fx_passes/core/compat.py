@@ -136,7 +136,7 @@ def faking(mode: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def probing(mode: Any) -> Iterator[None]:
-    """`faking` in which a dispatch mode sees composite operators whole, and new sizes are forgotten."""
+    """`faking` in which a dispatch mode sees composite operators, and new sizes are forgotten."""
     new_sizes = (
         mode.shape_env.ignore_fresh_unbacked_symbols()
         if mode.shape_env
@@ -312,9 +312,3 @@ def keep_nested_modules(module: GraphModule) -> None:
 def share_between_calls(delegate: Any) -> None:
     """Load a delegate once, however many instructions call it. Before 1.6, that is the rule."""
     delegate._share_handle_across_calls = True
-
-
-def interpret(module: GraphModule, *inputs: Any) -> Any:
-    """Run `module` so that a trace gives each new node the metadata of its original."""
-    with torch.fx.traceback.preserve_node_meta():
-        return torch.fx.Interpreter(module).run(*inputs)

@@ -16,8 +16,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from unclone.fx_passes.core import alias, bodies, compat, ops, programs, shapes
+from unclone.fx_passes.core import alias, bodies, ops, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
+from unclone.fx_passes.core.carries import as_tensors, call, like, untracked
 from unclone.fx_passes.core.values import LITERALS, KnownValues
 
 _SAME_VALUE = {"clone", "detach", "alias", "item", "_local_scalar_dense", *ops.RESHAPES}
@@ -134,7 +135,7 @@ def _rows_of(loop: Node) -> int | torch.SymInt:
 def _mapping(body: GraphModule) -> Callable[..., Any]:
     def map_as_scan(rows: Sequence[Any], operands: Sequence[Any]) -> tuple[Any, ...]:
         def step(unused: torch.Tensor, *given: Any) -> list[torch.Tensor]:
-            return [unused.clone(), *compat.interpret(body, *given)]
+            return [unused.clone(), *call(body, *given)]
 
         first = untracked(torch.zeros((), dtype=torch.bool))
         return tuple(torch.ops.higher_order.scan(step, [first], list(rows), operands)[1:])
@@ -150,43 +151,15 @@ def _scanning(body: GraphModule) -> Callable[..., Any]:
 
 
 def _scan(
-    count: Count, body: GraphModule, carries: Sequence[Any], operands: Sequence[Any]
+    count: Count, body: GraphModule, first: Sequence[Any], operands: Sequence[Any]
 ) -> tuple[Any, ...]:
     stop = count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
-    turns = _turns(count, stop)
-    given_as = Carries(carries)
 
     def step(*given: Any) -> list[torch.Tensor]:
-        following = compat.interpret(body, *given_as.as_given(given), *given[len(carries) + 1 :])
-        following = given_as.as_tensors(following)
+        following = call(body, *given[: len(first)], *given[len(first) + 1 :])
         following[count.position] = given[count.position] + count.step
         return following
 
-    first, clock = (
-        list(map(untracked, given_as.as_tensors(carries))),
-        torch.zeros(turns, dtype=torch.bool),
-    )
-    return tuple(given_as.as_given(torch.ops.higher_order.scan(step, first, [clock], operands)))
-
-
-class Carries:
-    """A `while_loop` may carry Python integers, and a `scan` only tensors."""
-
-    def __init__(self, first: Sequence[Any]) -> None:
-        self._is_number = [not isinstance(carry, torch.Tensor) for carry in first]
-
-    def as_tensors(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        pairs = zip(values, self._is_number, strict=True)
-        return [torch.scalar_tensor(v, dtype=torch.int64) if number else v for v, number in pairs]
-
-    def as_given(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """Of the first tensors, which are the carries."""
-        pairs = zip(tensors, self._is_number, strict=False)
-        return [tensor.item() if number else tensor for tensor, number in pairs]
-
-
-def untracked(tensor: torch.Tensor) -> torch.Tensor:
-    """Tracing remembers the value of `torch.tensor(0)`, even through a clone, and would use that
-    first value in every turn. It does not follow a value through `copy_`.
-    """
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    start = list(map(untracked, as_tensors(first)))
+    clock = torch.zeros(_turns(count, stop), dtype=torch.bool)
+    return like(first, torch.ops.higher_order.scan(step, start, [clock], operands))

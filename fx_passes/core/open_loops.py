@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import compat, ops, programs, shapes
-from unclone.fx_passes.core.counted_loops import Carries, untracked
+from unclone.fx_passes.core import ops, programs, shapes
+from unclone.fx_passes.core.carries import as_tensors, call, like, untracked
 from unclone.fx_passes.core.errors import UncloneError
 
 CLOCK = (1,) * 8 + (3,)
@@ -28,13 +28,8 @@ def make_scans(program: ExportedProgram) -> bool:
     found = False
     for module in reversed(list(programs.graph_modules(program.graph_module))):
         for node in module.graph.nodes:
-            if ops.kind(node) in ("scan", "map_impl"):
-                if any(
-                    shapes.same_sizes(shapes.value(n).shape, CLOCK)
-                    for n in node.all_input_nodes
-                    if shapes.is_tensor(n)
-                ):
-                    raise UncloneError(f"A loop cannot take a tensor of the shape {list(CLOCK)}.")
+            if ops.kind(node) in ("scan", "map_impl") and any(map(_is_clock, node.all_input_nodes)):
+                raise UncloneError(f"A loop cannot take a tensor of the shape {list(CLOCK)}.")
             if ops.kind(node) == "while_loop":
                 holders = ops.nodes_in(node.args[:2])
                 node.target = _looping(*(getattr(module, str(one.target)) for one in holders))
@@ -47,20 +42,21 @@ def make_scans(program: ExportedProgram) -> bool:
     return found
 
 
+def _is_clock(node: Node) -> bool:
+    return shapes.is_tensor(node) and shapes.same_sizes(shapes.value(node).shape, CLOCK)
+
+
 def _looping(condition: GraphModule, body: GraphModule) -> Callable[..., Any]:
     def open_loop(first: Sequence[Any], operands: Sequence[Any]) -> tuple[Any, ...]:
-        carries, count = Carries(first), len(first)
+        count = len(first)
 
         def goes_on(values: Sequence[Any], operands: Sequence[Any]) -> Tensor:
-            (answer,) = compat.pytree.tree_leaves(compat.interpret(condition, *values, *operands))
-            if not isinstance(answer, Tensor):
-                answer = torch.scalar_tensor(answer, dtype=torch.bool)
-            return answer.reshape(())
+            return call(condition, *values, *operands)[0].reshape(())
 
         def turn(*given: Any) -> list[Tensor]:
             operands = given[count + 2 :]
-            following = compat.interpret(body, *carries.as_given(given), *operands)
-            return [*carries.as_tensors(following), ~goes_on(following, operands)]
+            following = call(body, *given[:count], *operands)
+            return [*following, ~goes_on(following, operands)]
 
         def enter(*given: Any) -> tuple[Tensor, ...]:
             start = [*map(untracked, given[:count]), untracked(torch.zeros((), dtype=torch.bool))]
@@ -70,8 +66,8 @@ def _looping(condition: GraphModule, body: GraphModule) -> Callable[..., Any]:
         def skip(*given: Any) -> tuple[Tensor, ...]:
             return tuple(map(untracked, given[:count]))
 
-        given = (*map(untracked, carries.as_tensors(first)), *operands)
-        results = torch.ops.higher_order.cond(goes_on(first, operands), enter, skip, given)
-        return tuple(carries.as_given(results))
+        given = (*map(untracked, as_tensors(first)), *operands)
+        results = torch.ops.higher_order.cond(goes_on(given[:count], operands), enter, skip, given)
+        return like(first, results)
 
     return open_loop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ def _by_doubling(x: Tensor, dim: int, combine: Callable[..., Tensor], neutral: f
 
 
 def _product_by(add_up: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """As a sum of logarithms, in float64. That is one pass, and zeros and infinities come out right."""
+    """As a sum of logarithms, in float64. That is one pass, and right for 0 and infinity too."""
     sizes = add_up(x.double().abs().log()).exp()
     return (sizes * (1 - 2 * (add_up((x < 0).long()) & 1))).to(x.dtype)
 
@@ -40,7 +41,9 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     if not x.dim():
         return x.clone()
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return _by_doubling(wide, dim, torch.logaddexp, -torch.inf).to(x.dtype).clone()
+    sums = _by_doubling(wide, dim, torch.logaddexp, -torch.inf).to(x.dtype)
+    # XNNPACK's maximum would drop a NaN.
+    return sums.masked_fill(x.isnan().cumsum(dim) > 0, torch.nan)
 
 
 def _reversed_order(x: Tensor) -> Tensor:
@@ -76,7 +79,10 @@ def scatter_reduce(
     if reduce == "amax":
         wide = torch.uint8 if base.dtype == torch.bool else base.dtype
         largest = _scatter_largest(base.to(wide), dim, index, source.to(wide))
-        return (largest.maximum(base) if include_self else largest).to(base.dtype)
+        if include_self:
+            # Not `maximum`, which may drop a NaN on XNNPACK.
+            largest = largest.where((largest >= base) | (largest != largest), base)
+        return largest.to(base.dtype)
 
     def add_up(terms: Tensor) -> Tensor:
         return torch.zeros_like(base, dtype=terms.dtype).scatter_add(dim, index, terms)
@@ -90,6 +96,13 @@ def scatter_reduce(
     counts = (add_up(torch.ones_like(index)) + int(include_self)).clamp(min=1)
     rounding = None if base.is_floating_point() else "floor"
     return total.div(counts, rounding_mode=rounding).to(base.dtype)
+
+
+def scatter_combining(
+    base: Tensor, dim: int, index: Tensor, source: Tensor | float, *, reduce: str
+) -> Tensor:
+    source = source if isinstance(source, Tensor) else base.new_full(index.shape, source)
+    return scatter_reduce(base, dim, index, source, "sum" if reduce == "add" else "prod")
 
 
 def index_reduce(
@@ -150,10 +163,11 @@ def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     # What is zero, or finds no room, goes to one more place.
     places = (flags.cumsum(0) - 1).where(flags, size).clamp(max=size)
     numbers = torch.full((size + 1,), -1).scatter(0, places, torch.arange(flags.shape[0]))[:size]
-    columns: list[Any] = [numbers.new_zeros(size, 0)]
-    if x.dim():
-        columns = [one[:, None] for one in torch.unravel_index(numbers.clamp(min=0), x.shape)]
-    return torch.cat(columns, 1).masked_fill(numbers[:, None] < 0, fill_value)
+    numbers = numbers[:, None]
+    columns = [numbers // math.prod(x.shape[dim + 1 :]) % x.shape[dim] for dim in range(x.dim())]
+    return torch.cat(columns or [numbers.new_zeros(size, 0)], 1).masked_fill(
+        numbers < 0, fill_value
+    )
 
 
 def multinomial(shares: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:

@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from unclone.fx_passes.core import shapes
 from unclone.fx_passes.stand_ins import ordering
 
 while_loop = torch.ops.higher_order.while_loop
@@ -18,7 +19,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Each turn keeps the best box that is left, and drops those that overlap it."""
     order = ordering.sort(scores, descending=True)[1]
     sides = boxes.index_select(0, order).to(torch.promote_types(boxes.dtype, torch.float32))
-    left, top, right, bottom = (side.contiguous() for side in sides.unbind(1))
+    left, top, right, bottom = (side.contiguous() for side in _filled_up(sides).unbind(1))
     limit = iou_threshold if sides.dtype == torch.float64 else _float32_below(iou_threshold)
 
     def any_left(waiting: Tensor, *_: Tensor) -> Tensor:
@@ -30,10 +31,19 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         is_dropped = (overlap > limit).index_put((best,), torch.ones(1, dtype=torch.bool))
         return waiting & ~is_dropped, kept.index_put((best,), torch.ones(1, dtype=torch.bool))
 
-    first = torch.ones_like(order, dtype=torch.bool), torch.zeros_like(order, dtype=torch.bool)
+    waiting = _filled_up(torch.ones_like(order, dtype=torch.bool))
+    first = waiting, torch.zeros_like(waiting)
     areas = (right - left) * (bottom - top)
     _, kept = while_loop(any_left, keep_the_best, first, (left, top, right, bottom, areas))
-    return order.masked_select(kept)
+    return _filled_up(order).masked_select(kept)
+
+
+def _filled_up(rows: Tensor) -> Tensor:
+    """A loop cannot take a size that depends on data, so such rows get zeros up to their bound."""
+    if not shapes.is_data_dependent(rows):
+        return rows
+    room = rows.new_zeros(shapes.upper_bound(rows.shape[0]), *rows.shape[1:])
+    return room.index_put((torch.arange(rows.shape[0]),), rows)
 
 
 def _float32_below(number: float) -> float:
@@ -62,6 +72,10 @@ def roi_align(
     aligned: bool,
 ) -> Tensor:
     """Each turn adds one sample to every bin of every region."""
+    if sampling_ratio <= 0 and shapes.is_data_dependent(regions):
+        settings = spatial_scale, pooled_height, pooled_width, sampling_ratio, aligned
+        padded = roi_align(features, _filled_up(regions), *settings)
+        return padded.index_select(0, torch.arange(regions.shape[0]))
     _, channels, height, width = features.shape
     wide = torch.promote_types(features.dtype, torch.float32)
     pixels = features.permute(0, 2, 3, 1).reshape(-1, channels).to(wide).clone()

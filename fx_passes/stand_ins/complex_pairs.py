@@ -15,14 +15,16 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import compat, facts, ops, programs, shapes
+from unclone.fx_passes.core import compat, facts, ops, origin, programs, shapes
 from unclone.fx_passes.core.compat import ComplexTensor, pytree
+from unclone.fx_passes.core.operator_refusal import without_kernel
 from unclone.fx_passes.stand_ins import elementwise, fourier
 
 # A graph with only these stays as it is. `rules/complex_numbers.py` completes their kernels.
-_HAVE_KERNELS = """add mul div abs _conj _to_copy _fft_r2c _fft_c2r view_as_real cat index_select view
-    permute transpose slice select clone expand squeeze unsqueeze getitem""".split()
+_HAVE_KERNELS = """add mul div abs _conj _to_copy _fft_r2c _fft_c2r view_as_real cat index_select
+    view permute transpose slice select clone expand squeeze unsqueeze getitem""".split()
 # Done to each part alone.
 _LINEAR = {*"neg sum mean cumsum tril triu trace diag_embed unfold_backward".split()}
 _LINEAR |= facts.kinds(lambda known: known.copy) - {"_to_copy", "full", "full_like", "fill"}
@@ -148,9 +150,22 @@ def _has_kernel(node: Node) -> bool:
     return ops.kind(node) in _HAVE_KERNELS and not _has_complex_number(node)
 
 
+def _works_on_pairs(node: Node) -> bool:
+    """Whether PyTorch can compute it on pairs, where we do not."""
+    if ops.kind(node) in (*_OURS, *_FILLS, *_LINEAR):
+        return True
+    args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta.get("val"))
+    try:
+        with compat.probing(compat.fake_mode_of(shapes.results(node))):
+            _on_pairs(node)(*args, **kwargs)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
 def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:
     """Edit a functional program, which must then be traced. Returns the nodes without a kernel."""
-    lacking = []
+    lacking, beyond = [], dict[Node, str]()
     for module in programs.graph_modules(program.graph_module):
         touching = [
             node
@@ -159,6 +174,7 @@ def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:
             if any(map(_is_complex, (node, *node.all_input_nodes)))
         ]
         own = [n for n in touching if n.users and not _has_kernel(n) and shapes.results(n)]
+        beyond |= {node: origin.describe(node) for node in own if not _works_on_pairs(node)}
         lacking += [(node, ops.name(node)) for node in own]
         paired = set(touching if own else ())
         paired |= {u for node in paired for u in node.users if u.target is operator.getitem}
@@ -171,6 +187,9 @@ def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:
                 joined.meta.update(node.meta)
                 for user in others:
                     user.replace_input_with(node, joined)
+    if beyond:
+        named = (f"{description}, on complex numbers" for description in beyond.values())
+        raise without_kernel(named, "Write it for the real and the imaginary part.", beyond)
     if lacking:
         programs.sync_outputs(program)
     return lacking

@@ -1,4 +1,4 @@
-"""Small operators whose decompositions in PyTorch end in operators without a kernel, or lack one."""
+"""Small operators for which PyTorch has no decomposition that the runtime could run."""
 
 from __future__ import annotations
 
@@ -35,6 +35,12 @@ def fmin(x: Tensor, other: Tensor) -> Tensor:
     return x.where((x <= other) | (other != other), other)
 
 
+def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    wide, factor = x.to(torch.promote_types(x.dtype, torch.float32)), 10.0 ** abs(decimals)
+    rounded = (wide / factor).round() * factor if decimals < 0 else (wide * factor).round() / factor
+    return rounded.to(x.dtype)
+
+
 def exp2(x: Tensor) -> Tensor:
     return torch.pow(2, *_floats(x))
 
@@ -55,7 +61,9 @@ def hypot(x: Tensor, other: Tensor) -> Tensor:
     one, two = (side.abs() for side in _floats(x, other))
     large = one.maximum(two)
     ratio = (one.minimum(two) / large).where(large != 0, 0)
-    return (large * (1 + ratio * ratio).sqrt()).masked_fill(one.isinf() | two.isinf(), torch.inf)
+    # XNNPACK's maximum may drop a NaN, which the products with 0 bring back.
+    size = large * (1 + ratio * ratio).sqrt() + (one * 0 + two * 0)
+    return size.masked_fill(one.isinf() | two.isinf(), torch.inf)
 
 
 def angle(x: Tensor) -> Tensor:

@@ -16,9 +16,14 @@ def _as_given(rows: Tensor, x: Tensor, dim: int) -> Tensor:
     return rows.reshape(()) if not x.dim() else rows.movedim(-1, dim).contiguous()
 
 
+def _one_earlier(rows: Tensor) -> Tensor:
+    """With a zero in front. Tracing can follow this even where the rows may be empty."""
+    return torch.constant_pad_nd(rows, [1, 0]).narrow(-1, 0, rows.shape[-1])
+
+
 def _starts_of_runs(rows: Tensor) -> Tensor:
-    """Where a value differs from the one before it. The first one does not, and NaNs are equal."""
-    before = torch.cat([rows[..., :1], rows], -1)[..., :-1]
+    """Where a value differs from the one before it. NaNs count as equal."""
+    before = _one_earlier(rows)
     differs = rows != before
     return differs & ~(rows.isnan() & before.isnan()) if rows.is_floating_point() else differs
 
@@ -95,7 +100,7 @@ def searchsorted(
     # One element more, for the searches that have ended behind the last.
     ordered = torch.cat([ordered, ordered.new_zeros(*ordered.shape[:-1], 1)], -1)
     for _ in range(shapes.upper_bound(count).bit_length()):
-        middle = (low + high) >> 1
+        middle = (low + high) // 2
         found = ordered.gather(-1, middle)
         is_behind = found > values if right or side == "right" else found >= values
         goes_up = ~is_behind & (low < high)
@@ -110,7 +115,7 @@ def unique_consecutive(
         return NotImplemented  # type: ignore[no-any-return]
     flat = x.flatten()
     is_first = torch.arange(flat.shape[0]) == 0
-    starts = is_first | (flat != torch.cat([flat[:1], flat])[:-1])
+    starts = is_first | (flat != _one_earlier(flat))
     firsts, runs = starts.nonzero()[:, 0], starts.cumsum(0) - 1
     counts = torch.zeros_like(runs).scatter_add(0, runs, torch.ones_like(runs))
     nothing = runs.new_zeros(0)

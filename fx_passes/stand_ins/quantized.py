@@ -135,7 +135,7 @@ def _dequantized(rewriter: Rewriter, node: Node) -> Node:
 
 
 def _widened_weight(rewriter: Rewriter, node: Node) -> Node | None:
-    """With each block as a channel of PT2E's operator. ExecuTorch would fold any other to floats."""
+    """With each block as a channel of PT2E's operator. ExecuTorch folds any other to floats."""
     args, integers = ops.arguments(node), shapes.value(ops.first(node))
     if any(operand.op != "placeholder" for operand in node.all_input_nodes):
         return None

@@ -39,6 +39,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "cummax.default": accumulating.cummax,
     "logcumsumexp.default": accumulating.logcumsumexp,
     "scatter_reduce.two": accumulating.scatter_reduce,
+    "scatter.reduce": accumulating.scatter_combining,
+    "scatter.value_reduce": accumulating.scatter_combining,
     "index_reduce.default": accumulating.index_reduce,
     "_embedding_bag.default": accumulating.embedding_bag,
     "_embedding_bag_forward_only.default": accumulating.embedding_bag,
@@ -58,6 +60,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "copysign.Scalar": elementwise.copysign,
     "fmax.default": elementwise.fmax,
     "fmin.default": elementwise.fmin,
+    "round.decimals": elementwise.round_to_decimals,
     "exp2.default": elementwise.exp2,
     "erfc.default": elementwise.erfc,
     "hypot.default": elementwise.hypot,
@@ -75,6 +78,8 @@ _OURS: dict[str, Callable[..., Any]] = {
 }
 # PyTorch has decompositions for these, which export does not apply by default.
 _PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
+# The operator has kernels, but not for these overloads.
+_ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_reduce)
 # Each has a `while_loop`.
 _LOOPING = {"nms": boxes.nms, "roi_align": boxes.roi_align}
 
@@ -169,13 +174,16 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
         if packet := getattr(torch.ops.torchvision, name, None):
             stand_ins[packet.default] = function
     # A library that the user has loaded may bring a kernel.
-    stand_ins = {op: one for op, one in stand_ins.items() if _kind(op) not in kernels}
+    stand_ins = {
+        op: one for op, one in stand_ins.items() if _kind(op) not in kernels or op in _ODD_OVERLOADS
+    }
     probes: dict[str, _Probe] = {}
     for node in programs.all_nodes(root):
         if not isinstance(node.target, compat.OpOverload) or ops.kind(node) in spared:
             continue
         args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta.get("val"))
-        if ops.kind(node) in kernels and not _has_complex([args, kwargs, node.meta.get("val")]):
+        has_kernel = ops.kind(node).rstrip("_") in kernels and node.target not in stand_ins
+        if has_kernel and not _has_complex([args, kwargs, node.meta.get("val")]):
             continue
         if (key := _signature(node.target, args, kwargs)) not in probes:
             probes[key] = _probed(_Probe(stand_ins, kernels, needs.table), node, args, kwargs)
@@ -183,10 +191,15 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
             needs.written[node] = probes[key].written
         if probes[key].missing:
             needs.missing[node] = probes[key].missing
-    if needs.table or needs.missing:
+    if needs.table or needs.missing or _has_odd_update(root):
         # One stand-in may use another, and an update in place becomes one only in tracing.
         needs.table = {op: _for_reals(op, one) for op, one in stand_ins.items()} | needs.table
     return needs
+
+
+def _has_odd_update(root: GraphModule) -> bool:
+    updates = {f"{_kind(op)}_.{op.name().partition('.')[2]}" for op in _ODD_OVERLOADS}
+    return any(getattr(node.target, "__name__", "") in updates for node in programs.all_nodes(root))
 
 
 def _signature(op: Any, args: Any, kwargs: Any) -> str:

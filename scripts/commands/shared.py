@@ -72,9 +72,9 @@ def _lower_as_it_is(
     options: Namespace, terminal: Terminal, verified: bool, model: Model
 ) -> Lowered:
     from unclone.backends import lower as lower_program
-    from unclone.backends.lowering.refusals import OperatorRefusal
     from unclone.backends.verify import Mismatch
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
+    from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 
     terminal.step("lowering")
     settings: dict[str, Any] = {

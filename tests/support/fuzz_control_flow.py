@@ -1,4 +1,4 @@
-"""Statements with bodies of their own: `cond`, `map` and `scan`."""
+"""Statements with bodies of their own: `cond`, `map`, `scan` and `while_loop`."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def cond(scope: Scope, fill: Fill) -> None:
 
 
 def loop(scope: Scope, fill: Fill) -> None:
-    rows = scope.pick(lambda v: v.rank > 1 and v.is_static and v.shape[0] <= 6)
+    rows = scope.pick(lambda v: v.rank > 1 and max(len(t) for t in v.tensors) <= 9)
     if scope.chance(0.5):
         body, definition = _function(scope, fill, [f"{rows}[0]"], [0])
         _bind(scope, [definition], 1, f"map_rows({body}, {rows})")
@@ -80,3 +80,13 @@ def loop(scope: Scope, fill: Fill) -> None:
     carry = f"{scope.like(rows.shape[1:], rows.dtype)}.clone({CONTIGUOUS})"
     body, definition = _function(scope, fill, [carry, f"{rows}[0]"], [0, 1])
     _bind(scope, [definition], 2, f"scan({body}, {carry}, {rows})")
+
+
+def open_loop(scope: Scope, fill: Fill) -> None:
+    """An input says how many turns it takes, and in one call that is none."""
+    carry = f"{scope.pick()}.clone({CONTIGUOUS})"
+    body, definition = _function(scope, fill, [carry], [0])
+    turns = scope.new_listed_input("t", scope.rng.sample([0, 1, 2, 3], 4))
+    steps = f"lambda i, h: i < {turns}, lambda i, h: (i + 1, {body}(h))"
+    _bind(scope, [definition], 2, f"while_loop({steps}, (torch.tensor(0), {carry}))")
+    scope.features.add("while loop")

@@ -15,6 +15,8 @@ STATEMENT_FEATURES = (
     "folded constant",
     "torchao weights",
     "control flow",
+    "while loop",
+    "operator without a kernel",
     "long cache",
     "batched cache",
     "windowed cache",
@@ -65,4 +67,4 @@ def features(program: Program) -> frozenset[str]:
 
 def is_basic(found: frozenset[str]) -> bool:
     """Only copies, views, updates, plain layers and control flow."""
-    return found <= {"control flow", "short example, large maximum"}
+    return found <= {"control flow", "while loop", "short example, large maximum"}

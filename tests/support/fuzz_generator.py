@@ -47,6 +47,7 @@ def _draw(rng: random.Random, theme: str | None) -> Program:
         is_dynamic=is_dynamic,
     )
     has_images = recipe.theme in ("convolution", "forms", "layout")
+    has_images |= recipe.theme == "stand-ins" and scope.chance(0.5)
     shape = _image_shape(scope) if has_images else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
     methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
@@ -85,7 +86,7 @@ def _sizes(rng: random.Random, recipe: Recipe) -> tuple[int, ...]:
 def with_tiling(program: Program, rng: random.Random) -> Program:
     """Mostly on the portable kernels, since a delegate is not cut."""
     backend = "portable" if rng.random() < 0.85 else program.options["backend"]
-    if "torchao weights" in program.statement_features or program.options.get("qlinear") == "8da8w":
+    if program.options.get("qlinear") == "8da8w":
         backend = "xnnpack"
     options = {**program.options, "backend": backend, "tiling_seed": rng.randrange(1000)}
     return replace(program, options=options)
@@ -200,8 +201,6 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     delegates = recipe.variant == "quantized" or scope.chance(0.8 if recipe.theme else 0.6)
     delegates |= recipe.theme in ("layout", "reuse")
     options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
-    if "torchao weights" in scope.features:
-        options["backend"] = "xnnpack"
     if recipe.theme == "forms":
         options |= {"backend": "xnnpack", "all_forms": True}
     is_external = scope.chance(0.4 if recipe.variant == "methods" else 0.05)

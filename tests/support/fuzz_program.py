@@ -25,6 +25,7 @@ HELPERS = {
     "values": fuzz_reference.values,
     "as_if_trained": fuzz_reference.as_if_trained,
     "torchao_linear": fuzz_reference.torchao_linear,
+    "torchvision_ops": fuzz_reference.torchvision_ops,
 }
 _ORACLE_FILES = (
     fuzz_any_tiling,
@@ -41,7 +42,7 @@ from unclone.backends import Runner
 import torch
 import torch.nn.functional as F
 from torch import cond, nn
-from torch._higher_order_ops import map as map_rows, scan
+from torch._higher_order_ops import map as map_rows, scan, while_loop
 
 
 class Model(nn.Module):

@@ -14,6 +14,7 @@ import fuzz_convolutions
 import fuzz_forms
 import fuzz_layouts
 import fuzz_old_state
+import fuzz_stand_ins
 import fuzz_updates
 import fuzz_values
 import fuzz_weights
@@ -75,6 +76,14 @@ THEME_STEPS = {
     "state": {fuzz_old_state.read_around_update: 40, fuzz_activations.activated_arithmetic: 3},
     "cache": {fuzz_caches.attend_over_cache: 8, fuzz_activations.activated_linear: 12},
     "layout": {fuzz_layouts.between_convolutions: 15, fuzz_convolutions.image_operator: 15},
+    "stand-ins": {
+        fuzz_stand_ins.order: 12,
+        fuzz_stand_ins.accumulate: 10,
+        fuzz_stand_ins.complex_numbers: 8,
+        fuzz_stand_ins.volume: 12,
+        fuzz_stand_ins.boxes: 4,
+        fuzz_activations.activated_linear: 8,
+    },
     "reuse": {fuzz_weights.apply_layer_twice: 10, fuzz_weights.reuse_layer: 30},
 }
 # Each method of these themes starts with the theme's first step.
@@ -82,9 +91,9 @@ _OPENING_THEMES = ("cache", "layout", "reuse")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
-_THEMES |= {"cache": 18, "layout": 18, "reuse": 10}
+_THEMES |= {"cache": 18, "layout": 18, "reuse": 10, "stand-ins": 12}
 _QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "layout": 70, "reuse": 200}
-_QUANTIZED_BY_THEME |= {"cache": 10, None: 0}
+_QUANTIZED_BY_THEME |= {"cache": 10, "stand-ins": 14, None: 0}
 # A quantized program costs several plain ones, and so does one with several methods.
 _VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12}
 _VARIANTS_BY_THEME = {None: {None: 0}, "forms": {None: 110, "half": 90, "quantized": 120}}
@@ -118,7 +127,7 @@ def draw_recipe(rng: random.Random, theme: str | None = None) -> Recipe:
     if theme:
         steps = {step: weight * _BASIC_SHARE_IN_A_THEME for step, weight in steps.items()}
         steps |= THEME_STEPS[theme]
-    if theme == "activation" and variant is None:
+    if theme in ("activation", "stand-ins") and variant is None:
         steps[fuzz_weights.torchao_weights] = 12
     if variant == "methods":
         steps[fuzz_weights.fold_constant] = sum(steps.values()) / 2
@@ -126,6 +135,7 @@ def draw_recipe(rng: random.Random, theme: str | None = None) -> Recipe:
 
     opening = next(iter(THEME_STEPS[theme])) if theme in _OPENING_THEMES else None
     controls = {None: 110 if theme else 24, fuzz_control_flow.cond: 5, fuzz_control_flow.loop: 1}
+    controls[fuzz_control_flow.open_loop] = 25 if theme == "stand-ins" else 2
     return Recipe(theme, variant, steps, None if variant else weighted(rng, controls), opening)
 
 

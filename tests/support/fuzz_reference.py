@@ -41,7 +41,13 @@ def as_if_trained(layer):
     return layer
 
 
-def torchao_linear(width, bits, group, mapping):
+def torchvision_ops():
+    import torchvision
+
+    return torchvision.ops
+
+
+def torchao_linear(width, bits, group, mapping, rounds_input=True):
     """Off centre, so that zero points matter. Without a group, each row has one scale."""
     from torchao import quantization as ao
 
@@ -49,7 +55,8 @@ def torchao_linear(width, bits, group, mapping):
     layer.weight.data += values(bits, 4, 1) * layer.weight.data.std()
     granularity = ao.PerGroup(group) if group else ao.PerAxis(0)
     settings = getattr(torch, f"int{bits}"), granularity, ao.MappingType[mapping]
-    ao.quantize_(layer, ao.Int8DynamicActivationIntxWeightConfig(*settings))
+    config = ao.Int8DynamicActivationIntxWeightConfig if rounds_input else ao.IntxWeightOnlyConfig
+    ao.quantize_(layer, config(*settings))
     return layer
 
 
@@ -69,8 +76,19 @@ def _scan(body, carry, rows):
     return carry, torch.stack(emitted)
 
 
+def _while_loop(goes_on, body, carries):
+    while goes_on(*carries):
+        carries = body(*carries)
+    return carries
+
+
 # torch's own versions compile even in eager mode, which is slow and no independent reference.
-PLAIN_CONTROL_FLOW = {"cond": _cond, "map_rows": _map_rows, "scan": _scan}
+PLAIN_CONTROL_FLOW = {
+    "cond": _cond,
+    "map_rows": _map_rows,
+    "scan": _scan,
+    "while_loop": _while_loop,
+}
 
 
 def run_eager(model, calls, mode=None):

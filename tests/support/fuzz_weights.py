@@ -23,12 +23,14 @@ def torchao_weights(scope: Scope) -> None:
     """On an input of its own, and scaled down, so that no rounding decides a result."""
     if scope.depth:
         raise Unfit
-    width, bits, group = scope.one_of((64, 4, 32), (64, 3, 32), (32, 4, 0), (12, 4, 0), (12, 8, 0))
+    packable = (64, 4, 32), (64, 3, 32), (32, 4, 0), (12, 4, 0), (12, 8, 0)
+    width, bits, group = scope.one_of(*packable, (64, 8, 32), (32, 4, 16))
     mapping = scope.one_of("SYMMETRIC", "ASYMMETRIC", "ASYMMETRIC")
     x = scope.new_input(
         [*scope.pick(lambda v: v.rank).shape[:2], width], torch.float32, hidden=True
     )
-    layer = scope.new_layer(f"torchao_linear({width}, {bits}, {group}, {mapping!r})", x.dtype)
+    made = f"torchao_linear({width}, {bits}, {group}, {mapping!r}, {scope.chance(0.7)})"
+    layer = scope.new_layer(made, x.dtype)
     scope.assign(f"{layer}({x}) * 0.05")
     scope.features.add("torchao weights")
 

@@ -72,7 +72,9 @@ def _cases(options):
     if options.sweep == "opinfo":
         dtypes = [options.dtype] if options.dtype else sweep_opinfo.DTYPES
         every = sweep_opinfo.cases(dtypes, options.most or 2, options.only)
-        return [c for c in every if not options.inference or sweep_opinfo.is_for_inference(c.family)]
+        return [
+            c for c in every if not options.inference or sweep_opinfo.is_for_inference(c.family)
+        ]
     if options.sweep == "weights":
         return sweep_weights.cases()
     dtype = getattr(torch, options.dtype or "float32")

@@ -47,7 +47,11 @@ def convolutions_of(
     """With `quantized_too`, also those on integer weights, as the floats that they stand for."""
     for node in rewriter.calls("convolution"):
         args, rank = ops.arguments(node), shapes.value(node).dim() - 2
-        if args["transposed"] or rank not in ranks or not common.is_fit(rewriter, args["input"], node):
+        if (
+            args["transposed"]
+            or rank not in ranks
+            or not common.is_fit(rewriter, args["input"], node)
+        ):
             continue
         if quantization.dynamically_quantized_source(node):
             continue

@@ -19,7 +19,7 @@ _SWAP_CHANNELS_AND_DEPTH = [0, 2, 1, 3, 4]
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def convolve_planes(rewriter: Rewriter) -> None:
-    """Each tap along the depth is one convolution, whose batch is the planes that this tap reads."""
+    """Each tap along the depth is one convolution, whose batch is the planes that it reads."""
     for node, whole in convolutions_of(rewriter, ranks=(3,)):
         result, conv = with_its_norm(rewriter, node, whole)
         form = functools.partial(_by_planes, rewriter, result, conv)
@@ -45,5 +45,9 @@ def _by_planes(
         terms.append(part.apply(rewriter, result, images))
     total = functools.reduce(functools.partial(build, aten.add.Tensor), terms)
     depth = shapes.value(result).shape[2]
-    sizes = [batch, depth if isinstance(depth, int) else build.size(read, 1), *build.sizes(total)[1:]]
+    sizes = [
+        batch,
+        depth if isinstance(depth, int) else build.size(read, 1),
+        *build.sizes(total)[1:],
+    ]
     return build.permute(build.view(total, sizes), _SWAP_CHANNELS_AND_DEPTH)

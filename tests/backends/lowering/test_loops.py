@@ -236,21 +236,6 @@ def test_a_while_loop_that_counts_is_lowered(_, start, goes_on, step):
     assert DELEGATE in in_loop(lowered)
 
 
-@parameterized.expand(
-    [
-        ("on_data", lambda i, x: i < x.sum(), 1),
-        ("never_entered", lambda i, x: i < 0, 1),
-        ("perhaps_not_entered", lambda i, x: i < x.shape[0] - 3, 1),
-        ("away_from_its_bound", lambda i, x: i < 3, -1),
-        ("with_a_second_condition", lambda i, x: (i < 3) & (x.sum() > 0), 1),
-    ]
-)
-def test_any_other_while_loop_is_refused(_, goes_on, step):
-    model = _counting(lambda: torch.tensor(0), goes_on, step)
-    with pytest.raises(UncloneError, match=r"test_loops.py.*does not just count"):
-        lower(export(model, sequences(4)[0], [{0: LENGTH}]))
-
-
 @parameterized.expand([("literal", lambda: torch.tensor(0)), ("filled", lambda: torch.full([], 0))])
 def test_a_counter_that_indexes_is_not_taken_for_its_first_value(_, start):
     def forward(self, xs):
@@ -292,17 +277,6 @@ def _bound_changed_in_place(x):
 @parameterized.expand([(_start_changed_in_place,), (_bound_changed_in_place,)])
 def test_turns_are_counted_after_updates_in_place(function):
     checked(pure(function), calls((3,)), backend="portable")
-
-
-def test_a_counter_that_is_doubled_through_a_view_is_refused():
-    def body(i, h):
-        following = i + 1
-        following.view(1).mul_(2)
-        return following, h * 2
-
-    model = pure(lambda x: while_loop(lambda i, h: i < 9, body, (torch.tensor(0), x)))
-    with pytest.raises(UncloneError, match="does not just count"):
-        lower(export(model, calls((3,))[0]))
 
 
 def test_state_keeps_its_cast_beside_a_counted_loop():

@@ -320,3 +320,23 @@ def test_a_norm_does_not_join_layers_too_heavy_to_load_together(_, width, delega
 def test_a_mean_of_squares_is_one_product_however_it_is_spelled(_, square, fires):
     model = pure(lambda x, y: y * square(x, y).mean(-1, keepdim=True))
     assert ("FullyConnected" in nodes(checked(model, calls((3, 16), (3, 16))))) == fires
+
+
+@parameterized.expand(
+    [
+        ("padded", {"kernel_size": 3, "padding": 1}, None),
+        ("strided", {"kernel_size": (4, 1, 2), "stride": (2, 1, 2), "groups": 2}, None),
+        ("dilated", {"kernel_size": 2, "dilation": (3, 1, 2), "padding": (2, 0, 1)}, None),
+        ("of_any_depth", {"kernel_size": 3, "padding": 1}, [{2: Dim("depth", min=2, max=9)}]),
+    ]
+)
+def test_a_volume_is_convolved_by_planes(_, settings, dynamic):
+    model = nn.Sequential(nn.Conv3d(4, 6, **settings), trained(nn.BatchNorm3d(6)), nn.ReLU())
+    all_calls = [calls((2, 4, depth if dynamic else 7, 6, 5))[0] for depth in (7, 3, 9)]
+    portable = set(instructions(checked(model.eval().requires_grad_(False), all_calls, dynamic)))
+    assert not {"convolution", "_native_batch_norm_legit_no_training"} & portable
+
+
+def test_and_not_where_results_must_be_exact():
+    lowered = checked(nn.Conv3d(2, 2, 2).requires_grad_(False), calls((1, 2, 3, 3, 3)), exact=True)
+    assert instructions(lowered) == ["convolution"]

@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_everywhere, calls, export, instructions, module, xnnpack_nodes
+from harness import (
+    BACKENDS,
+    assert_matches_everywhere,
+    calls,
+    export,
+    instructions,
+    module,
+    xnnpack_nodes,
+)
 from parameterized import parameterized
 from torch import nn
 from torch._higher_order_ops.scan import scan
@@ -11,7 +19,6 @@ from torchao import quantization as ao
 from torchao.quantization import MappingType, PerAxis, PerGroup
 
 from unclone.backends import lower
-from unclone.fx_passes.core.errors import UncloneError
 
 ASYMMETRIC = MappingType.ASYMMETRIC
 
@@ -51,7 +58,7 @@ def test_zero_points_with_a_dynamic_length_state_and_a_layer_used_twice():
     )
     all_calls = [calls((1, length, 64))[0] for length in (3, 1, 8)]
     lowered = assert_right(model, all_calls, ({1: torch.export.Dim("n", min=1, max=8)},))
-    assert not {"linear", "mm", "addmm"} & set(instructions(lowered))
+    assert not {"linear", "mm", "addmm", "dequantize_per_channel"} & set(instructions(lowered))
 
 
 def test_float16_and_rows_that_are_no_whole_group():
@@ -69,10 +76,37 @@ def test_a_symmetric_weight_keeps_its_one_operator():
     assert xnnpack_nodes(lowered) == [["XNNConvert", "XNNFullyConnected"]]
 
 
-def test_groups_that_xnnpack_lacks_are_refused_by_name():
-    model = nn.Sequential(linear(torch.int8, PerGroup(32), ASYMMETRIC))
-    with pytest.raises(UncloneError, match=r"torchao.dequantize_affine.*at most 4 bits in groups"):
-        lower(export(model, calls((3, 64))[0]))
+@parameterized.expand(BACKENDS)
+def test_what_xnnpack_cannot_pack_stays_integer_in_the_file(backend):
+    def weight_only(*settings):
+        return quantized(nn.Linear(256, 256), ao.IntxWeightOnlyConfig(*settings))
+
+    def forward(self, x):
+        self.total.add_(self.rows(x).mean(1))
+        return self.groups(x), self.unusual(x), self.total * 0.1
+
+    model = module(
+        forward,
+        rows=weight_only(torch.int8, PerAxis(0)),
+        groups=weight_only(torch.int4, PerGroup(128), ASYMMETRIC),
+        unusual=linear(torch.int8, PerGroup(64), width=256),
+        total=torch.zeros(2, 256),
+    )
+    all_calls = [calls((2, length, 256))[0] for length in (3, 1, 8)]
+    dynamic = ({1: torch.export.Dim("n", min=1, max=8)},)
+    lowered = lower(export(model, all_calls[0], dynamic), backend=backend)
+    assert_matches_everywhere(lowered, model, all_calls, rtol=1e-4, atol=1e-4)
+    assert len(lowered.buffer) < 1.2 * 3 * 256 * 256
+    assert len([d for d in lowered.report.decisions if "in every call" in d.reason]) == 3
+
+
+@parameterized.expand([(False,), (True,)])
+def test_bfloat16_runs_on_xnnpack_unless_it_must_be_exact(exact):
+    model = nn.Sequential(linear(torch.int4, PerGroup(32), ASYMMETRIC, dtype=torch.bfloat16))
+    all_calls = [(x.bfloat16(),) for (x,) in calls((3, 64))]
+    lowered = lower(export(model, all_calls[0]), exact=exact)
+    assert_matches_everywhere(lowered, model, all_calls, rtol=0.02, atol=0.05)
+    assert ("dequantize_per_channel" in instructions(lowered)) == exact
 
 
 def test_embeddings_with_other_scales_and_bits():
