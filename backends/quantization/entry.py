@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -32,7 +31,7 @@ from unclone.backends.quantization.static import statically_quantized
 from unclone.backends.quantization.writing import with_weights
 from unclone.backends.verify.diagnosis import lower_verified
 from unclone.fx_passes.core import ops, programs, quantization, shapes
-from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
 
@@ -181,12 +180,6 @@ def _by_flags(
     progress: Progress,
 ) -> dict[Layer, Rounded]:
     precisions = {layer: [one] for layer, one in choice.by_flags(layers, settings).items()}
-    if settings.qlinear == "8w":
-        message = (
-            "--qlinear 8w only shrinks the file: every call widens each weight to float, which is "
-            "slower than the float model. 8da8w gives the same size, and is faster."
-        )
-        warnings.warn(message, QuantizationWarning, stacklevel=4)
     rounded = weights.round_layers(precisions, workload, workload.calibration, progress)
     return {layer: one for layer, (one,) in rounded.items()}
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
 
 QLINEARS = ("8da4w", "8da8w", "8w")
 QEMBEDDINGS = ("4w", "8w")
@@ -79,6 +80,12 @@ class Quantization:
                 "Only XNNPACK has kernels for linear layers with dynamic 8-bit activations. "
                 "Use that backend, or --qlinear 8w."
             )
+        if self.qlinear == "8w" and backend == "portable":
+            message = (
+                "Without XNNPACK, --qlinear 8w only shrinks the file: every call widens each "
+                "weight to float, which is slower than the float model."
+            )
+            warnings.warn(message, QuantizationWarning, stacklevel=3)
 
     def _has(self, name: str) -> bool:
         value = getattr(self, name)

@@ -86,10 +86,8 @@ class _MethodQuantizer:
         is_vector = rounded.precision.is_dynamic and shapes.value(x).dim() == 1
         if is_vector:
             x = build(aten.reshape.default, x, [1, -1])
-        if rounded.precision.is_dynamic:
-            x, weight = self._dynamic(node, x), self._affine(node, rounded)
-        else:
-            weight = self._widened(node, rounded)
+        x = self._dynamic(node, x) if rounded.precision.is_dynamic else x
+        weight = self._affine(node, rounded)
         row = [len(rounded.integers)]
         is_row = all(shapes.same_sizes(shapes.value(bias).shape, row) for bias in biases)
         call: tuple[Any, ...] = (aten.linear.default, x, weight, *biases[:is_row])
@@ -123,15 +121,6 @@ class _MethodQuantizer:
         arguments = integers, block, scales, zero_points, torch.int8, *bounds
         dtype = shapes.value(node).dtype
         return Builder(node)(_torchao.dequantize_affine.default, *arguments, dtype)
-
-    def _widened(self, node: Node, rounded: Rounded) -> Node:
-        """For a float input. torchao's spelling of that has no runtime kernel."""
-        build = Builder(node)
-        stored = [self._constant(t, node) for t in (rounded.integers, rounded.scales.flatten())]
-        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
-        weight = build(dequantize, *stored, None, 0, *rounded.precision.bounds, torch.int8)
-        dtype = shapes.value(node).dtype
-        return weight if dtype == torch.float32 else build(aten.to.dtype, weight, dtype)
 
     def _dynamic(self, node: Node, x: Node) -> Node:
         build, value = Builder(node), shapes.value(x)

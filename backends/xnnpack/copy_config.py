@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack.faults import MOST_DIMS
+from unclone.backends.xnnpack.weight_only import WeightOnlyLinearConfig
 from unclone.fx_passes.core import alias, facts, ops, shapes
 
 _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}
@@ -61,9 +62,9 @@ class AtenCopyConfig(CopyConfig):
     target_name = "clone.default"
 
 
-_OURS = [CopyConfig, AtenCopyConfig]
+_OURS = [CopyConfig, AtenCopyConfig, WeightOnlyLinearConfig]
 
-# ExecuTorch's configs with ours in place of its two for clones.
+# ExecuTorch's configs with ours in place of its own for clones and linears.
 PARTITIONER_CONFIGS: list[type[XNNPartitionerConfig]] = _OURS + [
     config
     for config in ALL_PARTITIONER_CONFIGS

@@ -43,12 +43,14 @@ class Costs:
 
     # What ExecuTorch's portable kernels spend beyond the delegate. A gather copies whole runs or
     # single elements. The layer norm is vectorized, and slow only in starting a row, or in float16.
+    # A sample is one result of `grid_sample`.
     portable_run: int = 32
     portable_gather_by_runs: int = 2
     portable_gather_by_elements: int = 24
     portable_group_norm_element: int = 4
     portable_layer_norm_row: int = 512
     portable_half_element: int = 16
+    portable_sample: int = 64
 
     def of_copy(self, elements: int, run: int) -> float:
         """One operator that copies `elements`, in runs of `run`."""

@@ -72,6 +72,12 @@ def _group(weight: Node) -> int:
     return int(ops.arguments(weight)["block_size"][-1])
 
 
+def is_eight_bit(weight: Node) -> bool:
+    """As the backend reads one of torchao's dequantizes, for which bounds must be given."""
+    args = ops.arguments(weight)
+    return (args["quant_min"], args["quant_max"]) == _EIGHT_BITS
+
+
 def _has_groups(weight: Node) -> bool:
     """The backend takes a 4-bit row for one group."""
     is_four_bit = quantization.bounds(weight) == _FOUR_BITS
@@ -79,24 +85,24 @@ def _has_groups(weight: Node) -> bool:
 
 
 @rule(Dialect.ATEN, exact=False, in_bodies=False)
-def widen_bfloat16_linears(rewriter: Rewriter) -> None:
-    """XNNPACK has bfloat16 kernels for few processors. The product is of integers either way."""
+def widen_quantized_linears(rewriter: Rewriter) -> None:
+    """XNNPACK has bfloat16 kernels for few processors, and weight-only ones for float32 alone."""
     for linear in rewriter.calls("linear"):
-        _, weight, bias = ops.arguments(linear).values()
-        if shapes.value(linear).dtype != torch.bfloat16:
-            continue
+        (x, weight, bias), dtype = ops.arguments(linear).values(), shapes.value(linear).dtype
         if not _can_repack(rewriter, linear, weight) or (bias and bias not in rewriter.known):
+            continue
+        source = quantization.dynamically_quantized_source(linear)
+        if dtype != torch.bfloat16 and (source or dtype != torch.float16):
             continue
         build, args = rewriter.before(linear), ops.arguments(weight)
         scales, *biases = (
             _constant(rewriter, linear, rewriter.known.compute(stored).float())
             for stored in ops.nodes_in([args["scale"], bias])
         )
-        source = quantization.dynamically_quantized_source(linear)
-        assert source
-        x = _quantized_again(rewriter, linear, build.cast(source, torch.float32))
+        x = build.cast(source or x, torch.float32)
+        x = _quantized_again(rewriter, linear, x) if source else x
         wide = _with(build, weight, scale=scales, output_dtype=torch.float32)
-        product = build.cast(build(linear.target, x, wide, *biases), torch.bfloat16)
+        product = build.cast(build(linear.target, x, wide, *biases), dtype)
         rewriter.replace(linear, product, "rewritten", "XNNPACK computes it in float32")
 
 
@@ -112,21 +118,32 @@ def _constant(rewriter: Rewriter, model: Node, tensor: Tensor) -> Node:
 
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
 def make_weights_packable(rewriter: Rewriter) -> None:
-    """For torchao's dynamically quantized linears, which are slow outside a delegate."""
+    """For torchao's linears, which are slow outside a delegate."""
     reasons = _unpackable(rewriter.program)
     for linear in rewriter.calls("linear"):
         weight = ops.arguments(linear)["weight"]
-        if weight in reasons and _can_repack(rewriter, linear, weight):
-            rewriter.replace(linear, _repacked(rewriter, linear), "rewritten", reasons[weight])
+        if not _can_repack(rewriter, linear, weight):
+            continue
+        reason = reasons.get(weight)
+        is_plain = is_eight_bit(weight) and not ops.arguments(linear)["bias"]
+        if not quantization.is_dequantize(ops.first(linear)) and not is_plain:
+            reason = "with a float input, XNNPACK's backend takes 8-bit rows and no bias"
+        if reason:
+            rewriter.replace(linear, _repacked(rewriter, linear), "rewritten", reason)
     mark_unpackable(rewriter.program)
 
 
 def _can_repack(rewriter: Rewriter, linear: Node, weight: Node) -> bool:
-    if {ops.kind(weight), ops.kind(ops.first(linear))} != {quantization.DEQUANTIZE_AFFINE}:
+    """With a float input, XNNPACK has a kernel only for one scale in each row."""
+    if ops.kind(weight) != quantization.DEQUANTIZE_AFFINE:
         return False
     by_rows = list(ops.arguments(weight)["block_size"][:-1]) == [1]
-    are_known = all(operand in rewriter.known for operand in weight.all_input_nodes)
-    return by_rows and are_known and bool(quantization.dynamically_quantized_source(linear))
+    if not by_rows or not all(operand in rewriter.known for operand in weight.all_input_nodes):
+        return False
+    if not quantization.is_dequantize(x := ops.first(linear)):
+        return _group(weight) == shapes.value(weight).shape[-1] and quantization.fits(weight, 8)
+    is_affine = ops.kind(x) == quantization.DEQUANTIZE_AFFINE
+    return is_affine and bool(quantization.dynamically_quantized_source(linear))
 
 
 def _repacked(rewriter: Rewriter, linear: Node) -> Node:
@@ -148,8 +165,12 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
         )
 
     fits_four_bits = quantization.fits(weight, 4) and not group % _GROUP_UNIT
-    bounds = _FOUR_BITS if fits_four_bits else _EIGHT_BITS
-    product = build(linear.target, x, symmetric(args["input"], scales, bounds), *ops.nodes_in(bias))
+    is_dynamic = quantization.is_dequantize(x)
+    bounds = _FOUR_BITS if fits_four_bits and is_dynamic else _EIGHT_BITS
+    fused = ops.nodes_in(bias) if is_dynamic else []
+    product = build(linear.target, x, symmetric(args["input"], scales, bounds), *fused)
+    if bias and not fused:
+        product = build(aten.add.Tensor, product, bias)
     if (
         args["zero_point"] is None
         or not (zeros := rewriter.known.compute(args["zero_point"])).any()
@@ -159,7 +180,7 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
     groups = scales.shape[1]
     members = constant(torch.eye(groups, dtype=torch.int8).repeat_interleave(group, 1))
     averaging = symmetric(members, torch.full((groups, 1), 1 / group), _EIGHT_BITS)
-    means = build(linear.target, _quantized_again(rewriter, linear), averaging)
+    means = build(linear.target, _quantized_again(rewriter, linear) if is_dynamic else x, averaging)
     offsets = constant((scales * zeros.reshape(rows, -1) * group).to(dtype))
     return build(aten.sub.Tensor, product, build(linear.target, means, offsets))
 

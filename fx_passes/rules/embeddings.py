@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from unclone.fx_passes.core import ops, quantization, shapes
+from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -30,9 +31,12 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
         if ops.kind(table) != quantization.DEQUANTIZE_AFFINE or not quantization.fits(table, 8):
             continue
         args, dtype = ops.arguments(table), shapes.value(node).dtype
+        if shapes.value(args["scale"]).numel() == 1 < args["block_size"][0]:
+            _look_up_integers(rewriter, node, table)
+            continue
         bounds = quantization.range_of(_bits_in_the_file(table))
         are_alike = shapes.value(args["scale"]).dtype == dtype != torch.bfloat16
-        if are_alike and bounds == quantization.bounds(table):
+        if are_alike and bounds == (args["quant_min"], args["quant_max"]):
             continue
         build, working = rewriter.before(node), dtype if are_alike else torch.float32
         integers = args["input"], args["block_size"]
@@ -42,6 +46,15 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
         )
         reason = "its kernel takes 2, 4 or 8 bits, and scales of the result's dtype, not bfloat16"
         rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
+
+
+def _look_up_integers(rewriter: Rewriter, node: Node, table: Node) -> None:
+    build, args, dtype = rewriter.before(node), ops.arguments(table), shapes.value(node).dtype
+    rows = build.cast(build(node.target, args["input"], node.args[1]), dtype)
+    for op, given in ((aten.sub.Tensor, args["zero_point"]), (aten.mul.Tensor, args["scale"])):
+        rows = build(op, rows, build.view(given, [1])) if given else rows
+    reason = "its kernel takes a scale for each row, not one for the table"
+    rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
 
 
 def _bits_in_the_file(table: Node) -> int:

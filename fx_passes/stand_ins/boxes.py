@@ -18,7 +18,7 @@ while_loop = torch.ops.higher_order.while_loop
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Each turn keeps the best box that is left, and drops those that overlap it."""
     order = ordering.sort(scores, descending=True)[1]
-    sides = boxes.index_select(0, order).to(torch.promote_types(boxes.dtype, torch.float32))
+    sides = boxes[order].to(torch.promote_types(boxes.dtype, torch.float32))
     left, top, right, bottom = (side.contiguous() for side in _filled_up(sides).unbind(1))
     limit = iou_threshold if sides.dtype == torch.float64 else _float32_below(iou_threshold)
 

@@ -120,9 +120,9 @@ def unique_consecutive(
     counts = torch.zeros_like(runs).scatter_add(0, runs, torch.ones_like(runs))
     nothing = runs.new_zeros(0)
     return (
-        flat.index_select(0, firsts),
+        flat[firsts],
         runs.reshape(x.shape) if return_inverse else nothing,
-        counts.index_select(0, torch.arange(firsts.shape[0])) if return_counts else nothing,
+        counts[torch.arange(firsts.shape[0])] if return_counts else nothing,
     )
 
 

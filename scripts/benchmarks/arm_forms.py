@@ -22,7 +22,16 @@ from unclone.backends.lowering import late_stages
 from unclone.backends.stock import lower_stock
 from unclone.backends.xnnpack import merged_linears
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.forms import convolutions, gathers, halves, norms, parts, rotations
+from unclone.backends.xnnpack.forms import (
+    convolutions,
+    gathers,
+    halves,
+    norms,
+    parts,
+    rotations,
+    sampling,
+    volumes,
+)
 from unclone.backends.xnnpack.forms.passes import JoinPartitions
 from unclone.backends.xnnpack.relayout import delegates
 from unclone.fx_passes.core.rule import Rule
@@ -56,6 +65,10 @@ def _rotated(x: Tensor) -> Tensor:
         low, high = heads.chunk(2, -1)
         heads = heads * cos + torch.cat([-high, low], -1) * sin
     return heads.flatten(1)
+
+
+def _warped(image: Tensor) -> Tensor:
+    return nn.functional.grid_sample(image, image[:, :2].permute(0, 2, 3, 1), align_corners=False)
 
 
 class _Projections(nn.Module):
@@ -97,6 +110,12 @@ CASES = {
     ),
     "layer norm of 768": Case(
         norms.spell_out_layer_norms, lambda: _on_rows(nn.LayerNorm(768), 768), (197, 8)
+    ),
+    "3-D convolution": Case(
+        volumes.convolve_planes, lambda: nn.Conv3d(16, 16, 3, 1, 1), (1, 16, 4, 16, 16), _FLOATS
+    ),
+    "grid sample": Case(
+        sampling.sample_whole_pixels, lambda: _on_images(_warped), _IMAGE, ("fp32",)
     ),
     "gelu": Case(halves.widen_gelus, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)),
     "7×7 depthwise": Case(
@@ -206,6 +225,7 @@ def _constants(core: str) -> dict[str, float]:
         "portable_gather_by_elements": cycles("upsample", _UP) / (4 * count),
         "portable_group_norm_element": cycles("group_norm", nn.GroupNorm(8, 32)) / count,
         "portable_layer_norm_row": rows,
+        "portable_sample": cycles("grid_sampler", _warped) / count,
         "portable_half_element": (halves[1] - halves[0]) / count,
     }
     product = cycles("GEMM", nn.Linear(512, 64), 64, 512) / (64 * 512 * 64)

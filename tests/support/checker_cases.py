@@ -4,6 +4,7 @@ import torch
 from editable_plans import Case, case, floats, ramp
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
+from torch._higher_order_ops.while_loop import while_loop
 
 ROWS = ({0: torch.export.Dim("rows", min=3, max=8)},)
 
@@ -92,6 +93,12 @@ def scanning(self, xs, y):
         return (carry * x).sin(), carry.cos().neg()
 
     return scan(step, y.exp(), xs)
+
+
+@case(floats((4,), (4,)), has_open_loops=True)
+def converging(self, x, y):
+    factor = y.sigmoid()
+    return while_loop(lambda h: h.abs().sum() > 0.1, lambda h: ((h * factor).sin(),), (x.exp(),))
 
 
 @case(floats(*[(64, 64)] * 4), buffers={"weight": ramp(64, 64).sin() / 8}, xnnpack=True)

@@ -12,7 +12,11 @@ from executorch.exir import (
     schema,
     to_edge_transform_and_lower,
 )
-from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir._serialize._program import (
+    PTEFile,
+    deserialize_pte_binary,
+    serialize_pte_binary,
+)
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
@@ -20,6 +24,10 @@ from torch.utils import _pytree as pytree
 
 from unclone.backends.checker import capture_intent, check
 from unclone.backends.pte import read_program
+from unclone.backends.pte.open_loops import open_loops
+from unclone.fx_passes import state
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.passes import RemoveCopies
 
 
 class Model(torch.nn.Module):
@@ -76,6 +84,7 @@ class Case:
         options = dict(self.options)
         partitioners = [XnnpackPartitioner()] if options.pop("xnnpack", False) else []
         config = options.pop("config", {})
+        has_open_loops = options.pop("has_open_loops", False)
         planner = CapturingPass(**options)
         dynamic = self.dynamic and {"args": self.dynamic}
         with warnings.catch_warnings():
@@ -84,8 +93,12 @@ class Case:
                 name: torch.export.export(self.module(name), self.inputs(0), dynamic_shapes=dynamic)
                 for name in self.functions
             }
+            if has_open_loops:
+                stand_ins = state.StandIns(Record(), has_open_loops=True)
+                programs["forward"] = state.functionalize(programs["forward"], stand_ins=stand_ins)
             edge = to_edge_transform_and_lower(
                 programs,
+                [RemoveCopies()] * has_open_loops,
                 partitioner=partitioners,
                 compile_config=EdgeCompileConfig(_check_ir_validity=False),
             )
@@ -96,6 +109,8 @@ class Case:
         file = PTEFile(
             manager.executorch_program, manager._emitter_output.mutable_data, manager._named_data
         )
+        if has_open_loops:
+            file = deserialize_pte_binary(open_loops(manager.buffer))
         return file, dict(zip(programs, planner.intents, strict=True))
 
 

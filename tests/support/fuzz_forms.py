@@ -45,6 +45,12 @@ def _nearest(scope: Scope, x: Value) -> str:
     return f"F.interpolate({x}, scale_factor={scope.one_of(2.0, 2.0, 3.0, 4.0, 1.5, 0.5)})"
 
 
+def _sampled(scope: Scope, x: Value) -> str:
+    grid = scope.new_input([x.shape[0], 3, 4, 2], x.dtype, hidden=True)
+    padding = scope.one_of("zeros", "border")
+    return f"F.grid_sample({x}, {grid}, 'bilinear', {padding!r}, {scope.chance(0.5)})"
+
+
 def rearrange_image(scope: Scope) -> None:
     x = scope.pick(is_image)
     sides = [scope.one_of(0, 1, 2, 3) for _ in range(2 * (x.rank - 2))]
@@ -53,6 +59,7 @@ def rearrange_image(scope: Scope) -> None:
         _nearest(scope, x),
         f"F.pad({x}, {sides}, {scope.one_of('reflect', 'replicate', 'circular')!r})",
         f"F.pixel_shuffle({x}, 2)",
+        _sampled(scope, x),
         f"F.pixel_unshuffle({x}, 2)",
         f"F.unfold({x}, {window})",
         f"F.fold(F.unfold({x}, {window}), {x}.shape[-2:], {window})",

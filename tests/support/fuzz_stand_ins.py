@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuzz_scope import CONTIGUOUS, Scope, Unfit, least
+from fuzz_scope import Scope, Unfit, least
 
 # isort: split
 import torch
@@ -90,5 +90,5 @@ def boxes(scope: Scope) -> None:
         settings = f"2, 1.0, {scope.one_of(-1, 1, 2)}, {scope.chance(0.5)}"
         _assign(scope, f"torchvision_ops().roi_align({x}, [{sides}], {settings})")
         return
-    kept = f"torchvision_ops().nms({sides}, {corners}.sum(1).clone({CONTIGUOUS}), {scope.one_of(0.1, 0.3)})"
+    kept = f"torchvision_ops().nms({sides}, {corners}.sum(1), {scope.one_of(0.1, 0.3)})"
     _assign(scope, f"{x}.index_fill(0, {kept}, 0.5)")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from unclone.backends.xnnpack import claims, quantized_weights
+from unclone.backends.xnnpack import claims, quantized_weights, weight_only
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import (
     arithmetic,
@@ -19,6 +19,7 @@ from unclone.backends.xnnpack.forms import (
     parts,
     repairs,
     rotations,
+    sampling,
     volumes,
 )
 from unclone.fx_passes.core.rule import until_stable
@@ -27,8 +28,9 @@ from unclone.fx_passes.rules.chains import merge_chains
 from unclone.fx_passes.rules.constants import drop_unused_weights, folding
 
 BEFORE_EDGE = (
-    quantized_weights.widen_bfloat16_linears,
+    quantized_weights.widen_quantized_linears,
     quantized_weights.make_weights_packable,
+    weight_only.multiply_widened_weights_from_the_left,
     arithmetic.mean_squares_to_linears,
     folds.folds_to_sums,
 )
@@ -46,6 +48,7 @@ class JoinPartitions(CopyPass):
 
     rules = (
         volumes.convolve_planes,
+        sampling.sample_whole_pixels,
         arithmetic.parts_to_slices,
         rotations.rotate_by_halves,
         parts.slice_weights,

@@ -269,6 +269,24 @@ def wrong_value_carried(plan):
     plan.spread().call("copy_:1").args[1] = plan.result("mul")
 
 
+@corrupted(cases.converging, "wrong-value", at="mul", in_file=True)
+def while_loops_operand_overwritten_by_an_earlier_turn(plan):
+    plan.spread().place(plan.result("sin"), on=plan.result("sigmoid"))
+
+
+@corrupted(cases.converging, "control-flow", in_file=True)
+def while_loop_ends_on_another_value(plan):
+    plan.call("jumpfalse:1").cond_value_index = plan.result("gt:1")
+
+
+@corrupted(cases.converging, "wrong-value")
+def while_loop_left_at_one_turn(plan):
+    _, turns, done = plan.call("eq").args
+    plan.call("add").args[1] = plan.add_value(schema.Int(1))
+    plan.call("sub").args[1] = turns
+    plan.call("jumpfalse:1").cond_value_index = done
+
+
 @corrupted(cases.delegated, "overlap", at="delegate", in_file=True)
 def delegate_output_on_an_input_read_later(plan):
     plan.place(plan.outputs[0], on=plan.inputs[0])
@@ -321,6 +339,11 @@ def test_corrupted_plan_is_rejected(name):
         blamed = [finding.instruction for finding in findings if finding.kind == kind]
         assert blamed, findings
         assert at is None or blamed[0] == plan.position(at), findings
+
+
+def test_the_while_loop_is_accepted_before_it_is_corrupted():
+    plan = cases.converging.plan()
+    assert not plan.findings() and plan.matches_eager()
 
 
 def test_intent_of_another_program():

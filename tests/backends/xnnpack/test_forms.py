@@ -340,3 +340,17 @@ def test_a_volume_is_convolved_by_planes(_, settings, dynamic):
 def test_and_not_where_results_must_be_exact():
     lowered = checked(nn.Conv3d(2, 2, 2).requires_grad_(False), calls((1, 2, 3, 3, 3)), exact=True)
     assert instructions(lowered) == ["convolution"]
+
+
+@parameterized.expand(
+    [
+        ("zeros", {"align_corners": False}, 64, True),
+        ("border", {"align_corners": True, "padding_mode": "border"}, 64, True),
+        ("reflection", {"align_corners": True, "padding_mode": "reflection"}, 64, False),
+        ("few_channels", {"align_corners": False}, 3, False),
+    ]
+)
+def test_grid_samples_inside_and_outside_the_image(_, settings, channels, fires):
+    model = pure(lambda image, grid: F.grid_sample(image, grid, **settings))
+    lowered = checked(model, calls((2, channels, 7, 9), (2, 12, 11, 2)))
+    assert ("grid_sampler_2d" not in instructions(lowered)) == fires

@@ -97,7 +97,30 @@ def test_what_xnnpack_cannot_pack_stays_integer_in_the_file(backend):
     lowered = lower(export(model, all_calls[0], dynamic), backend=backend)
     assert_matches_everywhere(lowered, model, all_calls, rtol=1e-4, atol=1e-4)
     assert len(lowered.buffer) < 1.2 * 3 * 256 * 256
-    assert len([d for d in lowered.report.decisions if "in every call" in d.reason]) == 3
+    widened = {d.module for d in lowered.report.decisions if "in every call" in d.reason}
+    assert widened == {"groups", "unusual", *["rows"] * (backend == "portable")}
+
+
+@parameterized.expand([(torch.float32, 1e-4), (torch.float16, 0.01), (torch.bfloat16, 0.05)])
+def test_weight_only_rows_run_on_xnnpack_with_state_and_a_dynamic_length(dtype, tolerance):
+    def weight_only(*settings):
+        return quantized(nn.Linear(21, 21).to(dtype), ao.IntxWeightOnlyConfig(*settings))
+
+    def forward(self, x):
+        self.total.add_(self.eight(x).relu().mean(1))
+        return self.four(x), self.shifted(x) + self.eight(x * 0.5), self.total * 0.1
+
+    model = module(
+        forward,
+        eight=weight_only(torch.int8, PerAxis(0)),
+        four=weight_only(torch.int4, PerAxis(0)),
+        shifted=weight_only(torch.int3, PerAxis(0), ASYMMETRIC),
+        total=torch.zeros(1, 21, dtype=dtype),
+    )
+    all_calls = [(calls((1, length, 21))[0][0].to(dtype),) for length in (3, 1, 8)]
+    lowered = lower(export(model, all_calls[0], ({1: torch.export.Dim("n", min=1, max=8)},)))
+    assert_matches_everywhere(lowered, model, all_calls, rtol=tolerance, atol=tolerance)
+    assert not {"linear", "mm", "addmm", "dequantize_per_channel"} & set(instructions(lowered))
 
 
 @parameterized.expand([(False,), (True,)])
@@ -111,11 +134,20 @@ def test_bfloat16_runs_on_xnnpack_unless_it_must_be_exact(exact):
 
 def test_embeddings_with_other_scales_and_bits():
     model = module(
-        lambda self, k: (self.narrow(k), self.shifted(k), self.three(k), self.odd(k)),
+        lambda self, k: (
+            self.narrow(k),
+            self.shifted(k),
+            self.three(k),
+            self.odd(k),
+            self.rows(k),
+            self.whole(k),
+        ),
         narrow=embedding(torch.int4, PerGroup(32), scale_dtype=torch.float16),
         shifted=embedding(torch.int8, PerAxis(0), ASYMMETRIC, scale_dtype=torch.bfloat16),
         three=embedding(torch.int3, PerAxis(0), ASYMMETRIC),
         odd=embedding(torch.int4, PerAxis(0), width=21),
+        rows=quantized(nn.Embedding(9, 8), ao.Int8WeightOnlyConfig()),
+        whole=quantized(nn.Embedding(9, 8), ao.Int8WeightOnlyConfig(granularity=ao.PerTensor())),
     )
     assert_right(model, [(torch.tensor([0, 8, step]),) for step in range(2)], atol=1e-5)
 

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from harness import BACKENDS, assert_file_matches, checked, decisions, export, module, pure
 from parameterized import parameterized
 
-from unclone.backends import QuantizationWarning, lower_quantized
+from unclone.backends import lower_quantized
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes.core import compat
-from unclone.fx_passes.core.errors import UncloneError
 
 LENGTH = 3000
 
@@ -111,11 +110,5 @@ def test_with_quantized_weights_and_a_dynamic_batch(backend):
     layer.weight.abs_()
     all_calls = [(x.repeat(times, 1),) for (x,) in _calls(torch.float16) for times in (1, 4)]
     program = export(layer, all_calls[0], ({0: torch.export.Dim("batch", min=2, max=8)},))
-    if backend == "xnnpack" and compat.EXECUTORCH_VERSION.startswith("1.5"):
-        # A limit that the manual lists: the delegate gets a float32 weight beside a float16 bias.
-        with pytest.raises(UncloneError, match="cannot load"):
-            lower_quantized(program, all_calls, qlinear="8w", backend=backend)
-        return
-    with pytest.warns(QuantizationWarning):
-        lowered = lower_quantized(program, all_calls, qlinear="8w", backend=backend)
+    lowered = lower_quantized(program, all_calls, qlinear="8w", backend=backend)
     assert_file_matches(lowered.buffer, layer, all_calls, rtol=0.005, atol=0)
