@@ -10,6 +10,7 @@ from unclone.backends.lowering import (
     caller_cache,
     donation,
     edge_check,
+    partitioners,
     planners,
     quantized_io,
     refusals,
@@ -44,9 +45,9 @@ def make_functional(work: Work) -> None:
         for layer in layers:
             work.record.add(decision(layer, "declined", f"it is not made a loop: {obstacle}"))
     prefers_loops = not target.exact and not obstacle
-    stand_ins = state.StandIns(
-        work.record, [*target.taken_by_others.values()], not target.is_recipe
-    )
+    spared = partitioners.spared_kinds(work.exported, target.partitioners)
+    spared.update(target.taken_by_others.values())
+    stand_ins = state.StandIns(work.record, spared, not target.is_recipe)
     work.program = state.functionalize(work.exported, target.input_names, prefers_loops, stand_ins)
     refusals.refuse_uncounted_loops(work.program)
     work.copied_outputs = donation.copied_outputs(work.program)

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner, made_copy_aware
 from unclone.fx_passes.core import compat, declared_sizes, ops, origin, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.stand_ins import table
 
 
 def of_backend(backend: str) -> list[Any]:
@@ -82,6 +83,15 @@ def taken_before_xnnpack(program: ExportedProgram, partitioners: Sequence[Any]) 
         # Some programs reach Edge only after our repairs. The other backend may want any of it.
         return kinds
     return {name: kind for name, kind in kinds.items() if name in taken}
+
+
+def spared_kinds(program: ExportedProgram, partitioners: Sequence[Any]) -> set[str]:
+    """The kinds of operator that need no kernel here, since another backend takes them."""
+    if all(isinstance(one, XnnpackPartitioner) for one in partitioners):
+        return set()
+    if not table.needs_of(program.graph_module, may_loop=True).table:
+        return set()
+    return set(taken_before_xnnpack(program, [*partitioners, CopyAwarePartitioner()]).values())
 
 
 def _taken_by(partitioner: Any, program: ExportedProgram) -> set[str]:

@@ -29,7 +29,7 @@ _NO_MEANS = {
     "view_dtype": "the runtime cannot reinterpret a tensor as another dtype (view_copy.dtype). "
     "Convert with `.to(dtype)`, or reinterpret it outside the model.",
 }
-_REWRITE = "Write it with other operators, or register a kernel and an out variant for it."
+_REWRITE = "Use other operators, or register a kernel and an out variant."
 _MOST_NAMED = 5
 
 

@@ -171,7 +171,8 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
     """`spared` are the kinds of operator that a delegate takes as they are."""
     stand_ins, kernels, needs = dict(_stand_ins()), _kernels() | set(spared), Needs()
     for name, function in _LOOPING.items() if may_loop else ():
-        if packet := getattr(torch.ops.torchvision, name, None):
+        # With an out variant, the user means to bring a kernel to the device.
+        if (packet := getattr(torch.ops.torchvision, name, None)) and not hasattr(packet, "out"):
             stand_ins[packet.default] = function
     # A library that the user has loaded may bring a kernel.
     stand_ins = {

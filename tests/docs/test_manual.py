@@ -13,7 +13,10 @@ from unclone.backends import Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
-    *(f"docs/guides/{name}.md" for name in ("models", "pipelines", "donation", "testing")),
+    *(
+        f"docs/guides/{name}.md"
+        for name in ("models", "pipelines", "donation", "testing", "operators")
+    ),
     *(
         f"docs/guides/{name}.md"
         for name in ("fitting", "microcontrollers", "loops", "quantization", "caches")

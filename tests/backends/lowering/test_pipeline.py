@@ -1,5 +1,6 @@
 """The list of stages: what runs for which target, and what is recorded when one declines."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
@@ -21,7 +22,13 @@ from parameterized import parameterized
 from torch import nn
 from torch.nn import functional as F
 
-from unclone.backends import CopyAwarePartitioner, JoinPartitions, export_recipe, lower
+from unclone.backends import (
+    CopyAwarePartitioner,
+    JoinPartitions,
+    UncloneError,
+    export_recipe,
+    lower,
+)
 from unclone.backends.lowering import pipeline
 from unclone.fx_passes import prepare
 from unclone.fx_passes.core import ops
@@ -175,6 +182,15 @@ def test_a_stock_partitioner_beside_ours_keeps_clear_of_faults_too(stock):
     )
     lowered = checked(model, ROWS, partitioners=[CopyAwarePartitioner(), stock()])
     assert "addmm" in instructions(lowered)
+
+
+@parameterized.expand([("cumprod", False), ("sin", True)])
+def test_an_operator_without_a_kernel_is_left_to_a_backend_that_takes_it(kind, is_rewritten):
+    program, other = export(module(lambda _, x: x.sin().cumprod(0)), calls((3,))[0]), Taking(kind)
+    # It takes nothing in the end, so the lowering fails if it has been left the operator.
+    with contextlib.nullcontext() if is_rewritten else pytest.raises(UncloneError, match="cumprod"):
+        lower(program, partitioners=[other])
+    assert ("cumprod" not in other.seen[-1]) == is_rewritten
 
 
 def test_a_stage_that_cannot_run_says_why():
