@@ -89,7 +89,11 @@ class Evaluator:
         return sizes.unknown("counter", depth), variables
 
     def loop(
-        self, turns: int, first: Sequence[Operand], then: Sequence[Operand], forms: Sequence[Form]
+        self,
+        turns: int | str,
+        first: Sequence[Operand],
+        then: Sequence[Operand],
+        forms: Sequence[Form],
     ) -> Evaluation:
         """A whole loop, from its variables' first values and their values after one more turn."""
         term = self.terms.term("loop", turns, self.terms.key((tuple(first), tuple(then))))

@@ -68,8 +68,8 @@ def scatter_reduce(
     if reduce == "prod" and not base.is_floating_point():
         return NotImplemented
     if not base.dim():
-        vectors = (one.reshape(-1) for one in (index, source))
-        return scatter_reduce(base[None], 0, *vectors, reduce, include_self=include_self)[0]
+        index, source = index.reshape(-1), source.reshape(-1)
+        return scatter_reduce(base[None], 0, index, source, reduce, include_self=include_self)[0]
     if not index.dim():
         index, source = index[None], source.reshape(-1)
     index, source = index.long(), source[tuple(map(slice, index.shape))]

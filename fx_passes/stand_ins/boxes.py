@@ -19,7 +19,8 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Each turn keeps the best box that is left, and drops those that overlap it."""
     order = ordering.sort(scores, descending=True)[1]
     sides = boxes[order].to(torch.promote_types(boxes.dtype, torch.float32))
-    left, top, right, bottom = (side.contiguous() for side in _filled_up(sides).unbind(1))
+    # A loop's operands must not share storage.
+    left, top, right, bottom = (side.clone() for side in _filled_up(sides).T.contiguous())
     limit = iou_threshold if sides.dtype == torch.float64 else _float32_below(iou_threshold)
 
     def any_left(waiting: Tensor, *_: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     first = waiting, torch.zeros_like(waiting)
     areas = (right - left) * (bottom - top)
     _, kept = while_loop(any_left, keep_the_best, first, (left, top, right, bottom, areas))
-    return _filled_up(order).masked_select(kept)
+    return _filled_up(order)[ordering.places_of(kept)]
 
 
 def _filled_up(rows: Tensor) -> Tensor:
@@ -86,21 +87,23 @@ def roi_align(
     extents = extents if aligned else extents.clamp(min=1)
     bins = torch.stack([extents[:, 0] / pooled_width, extents[:, 1] / pooled_height], 1)
     counts = bins.ceil() if sampling_ratio <= 0 else torch.full_like(bins, sampling_ratio)
-    sizes = (pooled_width, width), (pooled_height, height)
+    # As a tensor, since a loop's body cannot use a dynamic size from outside.
+    sizes = torch.cat([torch.full((1,), size) for size in (width, height)])
 
-    def sampled(x: Any, y: Any, pixels: Tensor, images: Tensor, *grids: Tensor) -> Tensor:
+    def sampled(x: Any, y: Any, pixels: Tensor, images: Tensor, *given: Tensor) -> Tensor:
+        sizes, *grids = given
         columns, rows = (
-            _neighbours(step, *sizes[axis], *(grid[:, axis, None] for grid in grids))
-            for axis, step in enumerate((x, y))
+            _neighbours(step, pooled, sizes[axis], *(grid[:, axis, None] for grid in grids))
+            for axis, (step, pooled) in enumerate(((x, pooled_width), (y, pooled_height)))
         )
         total: Any = 0
         for (column, across), (row, down) in itertools.product(columns, rows):
-            places = images[:, None, None] + row[:, :, None] * width + column[:, None]
+            places = images[:, None, None] + row[:, :, None] * sizes[0] + column[:, None]
             weights = (down[:, :, None] * across[:, None]).reshape(-1, 1)
             total = total + torch.embedding(pixels, places.flatten()) * weights
         return total
 
-    operands = pixels, images, starts, bins, counts
+    operands = pixels, images, sizes, starts, bins, counts
     if sampling_ratio > 0:
         steps = itertools.product(range(sampling_ratio), repeat=2)
         total = sum(sampled(x, y, *operands) for y, x in steps)
@@ -123,14 +126,14 @@ def roi_align(
 
 
 def _neighbours(
-    step: Any, pooled: int, size: int, starts: Tensor, bins: Tensor, counts: Tensor
+    step: Any, pooled: int, size: Tensor, starts: Tensor, bins: Tensor, counts: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """Along one axis: the two pixels around this sample of each bin, each with its weight."""
     has_it = counts > step
     counts = counts.clamp(min=1)
     at = starts + torch.arange(pooled) * bins + (step + 0.5) * bins / counts
     share = (has_it & (at >= -1) & (at <= size)) / counts
-    at = at.clamp(0, size - 1)
+    at = at.clamp(min=0).minimum((size - 1).to(at.dtype))
     low = at.floor()
-    before, after = low.long(), (low.long() + 1).clamp(max=size - 1)
+    before, after = low.long(), (low.long() + 1).minimum(size - 1)
     return [(before, (1 - (at - low)) * share), (after, (at - low) * share)]

@@ -108,15 +108,26 @@ def searchsorted(
     return low.reshape(given.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
+def places_of(flags: Tensor) -> Tensor:
+    """Where a vector is true.
+
+    Torch bounds that count only for three flags or more. A bound of 2 would also fix it, since
+    torchvision's operators declare theirs to be at least that.
+    """
+    if shapes.upper_bound(flags.shape[0]) < 3:
+        flags = torch.constant_pad_nd(flags, [0, 3])
+    return flags.nonzero().squeeze(1)
+
+
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if dim is not None and x.dim() > 1:
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     flat = x.flatten()
     is_first = torch.arange(flat.shape[0]) == 0
     starts = is_first | (flat != _one_earlier(flat))
-    firsts, runs = starts.nonzero()[:, 0], starts.cumsum(0) - 1
+    firsts, runs = places_of(starts), starts.cumsum(0) - 1
     counts = torch.zeros_like(runs).scatter_add(0, runs, torch.ones_like(runs))
     nothing = runs.new_zeros(0)
     return (

@@ -81,7 +81,7 @@ _PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
 # The operator has kernels, but not for these overloads.
 _ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_reduce)
 # Each has a `while_loop`.
-_LOOPING = {"nms": boxes.nms, "roi_align": boxes.roi_align}
+_LOOPING: Table = {"nms": boxes.nms, "roi_align": boxes.roi_align}
 
 
 @functools.cache

@@ -191,6 +191,14 @@ def test_box_suppression_needs_no_check_of_the_count(backend):
     assert stood_in(lowered) == {"torchvision.nms"}
 
 
+@parameterized.expand([(1,), (2,)])
+def test_box_suppression_of_one_or_two(count):
+    def forward(sides, scores, _):
+        return torchvision.ops.nms(sides, scores, 0.01), scores.unique()
+
+    checked(pure(forward), boxes(count, count, count), backend="portable")
+
+
 def test_box_suppression_of_those_that_pass_a_threshold_even_if_none_does():
     def forward(sides, scores, _):
         good = scores > 5
@@ -210,10 +218,12 @@ def test_regions_of_which_some_reach_outside(ratio, aligned, backend):
         return torchvision.ops.roi_align(features, regions, (2, 3), 0.8, ratio, aligned)
 
     all_calls = [
-        (calls((2, 3, 7, 9))[0][0], torch.cat([classes[:, None] % 2, sides - 2], 1))
+        (calls((2, 3, 7, len(sides) + 4))[0][0], torch.cat([classes[:, None] % 2, sides - 2], 1))
         for sides, _, classes in boxes(5, 12, 3)
     ]
-    checked(pure(forward), all_calls, [{}, {0: LENGTH}], backend=backend)
+    checked(
+        pure(forward), all_calls, [{3: Dim("width", min=3, max=20)}, {0: LENGTH}], backend=backend
+    )
 
 
 def test_sampling_follows_the_shares():
