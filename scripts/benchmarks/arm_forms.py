@@ -68,7 +68,8 @@ def _rotated(x: Tensor) -> Tensor:
 
 
 def _warped(image: Tensor) -> Tensor:
-    return nn.functional.grid_sample(image, image[:, :2].permute(0, 2, 3, 1), align_corners=False)
+    grid = image[:, :2].permute(0, 2, 3, 1).tanh()
+    return nn.functional.grid_sample(image, grid, padding_mode="border", align_corners=False)
 
 
 class _Projections(nn.Module):

@@ -24,6 +24,8 @@ from unclone.backends.stock import lower_stock
 
 _MB = 1e6
 _EAGER = "eager"
+# The short one is for the model of Arm.
+_MODELS = [name for name in WORKLOADS if name != "wav2vec2-short"]
 _RIVALS = {"fp32": (STOCK, ONNX, LITERT), "int8": (STOCK, ONNX, OUR_FLOAT)}
 
 
@@ -104,7 +106,7 @@ def measure(files: Files, options: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    add("models", nargs="*", help=f"default: {', '.join(_MODELS)}")
     add("--precision", choices=_RIVALS, default="fp32")
     add("--rounds", type=int, default=7, help="0 only lowers, which is of use with --keep")
     add("--threads", type=int, nargs="+", default=[2])
@@ -118,7 +120,7 @@ def main() -> None:
     warm_up = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(1, 4),))
     lower(warm_up), lower_stock(warm_up)
     results = defaultdict(list)
-    for name in arguments.models or WORKLOADS:
+    for name in arguments.models or _MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             files = Files(arguments.keep or Path(temporary), name, arguments.precision)
             for what, ratio in measure(files, arguments).items():

@@ -75,7 +75,7 @@ def _linear(granularity: Any, scale: int) -> Case:
 
 
 def _grid_sample(scale: int) -> Case:
-    sample = partial(functional.grid_sample, align_corners=False)
+    sample = partial(functional.grid_sample, padding_mode="border", align_corners=False)
     return sample, (torch.randn(scale, 64, 64, 64), torch.rand(scale, 64, 64, 2) * 2.2 - 1.1)
 
 

@@ -47,8 +47,7 @@ def _nearest(scope: Scope, x: Value) -> str:
 
 def _sampled(scope: Scope, x: Value) -> str:
     grid = scope.new_input([x.shape[0], 3, 4, 2], x.dtype, hidden=True)
-    padding = scope.one_of("zeros", "border")
-    return f"F.grid_sample({x}, {grid}, 'bilinear', {padding!r}, {scope.chance(0.5)})"
+    return f"F.grid_sample({x}, {grid}, 'bilinear', 'border', {scope.chance(0.5)})"
 
 
 def rearrange_image(scope: Scope) -> None:

@@ -344,13 +344,13 @@ def test_and_not_where_results_must_be_exact():
 
 @parameterized.expand(
     [
-        ("zeros", {"align_corners": False}, 64, True),
-        ("border", {"align_corners": True, "padding_mode": "border"}, 64, True),
-        ("reflection", {"align_corners": True, "padding_mode": "reflection"}, 64, False),
-        ("few_channels", {"align_corners": False}, 3, False),
+        ("centres", ("border", False), 64, True),
+        ("corners", ("border", True), 64, True),
+        ("zeros", ("zeros", True), 64, False),
+        ("few_channels", ("border", False), 3, False),
     ]
 )
 def test_grid_samples_inside_and_outside_the_image(_, settings, channels, fires):
-    model = pure(lambda image, grid: F.grid_sample(image, grid, **settings))
+    model = pure(lambda image, grid: F.grid_sample(image, grid, "bilinear", *settings))
     lowered = checked(model, calls((2, channels, 7, 9), (2, 12, 11, 2)))
     assert ("grid_sampler_2d" not in instructions(lowered)) == fires
