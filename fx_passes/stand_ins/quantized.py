@@ -60,7 +60,7 @@ def _like(rewriter: Rewriter, new: Node, model: Node) -> Node:
     return result if is_laid_out else rewriter.clone(result, model)
 
 
-class _Blocks:
+class _Groups:
     """The operand with a dimension for the blocks and one within them, wherever it has both."""
 
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
@@ -89,7 +89,7 @@ def _bounds(node: Node, dtype: torch.dtype) -> tuple[int, int]:
 
 def _chosen(rewriter: Rewriter, node: Node) -> Sequence[Node]:
     """The scales and the zero points."""
-    args, blocks = ops.arguments(node), _Blocks(rewriter, node)
+    args, blocks = ops.arguments(node), _Groups(rewriter, node)
     build, dtype = blocks.build, shapes.value(blocks.values).dtype
     low, high = _bounds(node, args["target_dtype"])
     least, largest = (
@@ -114,7 +114,7 @@ def _chosen(rewriter: Rewriter, node: Node) -> Sequence[Node]:
 
 
 def _quantized(rewriter: Rewriter, node: Node) -> Node:
-    args, blocks = ops.arguments(node), _Blocks(rewriter, node)
+    args, blocks = ops.arguments(node), _Groups(rewriter, node)
     build = blocks.build
     factors = build(aten.reciprocal.default, blocks.spread(args["scale"]))
     steps = build(aten.round.default, build(aten.mul.Tensor, blocks.values, factors))
@@ -125,7 +125,7 @@ def _quantized(rewriter: Rewriter, node: Node) -> Node:
 
 
 def _dequantized(rewriter: Rewriter, node: Node) -> Node:
-    args, blocks = ops.arguments(node), _Blocks(rewriter, node)
+    args, blocks = ops.arguments(node), _Groups(rewriter, node)
     build, dtype = blocks.build, shapes.value(node).dtype
     steps = rewriter.as_tensor(blocks.values, dtype, node)
     if args["zero_point"]:

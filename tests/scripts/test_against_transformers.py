@@ -33,6 +33,7 @@ class TestArchitectures:
             ("mamba2", GENERATION, "8w"),
         ]
     )
+    @pytest.mark.long
     def test_the_file_is_right(self, model_type, task, qlinear):
         case = HubCase(model_type, task, qlinear, backend="portable", slots=16)
         assert judge(case) == (RIGHT, "")
@@ -55,7 +56,7 @@ class TestArchitectures:
             ("led", TRANSLATION, "no mask for a single token"),
             ("recurrent_gemma", GENERATION, "state in its layers"),
             ("xlm", GENERATION, "the whole text"),
-            ("mixtral", GENERATION, "layers of experts"),
+            ("mixtral", GENERATION, "mixture of experts"),
             ("vit_mae", "feature-extraction", "random results"),
         ]
     )

@@ -25,6 +25,7 @@ class Model(torch.nn.Module):
         return outputs.BaseModelOutput(last_hidden_state=x + 1), Private(x * 2)
 
 
+@pytest.mark.long
 def test_pt2_with_output_classes_on_a_terminal():
     torch.export.register_dataclass(Private, serialized_type_name="not_installed.Private")
     torch.export.save(torch.export.export(Model(), (torch.ones(2),)), "model.pt2")

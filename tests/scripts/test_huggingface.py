@@ -95,6 +95,7 @@ class TestEncoderDecoders:
             ("T5ForConditionalGeneration", T5, [torch.arange(9)[None], torch.tensor([[7, 3]])]),
         ]
     )
+    @pytest.mark.long
     def test_two_sources_in_a_row_also_in_a_default_module(self, architecture, config, sources):
         model = save(architecture, **config)
         flags = ("--max_seq_len", 128, "--backend", "xnnpack", "--report", "report.json")
@@ -131,6 +132,7 @@ class TestANewText:
             ),
         ]
     )
+    @pytest.mark.long
     def test_keeps_nothing_of_the_last_not_even_a_nan(self, architecture, config, edges):
         sizes = {**TEXT, "num_hidden_layers": 2, "num_key_value_heads": 2, **config}
         model = save(architecture, **sizes, tie_word_embeddings=False)

@@ -34,6 +34,7 @@ def save_tokenizer():
     return tokenizer
 
 
+@pytest.mark.long
 def test_sentences_get_the_librarys_own_steps_in_batches_and_quantized(unclone):
     library = pytest.importorskip("sentence_transformers")
     torch.manual_seed(0)
@@ -70,6 +71,7 @@ def test_sentences_get_the_librarys_own_steps_in_batches_and_quantized(unclone):
     assert Runner("out.pte")(given["input_ids"], given["attention_mask"]).dim() == 3
 
 
+@pytest.mark.long
 def test_clip_embeds_images_and_texts_apart_also_quantized(unclone):
     from PIL import Image
 
@@ -104,6 +106,7 @@ def test_clip_embeds_images_and_texts_apart_also_quantized(unclone):
     torch.testing.assert_close(scores * runner.run("get_logit_scale"), expected, rtol=0, atol=0.2)
 
 
+@pytest.mark.long
 def test_whisper_takes_sound_in_a_short_window_and_reports_the_loss(unclone):
     torch.manual_seed(0)
     sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "vocab_size": 50}
@@ -152,6 +155,7 @@ class TestSlidingWindows:
         caches = json.loads(Path("report.json").read_text())["caches"]
         return sorted(cache["shape"][0] * cache["shape"][2] for cache in caches)
 
+    @pytest.mark.long
     def test_a_layer_keeps_its_window_and_going_back_too_far_fails(self):
         model, text = self.gemma(), torch.randint(3, 50, (1, 200))
         assert self.slots("--backend", "xnnpack") == [64, 64, 256, 256]

@@ -150,8 +150,8 @@ def test_what_executorch_refuses_as_it_is_written(_, forward):
 
 @pytest.mark.version_independent
 def test_what_edge_objects_to_and_the_runtime_cannot_run_is_refused():
-    program = export(pure(lambda x: torch.fft.rfft(x).sin().abs()), calls((3, 8))[0])
-    with pytest.raises(UncloneError, match="runtime cannot run.*sin"):
+    program = export(pure(lambda x: x.to(torch.float8_e4m3fn).t().float()), calls((3, 8))[0])
+    with pytest.raises(UncloneError, match="runtime cannot run.*float8_e4m3fn"):
         lower(program)
 
 

@@ -52,6 +52,7 @@ CALLS = [(x, torch.tensor([n])) for n, (x,) in enumerate(calls((1, 4)))]
 
 
 @parameterized.expand(itertools.product([False, True], repeat=4))
+@pytest.mark.long
 def test_every_combination(prepared, passes, partitioner, planner):
     program = export(decoder(), CALLS[0])
     edge = to_edge_transform_and_lower(

@@ -42,6 +42,7 @@ def test_any_number_of_turns_with_state_and_a_dynamic_length(backend):
 
 @parameterized.expand(BACKENDS)
 @pytest.mark.slow
+@pytest.mark.long
 def test_loops_within_loops_branches_and_maps(backend):
     def forward(x, turns):
         def halved_until_small(v):

@@ -13,6 +13,7 @@ MODELS = runpy.run_path(str(Path(__file__).parents[3] / "scripts/benchmarks/whol
 
 
 @parameterized.expand(MODELS["NAMES"])
+@pytest.mark.long
 def test_it_matches_eager(name):
     model, inputs = MODELS["make"](name, is_tiny=True)
     checked(model, list(map(inputs, range(5))))

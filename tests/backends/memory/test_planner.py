@@ -336,6 +336,7 @@ def test_a_shortfall_names_its_tensors():
 
 @pytest.mark.slow
 @pytest.mark.version_independent
+@pytest.mark.long
 def test_a_graph_deeper_than_the_recursion_limit():
     depth = sys.getrecursionlimit() + 100
 

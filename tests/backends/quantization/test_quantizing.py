@@ -171,6 +171,7 @@ class TestRecurrentLayers:
             ("for_a_size", lambda: nn.LSTM(64, 64), False, {"target_size": 70_000}, 0.12),
         ]
     )
+    @pytest.mark.long
     def test_they_are_quantized_inside_their_loop(self, _, make, is_dynamic, flags, limit):
         model = module(lambda m, x: m.layer(x[:, None] / 3)[0], layer=seeded(make))
         lengths = [16, 9, 30, 12] * 2 if is_dynamic else [16] * 8

@@ -49,6 +49,7 @@ def test_an_operator_that_the_delegate_gets_wrong_is_named_and_kept_out(monkeypa
 @pytest.mark.parametrize(
     ("name", "culprit"), [("two_activations", "relu"), ("quantized_layer_used_twice", "linear")]
 )
+@pytest.mark.long
 def test_a_fault_of_two_neighbours_is_found_too(name, culprit, monkeypatch):
     monkeypatch.setattr(fusions, "bad_pairs", lambda *_: ())
     make_module, make_inputs, _ = CASES[name]

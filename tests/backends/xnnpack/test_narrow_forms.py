@@ -149,6 +149,7 @@ def is_in_blocks(lowered):
         ("dilated", lambda: nn.Conv2d(1, 16, 5, 1, 4, 2), (1, 1, 32, 32), False, {}),
     ]
 )
+@pytest.mark.long
 def test_pixels_in_blocks_give_the_bits_of_stock(_, make, shape, fires, settings):
     given = calls(shape, count=2)
     model = in_int8(nn.Sequential(make(), nn.ReLU()).eval(), given, **settings)

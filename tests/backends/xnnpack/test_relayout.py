@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from harness import calls, checked, decisions, export, module, pure, xnnpack_nodes
 from parameterized import parameterized
@@ -118,6 +119,7 @@ def _chain(rng, x):
 
 
 @parameterized.expand([(0,), (1,)])
+@pytest.mark.long
 def test_random_chains_match_eager(seed):
     model = pure(lambda *xs: [_chain(random.Random(f"{seed}:{n}"), x) for n, x in enumerate(xs)])
     given = calls(*[(2, 3, 4, 6), (4, 1, 12), (6, 8)] * 4, count=2)

@@ -1,5 +1,6 @@
 from unittest import mock
 
+import pytest
 import torch
 from harness import BACKENDS, calls, checked, export, instructions, kinds, pure, xnnpack_nodes
 from parameterized import parameterized
@@ -212,6 +213,7 @@ IN_PIECES = {"causal": 16, "padding": 16, "additive": 8, "gqa_per_head": 12, "id
 
 
 @parameterized.expand([case for case in CASES if case[0] in IN_PIECES])
+@pytest.mark.long
 def test_large_scores_go_by_batch_head_and_query(name, function, batch, rows, slots, shared, mask):
     with mock.patch.multiple(attention_pieces, MOST_SCORES=20 * slots, FEWEST_ROWS=1):
         lowered = checked(pure(function), inputs(batch, rows, slots, shared, mask))

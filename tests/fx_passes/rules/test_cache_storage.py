@@ -124,6 +124,7 @@ def in_a_row(*counts):
 
 class TestRolling:
     @parameterized.expand([("xnnpack", None), ("portable", None), ("xnnpack", "int8")])
+    @pytest.mark.long
     def test_a_text_longer_than_its_slots_a_step_back_and_a_new_text(self, backend, dtype):
         listed = [*in_a_row(3, 80, 1, 43, 1, 1, 4, 59), (150, 2), (0, 70), (70, 1)]
         all_calls = on_the_grid(steps(listed), "int8")

@@ -12,6 +12,7 @@ from unclone.fx_passes.core.errors import UncloneError
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
+@pytest.mark.long
 def test_spectra_and_complex_casts_with_a_dynamic_batch():
     def forward(x):
         half, k = torch.fft.rfft(x), (x * 4).long()
@@ -51,11 +52,7 @@ def test_dtypes_that_a_kernel_lacks(backend):
         ("broadcast", lambda x: x[0].masked_select(x > 9), "Expand the input first"),
         ("effect", lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(2)), "torch.linalg|linalg_"),
         ("precision", lambda x: torch.fft.rfft(x).cdouble(), "complex64 to torch.complex128"),
-        (
-            "kernel",
-            lambda x: x.cfloat().cumsum(0),
-            r"cannot run aten.cumsum at .* on complex64",
-        ),
+        ("kernel", lambda x: x.abs().to(torch.uint32) == 1, r"cannot run .* on float32, uint32"),
     ]
 )
 @pytest.mark.version_independent

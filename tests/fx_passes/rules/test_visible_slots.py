@@ -21,7 +21,8 @@ SLOTS = 128
 
 def rewritten(model, example):
     """The program with our operator and paged caches, and that operator's arguments."""
-    methods = preparation.functional_methods({"forward": torch.export.export(model, example)})
+    program = torch.export.export(model, example)
+    methods = preparation.functional_methods({"forward": program}, Record())
     preparation.rewrite_method(methods["forward"], Record(), Options(expands_attention=True))
     preparation.page_state(methods, {"forward": Record()}, Options())
     graph = methods["forward"].graph

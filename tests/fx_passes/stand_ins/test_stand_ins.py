@@ -86,6 +86,7 @@ def _scattering(x):
         for backend in BACKENDS
     ]
 )
+@pytest.mark.long
 def test_with_ties_special_values_and_a_dynamic_length(_, function, names, backend):
     lowered = checked(pure(function), with_ties(7, 40, 3, 33), [{1: LENGTH}], backend=backend)
     assert stood_in(lowered) == {f"aten.{name}" for name in names.split()}
@@ -163,11 +164,18 @@ def _transforms(x, y):
     [(_arithmetic, "portable"), (_transforms, "portable"), (_arithmetic, "xnnpack")]
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_complex_numbers(function, backend):
     assert stood_in(checked(pure(function), calls((3, 8), (3, 8)), backend=backend))
 
 
+def test_a_complex_operator_whose_kernel_takes_only_reals():
+    model = pure(lambda x: torch.fft.rfft(x).sin().cumsum(0).abs())
+    assert stood_in(checked(model, calls((3, 8))))
+
+
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_filter_on_the_spectrum_of_any_length_with_state():
     def forward(self, sound):
         spectrum = torch.stft(sound, 16, 6, window=self.window, return_complex=True)
@@ -199,6 +207,7 @@ def test_box_suppression_of_one_or_two(count):
     checked(pure(forward), boxes(count, count, count), backend="portable")
 
 
+@pytest.mark.long
 def test_box_suppression_of_those_that_pass_a_threshold_even_if_none_does():
     def forward(sides, scores, _):
         good = scores > 5
@@ -213,6 +222,7 @@ def test_box_suppression_of_those_that_pass_a_threshold_even_if_none_does():
 
 @parameterized.expand([(2, True, "xnnpack"), (-1, False, "portable")])
 @pytest.mark.slow
+@pytest.mark.long
 def test_regions_of_which_some_reach_outside(ratio, aligned, backend):
     def forward(features, regions):
         return torchvision.ops.roi_align(features, regions, (2, 3), 0.8, ratio, aligned)
