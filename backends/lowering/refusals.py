@@ -72,10 +72,16 @@ def _without_kernels(work: Work) -> list[Node]:
     """Leaves out what is computed from weights alone, since lowering does that itself."""
     program = declared_sizes.independent_copy(work.exported)
     origin.stamp(program.graph_module)
-    needs = table.needs_of(program.graph_module, [*work.target.taken_by_others.values()], True)
+    try:
+        program, missing = table.left_without_kernels(
+            program, [*work.target.taken_by_others.values()]
+        )
+    except Exception:
+        # The refusal at hand says more than a second failure would.
+        return []
     inputs = [n for n, spec in programs.inputs(program).items() if spec.target is None]
     varying = set(reachable(inputs, lambda node: node.users))
-    return [node for node in needs.missing if node in varying or node.graph is not program.graph]
+    return [node for node in missing if node in varying or node.graph is not program.graph]
 
 
 def _why_traced_wrongly(node: Node) -> str | None:

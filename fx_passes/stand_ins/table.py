@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from executorch.runtime import Runtime
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import compat, facts, ops, programs, recurrence, shapes
+from unclone.fx_passes.core import compat, facts, ops, origin, programs, recurrence, shapes
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, ordering, pools
 
@@ -80,6 +81,8 @@ _OURS: dict[str, Callable[..., Any]] = {
 _PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
 # The operator has kernels, but not for these overloads.
 _ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_reduce)
+# A rule or ExecuTorch may still replace these after decomposition.
+_GONE_LATER = ("_assert_tensor_metadata", "diagonal_scatter", "empty_permuted")
 # Each has a `while_loop`.
 _LOOPING: Table = {"nms": boxes.nms, "roi_align": boxes.roi_align}
 
@@ -196,6 +199,24 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
         # One stand-in may use another, and an update in place becomes one only in tracing.
         needs.table = {op: _for_reals(op, one) for op, one in stand_ins.items()} | needs.table
     return needs
+
+
+def left_without_kernels(
+    program: ExportedProgram, spared: Collection[str]
+) -> tuple[ExportedProgram, list[Node]]:
+    """A decomposed copy of the program, and those of its nodes that nothing can run.
+
+    Before decomposition there is no telling: `dropout` has no kernel, and needs none.
+    """
+    needs = needs_of(program.graph_module, spared, may_loop=True)
+    kept_whole = _kernels() | set(spared)
+    defaults = {op: one for op, one in _defaults().items() if _kind(op) not in kept_whole}
+    with torch.no_grad():
+        decompositions = defaults | for_edge(program.graph_module, False) | needs.table
+        program = program.run_decompositions(decompositions)
+    origin.stamp(program.graph_module)
+    missing = needs_of(program.graph_module, spared, may_loop=True).missing
+    return program, [node for node in missing if ops.kind(node) not in _GONE_LATER]
 
 
 def _has_odd_update(root: GraphModule) -> bool:

@@ -24,7 +24,9 @@ def rewritten(model, example):
     program = torch.export.export(model, example)
     methods = preparation.functional_methods({"forward": program}, Record())
     preparation.rewrite_method(methods["forward"], Record(), Options(expands_attention=True))
-    preparation.page_state(methods, {"forward": Record()}, Options())
+    preparation.page_state(
+        methods, {"forward": Record()}, Options(), preparation.CacheOptions(), {"forward": []}
+    )
     graph = methods["forward"].graph
     found = [ops.arguments(node) for node in graph.nodes if ops.kind(node) == filled_attention.KIND]
     return methods["forward"].module(), found

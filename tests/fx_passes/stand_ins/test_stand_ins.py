@@ -266,3 +266,24 @@ def test_all_that_is_refused_is_listed_at_once_with_its_line():
             refusal.value
         )
     assert "sort" not in str(refusal.value)
+
+
+def test_a_refusal_names_nothing_that_lowers():
+    def lowers(x):
+        image, ones = x.expand(2, 2, 3, 3), torch.ones(2)
+        return (
+            F.batch_norm(image, ones * 0, ones) + F.instance_norm(image),
+            F.scaled_dot_product_attention(x[None], x[None], x[None]),
+            F.cosine_similarity(x, F.dropout(x, training=False).flip(0)),
+            x.diagonal_scatter(x[0]).int().isclose(x.int()),
+        )
+
+    def forward(x):
+        return lowers(x), x.lgamma(), torch.linalg.inv(x)
+
+    checked(pure(lowers), calls((3, 3)))
+    with pytest.raises(UncloneError) as refusal:
+        lower(export(pure(forward), calls((3, 3))[0]))
+    lines = set(map(int, re.findall(r"test_stand_ins.py:(\d+)", str(refusal.value))))
+    assert lines == {forward.__code__.co_firstlineno + 1}, refusal.value
+    assert "lgamma" in str(refusal.value)
