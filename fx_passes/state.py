@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from unclone.fx_passes.core import (
     alias,
+    body_literals,
     compat,
     counted_loops,
     declared_sizes,
@@ -107,12 +108,12 @@ def _retraced(
     _separate_views_at_run_time_offsets(program)
     _separate_masks_for_bodies(program)
     _separate_carries_of_while_loops(program)
-    if not compat.BODIES_MAY_HOLD_LITERALS:
-        _fill_literals_in_bodies(program)
+    body_literals.make_operands(program)
     with torch.no_grad():
         decompositions = table.for_edge(program.graph_module, prefers_loops) | stand_ins
         program = compat.copy_program(program.run_decompositions(decompositions))
     origin.stamp(program.graph_module)
+    body_literals.make_operands(program)
     # Again, for updates that a `no_grad` block was hiding.
     _give_state_its_own_storage(program)
     _make_updated_tensors_buffers(program)
@@ -121,31 +122,6 @@ def _retraced(
     _shield_readers_from_custom_writes(program)
     _separate_results(program)
     return program
-
-
-def _fill_literals_in_bodies(program: ExportedProgram) -> None:
-    """Older versions cannot lower a stored tensor inside a branch or a loop.
-
-    `x[k] = 1.5` traces to such a tensor, of one element. It is replaced by a call of `full`.
-    """
-    for body in programs.graph_modules(program.graph_module):
-        for node in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-            holder = ops.first(node)
-            name = str(holder.target)
-            if holder.op != "get_attr" or (literal := getattr(body, name)).numel() != 1:
-                continue
-            with body.graph.inserting_before(node):
-                arguments = (list(literal.shape), literal.item())
-                full = body.graph.call_function(
-                    aten.full.default, arguments, {"dtype": literal.dtype}
-                )
-            node.replace_all_uses_with(full, propagate_meta=True)
-            body.graph.erase_node(node)
-            if not holder.users:
-                body.graph.erase_node(holder)
-            if not body.graph.find_nodes(op="get_attr", target=name):
-                delattr(body, name)
-        body.recompile()
 
 
 def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collection[str]) -> None:

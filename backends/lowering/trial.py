@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from unclone.backends.runtime.runner import Runner
 
@@ -86,9 +87,18 @@ def log_of_failure(job: Path) -> str | None:
 def call_each_method(job: Path) -> None:
     buffer, data_path, calls = torch.load(job)
     runner = Runner(buffer, data_path=data_path)
-    for method, flat in calls.items():
-        print(f"{_CALLING}{method}", file=sys.stderr, flush=True)
-        runner.run_flat(method, flat)
+    for name, flat in calls.items():
+        print(f"{_CALLING}{name}", file=sys.stderr, flush=True)
+        method = pte.read_program(buffer).methods[name]
+        described = (method.values[index] for index in method.inputs)
+        runner.run_flat(name, list(map(_as_described, flat, described)))
+
+
+def _as_described(value: Any, described: Any) -> Any:
+    """The example may have strides that the file does not, and a donated input is never copied."""
+    if not torch.is_tensor(value):
+        return value
+    return torch.empty_permuted(value.shape, described.dim_order, dtype=value.dtype).copy_(value)
 
 
 if __name__ == "__main__":

@@ -28,14 +28,19 @@ class ControlFlow:
         return [getattr(self._module, str(holder.target)) for holder in self._holders]
 
     @property
-    def is_editable(self) -> bool:
-        """Whether no other call shares the bodies, and no body writes in place."""
+    def has_own_bodies(self) -> bool:
+        """Whether no other call shares them."""
         holders = self._module.graph.find_nodes(op="get_attr")
         names = {holder.target for holder in self._holders}
         uses = sum(len(holder.users) for holder in holders if holder.target in names)
-        is_own = uses == len(names) == len(self._holders) and not self.node.kwargs
+        return uses == len(names) == len(self._holders) and not self.node.kwargs
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether its bodies are its own, and none writes in place."""
         is_pure = not any(ops.written(n) for body in self.bodies for n in body.graph.nodes)
-        return is_own and is_pure and all(isinstance(n, Node) for n in self._listed(-1))
+        are_nodes = all(isinstance(n, Node) for n in self._listed(-1))
+        return self.has_own_bodies and is_pure and are_nodes
 
     def _listed(self, position: int) -> list[Node]:
         return list(self.node.args[position])  # type: ignore[arg-type]

@@ -78,8 +78,6 @@ INDEX_PUT_IS_COMPLETE = _SINCE_1_6
 KERNELS_SUM_HALVES_IN_FLOAT32 = _SINCE_1_6
 # Before 1.6, the Python bindings give new storage even to an output that is an unplanned input.
 BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
-# Before 1.6, torch cannot functionalize a tensor literal inside a control-flow body.
-BODIES_MAY_HOLD_LITERALS = _SINCE_1_6
 # Before 1.6, XNNPACK's backend computes every GELU with `erf`.
 XNNPACK_KNOWS_TANH_GELU = _SINCE_1_6
 # Before 1.6, it names the weights of a folded norm after those that it came from.

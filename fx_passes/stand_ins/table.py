@@ -130,15 +130,16 @@ class _Probe(compat.TorchDispatchMode):
         self._stand_ins, self._kernels, self._table = stand_ins, kernels, table
         self.written: list[str] = []
         self.missing: list[str] = []
-        self._finds = 0
+        # How many calls had a stand-in or a complex number.
+        self.finds = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind, finds = kwargs or {}, _kind(op), self._finds
+        kwargs, kind, finds = kwargs or {}, _kind(op), self.finds
         takes_complex = _has_complex([args, kwargs])
         if op in self._stand_ins and not takes_complex:
             self._table[op] = _for_reals(op, self._stand_ins[op])
             self.written.append(kind)
-            self._finds += 1
+            self.finds += 1
             return op(*args, **kwargs)
         decompose = _defaults().get(op)
         if decompose and (kind not in self._kernels or takes_complex):
@@ -148,12 +149,12 @@ class _Probe(compat.TorchDispatchMode):
                 # Export keeps such an operator whole, which would hide what lies inside.
                 if takes_complex and op not in self._table:
                     self._table[op] = functools.partial(_only_for_complex, decompose)
-                elif self._finds > finds and not takes_complex:
+                elif self.finds > finds and not takes_complex:
                     self._table[op] = decompose
                 return result
         result = op(*args, **kwargs)
         if takes_complex or _has_complex(result):
-            self._finds += 1
+            self.finds += 1
         elif op.namespace == "aten" and not op.is_view and kind.rstrip("_") not in self._kernels:
             self.missing.append(kind)
         return result
@@ -195,8 +196,9 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
             needs.written[node] = probes[key].written
         if probes[key].missing:
             needs.missing[node] = probes[key].missing
-    if needs.table or needs.missing or _has_odd_update(root):
-        # One stand-in may use another, and an update in place becomes one only in tracing.
+    has_finds = any(probe.finds for probe in probes.values())
+    if has_finds or needs.table or needs.missing or _has_odd_update(root):
+        # Stand-ins and pairs of reals may use a stand-in. An update becomes one only in tracing.
         needs.table = {op: _for_reals(op, one) for op, one in stand_ins.items()} | needs.table
     return needs
 

@@ -7,7 +7,7 @@ from harness import BACKENDS, calls, checked, export, instructions, module, pure
 from parameterized import parameterized
 from torch import nn
 from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import while_loop
+from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 from unclone.backends import Runner, UncloneError, export_recipe, lower, pte
@@ -160,3 +160,36 @@ def test_no_other_loop_can_pass_for_one_that_stops_on_data():
     model = pure(lambda x: map_rows(torch.sin, x))
     with pytest.raises(UncloneError, match="cannot take a tensor of the shape"):
         lower(export(model, (torch.ones((1,) * 8 + (3,)),)))
+
+
+def _with_literals(x):
+    return (x * torch.tensor(0.5) + torch.tensor([1.0, 2, 3])).sin()
+
+
+def _repeated(body, x, turns):
+    first = torch.tensor(0), x.clone()
+    return while_loop(
+        lambda i, h: i < turns * torch.tensor(2), lambda i, h: (i + 1, body(h)), first
+    )[1]
+
+
+def _branching(x):
+    return torch.cond(x.sum() > 0, _with_literals, lambda x: x - torch.tensor([3.0, 1, 2]), (x,))
+
+
+@parameterized.expand(
+    [
+        ("cond", lambda x, turns: _branching(x), "xnnpack"),
+        (
+            "scan",
+            lambda x, turns: scan(lambda h, r: (_with_literals(h + r), h * 2), x[0] * 1, x),
+            "portable",
+        ),
+        ("nested", lambda x, turns: _repeated(_branching, x, turns), "portable"),
+    ]
+)
+def test_a_body_may_hold_tensor_literals(_, forward, backend):
+    all_calls = [
+        (torch.rand(2, 3) * sign, torch.tensor(n)) for sign, n in ((1, 1), (-1, 2), (1, 0))
+    ]
+    checked(pure(forward), all_calls, backend=backend)

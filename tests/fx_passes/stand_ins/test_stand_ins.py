@@ -6,7 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from harness import BACKENDS, calls, checked, decisions, export, instructions, module, pure
+from harness import (
+    BACKENDS,
+    assert_matches_everywhere,
+    calls,
+    checked,
+    decisions,
+    export,
+    instructions,
+    module,
+    pure,
+)
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
@@ -172,6 +182,27 @@ def test_complex_numbers(function, backend):
 def test_a_complex_operator_whose_kernel_takes_only_reals():
     model = pure(lambda x: torch.fft.rfft(x).sin().cumsum(0).abs())
     assert stood_in(checked(model, calls((3, 8))))
+
+
+@parameterized.expand(
+    [
+        ("arithmetic", lambda z: (1 - z * 0.25) / (2 - 1j)),
+        ("through_hypot", lambda z: (z**1.5).log()),
+        ("inverse_fft", lambda z: torch.fft.irfft(z, 3)),
+    ]
+)
+def test_complex_numbers_meet_python_numbers_in_a_branch(_, function):
+    def forward(x):
+        return torch.cond(x.sum() > 0, lambda x: function(x * (1 + 2j)).abs(), torch.sin, (x,))
+
+    checked(pure(forward), [(torch.rand(2, 3) * sign,) for sign in (1, -1, 2)], backend="portable")
+
+
+@pytest.mark.slow
+def test_complex_numbers_beside_a_donated_input_whose_example_is_transposed():
+    model = pure(lambda x: torch.fft.rfft(x.add_(1)).abs())
+    lowered = lower(export(model, (torch.randn(4, 2).T,)), donate=[0])
+    assert_matches_everywhere(lowered, model, calls((2, 4)))
 
 
 @pytest.mark.slow
