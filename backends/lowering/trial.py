@@ -86,10 +86,10 @@ def log_of_failure(job: Path) -> str | None:
 
 def call_each_method(job: Path) -> None:
     buffer, data_path, calls = torch.load(job)
-    runner = Runner(buffer, data_path=data_path)
+    runner, methods = Runner(buffer, data_path=data_path), pte.read_program(buffer).methods
     for name, flat in calls.items():
         print(f"{_CALLING}{name}", file=sys.stderr, flush=True)
-        method = pte.read_program(buffer).methods[name]
+        method = methods[name]
         described = (method.values[index] for index in method.inputs)
         runner.run_flat(name, list(map(_as_described, flat, described)))
 
