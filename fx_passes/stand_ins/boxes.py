@@ -27,7 +27,8 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         return waiting.any()
 
     def keep_the_best(waiting: Tensor, kept: Tensor, *all_boxes: Tensor) -> tuple[Tensor, Tensor]:
-        best = waiting.to(torch.uint8).argmax(0, keepdim=True)
+        # The first that waits. `argmax` would need a cast, which costs ten times the search.
+        best = waiting.max(0, keepdim=True).indices
         overlap = _overlap(all_boxes, [one.index_select(0, best) for one in all_boxes])
         is_dropped = (overlap > limit).index_put((best,), torch.ones(1, dtype=torch.bool))
         return waiting & ~is_dropped, kept.index_put((best,), torch.ones(1, dtype=torch.bool))
