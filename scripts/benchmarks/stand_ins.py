@@ -20,6 +20,7 @@ from torchvision import ops
 
 from unclone.backends import Runner, lower
 from unclone.backends.pte.stats import inspect_pte
+from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.stock import lower_stock
 from unclone.backends.testing import assert_matches_eager
 
@@ -175,6 +176,7 @@ def main() -> None:
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown name: {', '.join(sorted(unknown))}")
     quiet()
+    load_kernels(["quantized_decomposed"])
     with tempfile.TemporaryDirectory() as temporary:
         settings = options.keep or Path(temporary), options.rounds
         operators = [name for name in options.names if name in OPERATORS]
