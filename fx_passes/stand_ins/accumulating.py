@@ -129,15 +129,27 @@ def embedding_bag(
     count = offsets.shape[0] - include_last_offset
     starts = torch.zeros(indices.shape[0] + 1, dtype=torch.int64)
     bags = starts.scatter_add(0, offsets, torch.ones_like(offsets)).cumsum(0)[:-1] - 1
-    # One more bag takes the padding, and what lies behind the last offset.
-    bags = bags.masked_fill(indices == padding_idx, count) if padding_idx >= 0 else bags
     rows = torch.embedding(weight, indices)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    if include_last_offset:
+        # What lies behind the last offset still belongs to the last bag.
+        is_behind = bags == count
+        bags = (bags - is_behind.long()).clamp(min=0)
+        if mode != 2 and padding_idx < 0 and _has_fast_sums(weight, per_sample_weights):
+            rows = rows.masked_fill(is_behind[:, None], 0)
+    # One more bag takes the padding.
+    bags = bags.masked_fill(indices == padding_idx, count) if padding_idx >= 0 else bags
     wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
     empty, spread = wide.new_zeros(count + 1, wide.shape[1]), bags[:, None].expand(rows.shape)
     reduce = ("sum", "mean", "amax")[mode]
     result = scatter_reduce(empty, 0, spread, wide, reduce, include_self=not mode)[:count]
     return result.to(weight.dtype), *(indices.new_zeros(0) for _ in range(3))
+
+
+def _has_fast_sums(weight: Tensor, factors: Tensor | None) -> bool:
+    """PyTorch's fast kernel stops adding at the last offset, and its others go on to the end."""
+    are_dense = weight.stride(1) == 1 and (factors is None or factors.stride(0) == 1)
+    return are_dense and weight.dtype != torch.float64
 
 
 def put(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:

@@ -79,6 +79,7 @@ THEME_STEPS = {
     "stand-ins": {
         fuzz_stand_ins.order: 12,
         fuzz_stand_ins.accumulate: 10,
+        fuzz_stand_ins.bags: 10,
         fuzz_stand_ins.complex_numbers: 8,
         fuzz_stand_ins.volume: 12,
         fuzz_stand_ins.boxes: 4,

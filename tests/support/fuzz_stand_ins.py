@@ -44,6 +44,20 @@ def accumulate(scope: Scope) -> None:
     )
 
 
+def bags(scope: Scope) -> None:
+    """The last offset may lie before the end of the indices."""
+    x = scope.pick(lambda v: v.rank == 2 and v.is_float)
+    indices, offsets = (scope.new_input([size], torch.int64, hidden=True) for size in (6, 3))
+    operands = f"{indices} % {least(x.shape[0])}, {x}.contiguous()"
+    settings = (
+        f"mode={scope.one_of('sum', 'mean', 'max')!r}, padding_idx={scope.one_of(None, None, 0)}, "
+        f"include_last_offset={scope.chance(0.5)}"
+    )
+    _assign(
+        scope, f"F.embedding_bag({operands}, F.pad({offsets} % 7, (1, 0)).sort()[0], {settings})"
+    )
+
+
 def complex_numbers(scope: Scope) -> None:
     x = scope.pick(lambda v: v.rank and v.is_float)
     y, dim = scope.like(x.shape, x.dtype), scope.dim(x)

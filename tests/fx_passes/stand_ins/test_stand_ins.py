@@ -154,6 +154,28 @@ def test_bags_of_which_some_are_empty(mode, padding):
     checked(model, all_calls, [{0: LENGTH}], backend="portable")
 
 
+@parameterized.expand([(torch.float32,), (torch.float16,), (torch.float64,)])
+def test_indices_behind_the_last_offset_count_as_in_pytorch(dtype):
+    def bags(_, table, indices, offsets, factors):
+        def bag(table=table, mode="sum", **more):
+            bagged = torch.nn.functional.embedding_bag
+            return bagged(indices, table, offsets, mode=mode, include_last_offset=True, **more)
+
+        return (
+            *(bag(mode=m, padding_idx=p) for m in ("sum", "mean", "max") for p in (None, 1)),
+            bag(table[:, ::2]),
+            bag(per_sample_weights=factors[0]),
+            bag(per_sample_weights=factors.view(6, 2)[:, 0]),
+        )
+
+    table, factors = (torch.randint(1, 9, shape).to(dtype) for shape in ((9, 4), (2, 6)))
+    all_calls = [
+        (table, torch.tensor([0, 1, 2, 5, 8, 3]), torch.tensor(offsets), factors)
+        for offsets in ([0, 2, 6], [0, 2, 4], [0, 3, 3], [0, 0, 0])
+    ]
+    checked(module(bags), all_calls, backend="portable")
+
+
 def _arithmetic(x, y):
     z, w = torch.complex(x, y), torch.polar(y.abs() + 1, x)
     rotated = torch.view_as_complex(x.view(3, 4, 2)) * w[:, :4].conj()
