@@ -93,11 +93,15 @@ def _is_due(outcome, options):
 
 
 def _batches(cases, numbers, size, is_troubled=lambda case: False):
-    """A program without inputs fails in ways of its own, which company would hide."""
+    """A program without inputs fails in ways of its own, which company would hide.
+
+    And `as_strided` turns several rules off for its whole program.
+    """
 
     @functools.cache
     def company(number):
-        return is_troubled(cases[number]), not cases[number].inputs
+        case = cases[number]
+        return is_troubled(case), not case.inputs, case.family.startswith("as_strided")
 
     for _, group in itertools.groupby(sorted(numbers, key=company), key=company):
         alike = list(group)
