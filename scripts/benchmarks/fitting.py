@@ -41,6 +41,8 @@ MLPERF_TINY = {
 }
 # A streaming model is calibrated and compared over this many calls.
 FRAMES = {"streaming_wakeword": 40}
+# The others are compared over these. With two classes in int8, two calls often agree by chance.
+CALLS = 8
 
 
 def method_memory(buffer: bytes) -> int:
@@ -150,8 +152,9 @@ def _tiny(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     model, given = example.get_eager_model(), example.get_example_inputs()[0]
     if name in FRAMES:
         # One frame is too little for statistics, so these weights keep the signal from fading.
-        for weight in (weight for weight in model.parameters() if weight.dim() > 1):
-            torch.nn.init.kaiming_normal_(weight)
+        # The classifier keeps its small ones, or the softmax would give one class all of the time.
+        for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)):
+            torch.nn.init.kaiming_normal_(layer.weight)
     else:
         with_statistics(model, torch.randn(4, *given.shape[1:]))
     return model.eval(), torch.randn(given.shape)
@@ -165,7 +168,7 @@ def cortex_m() -> None:
         program = cortex_m_programs.quantized(model, example, calls=FRAMES.get(name, 1))
         stock = cortex_m_programs.lowered_by_stock(program)
         plain, tiled = (cortex_m_programs.lowered(program, fit=fit).buffer for fit in (None, "min"))
-        cortex_m_programs.assert_same_bits(tiled, stock, example.shape, FRAMES.get(name, 2))
+        cortex_m_programs.assert_same_bits(tiled, stock, example.shape, FRAMES.get(name, CALLS))
         arenas = [inspect_pte(buffer).arena for buffer in (stock, plain, tiled)]
         added = method_memory(tiled) - method_memory(plain)
         rows.append(
