@@ -41,7 +41,8 @@ MLPERF_TINY = {
 }
 # A streaming model is calibrated and compared over this many calls.
 FRAMES = {"streaming_wakeword": 40}
-# The others are compared over these. With two classes in int8, two calls often agree by chance.
+# Any other model is compared over this many calls. The comparison needs results that vary,
+# and a model with two classes often gives the same int8 result twice.
 CALLS = 8
 
 
@@ -152,7 +153,7 @@ def _tiny(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     model, given = example.get_eager_model(), example.get_example_inputs()[0]
     if name in FRAMES:
         # One frame is too little for statistics, so these weights keep the signal from fading.
-        # The classifier keeps its small ones, or the softmax would give one class all of the time.
+        # Only convolutions get them: in the last layer they would make one class always win.
         for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)):
             torch.nn.init.kaiming_normal_(layer.weight)
     else:
