@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import overload
@@ -20,19 +19,30 @@ from unclone.fx_passes.core.programs import stored as stored_tensors
 from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
+from unclone.fx_passes.core.training_mode import refuse_training_mode
 from unclone.fx_passes.core.values import is_dense_tensor
 from unclone.fx_passes.rules.paging import page_caches
 
 
 @overload
 def prepare(
-    program: ExportedProgram, *, exact: bool = ..., record: Record | None = ...
+    program: ExportedProgram,
+    *,
+    exact: bool = ...,
+    record: Record | None = ...,
+    share_state: bool = ...,
+    allow_training: bool = ...,
 ) -> ExportedProgram: ...
 
 
 @overload
 def prepare(
-    program: Mapping[str, ExportedProgram], *, exact: bool = ..., record: Record | None = ...
+    program: Mapping[str, ExportedProgram],
+    *,
+    exact: bool = ...,
+    record: Record | None = ...,
+    share_state: bool = ...,
+    allow_training: bool = ...,
 ) -> dict[str, ExportedProgram]: ...
 
 
@@ -41,15 +51,18 @@ def prepare(
     *,
     exact: bool = False,
     record: Record | None = None,
+    share_state: bool = False,
+    allow_training: bool = False,
 ) -> ExportedProgram | dict[str, ExportedProgram]:
     """Repair state updates, then rewrite updates, attention and constants, in a copy.
 
     Give all methods of one `.pte` together: a buffer that none of them updates is a constant.
+    With `share_state`, the memory planner needs `share_mutable_buffers=True`.
     """
     record = Record() if record is None else record
     several = isinstance(program, Mapping)
     given = program if isinstance(program, Mapping) else {"forward": program}
-    methods = functional_methods(given, record)
+    methods = functional_methods(given, record, share_state, allow_training)
     for method in methods.values():
         rewrite_method(method, record, Options(exact))
     return methods if several else methods["forward"]
@@ -69,16 +82,21 @@ def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
 
 
 def functional_methods(
-    programs: Mapping[str, ExportedProgram], record: Record
+    programs: Mapping[str, ExportedProgram],
+    record: Record,
+    share_state: bool = False,
+    allow_training: bool = False,
 ) -> dict[str, ExportedProgram]:
     for program in programs.values():
         require_exported(program)
+        if not allow_training:
+            refuse_training_mode(program)
     inputs = input_names(programs)
     methods = {
         name: state.functionalize(program, inputs, stand_ins=state.StandIns(record))
         for name, program in programs.items()
     }
-    share_state(methods)
+    join_state(methods, programs, is_asked=share_state)
     return methods
 
 
@@ -88,12 +106,36 @@ def updated_buffers(methods: Mapping[str, ExportedProgram]) -> Counter[str]:
     return Counter(name for one in signatures for name in one.buffers_to_mutate.values())
 
 
-def share_state(methods: Mapping[str, ExportedProgram]) -> None:
-    """Make a buffer that one of these functional methods updates state in all of them."""
+def join_state(
+    methods: Mapping[str, ExportedProgram],
+    exported: Mapping[str, ExportedProgram],
+    is_asked: bool,
+    app_provides_it: bool = False,
+) -> None:
+    """Make a buffer that one of these functional methods updates state in all of them.
+
+    Only a user who has asked for sharing can say that two tensors of one name are one state.
+    """
     updated = set(updated_buffers(methods))
-    _require_one_name_per_state(methods, updated)
+    namesakes = _namesakes(methods, exported, updated)
     for method in methods.values():
         state.declare_state(method, updated)
+    for name, count in updated_buffers(methods).items():
+        if count == 1 or is_asked:
+            continue
+        if name in namesakes:
+            raise UncloneError(
+                f"{namesakes[name]} are different tensors, but methods share state by name. Give "
+                "them different attribute paths. If they are meant to be one state, pass "
+                "--share-state or share_state=True."
+            )
+        if not app_provides_it:
+            raise UncloneError(
+                f"Several methods use the state {name!r}, but a default Module, Android, iOS and "
+                "the LLM runner give each method a copy of its own. Use one method, or let the app "
+                "own the state with --caller_cache or caller_cache=True. If the app shares its "
+                "arenas, pass --share-state or share_state=True."
+            )
 
 
 def rewrite_method(method: ExportedProgram, record: Record, options: Options) -> None:
@@ -119,35 +161,46 @@ def page_state(
     return caches
 
 
-def _require_one_name_per_state(programs: Mapping[str, ExportedProgram], updated: set[str]) -> None:
-    """Modules share a buffer by holding the same tensor, but methods by using the same name."""
+def _namesakes(
+    methods: Mapping[str, ExportedProgram],
+    exported: Mapping[str, ExportedProgram],
+    updated: set[str],
+) -> dict[str, str]:
+    """Describes, by name, the state for which methods hold different tensors that are equal.
+
+    Modules share a buffer by holding the same tensor, but methods by using the same name. Any
+    other case in which those two disagree is refused.
+    """
+    # Making a program functional copies some tensors, so the exported ones say which are the same.
+    originals = {name: {**one.constants, **one.state_dict} for name, one in exported.items()}
     stored = [
-        (method, spec, tensor)
-        for method, program in programs.items()
+        (method, spec, tensor, originals[method].get(str(spec.target), tensor).data_ptr())
+        for method, program in methods.items()
         for _, spec, tensor in stored_tensors(program)
         if is_dense_tensor(tensor)
     ]
     states = [
-        (method, spec, tensor)
-        for method, spec, tensor in stored
+        (method, spec, tensor, address)
+        for method, spec, tensor, address in stored
         if spec.kind == InputKind.BUFFER and spec.target in updated and tensor.numel()
     ]
-    for (method, spec, tensor), (other_method, other_spec, other) in itertools.product(
-        states, stored
-    ):
-        same_tensor = tensor.data_ptr() == other.data_ptr()
-        if method == other_method or same_tensor == (spec.target == other_spec.target):
+    found: dict[str, str] = {}
+    for one, another in itertools.product(states, stored):
+        method, spec, tensor, address = one
+        other_method, other_spec, other, other_address = another
+        same_name, same_tensor = spec.target == other_spec.target, address == other_address
+        if method == other_method or not (same_name or same_tensor):
             continue
-        problem = "are one tensor" if same_tensor else _difference(tensor, other_spec, other)
+        problem = _difference(tensor, other_spec, other) if same_name else "are one tensor"
         both = f"{spec.target!r} of {method} and {other_spec.target!r} of {other_method}"
         if problem:
             raise UncloneError(
                 f"{both} {problem}, but methods share state by name. Give shared state the same "
                 "attribute path in each module, and other state different ones."
             )
-        if method < other_method:
-            # Copies of one module, or programs loaded from files, are meant to share.
-            warnings.warn(f"{both} are different tensors, and become one state.", stacklevel=2)
+        if not same_tensor:
+            found.setdefault(str(spec.target), both)
+    return found
 
 
 def _difference(state: torch.Tensor, spec: InputSpec, other: torch.Tensor) -> str | None:
@@ -155,5 +208,5 @@ def _difference(state: torch.Tensor, spec: InputSpec, other: torch.Tensor) -> st
         return "are not both buffers"
     if (state.shape, state.dtype) != (other.shape, other.dtype):
         return "differ in shape or dtype"
-    same_start = torch.allclose(state, other, rtol=0, atol=0, equal_nan=True)
+    same_start = state is other or torch.allclose(state, other, rtol=0, atol=0, equal_nan=True)
     return None if same_start else "start from different values"

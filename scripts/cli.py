@@ -204,6 +204,16 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         help="store large state that starts at zero too, for an app that does not clear its arena",
     )
     add(
+        "--share-state",
+        action="store_true",
+        help="let methods share buffers of the same name; the app must share its arenas",
+    )
+    add(
+        "--allow-training",
+        action="store_true",
+        help="keep dropout and batch norm as they are in training mode",
+    )
+    add(
         "--no-in-place-kernels",
         action="store_true",
         help="let no kernel overwrite its input; for kernel libraries other than ExecuTorch's",

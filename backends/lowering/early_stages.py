@@ -26,6 +26,7 @@ from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, decision
 from unclone.fx_passes.core.rule import Rule
+from unclone.fx_passes.core.training_mode import refuse_training_mode
 from unclone.fx_passes.passes import RemoveCopies, run_rules
 
 
@@ -39,6 +40,8 @@ def use_integer_ends(build: Build) -> None:
 
 def make_functional(work: Work) -> None:
     target = work.target
+    if not target.allow_training:
+        refuse_training_mode(work.exported)
     refusals.refuse_what_cannot_run(work.exported)
     layers = [node for node in work.exported.graph.nodes if node.target in recurrence.CELLS]
     if obstacle := target.why_not_ours(list(map(ops.kind, layers))):
@@ -54,7 +57,13 @@ def make_functional(work: Work) -> None:
 
 
 def share_state(build: Build) -> None:
-    preparation.share_state(build.programs)
+    targets = [work.target for work in build.methods.values()]
+    preparation.join_state(
+        build.programs,
+        {name: work.exported for name, work in build.methods.items()},
+        is_asked=all(target.is_asked_to_share for target in targets),
+        app_provides_it=not any(target.places_state for target in targets),
+    )
 
 
 def note_state(build: Build) -> None:

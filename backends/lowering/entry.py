@@ -58,6 +58,8 @@ def lower(
     cache_dtype: str | torch.dtype | None = None,
     rolling_cache: bool = False,
     caller_cache: bool = False,
+    share_state: bool = False,
+    allow_training: bool = False,
 ) -> Lowered:
     """Lower one program, or several methods by name. The programs are left unchanged.
 
@@ -93,6 +95,8 @@ def lower(
             build.config,
             exact,
             partitioning.taken_before_xnnpack(method, chosen),
+            share_state=share_state,
+            allow_training=allow_training,
             compile_config=compile_config,
             input_names=preparation.input_names(programs),
             donated=donated[name],

@@ -29,7 +29,12 @@ Partitioners = list[Any] | dict[str, list[Any]]
 
 
 def export_recipe(
-    base: ExportRecipe | None = None, *, backend: str = "xnnpack", exact: bool = False
+    base: ExportRecipe | None = None,
+    *,
+    backend: str = "xnnpack",
+    exact: bool = False,
+    share_state: bool = False,
+    allow_training: bool = False,
 ) -> ExportRecipe:
     """A recipe that runs `lower`'s stages, for modules. It serves one export at a time.
 
@@ -56,7 +61,7 @@ def export_recipe(
         base.executorch_backend_config or ExecutorchBackendConfig(),
         lowering.edge_transform_passes or [],
         partitioners,
-        exact,
+        {"exact": exact, "share_state": share_state, "allow_training": allow_training},
         runs_late_stage,
     )
     return dataclasses.replace(
@@ -68,7 +73,10 @@ def export_recipe(
             lowering,
             partitioners=partitioners,
             edge_transform_passes=[ours.edge_passes],
-            edge_manager_transform_passes=[*their_late_passes, ours.after_partitioning],
+            edge_manager_transform_passes=[
+                *map(_checked, their_late_passes),
+                ours.after_partitioning,
+            ],
         ),
         pipeline_stages=stages,
         executorch_backend_config=ours.config,
@@ -101,6 +109,14 @@ def _require_usable(base: object) -> None:
     stages = base.pipeline_stages or _NEEDED_STAGES
     if missing := [stage.name for stage in _NEEDED_STAGES if stage not in stages]:
         raise UncloneError(f"The recipe's `pipeline_stages` must include {' and '.join(missing)}.")
+
+
+def _checked(make_passes: Callable[[EdgeProgramManager], Any]) -> Callable[..., Any]:
+    def make(edge: EdgeProgramManager) -> Any:
+        user_passes.require_named_processor(passes := make_passes(edge))
+        return passes
+
+    return make
 
 
 def _made_copy_aware(given: Partitioners) -> Partitioners:
@@ -168,7 +184,7 @@ class _Hooks:
         config: ExecutorchBackendConfig,
         their_passes: Sequence[Callable[[str, ExportedProgram], Any]],
         partitioners: Partitioners,
-        exact: bool,
+        settings: dict[str, Any],
         repeats_their_passes: bool,
     ) -> None:
         self._repeats_their_passes = repeats_their_passes
@@ -177,7 +193,7 @@ class _Hooks:
         self._partitioners = partitioners
         self.folds = _FoldWatch()
         self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": {}})
-        self._exact = exact
+        self._settings = settings
         self._collected: dict[str, Work] = {}
         self._prepared: dict[str, ExportedProgram] = {}
 
@@ -185,7 +201,14 @@ class _Hooks:
         preparation.require_exported(program)
         chosen = partitioning.for_method(self._partitioners, name)
         taken = partitioning.taken_before_xnnpack(program, chosen)
-        target = Target(name, chosen, self._their_config, self._exact, taken, is_recipe=True)
+        target = Target(
+            name,
+            chosen,
+            self._their_config,
+            taken_by_others=taken,
+            is_recipe=True,
+            **self._settings,
+        )
         work = Work(target, program)
         with refusals.explained("making the program functional"):
             pipeline.run(pipeline.EXPORTED, Build({name: work}, self._their_config))

@@ -29,6 +29,8 @@ class Target:
     # The nodes of the exported program that an earlier partitioner takes, with their kinds.
     taken_by_others: Mapping[str, str]
     costs: Costs = field(default_factory=Costs)
+    share_state: bool = False
+    allow_training: bool = False
     # A recipe has no hook that sees the finished file, and none of the settings below.
     is_recipe: bool = False
     compile_config: EdgeCompileConfig | None = None
@@ -73,6 +75,12 @@ class Target:
     def places_state(self) -> bool:
         """Whether the planner puts state in an arena. If not, the app supplies that memory."""
         return getattr(planners.given_for(self.config, self.method), "alloc_mutable_buffers", True)
+
+    @property
+    def is_asked_to_share(self) -> bool:
+        """ExecuTorch's own setting for it counts too."""
+        planner = planners.given_for(self.config, self.method)
+        return self.share_state or getattr(planner, "share_mutable_buffers", False)
 
     @property
     def why_no_pages(self) -> str | None:

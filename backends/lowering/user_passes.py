@@ -27,6 +27,7 @@ class _RunManager(ExportedProgramPassBase):
     """Runs a pass manager as one pass. Given a manager, ExecuTorch would drop all other passes."""
 
     def __init__(self, manager: Any) -> None:
+        require_named_processor(manager)
         self.manager = manager
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
@@ -59,6 +60,22 @@ def _refuse_unconverted(program: ExportedProgram) -> None:
                 f"The Cortex-M passes have no kernel for {origin.describe(node)} as it is "
                 "quantized, and leave it to compute on the raw integers, which is wrong. Keep that "
                 "layer in float, or write it with other operators."
+            )
+
+
+def require_named_processor(manager: Any) -> None:
+    """Given no target, the Cortex-M passes assume an M55, whose scratch is too small for an M4.
+
+    The manager does not remember whether it was given one. So an M55 counts as named only with
+    its instruction set, which the default leaves out.
+    """
+    if _is_cortex_m(manager):
+        target = manager.target_config
+        if target.cpu.name == "M55" and target.isa is None:
+            raise UncloneError(
+                "Name your Cortex-M, since a file for one is wrong on another. Give the pass "
+                "manager `target_config=CortexMTargetConfig(cpu=CortexM.M4)`, or the like. An M55 "
+                "looks like ExecuTorch's default, so for that add `isa=cmsis_nn.Backend.MVE`."
             )
 
 

@@ -83,6 +83,8 @@ def _lower_as_it_is(
         "strict_donation": options.strict_donation,
         "exact": options.exact,
         "store_zero_state": options.store_zero_state,
+        "share_state": options.share_state,
+        "allow_training": options.allow_training,
         "in_place_kernels": not options.no_in_place_kernels,
         "keep_portable": options.keep_portable,
         "fit": options.fit,

@@ -2,14 +2,18 @@
 
 import torch
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.library import cmsis_nn
 from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
 from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 from reference_machine import ReferenceMachine
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends import lower
+
+M55 = CortexMTargetConfig(cpu=CortexM.M55, isa=cmsis_nn.Backend.MVE)
 
 
 @torch.no_grad()
@@ -24,7 +28,8 @@ def quantized(model, example, layout=torch.channels_last, calls=1):
 
 
 def lowered(program, **options):
-    return lower(program, transform_passes=CortexMPassManager(None), quantized_io=True, **options)
+    passes = CortexMPassManager(None, target_config=M55)
+    return lower(program, transform_passes=passes, quantized_io=True, **options)
 
 
 def assert_same_bits(buffer, expected, shape, calls=2):

@@ -96,6 +96,7 @@ def lower_with(
                 stack.enter_context(any_tiling(tiling_seed))
                 options["fit"] = "min"
             configs = {"compile_config": compile_config, "backend_config": config}
+            configs["share_state"] = True
             return _lower_with_what_applies(exported, configs | options)
     except UncloneError as error:
         raise Refused(str(error)) from error

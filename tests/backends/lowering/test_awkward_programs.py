@@ -145,7 +145,8 @@ def running_instance_norm(self, x):
     ]
 )
 def test_what_executorch_refuses_as_it_is_written(_, forward):
-    checked(module(forward, mean=torch.zeros(3), variance=torch.ones(3)), calls((2, 3, 8)))
+    model = module(forward, mean=torch.zeros(3), variance=torch.ones(3))
+    checked(model, calls((2, 3, 8)), allow_training=True)
 
 
 @pytest.mark.version_independent

@@ -10,6 +10,8 @@ import torch
 from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
 from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.export import ExportRecipe, LoweringRecipe
+from executorch.export import export as export_with
 from fuzz_any_tiling import any_tiling
 from harness import CL, calls, instructions, module
 from parameterized import parameterized
@@ -17,7 +19,7 @@ from random_networks import CONVOLUTIONAL, PADS_AND_SUMS, random_network
 from reference_machine import ReferenceMachine
 from torch import nn
 
-from unclone.backends import ArenaPlanner, UncloneError, checker, lower, pte
+from unclone.backends import ArenaPlanner, UncloneError, checker, export_recipe, lower, pte
 from unclone.backends.memory.tiling import cortex_m
 from unclone.backends.pte.stats import inspect_pte
 
@@ -78,6 +80,17 @@ def test_bands_get_the_scratch_of_the_processor_that_is_named():
     machine(torch.zeros(SHAPE, dtype=torch.int8))
     assert all(scratch == m4 for *_, (_, m4), scratch in machine.paths)
     assert any(scratch != m55 for *_, (m55, _), scratch in machine.paths)
+
+
+def test_a_processor_that_is_not_named_is_refused():
+    unnamed = CortexMPassManager(None)
+    for passes in (unnamed, [unnamed], {"forward": unnamed}):
+        with pytest.raises(UncloneError, match="Name your Cortex-M"):
+            lower(program(), transform_passes=passes)
+    for hook in ("edge_transform_passes", "edge_manager_transform_passes"):
+        base = ExportRecipe(lowering_recipe=LoweringRecipe(**{hook: [lambda *_: unnamed]}))
+        with pytest.raises(UncloneError, match="Name your Cortex-M"):
+            export_with(nn.ReLU(), calls((2,)), export_recipe(base, backend="portable"))
 
 
 def test_the_planner_works_alone():

@@ -1,5 +1,6 @@
 """Several methods in one file: their constants, and the state that they share."""
 
+import functools
 import json
 import warnings
 
@@ -16,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from unclone.backends import ArenaPlanner, Runner, SharedStateWarning, UncloneError, lower, pte
 from unclone.backends.lowering.trial import write_data
 from unclone.backends.testing import assert_matches_eager
+from unclone.fx_passes import prepare
 
 pytestmark = pytest.mark.slow
 
@@ -62,12 +64,62 @@ def sharing(start, **options):
     model, ones = module(total, total=start), torch.ones_like(start)
     programs = {n: torch.export.export(model, (ones, n == "add")) for n in ("add", "scale")}
     with pytest.warns(SharedStateWarning, match="'total'.*share_memory_arenas"):
-        return lower(programs, backend="portable", **options)
+        return lower(programs, backend="portable", share_state=True, **options)
 
 
 def after_adding(runner, size):
     runner.run("add", torch.ones(size), True)
     return runner.run("scale", torch.ones(size), False).unique().tolist()
+
+
+def adding_and_scaling(adder, scaler):
+    ones = torch.ones(3)
+    return {
+        "add": torch.export.export(adder, (ones, True)),
+        "scale": torch.export.export(scaler, (ones, False)),
+    }
+
+
+def one_tensor():
+    model = module(total, total=torch.zeros(3))
+    return adding_and_scaling(model, model)
+
+
+def two_tensors():
+    return adding_and_scaling(*(module(total, total=torch.zeros(3)) for _ in range(2)))
+
+
+@parameterized.expand(
+    [
+        (one_tensor, lower, "Several methods use the state 'total'"),
+        (one_tensor, prepare, "Several methods use the state 'total'"),
+        (two_tensors, lower, "'total' of add and 'total' of scale are different tensors"),
+        (two_tensors, prepare, "are different tensors"),
+        (two_tensors, functools.partial(lower, caller_cache=True), "are different tensors"),
+    ]
+)
+def test_sharing_that_nobody_asked_for_is_refused(make, take, cause):
+    with pytest.raises(UncloneError, match=f"{cause}.*share_state=True"):
+        take(make())
+
+
+@parameterized.expand(
+    [
+        (one_tensor, {"caller_cache": True}),
+        (two_tensors, {"share_state": True}),
+        (two_tensors, {"caller_cache": True, "share_state": True}),
+    ]
+)
+@pytest.mark.filterwarnings("ignore:Methods share")
+def test_sharing_that_is_asked_for(make, options):
+    assert after_adding(Runner(lower(make(), backend="portable", **options)), 3) == [1]
+
+
+def test_an_updated_attribute_is_known_under_another_name():
+    adder, scaler = module(total), module(lambda m, x, _: m.other * x)
+    adder.total = scaler.other = torch.zeros(3)
+    with pytest.raises(UncloneError, match="'total' of add and 'other' of scale are one tensor"):
+        lower(adding_and_scaling(adder, scaler), share_state=True)
 
 
 def test_shared_state_is_in_the_report():
@@ -139,7 +191,6 @@ def test_a_weight_in_a_separate_file_can_be_returned(tmp_path):
     assert_matches_everywhere(lowered, model, all_calls, data_path)
 
 
-@pytest.mark.filterwarnings("ignore:Methods share")
 def test_a_method_that_ignores_shared_state_loads_beside_external_constants(tmp_path):
     adding = module(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(4))
     ignoring = module(lambda m, x: x * 3)

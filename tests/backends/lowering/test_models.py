@@ -145,7 +145,7 @@ def test_methods_share_state_also_where_one_only_reads_it(backend):
     writes = [(row, torch.tensor([n])) for n, (row,) in enumerate(calls((1, 4)))]
     reads = calls((2, 4))
     programs = {"write": method(cache, "write", writes[0]), "read": method(cache, "read", reads[0])}
-    lowered = lower(programs, backend=backend, constant_methods={"slots": 8})
+    lowered = lower(programs, backend=backend, constant_methods={"slots": 8}, share_state=True)
     runner = Runner(lowered)
     for write, read in zip(writes, reads, strict=True):
         assert_matches_eager(runner, cache.read, [read], method="read")

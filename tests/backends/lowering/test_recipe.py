@@ -179,8 +179,10 @@ def test_quantization_is_kept(kind):
 def test_methods_share_state(backend, order):
     store = Total()
     methods = {name: {"read": Reader, "write": Writer}[name](store) for name in order}
-    eager = copy.deepcopy(methods)
-    runner = Runner(checked(methods, vectors(methods), export_recipe(backend=backend)))
+    with pytest.raises(UncloneError, match="Several methods use the state 'store.total'"):
+        export(methods, vectors(methods), export_recipe(backend=backend))
+    eager, recipe = copy.deepcopy(methods), export_recipe(backend=backend, share_state=True)
+    runner = Runner(checked(methods, vectors(methods), recipe))
     for name in ["read", "write", "read", "write", "write", "read"]:
         (x,) = draw(8)
         torch.testing.assert_close(runner.run(name, x), eager[name](x))

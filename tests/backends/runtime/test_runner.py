@@ -220,7 +220,7 @@ def test_methods_share_state():
             module_of(lambda self, x: self.total.mul_(x) + 0, total=ramp(4)), (ramp(4),)
         ),
     }
-    runner = Runner(lower(programs, backend="portable"))
+    runner = Runner(lower(programs, backend="portable", share_state=True))
     runner.run("add", torch.ones(4))
     assert runner.run("read", torch.ones(4)).tolist() == [1, 2, 3, 4]
 

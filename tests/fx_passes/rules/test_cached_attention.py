@@ -88,7 +88,7 @@ class TestLayouts:
             name: torch.export.export(model, given) for name, given in (("a", prompt), ("b", token))
         }
         with pytest.warns(match="share_memory_arenas"):
-            lowered = lower(programs, backend="portable")
+            lowered = lower(programs, backend="portable", share_state=True)
         runner, model = Runner(lowered), copy.deepcopy(model)
         assert "pages" in reasons(lowered)
         torch.testing.assert_close(runner.run("a", *prompt), model(*prompt))
