@@ -240,7 +240,8 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     hub = parser.add_argument_group("Hugging Face models (named as in optimum-executorch)")
     hf = partial(_add_in_both_spellings, hub)
     hf("task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)}; default: the model's own")
-    hf("max_seq_len", type=_positive, metavar="N", help="default: 128, or 1024 for generation")
+    lengths = "default: what the model's library takes, or 1024 for generation"
+    hf("max_seq_len", type=_positive, metavar="N", help=lengths)
     hf(
         "disable_dynamic_shapes",
         action="store_true",
@@ -250,9 +251,11 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     hf("max_prompt_len", type=_positive, metavar="N", help="for generation, most tokens in a call")
     batches = f"most texts in a call of an encoder; default: 1, or 8 for {SENTENCES}"
     hf("max_batch_size", type=_positive, metavar="N", help=batches)
+    prompts = f"for {SENTENCES}, what the file puts before each text; default: the model's own"
+    hf("prompt", metavar="TEXT", help=prompts)
     hf("log_mel", action="store_true", help="for Whisper, add `forward`: from samples to features")
     hf("audio_seconds", type=_positive, metavar="N", help="for Whisper, its window; default: 30")
-    hf("image_size", type=_positive, metavar="N", help="default: the model's own, or 224")
+    hf("image_size", type=_positive, metavar="N", help="default: what the model's processor gives")
     hf("dtype", choices=DTYPES, help="default: float32")
 
 

@@ -53,8 +53,6 @@ def load(
         model = load_model(
             source, HuggingFaceOptions(**flags), terminal.step, verified, is_quantized
         )
-    for warning in model.warnings:
-        terminal.warn(warning)
     return model
 
 
