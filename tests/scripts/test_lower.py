@@ -119,11 +119,11 @@ class TestOptions:
         assert "does not match" in message and "buffers" in message
         assert "Not run" in self.unclone.succeeds(*arguments, "--no-verify")
 
-    def test_shared_state_warns(self):
-        result = self.unclone("lower", "models.py:shared", "-o", "out.pte")
-        assert (
-            result.status == 0 and "warning" in result.err and "share_memory_arenas" in result.err
-        )
+    def test_shared_state_is_refused_unless_asked_for(self):
+        arguments = ("lower", "models.py:shared", "-o", "out.pte")
+        assert "--share-state" in self.unclone.fails(*arguments)
+        result = self.unclone(*arguments, "--share-state")
+        assert result.status == 0 and "share_memory_arenas" in result.err
 
     def test_says_when_state_relies_on_a_cleared_arena(self):
         arguments = ("lower", "models.py:cache", "-o", "out.pte")
