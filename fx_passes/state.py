@@ -30,8 +30,10 @@ from unclone.fx_passes.core import (
     open_loops,
     ops,
     origin,
+    preconditions,
     programs,
     shapes,
+    size_conditions,
 )
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
@@ -76,8 +78,10 @@ def functionalize(
 
     `other_inputs` are the names of the inputs of the methods that may share its state.
     """
+    conditions = size_conditions.of(program)
     program = declared_sizes.independent_copy(program)
     origin.stamp(program.graph_module)
+    preconditions.give_messages(program.graph_module)
     _rename_namesakes_of_inputs(program, other_inputs)
     needs = table.Needs()
     if stand_ins:
@@ -93,7 +97,9 @@ def functionalize(
     has_loops = counted_loops.make_scans(program)
     if stand_ins and stand_ins.has_open_loops:
         has_loops |= open_loops.make_scans(program)
-    return _retraced(program, prefers_loops, {}) if has_loops else program
+    program = _retraced(program, prefers_loops, {}) if has_loops else program
+    size_conditions.note(program, conditions)
+    return program
 
 
 def _retraced(

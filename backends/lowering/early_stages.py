@@ -17,6 +17,7 @@ from unclone.backends.lowering import (
     requirements,
 )
 from unclone.backends.lowering.work import Build, Work
+from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.runtime.runner import load_kernels
 from unclone.backends.xnnpack.bodies import BodyDelegation
 from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
@@ -54,6 +55,7 @@ def make_functional(work: Work) -> None:
     work.program = state.functionalize(work.exported, target.input_names, prefers_loops, stand_ins)
     refusals.refuse_uncounted_loops(work.program)
     work.copied_outputs = donation.copied_outputs(work.program)
+    work.model_order = ModelOrder.of(work.exported, work.program)
 
 
 def share_state(build: Build) -> None:
@@ -74,7 +76,6 @@ def note_state(build: Build) -> None:
     sizes = {spec.target: tensor.nbytes for _, spec, tensor in stored if spec.target in updated}
     for work in build.methods.values():
         work.state_sizes = list(sizes.values())
-        work.position_tables = {cache.table for cache in build.caches if cache.table}
         # With named buffers, the emitter confuses stored zeros with any constant that equals them.
         work.left_to_clearing = set(updated if build.config.emit_mutable_buffer_names else shared)
     if rolling := [cache for cache in build.caches if cache.rolls]:

@@ -15,7 +15,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends.lowering import pipeline
 from unclone.backends.lowering.work import Build, Work
 from unclone.fx_passes import passes
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.core import compat, preconditions, programs
 
 
 class EdgePhase(ExportedProgramPassBase):
@@ -64,4 +64,12 @@ class LatePhases:
 
 def backend_config(build: Build) -> ExecutorchBackendConfig:
     late = {name: LatePhases(build, work) for name, work in build.methods.items()}
-    return dataclasses.replace(build.config, memory_planning_pass=late)
+    exported = (work.exported.graph_module for work in build.methods.values())
+    has_boxes = any("torchvision" in programs.operator_namespaces(one) for one in exported)
+
+    def keep_assertions(module: GraphModule) -> PassResult:
+        preconditions.keep(module, has_boxes)
+        return PassResult(module, True)
+
+    given = [*build.config.passes, keep_assertions]
+    return dataclasses.replace(build.config, passes=given, memory_planning_pass=late)

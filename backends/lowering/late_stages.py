@@ -12,6 +12,7 @@ from unclone.backends.lowering import attention_loops, caller_cache, refusals, t
 from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.initial_state import keep_initial_state
+from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
@@ -25,8 +26,9 @@ from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.backends.xnnpack.weight_cache import separate_packed_weights
-from unclone.fx_passes.core import compat, declared_sizes, ops, programs
+from unclone.fx_passes.core import compat, declared_sizes, ops, preconditions, programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
 from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
@@ -98,6 +100,14 @@ def protect_bodies(build: Build) -> None:
             compat.keep_nested_modules(module)
 
 
+def check_preconditions(work: Work) -> None:
+    write_checks(work.module, work.signature)
+    for node in programs.all_nodes(work.module):
+        if precondition := preconditions.of(node):
+            reason = f"a call fails unless {precondition.message}"
+            work.record.add(decision(node, "guarded", reason, bytes=0))
+
+
 def relayout(work: Work) -> None:
     relayout_delegates(work.module, work.target.costs, work.record)
 
@@ -119,7 +129,7 @@ def legalize(work: Work) -> None:
     target, module, signature = work.target, work.module, work.signature
     if not why_stock_must_plan(module, signature):
         settings = target.donated, work.copied_outputs, target.in_place_kernels
-        work.planning = Planning(work.planner, module, signature, *settings, work.position_tables)
+        work.planning = Planning(work.planner, module, signature, *settings, work.model_order)
         work.planning.legalize(bool(target.config.external_constants))
     elif target.donated or target.budget:
         what = "Donation" if target.donated else "`fit`"
@@ -157,8 +167,8 @@ def place(work: Work) -> None:
 
 
 def record_why_portable(work: Work) -> None:
-    for decision in reasons.decisions(work.module):
-        work.record.add(decision)
+    for outcome in reasons.decisions(work.module):
+        work.record.add(outcome)
 
 
 def require_declared_sizes(work: Work) -> None:

@@ -100,6 +100,7 @@ STAGES = (
     Stage("protect bodies from ExecuTorch's fusion", PARTITIONED, late.protect_bodies,
           together=True),
 
+    Stage("fail calls that break a precondition", LATE, late.check_preconditions),
     Stage("cancel transposes inside delegates", LATE, late.relayout, **FOR_XNNPACK),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,
           unless=lambda target: target.why_no_cached_attention),

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from unclone.backends import checker
 from unclone.backends.lowering.target import Target
+from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import Planning
 from unclone.backends.report import Fit, QuantizedTensor, Requirement
@@ -36,8 +37,7 @@ class Work:
     # The state whose zeros are stored only on request, and the sizes of all methods' state.
     left_to_clearing: set[str] = field(default_factory=set)
     state_sizes: list[int] = field(default_factory=list)
-    # The buffers that say which positions the rolling caches hold.
-    position_tables: set[str] = field(default_factory=set)
+    model_order: ModelOrder = field(default_factory=ModelOrder)
     # The donated inputs that are stored in pages, by position.
     paged_inputs: dict[int, Layout] = field(default_factory=dict)
     held_linears: HeldLinears = field(default_factory=HeldLinears)

@@ -46,6 +46,8 @@ class Value:
     stands_apart: bool = False
     # Part of it is copied by address, so it must lie in an arena.
     needs_address: bool = False
+    # For state: the steps that may fail the call, and must have passed before it changes.
+    changes_after: list[Step] | None = None
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from executorch.exir.banked_memory_planning import TargetMemoryMap
@@ -18,8 +18,10 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends.memory import arenas, outgraph
 from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
+from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.legalize import normalize
+from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.legalize.empty_products import zero_empty_products
 from unclone.backends.memory.legalize.layouts import legalize_layouts
 from unclone.backends.memory.legalize.pooling import split_pools
@@ -91,6 +93,8 @@ class ArenaPlanner(MemoryPlanningPass):
             self._steps = None
 
     def _usual_steps(self, module: GraphModule, signature: ExportGraphSignature | None) -> None:
+        if signature is not None:
+            write_checks(module, signature)
         if signature is not None and self.alloc_mutable_buffers:
             # Alone, the planner cannot know which state later methods will use.
             shared = signature.buffers if self.share_mutable_buffers else ()
@@ -128,8 +132,7 @@ class Planning:
     donated: Collection[int] = ()
     copied_outputs: Collection[int] = ()
     in_place_kernels: bool = True
-    # Buffers by name, as in `Boundary`.
-    updated_first: Collection[str | None] = ()
+    order: ModelOrder = field(default_factory=ModelOrder)
 
     def legalize(self, has_external_constants: bool = False) -> None:
         """Make every copy an instruction, and give every kernel a layout that it reads rightly."""
@@ -220,7 +223,8 @@ class Planning:
             donated,
             {first_output + position for position in self.copied_outputs},
             [node for node in inputs if planner.alloc_graph_input and node not in donated],
-            [node for node, spec in specs.items() if spec.target in self.updated_first],
+            {n: name for n, s in specs.items() if (name := s.target or s.arg.name) in mutated},
+            self.order,
         )
 
 

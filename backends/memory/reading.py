@@ -11,13 +11,12 @@ import torch
 from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
 
-from unclone.backends.memory import outgraph
+from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
 from unclone.backends.xnnpack import lowered_calls
 from unclone.fx_passes.core import bodies, compat, facts, ops, shapes
-from unclone.fx_passes.core.reachability import reachable
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,9 @@ class Boundary:
     copied_results: Collection[int] = field(default=())
     # The inputs that the runtime copies into the arena before a call, in order.
     planned_inputs: Sequence[Node] = ()
-    # State whose update may fail the call, and so has to come before all other work.
-    updated_first: Collection[Node] = ()
+    # The buffers and inputs that the call updates, with their names.
+    states: Mapping[Node, str] = field(default_factory=dict)
+    order: failures.ModelOrder = field(default_factory=failures.ModelOrder)
 
 
 def read_body(module: GraphModule, boundary: Boundary, in_place_kernels: bool) -> Body:
@@ -69,15 +69,9 @@ class _Reader:
         # Write-backs come last: wherever they stand in the graph, all operators read the old value.
         for step in postponed:
             self._step(step)
-        self._order_first([s for s in postponed if s.node.args[0] in self._boundary.updated_first])
+        failures.protect_state(self._body, self._boundary.states, self._boundary.order)
         self._results()
         return self._body
-
-    def _order_first(self, first: list[Step]) -> None:
-        needed = set(reachable(first, lambda step: step.after))
-        for step in self._body.steps if first else ():
-            if step not in needed:
-                step.after.update(dict.fromkeys(first))
 
     def _define(self, spec: TensorSpec, fake: torch.Tensor, node: Node | None) -> Value:
         value = Value(spec, fake, node, previous=self._latest.get(id(spec)))

@@ -97,6 +97,8 @@ def _reads_before_writes(body: Body) -> dict[Step, _Update]:
         if old not in readers:
             copies = list(_copies_of(old))
             found = {reader for copy in copies for reader in copy.readers}
+            # A step that may fail needs the old state too.
+            found.update(step for copy in copies for step in copy.changes_after or ())
             readers.update(dict.fromkeys(copies, found))
         if others := readers[old] - {writer}:
             needs[writer].readers |= others

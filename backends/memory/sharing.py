@@ -5,6 +5,7 @@ It has two exemptions. A move whose ends coincide writes nothing. And a kernel m
 exactly, an operand that it reads for the last time and element by element.
 
 The next call's inputs count as writes too, for a result that the caller may hand straight back.
+And the old value of state is needed for as long as the call may still fail: see `failures.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from unclone.backends.memory import outgraph
+from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
 from unclone.backends.xnnpack import overlap
@@ -262,12 +263,25 @@ class Sharing:
                 for written, needed in ((value, other), (other, value)):
                     if self._clobbers(written, needed, kept):
                         yield self._describe(written, needed)
+        if kept.anchor and kept.anchor.changes_after is not None:
+            yield from self._changes_too_early(kept.anchor.changes_after, moved)
         body = self.body
         for value in moved.values:
             pairs = [(value, result) for result in body.last_taker] if value in body.turns else []
             pairs += [(given, value) for given in body.turns] if value in body.last_taker else []
             if any(self._spoils_handed_back(*pair) for pair in pairs):
                 yield Refusal("an output would lie on an input that the next call sets before it")
+
+    def _changes_too_early(self, checks: list[Step], moved: Storage) -> Iterator[Refusal]:
+        last = max(checks, key=self.time.__getitem__, default=None)
+        for value in moved.values:
+            writer, moves = value.producer, self._moves_into[value]
+            if writer is None or (moves and all(map(self.is_elided, moves))):
+                continue
+            is_risky_loop = writer.bodies and failures.may_fail(writer)
+            if is_risky_loop or (last and self.time[writer] <= self.time[last]):
+                failing = origin.describe((writer if is_risky_loop or not last else last).node)
+                yield Refusal(f"a call that fails in {failing} must leave the state as it was")
 
     def _spoils_handed_back(self, given: Value, result: Value) -> bool:
         taker = self.body.last_taker[result]

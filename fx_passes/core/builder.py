@@ -30,7 +30,11 @@ def to_edge(op: compat.OpOverload) -> Any:
 
 
 def _faking(node: Node) -> contextlib.AbstractContextManager[None]:
-    fakes = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
+    near = [node, *node.all_input_nodes]
+    if not any(map(shapes.results, near)):
+        # A node that works on numbers alone does not show the mode.
+        near = node.graph.find_nodes(op="placeholder")
+    fakes = [n.meta.get("val") for n in near]
     return compat.faking(compat.fake_mode_of(fakes))
 
 
@@ -63,10 +67,10 @@ class Builder:
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         in_edge = self._edge and isinstance(op, compat.OpOverload)
-        if in_edge and op is not aten.sym_size.int:
+        if in_edge and op not in (aten.sym_size.int, compat.ASSERT_TENSOR):
             op = to_edge(op)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        is_on_numbers = getattr(op, "__module__", None) == operator.add.__module__
+        is_on_numbers = getattr(op, "__module__", None) in (operator.add.__module__, "torch")
         with contextlib.nullcontext() if is_on_numbers else _faking(self._anchor):
             fake = op(*fake_args, **fake_kwargs)
         with self._anchor.graph.inserting_before(self._position):

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._sympy.printers import PythonPrinter
 
 pytree = _pytree
 # Tells export what holds for a size that depends on data, and checks it at run time.
@@ -50,6 +52,9 @@ without_desktop_libraries = _ignore_backend_decomps
 # The module whose import registers `quantized_decomposed`.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+# Fails the call unless a tensor of one element is true. It takes a message too.
+ASSERT_TENSOR = torch.ops.aten._assert_async.msg
+as_python = PythonPrinter().doprint
 
 # Keys of a node's or a module's `meta`.
 ARENA_SIZES = "non_const_buffer_sizes"
@@ -173,6 +178,29 @@ def moved_to(mode: Any, value: Any) -> Any:
 def is_of_a_convolution(place: Any) -> bool:
     """Whether `place`, where torch's source assumed something of a size, is a convolution."""
     return str(place).rstrip(")").endswith(" in conv")
+
+
+def guards_of(program: ExportedProgram, inputs: str) -> list[str]:
+    """What tracing assumed, as Python source over a list of this name, of the flat inputs."""
+    spec, guards = program.call_spec.in_spec, list(program._guards_code)
+    if not guards:
+        return []
+    args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    # The source names arguments as the model's `forward` does. `*args` is one tuple there.
+    names = program.module_call_graph[0].signature.forward_arg_names or []
+    by_name = {**dict(zip(names, args, strict=False)), **kwargs}
+    spellings = {}
+    for name, argument in by_name.items():
+        for path, position in pytree.tree_leaves_with_path(argument):
+            inner = pytree.keystr(path)
+            spellings[f"L[{name!r}]{inner}"] = spellings[f"L['kwargs'][{name!r}]{inner}"] = position
+            if starred := re.fullmatch(r"(.+)_(\d+)", name):
+                spellings.setdefault(f"L[{starred[1]!r}][{starred[2]}]{inner}", position)
+    # A trace with Dynamo has its own name for the flat inputs.
+    spellings |= {f"L['flat_args'][{at}]": at for at in range(spec.num_leaves)}
+    for spelling, position in spellings.items():
+        guards = [guard.replace(spelling, f"{inputs}[{position}]") for guard in guards]
+    return guards
 
 
 def new_size(neighbour: torch.Tensor, least: int, most: int) -> torch.SymInt:

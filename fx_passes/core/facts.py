@@ -78,6 +78,8 @@ class Facts:
     # An instruction that reads no element, so that no layout matters to it.
     reads_no_data: bool = False
     has_bodies: bool = False
+    # Its kernel fails the call on some integers after its first operand: an index, or a divisor.
+    checks_integers: bool = False
 
     @property
     def is_scatter(self) -> bool:
@@ -182,6 +184,13 @@ _declare(
 )
 _declare("getitem alloc sym_size sym_numel _empty_dim_order", reads_no_data=True)
 _declare("cond map_impl scan while_loop", has_bodies=True)
+_declare(
+    """index index_select index_put index_put_ gather scatter scatter_add embedding select narrow
+    select_scatter masked_scatter div floor_divide remainder fmod
+    quantized_decomposed::embedding_byte quantized_decomposed::embedding_4bit
+    quantized_decomposed::embedding_2bit""",
+    checks_integers=True,
+)
 
 _OWN_NAMESPACES = ("aten", "dim_order_ops")
 # Their operators are pure functions, though the table does not list them.

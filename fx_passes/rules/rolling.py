@@ -1,8 +1,8 @@
 """Lets the cache of a sliding window keep only the window and one call's tokens.
 
 Position `p` then lies in slot `p % kept`, until a later position takes that slot. A table of state
-says which position each slot holds. A call that needs a position which is gone fails in updating
-that table. The planner runs that update first, so such a call leaves all state as it was.
+says which position each slot holds. A call that needs a position which is gone breaks a
+precondition, so it fails and leaves all state as it was.
 """
 
 from __future__ import annotations
@@ -15,13 +15,16 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import filled_attention, ops, programs, shapes
+from unclone.fx_passes.core import filled_attention, ops, preconditions, programs, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.rules import indexing
 from unclone.fx_passes.rules.cache_uses import FoundCache, Use, why_fixed, written_slots
 
 REASON = "it keeps only its window and one call's tokens"
+_HOLDS_ALL = preconditions.Precondition(
+    "the rolling cache still holds each position that its tokens see", comes_first=True
+)
 
 
 class Ring(NamedTuple):
@@ -81,30 +84,21 @@ def guard(rings: Mapping[str, Ring]) -> dict[str, dict[Node, Node]]:
     rewriter, model = any_use.rewriter, any_use.new_state
     # After everything else, since the masks may come late.
     build = rewriter.at_the_end(model)
-    tables: dict[str, Node] = {}
-    writes: dict[str, dict[Node, tuple[Node, Node]]] = {}
+    places: dict[str, dict[Node, Node]] = {name: {} for name in rings}
     faults = []
     for name, (use, slots, kept) in rings.items():
         # A slot's entry is its position less its own number, so that the table starts at zero.
-        trial = tables[name] = rewriter.add_state(name, torch.zeros(kept, dtype=torch.int64), model)
-        writes[name] = {}
+        updated = table = rewriter.add_state(name, torch.zeros(kept, dtype=torch.int64), model)
         for index in map(written_slots, use.updates):
-            places, entries = _wrapped(rewriter.after(index), index, slots, kept)
-            writes[name][index] = places, entries
+            places[name][index], entries = _wrapped(rewriter.after(index), index, slots, kept)
             faults.append(_outside(build, index, slots))
-            trial = build(aten.index_put.default, trial, [places], entries)
-        held = build(aten.add.Tensor, trial, indexing.arange(build, kept))
+            updated = build(aten.index_put.default, updated, [places[name][index]], entries)
+        programs.write_back(rewriter.program, table, updated)
+        held = build(aten.add.Tensor, updated, indexing.arange(build, kept))
         faults += [_missing(build, held, first, last) for first, last in _masks(use)]
-    # The runtime has no assertion, but fails on an index that is out of range.
     total = functools.reduce(functools.partial(build, aten.add.Tensor), faults)
-    zero = build(aten.index_select.default, build.full([1], 0, torch.int64), 0, total)
-    for name, table in tables.items():
-        checked = build(aten.add.Tensor, table, zero)
-        for index in map(written_slots, rings[name].use.updates):
-            places, entries = writes[name][index]
-            checked = build(aten.index_put.default, checked, [places], entries)
-        programs.write_back(rewriter.program, table, checked)
-    return {name: {index: own[index][0] for index in own} for name, own in writes.items()}
+    preconditions.require(build, build(aten.eq.Scalar, total, 0), _HOLDS_ALL)
+    return places
 
 
 def _wrapped(build: Builder, index: Node, slots: int, kept: int) -> tuple[Node, Node]:
