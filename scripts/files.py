@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -34,14 +35,24 @@ def read_start(path: Path, wanted: str) -> bytes:
 
 
 def read_tensors(path: Path, content: str) -> Any:
+    """Tensors and NumPy's arrays of numbers, in lists, tuples and dicts. It runs no code."""
+    import numpy as np
     import torch
 
     wanted = f"{content}, saved with torch.save"
     read_start(path, wanted)
+    if path.suffix.lower() in (".npy", ".npz"):
+        raise UncloneError(f"{path} was saved by NumPy. Give {wanted}.")
+    dtypes = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efdFD"]
+    makers = [one.__reduce__()[0] for one in (np.zeros(0), np.float32(0))]
+    of_numpy: list[Any] = [np.ndarray, np.dtype, *dtypes, *makers]
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(of_numpy):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise UncloneError(f"Cannot read {path}: {cause(error)} Give {wanted}.") from error
+        foreign = re.search(r"GLOBAL ([\w.]+)", str(error))
+        reason = f"it holds a {foreign[1]}, not only plain tensors." if foreign else cause(error)
+        raise UncloneError(f"Cannot read {path}: {reason} Give {wanted}.") from error
 
 
 def read_pte(path: Path) -> bytes:

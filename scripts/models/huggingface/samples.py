@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from unclone.scripts.wording import cause
 
 # Of more files or lines, this many are picked. More would take longer and change little.
 _MOST = 256
-_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+# What lies among samples to describe them. Any other file is read, or stops the run.
+_NOTES = frozenset(".csv .db .ini .json .jsonl .md .tsv .txt .xml .yaml .yml".split())
+_NOTE_NAMES = ("LICENSE", "README")
 
 
 def _picked(items: list[Any]) -> list[Any]:
@@ -39,12 +41,20 @@ def processor(auto_class: str, name: str) -> Any:
 def _text(path: Path) -> str:
     read_start(path, "a text file in UTF-8")
     try:
-        text = path.read_text("utf-8")
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        raise UncloneError(f"{path} is not text in UTF-8, which this model needs.") from None
+        raise _not_utf8(path) from None
+    # UTF-16 without a byte order mark decodes too, with a zero beside each letter.
+    if "\0" in text:
+        raise _not_utf8(path)
     if not text.strip():
         raise UncloneError(f"{path} has only white space. Give a text file.")
-    return text
+    # Files that were joined keep their byte order marks.
+    return text.replace("\ufeff", "").strip()
+
+
+def _not_utf8(path: Path) -> UncloneError:
+    return UncloneError(f"{path} is not text in UTF-8, which this model needs. Save it as that.")
 
 
 def _tokenizer(name: str) -> Any:
@@ -71,14 +81,16 @@ def lines(path: Path, name: str, least: int, most: int) -> list[dict[str, Tensor
     """Each line is a sample. A tab separates a pair of texts."""
     tokenizer = _tokenizer(name)
     padding = "max_length" if least == most else False
-    found = [line.split("\t", 1) for line in _text(path).splitlines() if line.strip()]
+    # A line that came twice could both calibrate and measure.
+    different = dict.fromkeys(line.strip() for line in _text(path).split("\n"))
+    found = [line.split("\t", 1) for line in different if line]
     settings = {"truncation": True, "max_length": most, "padding": padding, "return_tensors": "pt"}
     return [tokenizer(*parts, return_token_type_ids=True, **settings) for parts in _picked(found)]
 
 
 def captions(folder: Path, name: str, length: int) -> list[dict[str, Tensor]]:
     """The lines of the text files that lie among a folder's images, each padded to `length`."""
-    if not (files := sorted(folder.rglob("*.txt"))):
+    if not (files := [one for one in _walk(folder, set()) if one.suffix.lower() == ".txt"]):
         raise UncloneError(f"{folder} has no .txt file. Add one, with a text on each line.")
     found = _picked([one for file in files for one in lines(file, name, length, length)])
     # SigLIP's tokenizer gives no mask, since that model attends to its padding.
@@ -87,53 +99,86 @@ def captions(folder: Path, name: str, length: int) -> list[dict[str, Tensor]]:
     return [{key: (everything | dict(one))[key] for key in names} for one in found]
 
 
-def _files(path: Path, endings: tuple[str, ...], read: Callable[[Path], Tensor]) -> list[Tensor]:
-    wanted = f"a folder of {', '.join(endings)} files"
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """All files but the hidden ones, such as macOS's `._a.png`. Links are followed, once."""
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(one for one in folder.iterdir() if not one.name.startswith("."))
+    except OSError as error:
+        raise UncloneError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    for entry in entries:
+        if not entry.is_dir() and not entry.is_file():
+            raise UncloneError(f"{entry} is a broken link, or not a plain file. Remove it.")
+        if entry.resolve() in seen:
+            continue
+        seen.add(entry.resolve())
+        yield from _walk(entry, seen) if entry.is_dir() else [entry]
+
+
+def _files(path: Path, kind: str, read: Callable[[Path], Tensor]) -> list[Tensor]:
     if not path.is_dir():
-        raise UncloneError(f"{path} is not a folder. This model needs {wanted}.")
-    if not (files := sorted(one for one in path.rglob("*") if one.suffix.lower() in endings)):
-        raise UncloneError(f"{path} has no samples. This model needs {wanted}.")
+        raise UncloneError(f"{path} is not a folder. This model needs a folder of {kind} files.")
+    files = [
+        one
+        for one in _walk(path, set())
+        if one.suffix.lower() not in _NOTES and one.name not in _NOTE_NAMES
+    ]
+    if not files:
+        raise UncloneError(f"{path} has no samples. This model needs a folder of {kind} files.")
     found = []
     for file in _picked(files):
+        read_start(file, f"{kind} files")
         try:
             found.append(read(file))
         except Exception as error:
-            raise UncloneError(f"Cannot use the sample {file}: {cause(error)}") from error
+            raise UncloneError(
+                f"Cannot use the sample {file}: {cause(error)} Convert it to a usual {kind} "
+                "format, or move it out of the folder."
+            ) from error
     return found
 
 
-def images(path: Path, name: str, shape: torch.Size) -> list[Tensor]:
+def images(path: Path, name: str, shape: Sequence[int | None]) -> list[Tensor]:
+    """`shape` is that of the file's input, with None for a dynamic size."""
+    import pillow_heif
     from PIL import Image, ImageOps
 
+    pillow_heif.register_heif_opener()
     prepare = processor("AutoImageProcessor", name)
 
     def read(file: Path) -> Tensor:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened).convert("RGB" if shape[1] == 3 else "L")
+        # Given a path, Pillow scrambles a grey TIFF that is stored on its side.
+        with file.open("rb") as stream, Image.open(stream) as opened:
+            image = ImageOps.exif_transpose(opened)
+        # Pillow converts a grey image of over 8 bits by clipping it at 255.
+        if image.mode in ("I", "F"):
+            raise ValueError("it has 32-bit or signed pixels, and does not say which is white")
+        if image.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert("RGB" if shape[1] == 3 else "L")
         pixels = prepare(image, return_tensors="pt")["pixel_values"].float()
         # With --image_size, the file takes another size than the processor gives.
-        return torch.nn.functional.interpolate(pixels, shape[2:], mode="bilinear", antialias=True)
+        size = [fixed or own for fixed, own in zip(shape[2:], pixels.shape[2:], strict=True)]
+        return torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
 
-    return _files(path, _IMAGES, read)
+    return _files(path, "image", read)
 
 
 def sounds(path: Path, name: str, key: str) -> list[Tensor]:
-    """What the feature extractor gives under `key`, for each wav file."""
+    """What the feature extractor gives under `key`, for each sound file."""
+    import soundfile
     from scipy import signal
-    from scipy.io import wavfile
 
     prepare = processor("AutoFeatureExtractor", name)
 
     def read(file: Path) -> Tensor:
-        rate, stored = wavfile.read(file)
-        if not stored.size:
+        channels, rate = soundfile.read(file, always_2d=True)
+        if not channels.size:
             raise ValueError("it holds no sound")
-        wave = stored.reshape(len(stored), -1).mean(1)
-        if stored.dtype.kind != "f":
-            limits = np.iinfo(stored.dtype)
-            half = (limits.max - limits.min + 1) / 2
-            wave = (wave - limits.min - half) / half
-        wave = signal.resample_poly(wave, prepare.sampling_rate, rate).astype(np.float32)
-        return prepare(wave, sampling_rate=prepare.sampling_rate, return_tensors="pt")[key]
+        if not np.isfinite(channels).all():
+            raise ValueError("it has NaN or infinity")
+        wave = signal.resample_poly(channels.mean(1), prepare.sampling_rate, rate)
+        settings = {"sampling_rate": prepare.sampling_rate, "return_tensors": "pt"}
+        return prepare(wave.astype(np.float32), **settings)[key]
 
-    return _files(path, (".wav",), read)
+    return _files(path, "sound", read)
