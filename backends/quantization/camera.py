@@ -45,8 +45,10 @@ class CameraInput:
                 "number, or one for each."
             )
         self._scale, self._shift = 1 / (255 * spread), -mean / spread
+        self._is_flipped = settings.flip_channels
 
     def _exact_pixels(self, image: Tensor) -> Tensor:
+        image = image.flip(1) if self._is_flipped else image
         return (image.permute(0, 2, 3, 1) - self._shift) / self._scale
 
     def _pixels(self, image: Tensor) -> Tensor:
@@ -95,6 +97,8 @@ class CameraInput:
             image = graph.call_function(aten.mul.Tensor, (image, graph.get_attr("pixel_scale")))
             image = graph.call_function(aten.add.Tensor, (image, graph.get_attr("pixel_shift")))
             image = graph.call_function(aten.permute.default, (image, [0, 3, 1, 2]))
+            if self._is_flipped:
+                image = graph.call_function(aten.flip.default, (image, [1]))
             image = graph.call_function(aten.contiguous.default, (image,))
         for reader in readers:
             reader.replace_input_with(pixels, image)

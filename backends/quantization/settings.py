@@ -24,6 +24,7 @@ _NEEDS = {
     "uint8_image": ("quantize",),
     "pixel_mean": ("uint8_image",),
     "pixel_std": ("uint8_image",),
+    "flip_channels": ("uint8_image",),
 }
 _EXCLUDES = {"target_size": ("qlinear", "qembedding", "quantize"), "quantize": ("qlinear",)}
 
@@ -45,6 +46,8 @@ class Quantization:
     # For each channel, as the model's input is `(pixel / 255 - mean) / std`.
     pixel_mean: Sequence[float] = ()
     pixel_std: Sequence[float] = ()
+    # Whether the model then takes the channels in reverse order, as B, G, R.
+    flip_channels: bool = False
 
     def __post_init__(self) -> None:
         choices = {"qlinear": QLINEARS, "qembedding": QEMBEDDINGS, "quantize": STATIC}

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 def settings_of(options: Namespace) -> Quantization:
-    return Quantization(**{one.name: getattr(options, one.name) for one in fields(Quantization)})
+    # `flip_channels` has no flag: a hub model's processor says it.
+    names = (one.name for one in fields(Quantization) if one.name != "flip_channels")
+    return Quantization(**{name: getattr(options, name) for name in names})
 
 
 def measures_loss(options: Namespace) -> bool:
@@ -103,7 +105,7 @@ def _workload(options: Namespace, terminal: Terminal, model: Model, calibrates: 
     if model.hub and not (path and path.suffix == ".pt"):
         return model.hub.float_model().workload(path, calibrates, terminal.step)
     if model.hub and options.dtype == "float16":
-        raise UncloneError("With --dtype float16, give the samples as text, images or wav files.")
+        raise UncloneError("With --dtype float16, give the samples as text, images or sounds.")
     samples = path and read_tensors(path, "a list of input tuples")
     measure = options.measure or NOISE
     try:

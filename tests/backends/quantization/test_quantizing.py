@@ -234,11 +234,13 @@ class TestStatic:
         ) <= 2 * stretches + (taps > 5)
         assert_near(lowered, model, self.IMAGES[:2], 0.04)
 
-    def test_an_image_as_a_camera_gives_it(self):
+    @parameterized.expand([("rgb", [0, 1, 2]), ("bgr", [2, 1, 0])])
+    def test_an_image_as_a_camera_gives_it(self, name, order):
         model, mean = seeded(lambda: Blocks(3)), torch.tensor([0.5, 0.4, 0.3])[:, None, None]
-        calls = [((x - mean) * 4,) for (x,) in self.IMAGES]
+        calls = [((x - mean)[:, order] * 4,) for (x,) in self.IMAGES]
         program = export(model, calls[0], [{0: Dim("batch", min=1, max=32)}])
         flags = {"quantize": "int8", "uint8_image": True, "keep_float": ["last"]}
+        flags["flip_channels"] = name == "bgr"
         with pytest.raises(UncloneError, match="--pixel-mean and --pixel-std that the model"):
             lower_quantized(program, calls, **flags)
         lowered = lower_quantized(
@@ -246,6 +248,7 @@ class TestStatic:
         )
 
         def pixels(x):
+            x = x[:, order]
             return ((x / 4 + mean) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
         (x,) = calls[0]
