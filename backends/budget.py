@@ -16,6 +16,19 @@ ERRORS = {
 }
 
 
+def _too_little_evidence(loss: Loss, limit: float) -> list[str]:
+    if loss.source == "random":
+        measured, remedy = "random input", "Give real inputs with --samples"
+    elif loss.samples < 2:
+        measured, remedy = "one sample", "Give at least 8 samples, since a quarter of them measure"
+    else:
+        return []
+    return [
+        f"error ({ERRORS[loss.measure]}): {loss.error:.3g} was measured on {measured}, which "
+        f"cannot show that it stays within {limit:g}. {remedy}."
+    ]
+
+
 @dataclass(frozen=True)
 class Budget:
     """Upper limits, inclusive, over all methods. None leaves a figure unlimited."""
@@ -40,7 +53,7 @@ class Budget:
         if loss is None:
             raise ValueError("No loss was measured, so there is no error to limit.")
         if loss.error <= self.error:
-            return []
+            return _too_little_evidence(loss, self.error)
         lines = [
             f"error ({ERRORS[loss.measure]}): {loss.error:.3g} is over the budget of {self.error:g}"
         ]

@@ -28,9 +28,11 @@ from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.sensitivity import Progress
 from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import statically_quantized
+from unclone.backends.quantization.watching import Watching
 from unclone.backends.quantization.writing import with_weights
 from unclone.backends.verify.diagnosis import lower_verified
 from unclone.fx_passes.core import ops, programs, quantization, shapes
+from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
@@ -92,6 +94,7 @@ def quantize_and_lower(
     layers, record = find_layers(methods), Record()
     _require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
+    _require_finite_inputs(layers, workload, settings)
     _note_what_stays_float(methods, layers, settings, record)
     if settings.has_dynamic_activations:
         layers = _without_unknown_rows(layers, record)
@@ -122,6 +125,30 @@ def _require_layers(methods: Methods, layers: Sequence[Layer], settings: Quantiz
     kinds = {ops.kind(node) for method in methods.values() for node in method.graph.nodes}
     if settings.qembedding and "embedding" not in kinds:
         raise UncloneError("The model has no embedding layers. Leave --qembedding out.")
+
+
+def _require_finite_inputs(
+    layers: Sequence[Layer], workload: workloads.Workload, settings: Quantization
+) -> None:
+    """A sample may have infinity, as a mask does, unless that reaches a layer."""
+    samples = [*workload.calibration, *workload.held_out]
+    if not any(one.isinf().any() for one in pytree.tree_leaves(samples) if torch.is_tensor(one)):
+        return
+    model, reached = workload.float_model(), []
+
+    def visit(layer: Layer, x: torch.Tensor, weight: torch.Tensor) -> tuple[Any, Any]:
+        if x.isinf().any() and not choice.is_kept(layer, settings.keep_float):
+            reached.append(layer)
+        return x, weight
+
+    for number, sample in enumerate(samples, start=1):
+        with torch.no_grad(), Watching(layers, visit):
+            model(sample)
+        if reached:
+            raise UncloneError(
+                f"An infinite value of sample {number} reaches {reached[0].name}, and no integer "
+                "stands for it. Leave that sample out, or keep the layer with --keep-float."
+            )
 
 
 def _require_static(layers: Sequence[Layer], workload: workloads.Workload) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from unclone.backends.quantization.workload import first_line
 from unclone.backends.runtime.samples import Variety, sample_inputs, size_ranges, user_inputs
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.compat import pytree
@@ -64,5 +65,5 @@ def export_like(
     try:
         return export(by_range)
     except Exception as error:
-        first = (str(error).strip() or type(error).__name__).splitlines()[0]
+        first = first_line(error)
         raise UncloneError(f"torch.export fails on the quantized model: {first}") from error

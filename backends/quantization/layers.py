@@ -62,6 +62,10 @@ class Layer:
         return origin.of(self.uses[0][1])
 
     @property
+    def name(self) -> str:
+        return self.origin.module or self.origin.node
+
+    @property
     def modules(self) -> list[str | None]:
         return [origin.of(node).module for _, node in self.uses]
 

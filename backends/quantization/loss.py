@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from unclone.backends.lowered import Lowered
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.layers import find_layers
-from unclone.backends.quantization.measures import Tally
+from unclone.backends.quantization.measures import Tally, has_blown_up
 from unclone.backends.quantization.ranking import rank_layers
 from unclone.backends.quantization.sensitivity import Progress
 from unclone.backends.quantization.settings import NOISE
@@ -60,8 +61,29 @@ def loss_of(
         raise UncloneError(f"The float model has a method {min(missing)}, which the file lacks.")
     if lowered.report.quantized_io:
         raise UncloneError("Measure the loss without `quantized_io`, which changes no value.")
-    runner, tally = Runner(lowered), Tally(workload.measure)
-    model = (workload.original or workload.float_model)()
+    # A language model's texts can take a call for each token, which would be minutes for them all.
+    if workload.source == workloads.GIVEN and not workload.has_texts:
+        for number, _ in enumerate(_results(lowered, workload, workload.calibration, 1), start=1):
+            progress(f"running the file on sample {number} of {len(workload.calibration)}")
+    tally, samples = Tally(workload.measure), workload.held_out
+    first = 1 if workload.source == workloads.RANDOM else len(workload.calibration) + 1
+    progress("measuring the loss")
+    for number, (actual, expected) in enumerate(_results(lowered, workload, samples, first)):
+        progress(f"measuring the loss on sample {number + 1} of {len(samples)}")
+        tally.add(actual, expected, samples[number] if workload.has_texts else None)
+    error, figures = tally.result()
+    layers = find_layers(methods) if quantized else []
+    ranked = rank_layers(layers, quantized, workload, lambda at: progress(f"ranking layers, {at}"))
+    return Loss(workload.measure, error, figures, workload.source, len(samples), ranked)
+
+
+def _results(
+    lowered: Lowered, workload: workloads.Workload, samples: Sequence[Any], first_number: int
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """The file's and the float model's for each sample, from their initial state on."""
+    if not samples:
+        return
+    runner, model = Runner(lowered), (workload.original or workload.float_model)()
 
     def run(method: str, *given: Any) -> Any:
         # A float16 file takes the float model's inputs in its own dtype.
@@ -77,12 +99,19 @@ def loss_of(
         args, kwargs = pytree.tree_unflatten(inputs, structure)
         return runner.run_unpaged(method, *args, **kwargs)
 
-    with torch.no_grad():
-        for number, sample in enumerate(workload.held_out, start=1):
-            progress(f"measuring the loss on sample {number} of {len(workload.held_out)}")
-            text = sample if workload.has_texts else None
-            tally.add(workload.drive(run, sample), model(sample), text)
-    error, figures = tally.result()
-    layers = find_layers(methods) if quantized else []
-    ranked = rank_layers(layers, quantized, workload, lambda at: progress(f"ranking layers, {at}"))
-    return Loss(workload.measure, error, figures, workload.source, len(workload.held_out), ranked)
+    for number, sample in enumerate(samples, start=first_number):
+        with torch.no_grad():
+            actual, expected = workload.drive(run, sample), model(sample)
+        where = f"{workload.source} sample {number}"
+        if any(one.isnan().any() for one in expected):
+            raise UncloneError(f"The float model gives NaN on {where}, so no loss can be measured.")
+        floats = (
+            pair for pair in zip(actual, expected, strict=False) if pair[0].is_floating_point()
+        )
+        if any(got.shape == wanted.shape and has_blown_up(got, wanted) for got, wanted in floats):
+            raise UncloneError(
+                f"The file gives NaN or infinity on {where}, and the float model does not. In "
+                "float16, no value may pass 65,504: use float32. If layers are quantized, keep the "
+                "one at fault with --keep-float."
+            )
+        yield actual, expected

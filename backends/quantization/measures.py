@@ -41,6 +41,12 @@ def _first_floats(outputs: list[Tensor], measure: str) -> int:
     raise UncloneError(f"The measure {measure} needs a floating-point result. Use --measure snr.")
 
 
+def has_blown_up(actual: Tensor, expected: Tensor) -> bool:
+    """Whether there is NaN, or an infinity that is neither expected nor the fill of a mask."""
+    is_masked = actual.isneginf() & (expected <= -_LARGEST_ORDINARY)
+    return not (actual.isfinite() | (actual == expected) | is_masked).all()
+
+
 class Tally:
     """Adds up the differences over samples, so that no result needs to be kept."""
 

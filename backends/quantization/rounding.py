@@ -17,7 +17,7 @@ _SMALLEST_SCALE = 1e-20
 # So that a piece of the weight stays in the processor's cache while its scales are tried.
 _PIECE_ELEMENTS = 1 << 16
 _BLOCK_COLUMNS = 64
-# The share by which each column's own moment is raised, so that few samples cannot mislead.
+# The share by which each column's own moment is raised, so that they can always be factored.
 _DAMPING = 0.1
 
 
@@ -50,21 +50,25 @@ class Rounded(NamedTuple):
 
 
 class InputStatistics:
-    """What GPTQ needs of a layer's inputs `x`, from their moments `x.T @ x`."""
+    """What GPTQ needs of a layer's inputs `x`, from their moments `x.T @ x`.
 
-    def __init__(self, moments: Tensor) -> None:
-        energy = moments.diagonal()
-        self.importance = energy / energy.mean().clamp(min=1e-30) + 1e-6
+    `doubt` adds white noise of that many times their mean energy. It stands for the inputs that
+    the samples do not show: without it, errors pile up in a column that happened to be 0.
+    """
+
+    def __init__(self, moments: Tensor, doubt: float) -> None:
+        mean_energy = moments.diagonal().mean().clamp(min=1e-30)
+        self.importance = moments.diagonal() / mean_energy + doubt
         # The columns that matter most go first, while many others can still make up for them.
         self.order = self.importance.argsort(descending=True, stable=True)
         # As correlations, since a few inputs of a transformer are thousands of times the rest.
-        spread = self.importance.sqrt()[self.order]
-        ordered = moments[self.order][:, self.order] / energy.mean().clamp(min=1e-30)
-        correlations = (ordered / spread / spread[:, None]).fill_diagonal_(1 + _DAMPING)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(correlations))
-        factor = torch.linalg.cholesky(inverse, upper=True) / spread
+        backwards = self.order.flip(0)
+        spread = self.importance.sqrt()[backwards]
+        correlations = moments[backwards][:, backwards].div_(mean_energy).div_(spread)
+        correlations.div_(spread[:, None]).fill_diagonal_(1 + _DAMPING)
+        factor = torch.linalg.cholesky(correlations).mul_(spread[:, None]).flip(0, 1)
         # Row i says how much of column i's error each later column takes up.
-        self.shares = factor / factor.diagonal()[:, None]
+        self.shares = factor / factor.diagonal()
 
 
 def round_weight(weight: Tensor, precision: Precision, inputs: InputStatistics | None) -> Rounded:
@@ -116,20 +120,21 @@ def _compensated(
 
     Say two inputs are always equal, and both weights are 0.4 steps. Rounding each gives 0 and 0.
     Here the first becomes 0 and passes its 0.4 on. The second, now 0.8, becomes 1.
+
+    Errors are counted from the original weights (the form called LDLQ), which needs no inverse.
     """
     width = weight.shape[1]
     columns = weight.T[inputs.order].contiguous()
     scales, groups = scales.T.contiguous(), (inputs.order // (precision.group or width)).tolist()
-    integers = torch.empty_like(columns)
+    errors, integers = columns.clone(), torch.empty_like(columns)
     for start in range(0, width, _BLOCK_COLUMNS):
         end = min(start + _BLOCK_COLUMNS, width)
         for at in range(start, end):
             column, scale = columns[at], scales[groups[at]]
             steps = torch.div(column, scale, out=integers[at]).round_().clamp_(*precision.bounds)
-            # From here on, the column holds its error.
-            column.addcmul_(steps, scale, value=-1)
-            columns[at + 1 : end].addr_(inputs.shares[at, at + 1 : end], column, alpha=-1)
-        columns[end:].addmm_(inputs.shares[start:end, end:].T, columns[start:end], alpha=-1)
+            error = errors[at].addcmul_(steps, scale, value=-1)
+            columns[at + 1 : end].addr_(inputs.shares[at, at + 1 : end], error)
+        columns[end:].addmm_(inputs.shares[start:end, end:].T, errors[start:end])
     return integers[inputs.order.argsort()].T
 
 

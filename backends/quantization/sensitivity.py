@@ -7,6 +7,8 @@ times that gradient, squared, estimates what the error adds to the measure.
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,9 +19,10 @@ from torch import Tensor
 
 from unclone.backends.quantization import measures
 from unclone.backends.quantization.layers import Layer
-from unclone.backends.quantization.rounding import InputStatistics
+from unclone.backends.quantization.trust import SeenInputs
 from unclone.backends.quantization.watching import Watching
-from unclone.backends.quantization.workload import Workload
+from unclone.backends.quantization.workload import Workload, first_line
+from unclone.fx_passes.core.errors import UncloneError
 
 Progress = Callable[[str], None]
 # Gets a layer, its input or its weight, and the gradient there.
@@ -27,6 +30,8 @@ _Listener = Callable[[Layer, Tensor, Tensor], None]
 
 # The moments that are held at a time. More take another pass over the samples.
 _MOST_MOMENT_BYTES = 1 << 30
+# How autograd says that a built-in or a custom operator has no derivative.
+_NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
 
 
 class Change(NamedTuple):
@@ -47,19 +52,14 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        ctx.listen(gradient.float().nan_to_num(0, 0, 0))
+        ctx.listen(gradient.float())
         return gradient, torch.zeros(()), None
 
 
-def _backward_passes(
-    workload: Workload,
-    samples: Sequence[Any],
-    layers: Sequence[Layer],
-    at_input: _Listener,
-    at_weight: _Listener | None,
-    progress: Progress,
-) -> None:
-    """The listeners hear nothing of a layer from which no gradient leads to the results."""
+def _backward_pass(
+    workload: Workload, layers: Sequence[Layer], at_input: _Listener, at_weight: _Listener | None
+) -> Callable[[Any], None]:
+    """Takes samples in turn. Nothing is heard of a layer that no gradient leads to."""
     model, generator = workload.float_model(), torch.Generator().manual_seed(0)
     anchor = torch.zeros((), requires_grad=True)
 
@@ -72,22 +72,34 @@ def _backward_passes(
             weight = _Tap.apply(weight.detach(), anchor, partial(at_weight, layer, weight))
         return x, weight
 
+    @torch.enable_grad()
+    def run(sample: Any) -> None:
+        try:
+            with Watching(layers, visit):
+                outputs = model(sample)
+            # Integer results have no gradient.
+            if (total := measures.probe(outputs, workload.measure, generator)).requires_grad:
+                torch.autograd.grad(total, anchor, allow_unused=True)
+        except RuntimeError as error:
+            if not _NO_DERIVATIVE.search(str(error)):
+                raise UncloneError(
+                    "Quantization weighs each layer by the float model's gradients, and computing "
+                    f"them fails: {first_line(error)}"
+                ) from error
+
+    return run
+
+
+def _numbered(samples: Sequence[Any], progress: Progress) -> Iterator[tuple[int, Any]]:
     for number, sample in enumerate(samples, start=1):
         progress(f"sample {number} of {len(samples)}")
-        try:
-            with torch.enable_grad():
-                with Watching(layers, visit):
-                    outputs = model(sample)
-                torch.autograd.grad(measures.probe(outputs, workload.measure, generator), anchor)
-        except RuntimeError:
-            # Integer results have no gradient, and some updates in place or operators forbid one.
-            return
+        yield number, sample
 
 
-def input_statistics(
+def seen_inputs(
     workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
-) -> Iterator[tuple[Layer, InputStatistics | None]]:
-    """For each of these linear layers, unless it is too wide or the samples do not reach it."""
+) -> Iterator[tuple[Layer, SeenInputs | None]]:
+    """For each of these linear layers, unless it is too wide or there are no samples."""
     batches: list[list[Layer]] = [[]]
     for layer in layers:
         if not samples or _moment_bytes([layer]) > _MOST_MOMENT_BYTES:
@@ -97,42 +109,45 @@ def input_statistics(
         else:
             batches[-1].append(layer)
     for batch in filter(None, batches):
-        moments = _moments(workload, samples, batch, progress)
+        seen = _watched(workload, samples, batch, progress)
         for layer in batch:
-            own = moments.pop(layer, None)
-            yield layer, InputStatistics(own) if own is not None and own.isfinite().all() else None
+            if seen[layer].overflows:
+                raise UncloneError(
+                    f"On these samples, the inputs of {layer.name} are too large to square in "
+                    "float32. Check the samples, or keep that layer with --keep-float."
+                )
+            yield layer, seen.pop(layer)
 
 
 def _moment_bytes(layers: Sequence[Layer]) -> int:
     return sum(4 * layer.weight.shape[1] ** 2 for layer in layers)
 
 
-def _moments(
+def _watched(
     workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
-) -> dict[Layer, Tensor]:
-    moments: dict[Layer, Tensor] = {}
-
-    def add(layer: Layer, rows: Tensor) -> None:
-        rows = rows.reshape(-1, width := rows.shape[-1]).float()
-        if layer not in moments:
-            moments[layer] = torch.zeros(width, width)
-        moments[layer].addmm_(rows.T, rows)
+) -> dict[Layer, SeenInputs]:
+    seen, current = {layer: SeenInputs(layer.weight.shape[1]) for layer in layers}, 0
 
     def add_by_effect(layer: Layer, x: Tensor, gradient: Tensor) -> None:
         # A row counts by how much the results depend on it, so padding does not count at all.
-        add(layer, x * gradient.norm(dim=-1, keepdim=True))
+        seen[layer].add(x * gradient.norm(dim=-1, keepdim=True), current)
 
     def add_evenly(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        add(layer, x)
+        seen[layer].add(x, current)
         return x, weight
 
-    _backward_passes(workload, samples, layers, add_by_effect, None, progress)
-    if unreached := [layer for layer in layers if layer not in moments or not moments[layer].any()]:
+    def run_all(run: Callable[[Any], object]) -> None:
+        nonlocal current
+        for number, sample in _numbered(samples, progress):
+            current = number
+            run(sample)
+
+    run_all(_backward_pass(workload, layers, add_by_effect, None))
+    if unreached := [layer for layer in layers if seen[layer].is_empty]:
         model = workload.float_model()
         with torch.no_grad(), Watching(unreached, add_evenly):
-            for sample in samples:
-                model(sample)
-    return moments
+            run_all(model)
+    return seen
 
 
 def costs(
@@ -141,7 +156,10 @@ def costs(
     changes: Mapping[Layer, Sequence[Change]],
     progress: Progress,
 ) -> dict[Layer, list[float]]:
-    """What each change alone would add to the error. Layers without a gradient are left out."""
+    """What each change alone would add to the error.
+
+    Layers without a gradient are left out, and so are those whose gradient is NaN or infinite.
+    """
     totals: dict[Layer, list[float]] = defaultdict(list)
 
     def add(layer: Layer, amounts: list[float]) -> None:
@@ -158,9 +176,11 @@ def costs(
         errors = (change.weight() - weight.detach() for change in changes[layer])
         add(layer, [_squares((error * gradient).flatten(1).sum(1)) for error in errors])
 
-    _backward_passes(workload, samples, list(changes), at_input, at_weight, progress)
-    return dict(totals)
+    run = _backward_pass(workload, list(changes), at_input, at_weight)
+    for _, sample in _numbered(samples, progress):
+        run(sample)
+    return {layer: own for layer, own in totals.items() if all(map(math.isfinite, own))}
 
 
 def _squares(values: Tensor) -> float:
-    return float(values.nan_to_num(0, 0, 0).square().sum())
+    return float(values.square().sum())

@@ -37,8 +37,8 @@ def round_layers(
     for layer in precisions:
         if not layer.weight.isfinite().all():
             raise UncloneError(
-                f"The weight of {layer.origin.module or layer.origin.node} has NaN or infinity, "
-                "which no integer stands for. Keep that layer with --keep-float."
+                f"The weight of {layer.name} has NaN or infinity, which no integer stands for. "
+                "Keep that layer with --keep-float."
             )
     rounded: dict[Layer, list[Rounded]] = {}
 
@@ -57,10 +57,11 @@ def round_layers(
     # Fitting weights to random inputs would make them worse on real ones.
     real = () if workload.source == workloads.RANDOM else samples
     linears = [layer for layer in precisions if layer.role == LINEAR]
-    for layer, inputs in sensitivity.input_statistics(
+    for layer, seen in sensitivity.seen_inputs(
         workload, real, linears, lambda at: progress(f"calibrating on {at}")
     ):
-        add(layer, inputs)
+        coarsest = min(precisions[layer], key=lambda one: one.bits)
+        add(layer, seen.statistics(layer.weight, coarsest) if seen else None)
     for layer in precisions:
         if layer.role == EMBEDDING:
             add(layer, None)

@@ -11,16 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from unclone.backends.quantization.autograd import as_autograd_allows, with_copies_for_autograd
+from unclone.backends.quantization.given import given_rounds
 from unclone.backends.quantization.settings import MEASURES
-from unclone.backends.runtime.arguments import ShapeRules
-from unclone.backends.runtime.samples import (
-    VARIETIES,
-    clone_input,
-    evaluate_size,
-    sample_inputs,
-    size_ranges,
-    user_inputs,
-)
+from unclone.backends.runtime.samples import VARIETIES, clone_input, sample_inputs
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -75,8 +69,13 @@ def of_programs(
     def as_model(reference: Callable[[str, Sequence[Any]], list[Any]]) -> Model:
         return lambda sample: drive(lambda name, *inputs: reference(name, inputs), sample)
 
+    differentiable = {name: as_autograd_allows(method) for name, method in methods.items()}
+
     def float_model() -> Model:
-        return as_model(ProgramReference(dict(methods), has_gradients=True))
+        model = as_model(ProgramReference(differentiable, has_gradients=True))
+        # The reference writes only to copies of these.
+        stored = (one for method in methods.values() for one in method.state_dict.values())
+        return with_copies_for_autograd(model, stored)
 
     def original() -> Model:
         # A module that cannot be copied has its exported program stand in.
@@ -88,7 +87,7 @@ def of_programs(
     if samples is None:
         rounds = _random_rounds(methods, float_model)
         return Workload(RANDOM, measure, rounds, rounds, float_model, drive, original=original)
-    rounds = _given_rounds(methods, samples)
+    rounds = given_rounds(methods, samples)
     calibration, held_out = split(rounds) if calibrates else ((), rounds)
     for part, offset in ((calibration, 0), (held_out, len(calibration))):
         if failure := _first_failure(float_model(), part):
@@ -97,13 +96,26 @@ def of_programs(
     return Workload(GIVEN, measure, calibration, held_out, float_model, drive, original=original)
 
 
-def _first_failure(model: Model, samples: Iterable[Any]) -> tuple[int, str] | None:
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _first_failure(model: Model, samples: Iterable[dict[str, list[Any]]]) -> tuple[int, str] | None:
     for number, sample in enumerate(samples, start=1):
         try:
             with torch.no_grad():
-                model(sample)
+                results = model(sample)
         except Exception as error:
-            return number, (str(error).strip() or type(error).__name__).splitlines()[0]
+            return number, first_line(error)
+        inputs = (one for one in pytree.tree_leaves(sample) if isinstance(one, Tensor))
+        has_nan = any(one.isnan().any() for one in results)
+        # A mask may have -inf, and pass it on to the results.
+        if any(one.isinf().any() for one in inputs) and (
+            has_nan or any(one.isposinf().any() for one in results if one.is_floating_point())
+        ):
+            return number, "the sample has an infinite value, and the result is not finite."
+        if has_nan:
+            return number, "its result has NaN."
     return None
 
 
@@ -119,59 +131,3 @@ def _random_rounds(
         if not _first_failure(float_model(), rounds):
             return rounds
     raise UncloneError("The float model fails on every input that was tried. Give samples.")
-
-
-def _given_rounds(methods: Mapping[str, ExportedProgram], samples: Any) -> list[dict[str, Any]]:
-    """In a round, each method is called once."""
-    if not isinstance(samples, Mapping) and len(methods) == 1:
-        samples = {next(iter(methods)): samples}
-    if not isinstance(samples, Mapping) or samples.keys() != methods.keys():
-        raise UncloneError(
-            "The samples must be a list of input tuples, or a dict with such a list for each of "
-            f"{', '.join(methods)}."
-        )
-    flat = {}
-    for name, calls in samples.items():
-        if isinstance(calls, (Tensor, str)) or not isinstance(calls, Iterable):
-            raise UncloneError(
-                f"The samples are a {type(calls).__name__}. Give a list of input tuples."
-            )
-        flat[name] = [_flat(methods[name], call, number) for number, call in enumerate(calls, 1)]
-    if (counts := set(map(len, flat.values()))) == {0}:
-        raise UncloneError("There are no samples. Give a list of input tuples.")
-    if len(counts) > 1:
-        raise UncloneError("The methods have different numbers of samples. Give each as many.")
-    return [dict(zip(flat, calls, strict=True)) for calls in zip(*flat.values(), strict=True)]
-
-
-def _flat(program: ExportedProgram, call: Any, number: int) -> list[Any]:
-    """One call's inputs, once they are known to be what the program takes."""
-    if isinstance(call, Mapping) and call.keys() == set(names := _keywords(program)):
-        call = [call[name] for name in names]
-    inputs, wanted = list(map(clone_input, pytree.tree_leaves(call))), user_inputs(program)
-    if len(inputs) != len(wanted):
-        raise UncloneError(
-            f"Sample {number} has {len(inputs)} inputs, but the model takes {len(wanted)}."
-        )
-    labels = [f"input {position} of sample {number}" for position in range(len(inputs))]
-    largest = {symbol: most for symbol, (_, _, most) in size_ranges(program).items()}
-    for label, given, fake in zip(labels, inputs, wanted, strict=True):
-        if not isinstance(fake, Tensor):
-            continue
-        is_tensor = isinstance(given, Tensor)
-        if not is_tensor or (given.dtype, given.dim()) != (fake.dtype, fake.dim()):
-            kind = f"{given.dtype}{list(given.shape)}" if is_tensor else type(given).__name__
-            raise UncloneError(
-                f"The model takes {fake.dtype}{list(fake.shape)}, but {label} is {kind}."
-            )
-        if given.is_floating_point() and given.isnan().any():
-            raise UncloneError(f"There is a NaN in {label}.")
-        for dim, (size, limit) in enumerate(zip(given.shape, fake.shape, strict=True)):
-            if size > (most := evaluate_size(limit, largest)):
-                raise UncloneError(f"Dimension {dim} of {label} is {size}, but at most {most} fit.")
-    ShapeRules(program, labels, {}).require(inputs)
-    return inputs
-
-
-def _keywords(program: ExportedProgram) -> list[str]:
-    return list(program.call_spec.in_spec.child(1).context)

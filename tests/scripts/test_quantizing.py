@@ -43,6 +43,12 @@ class TestOwnModels:
         message = self.unclone.fails("lower", "float.pt2", *LOWER, *flags)
         assert "over the budget of 0.0001" in message and "loud, 8da4w/32" in message
 
+    def test_nor_is_it_on_the_word_of_one_sample(self):
+        save_program()
+        torch.save([(x.numpy(),) for (x,) in ROWS[:4]], "arrays.pt")
+        flags = "--qlinear 8da4w --max-error 0.9 --samples arrays.pt".split()
+        assert "measured on one sample" in self.unclone.fails("lower", "float.pt2", *LOWER, *flags)
+
     def test_a_model_that_is_quantized_already(self):
         from harness import in_four_bits
 
@@ -195,6 +201,14 @@ class TestHubModels:
         assert loss()["source"] == "generated" and 0 < loss()["error"] < 0.1
         assert "with the same rounded weights" in out and "perplexity" in out and "n/a" not in out
 
+    def test_a_language_model_that_cannot_write_is_refused(self, monkeypatch):
+        def fail(*_, **__):
+            raise ValueError("no sampling here")
+
+        monkeypatch.setattr(type(save_hub_model("decoder")), "generate", fail)
+        message = self.unclone.fails("lower", "hf:model", *LOWER, "--qlinear=8da4w")
+        assert "no sampling here" in message and "--samples" in message
+
     @parameterized.expand(
         [
             ("decoder", b" \n", "only white space"),
@@ -203,7 +217,7 @@ class TestHubModels:
             ("image", b"text", "not a folder"),
             ("image", "0.png", "Cannot use the sample bad/0.png"),
             ("audio", "0.wav", "Cannot use the sample bad/0.wav"),
-            ("audio", "0.png", "has no samples"),
+            ("audio", "0.txt", "has no samples"),
         ]
     )
     def test_bad_samples(self, kind, content, cause):

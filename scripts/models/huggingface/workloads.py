@@ -5,7 +5,6 @@ The float side is transformers' own forward.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from unclone.backends.quantization.autograd import with_copies_for_autograd
 from unclone.backends.quantization.settings import COSINE, KL, NOISE, TOP1
 from unclone.backends.quantization.workload import GENERATED, GIVEN, RANDOM, Run, Workload, split
 from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_inputs
@@ -76,6 +76,12 @@ class FloatModel:
         least, most = ({symbol: own[end] for symbol, own in ranges.items()} for end in (0, 2))
         return evaluate_size(size, least), evaluate_size(size, most)
 
+    def _image_shape(self) -> list[int | None]:
+        """None for a dynamic size."""
+        return [
+            size if isinstance(size, int) else None for size in user_inputs(self.first)[0].shape
+        ]
+
     def _made(
         self,
         source: str,
@@ -89,7 +95,9 @@ class FloatModel:
 
         def float_model() -> Callable[[Any], list[Tensor]]:
             # On a copy, since a model may change itself.
-            return lambda sample: forward(sharing_weights(self.model), sample)
+            return with_copies_for_autograd(
+                lambda sample: forward(sharing_weights(self.model), sample), self.model.parameters()
+            )
 
         return Workload(source, measure, *parts, float_model, drive)
 
@@ -109,28 +117,24 @@ class FloatModel:
         if path:
             source, texts = GIVEN, samples.texts(path, self.name, length)
         else:
-            source, texts = (
-                RANDOM,
-                list(some_tokens(self.model.config, 2 * length).split(length, 1)),
-            )
-            with contextlib.suppress(Exception):
-                source, texts = GENERATED, self._written(fitted + _HELD_OUT_TEXTS, length, progress)
+            source, texts = GENERATED, self._written(fitted + _HELD_OUT_TEXTS, length, progress)
         step = 1 if trial.last_only else trial.most_at_once
 
         def drive(run: Run, tokens: Tensor) -> list[Tensor]:
             pieces = zip(
                 tokens.split(step, 1), torch.arange(tokens.shape[1]).split(step), strict=True
             )
-            return [torch.cat([run("forward", *map(torch.clone, piece)) for piece in pieces], 1)]
+            logits = torch.cat([run("forward", *map(torch.clone, piece)) for piece in pieces], 1)
+            # The file has logits for all of the tokenizer's tokens, which may be more.
+            return [logits[..., : self.model.config.get_text_config().vocab_size]]
 
         def forward(model: Any, tokens: Tensor) -> list[Tensor]:
             return [model(tokens, use_cache=False, return_dict=True).logits]
 
         workload = self._made(source, KL, texts, calibrates, forward, drive)
-        if source != RANDOM:
-            held_out = texts if source == GENERATED else workload.held_out
-            workload.held_out = held_out[-_HELD_OUT_TEXTS:]
-            workload.calibration = texts[: -len(workload.held_out)][:fitted]
+        held_out = texts if source == GENERATED else workload.held_out
+        workload.held_out = held_out[-_HELD_OUT_TEXTS:]
+        workload.calibration = texts[: -len(workload.held_out)][:fitted]
         workload.has_texts = True
         return workload
 
@@ -151,7 +155,13 @@ class FloatModel:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model, mask = sharing_weights(self.model), torch.ones_like(starts)
-            return list(model.generate(starts, attention_mask=mask, **settings).split(1))
+            try:
+                return list(model.generate(starts, attention_mask=mask, **settings).split(1))
+            except Exception as error:
+                raise UncloneError(
+                    f"The float model cannot write its own samples: {cause(error)} "
+                    "Give a text file as --samples."
+                ) from error
 
     def _translation(self, trial: Translation, path: Path | None, calibrates: bool) -> Workload:
         """The decoder gets the float model's own answer, so equal top tokens mean equal text."""
@@ -192,7 +202,7 @@ class FloatModel:
     def _pairing(self, trial: Pairing, path: Path | None, calibrates: bool) -> Workload:
         calls = [*trial.calls.values()]
         if path:
-            pixels = samples.images(path, self.name, calls[0]["pixel_values"].shape)
+            pixels = samples.images(path, self.name, self._image_shape())
             texts = samples.captions(path, self.name, self._lengths(self.last)[1])
             calls = [
                 {"pixel_values": pixels[at % len(pixels)]}
@@ -239,7 +249,7 @@ class FloatModel:
             found = samples.lines(path, self.name, least, most)
             return [self._in_a_batch({name: one[name] for name in example}) for one in found]
         if key == "pixel_values":
-            return [{key: image} for image in samples.images(path, self.name, example[key].shape)]
+            return [{key: image} for image in samples.images(path, self.name, self._image_shape())]
         waves = itertools.chain(
             *(one.split(most, 1) for one in samples.sounds(path, self.name, key))
         )

@@ -36,7 +36,7 @@ def test_without_samples_it_is_as_good_as_hqq(precision):
 def test_with_samples_the_error_on_other_inputs_at_least_halves(precision):
     (seen,), (unseen,) = correlated(2, rows=512, width=128)
     plain = round_weight(WEIGHT, precision, None)
-    fitted = round_weight(WEIGHT, precision, InputStatistics(seen.T @ seen))
+    fitted = round_weight(WEIGHT, precision, InputStatistics(seen.T @ seen, 0.003))
     plain_error, fitted_error = ((unseen @ (w.values() - WEIGHT).T).norm() for w in (plain, fitted))
     assert fitted_error < plain_error / 2
 
@@ -50,7 +50,9 @@ def test_with_samples_the_error_on_other_inputs_at_least_halves(precision):
 )
 def test_poor_samples_and_rows_of_zeros_give_what_xnnpack_takes(_, inputs):
     weight = WEIGHT * (torch.arange(48) > 0)[:, None]
-    rounded = round_weight(weight, Precision(4, 32, True), InputStatistics(inputs.T @ inputs))
+    rounded = round_weight(
+        weight, Precision(4, 32, True), InputStatistics(inputs.T @ inputs, 0.003)
+    )
     assert (rounded.scales > 0).all() and torch.equal(rounded.scales.bfloat16(), rounded.scales)
     assert rounded.integers.min() >= -8 and rounded.integers.max() <= 7
     assert not rounded.values()[0].any() and (rounded.values() - weight).norm() < weight.norm() / 4
