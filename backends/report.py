@@ -31,7 +31,7 @@ class Donation:
 class Requirement:
     """Something that the app must do for the program to be right."""
 
-    # shared_arenas, cleared_arena, callers_cache or rolling_cache
+    # shared_arenas, callers_cache or rolling_cache
     kind: str
     states: list[str]
     message: str

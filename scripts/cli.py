@@ -201,7 +201,7 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     add(
         "--store-zero-state",
         action="store_true",
-        help="store large state that starts at zero too, for an app that does not clear its arena",
+        help="store large zero state too, for an app that writes to it before the first call",
     )
     add(
         "--share-state",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -41,12 +41,16 @@ _NO_TENSOR = Operand((), make_form("uint8", (0,), (0,)))  # what the emitter pas
 
 
 def capture_intent(
-    graph_module: GraphModule, graph_signature: ExportGraphSignature, donated: Collection[str] = ()
+    graph_module: GraphModule,
+    graph_signature: ExportGraphSignature,
+    donated: Collection[str] = (),
+    zero_state: Iterable[str] | None = None,
 ) -> Intent:
     """Record what an out-variant graph means. It reads the graph and keeps no reference to it.
 
     Call it at the top of `MemoryPlanningPass.run`. `donated` names the placeholders whose memory
-    the program may overwrite although the caller owns it.
+    the program may overwrite although the caller owns it. With `zero_state`, the names of the
+    buffers that start at zero, the file must give all state its first value in an arena of garbage.
     """
     nodes = graph_module.graph.find_nodes(op="placeholder")
     if unknown := set(donated) - {node.name for node in nodes}:
@@ -91,6 +95,7 @@ def capture_intent(
         scratch_arguments=reader.scratch_arguments,
         random_ops=frozenset(reader.random_ops),
         delegate_inputs=reader.delegate_inputs,
+        zero_state=None if zero_state is None else frozenset(zero_state),
     )
 
 

@@ -9,6 +9,7 @@ from unclone.backends.checker import operators
 from unclone.backends.checker.intent import delegate_name
 from unclone.backends.pte import Method
 from unclone.backends.pte.calls import Decoded, decode
+from unclone.backends.pte.first_call import start_of_every_call
 
 
 class UnknownFlow(Exception):
@@ -146,4 +147,4 @@ def structure(method: Method, calls: list[Decoded]) -> Block:
             items.append(item)
         return tuple(items)
 
-    return block(0, len(instructions))
+    return block(start_of_every_call(method), len(instructions))

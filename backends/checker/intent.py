@@ -62,6 +62,7 @@ class Intent:
     scratch_arguments: dict[str, tuple[int, ...]]  # memory that a kernel may use during the call
     random_ops: frozenset[str]
     delegate_inputs: dict[str, int]  # how many of a delegate's arguments are inputs
+    zero_state: frozenset[str] | None = None  # None: the file may leave first values to the app
 
 
 def delegate_name(backend: str, blob: bytes | memoryview) -> str:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from unclone.backends.checker import flow
+from unclone.backends.checker import first_call, flow
 from unclone.backends.checker.entry import Entry, enter, repointed_values, signature_faults
 from unclone.backends.checker.evaluator import Evaluator
 from unclone.backends.checker.findings import Finding
@@ -23,6 +23,7 @@ class _Footprint(NamedTuple):
     method: str
     state: dict[Span, str | None]
     writes: list[tuple[int | None, Span]]
+    clearings: list[first_call.Clearing]
 
 
 def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Finding]:
@@ -50,6 +51,8 @@ def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Fi
         footprints.append(footprint)
     for owner, other in itertools.permutations(footprints, 2):
         findings += itertools.islice(_sharing_faults(owner, other), MAX_FINDINGS)
+    starts = {f.method: first_call.Start(f.clearings, f.state, f.writes) for f in footprints}
+    findings += itertools.islice(first_call.faults_of_flags(starts), MAX_FINDINGS)
     return findings
 
 
@@ -64,11 +67,14 @@ def _check_method(
         unfit.append("an input or buffer is pointed at other memory, where the next call finds it")
     if unfit:
         findings += [Finding(method.name, None, "signature", message) for message in unfit]
-        return findings, _Footprint(method.name, {}, [])
+        return findings, _Footprint(method.name, {}, [], [])
 
     evaluator = Evaluator(intent.random_ops if intent else ())
     entry = enter(program, method, calls, intent, evaluator.terms)
     findings += _inputs_on_state(method, entry)
+    clearings, faults = first_call.read_clearings(program, method)
+    faults += first_call.faults_of_first_values(program, method, clearings, entry, intent)
+    findings += faults[:MAX_FINDINGS]
     meaning, read_only = None, set()
     if intent:
         before = [entry.values[index] for index in range(len(intent.placeholders))]
@@ -97,7 +103,7 @@ def _check_method(
         _compare_results(method, intent, meaning, entry, replay, outputs)
     state = {entry.places[index].span: name for index, name in entry.state.items()}
     in_arenas = {span: name for span, name in state.items() if span.space[0] == "arena"}
-    return findings + replay.findings, _Footprint(method.name, in_arenas, replay.writes)
+    return findings + replay.findings, _Footprint(method.name, in_arenas, replay.writes, clearings)
 
 
 def _placement_faults(method: Method) -> Iterator[Finding]:

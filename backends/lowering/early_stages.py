@@ -76,8 +76,7 @@ def note_state(build: Build) -> None:
     sizes = {spec.target: tensor.nbytes for _, spec, tensor in stored if spec.target in updated}
     for work in build.methods.values():
         work.state_sizes = list(sizes.values())
-        # With named buffers, the emitter confuses stored zeros with any constant that equals them.
-        work.left_to_clearing = set(updated if build.config.emit_mutable_buffer_names else shared)
+        work.shared_state = shared
     if rolling := [cache for cache in build.caches if cache.rolls]:
         build.requirements.append(requirements.rolling_cache(rolling))
     if shared and any(work.target.places_state for work in build.methods.values()):

@@ -20,7 +20,6 @@ from unclone.backends.lowering import (
     pipeline,
     planners,
     refusals,
-    requirements,
     user_passes,
 )
 from unclone.backends.lowering import partitioners as partitioning
@@ -158,7 +157,7 @@ def _report(backend: str, build: Build) -> Report:
             if work.plan
             for outcome in donation.outcomes(name, emitted[name], work.plan, work.target.donated)
         ],
-        [*build.requirements, *requirements.cleared_arena(build.buffer, build.intents)],
+        build.requirements,
         [work.fit for _, work in works if work.fit],
         build.integer_ends,
         caches=list(map(_described, build.caches)),

@@ -14,6 +14,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from unclone.backends.lowering import pipeline
 from unclone.backends.lowering.work import Build, Work
+from unclone.backends.memory import clearing
 from unclone.fx_passes import passes
 from unclone.fx_passes.core import compat, preconditions, programs
 
@@ -57,9 +58,12 @@ class LatePhases:
 
     def run_multimethod(self) -> None:
         """A planner that serves several methods finishes once, with the last of them."""
-        *_, last = (w for w in self._build.methods.values() if w.planner is self._work.planner)
-        if last is self._work:
-            last.planner.run_multimethod()
+        planner = self._work.planner
+        works = [work for work in self._build.methods.values() if work.planner is planner]
+        if works[-1] is self._work:
+            planner.run_multimethod()
+            planned = [clearing.Planned(work.module.graph, work.signature) for work in works]
+            clearing.clear_marked_state(planned, planner)
 
 
 def backend_config(build: Build) -> ExecutorchBackendConfig:

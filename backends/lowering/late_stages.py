@@ -33,6 +33,7 @@ from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
 from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
 from unclone.fx_passes.stand_ins import quantized
+from unclone.fx_passes.state import starts_at_zero
 
 
 def name_delegates(build: Build) -> None:
@@ -122,7 +123,9 @@ def pass_state_in(work: Work) -> None:
 
 def store_first_values(work: Work) -> None:
     is_asked = work.target.store_zero_state or getattr(work.planner, "store_zero_state", False)
-    keep_initial_state(work.module, work.signature, is_asked, work.left_to_clearing)
+    stores_zeros = is_asked or bool(why_stock_must_plan(work.module, work.signature))
+    is_named = work.target.config.emit_mutable_buffer_names
+    keep_initial_state(work.module, work.signature, stores_zeros, work.shared_state, is_named)
 
 
 def legalize(work: Work) -> None:
@@ -154,7 +157,8 @@ def capture_intent(work: Work) -> None:
         specs = programs.specs_of(work.module.graph, work.signature)
         inputs = [node.name for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         donated = [inputs[position] for position in work.target.donated]
-        work.intent = checker.capture_intent(work.module, work.signature, donated)
+        zeros = [specs[node].target for node in specs if starts_at_zero(node)]
+        work.intent = checker.capture_intent(work.module, work.signature, donated, map(str, zeros))
 
 
 def place(work: Work) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
-from unclone.backends import checker, pte
 from unclone.backends.report import Requirement
 from unclone.fx_passes.core.cache_storage import PagedCache
 
@@ -25,26 +24,6 @@ def shared_arenas(states: Sequence[str]) -> Requirement:
         "Module, on Android and iOS and in the LLM runner, each method has a copy of its own, and "
         "results are wrong. There, use one method, or pass the state in and donate it.",
     )
-
-
-def cleared_arena(buffer: bytes, intents: Mapping[str, checker.Intent]) -> Iterator[Requirement]:
-    """Some state that starts at zero is not stored in the file, so the app must zero the arena."""
-    methods = pte.read_program(buffer).methods
-    sizes = {
-        placeholder.name: tensor.nbytes
-        for name, intent in intents.items()
-        for placeholder, tensor in zip(intent.placeholders, methods[name].values, strict=False)
-        if placeholder.kind == "buffer" and isinstance(tensor, pte.Tensor)
-        if tensor.mem_id is not None and tensor.nbytes and not tensor.has_data
-    }
-    if sizes:
-        yield Requirement(
-            "cleared_arena",
-            list(sizes),
-            f"The state {_named(list(sizes))} ({sum(sizes.values()):,} bytes) starts at zero, and "
-            "relies on a cleared arena. Module and Python clear it; a bare Method and the Arm "
-            "runner do not. To store the zeros, pass --store-zero-state or store_zero_state=True.",
-        )
 
 
 def callers_cache(states: Sequence[str]) -> Requirement:

@@ -34,8 +34,8 @@ class Work:
     program: ExportedProgram = field(init=False)
     # The outputs that the user wrote as clones, by position.
     copied_outputs: list[int] = field(default_factory=list)
-    # The state whose zeros are stored only on request, and the sizes of all methods' state.
-    left_to_clearing: set[str] = field(default_factory=set)
+    # The state that several methods use, and the sizes of all methods' state.
+    shared_state: list[str] = field(default_factory=list)
     state_sizes: list[int] = field(default_factory=list)
     model_order: ModelOrder = field(default_factory=ModelOrder)
     # The donated inputs that are stored in pages, by position.

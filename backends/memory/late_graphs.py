@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.tensor import TensorSpec
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
@@ -34,11 +35,12 @@ def keywords_for(out_variant: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class LateGraph:
-    """Adds nodes to `module` on behalf of `model`: before it, or at the end of a body."""
+    """Adds nodes to `module` on behalf of `model`: before it or `position`, or at a body's end."""
 
-    def __init__(self, module: GraphModule, model: Node) -> None:
+    def __init__(self, module: GraphModule, model: Node, position: Node | None = None) -> None:
         self._module, self._model = module, model
-        self._position = model if model.graph is module.graph else module.graph.output_node()
+        usual = model if model.graph is module.graph else module.graph.output_node()
+        self._position = position or usual
         self._add = Inserter(self._position, model)
         self.size = self._add.size
 
@@ -51,6 +53,14 @@ class LateGraph:
     ) -> Node:
         """The result has the first argument's dtype, unless one is given."""
         return self._add.call(op, args, self._fake(shape, dtype or shapes.value(args[0]).dtype))
+
+    def placed(self, spec: TensorSpec) -> Node:
+        """A tensor whose address is settled already."""
+        return self._add.alloc(self._fake(spec.shape, spec.dtype), spec)
+
+    def fill_with_zeros(self, spec: TensorSpec) -> None:
+        out = self.placed(spec)
+        self._add.raw(aten.full.out, [list(spec.shape), 0], {"out": out}, shapes.value(out), spec)
 
     def view(self, node: Node, shape: Sequence[Extent]) -> Node:
         if shapes.same_sizes(shapes.value(node).shape, list(map(shapes.scalar, shape))):
@@ -100,6 +110,19 @@ class LateGraph:
 
     def _results(self, op: Any, args: Sequence[Any], fakes: list[Tensor]) -> Node:
         return self._add.raw(op, args, {}, fakes, list(map(outgraph.new_spec, fakes)))
+
+    def only_if(self, predicate: Node, build: Callable[[LateGraph], None]) -> None:
+        """A `cond` without results. It takes its first branch if all elements are true."""
+        sides = [GraphModule(torch.nn.Module(), Graph()) for _ in range(2)]
+        for side in sides:
+            side.graph.output(())
+        build(LateGraph(sides[0], self._model))
+        for side in sides:
+            side.meta[compat.ARENA_SIZES] = self._module.meta[compat.ARENA_SIZES]
+            side.recompile()
+        self._results(
+            torch.ops.higher_order.cond, [predicate, *map(self._attribute, sides), []], []
+        )
 
     def cond(
         self,

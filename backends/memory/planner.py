@@ -15,7 +15,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, Output
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from unclone.backends.memory import arenas, outgraph
+from unclone.backends.memory import arenas, clearing, outgraph
 from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
 from unclone.backends.memory.failures import ModelOrder
@@ -44,8 +44,8 @@ class ArenaPlanner(MemoryPlanningPass):
     """For `ExecutorchBackendConfig(memory_planning_pass=...)`.
 
     The arguments shared with `MemoryPlanningPass` mean the same. `memory_map` lists memories,
-    fastest first. State starts at its buffer's value; `store_zero_state` also stores large or
-    shared state that starts at zero, for callers that do not clear the arena.
+    fastest first. State starts at its buffer's value; large or shared zeros are written by
+    the first call, or with `store_zero_state` by loading, for apps that write to state before it.
     `in_place_kernels=False` is for kernel libraries other than ExecuTorch's own.
     """
 
@@ -75,6 +75,7 @@ class ArenaPlanner(MemoryPlanningPass):
         self.record = Record() if record is None else record
         self.shared_state = SharedState(alignment, memory_map)
         self._steps: Steps | None = None
+        self._to_clear: list[clearing.Planned] = []
 
     @collector.paused()
     def run(
@@ -98,7 +99,8 @@ class ArenaPlanner(MemoryPlanningPass):
         if signature is not None and self.alloc_mutable_buffers:
             # Alone, the planner cannot know which state later methods will use.
             shared = signature.buffers if self.share_mutable_buffers else ()
-            keep_initial_state(module, signature, self.store_zero_state, shared)
+            stores_zeros = self.store_zero_state or bool(why_stock_must_plan(module, signature))
+            keep_initial_state(module, signature, stores_zeros, shared)
         if why_stock_must_plan(module, signature):
             self.leave_to_stock(module, signature, self.record)
             return
@@ -107,6 +109,7 @@ class ArenaPlanner(MemoryPlanningPass):
         planning.legalize()
         planning.split_pools()
         planning.place(self.record)
+        self._to_clear.append(clearing.Planned(module.graph, signature))
 
     def leave_to_stock(self, module: GraphModule, signature: Any, record: Record) -> None:
         obstacle = why_stock_must_plan(module, signature)
@@ -119,6 +122,8 @@ class ArenaPlanner(MemoryPlanningPass):
         super().run_multimethod()
         self.shared_state.finish()
         self.shared_state = SharedState(self.alignment, self.memory_map)
+        methods, self._to_clear = self._to_clear, []
+        clearing.clear_marked_state(methods, self)
 
 
 @dataclass
@@ -145,7 +150,8 @@ class Planning:
 
     def tile(self, goal: Goal) -> Fit:
         planner = self.planner
-        goal = goal if planner.share_mutable_buffers else replace(goal, shared_state=())
+        if not planner.share_mutable_buffers:
+            goal = replace(goal, shared_state=(), reserved=clearing.room_for_flag(self.module))
         memory_map = planner.shared_state.remaining_map()
         return Fitter(self.module, goal, self._read, planner.alignment, memory_map).fit()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unclone.backends.pte import calls
+from unclone.backends.pte.first_call import start_of_every_call
 from unclone.backends.pte.reader import Method, Tensor
 
 
@@ -85,7 +86,7 @@ class Lifetimes:
                         yield time, loops[time], tensor, producer
 
         yield from touch(0, [t for i in method.inputs for t in method.tensors_in(i)], "input")
-        for call in calls.decode(method):
+        for call in calls.decode(method)[start_of_every_call(method) :]:
             time, instruction = call.position, call.instruction
             yield from touch(time, calls.tensors_read(method, call), None)
             if calls.overwrites_unread(call) or not call.in_place:

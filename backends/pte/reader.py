@@ -130,6 +130,7 @@ class Program:
     methods: dict[str, Method]
     constants: tuple[memoryview, ...]  # by `Tensor.data_index`; each may run on past its tensor
     size: int
+    first_values: tuple[memoryview, ...] = ()  # the same, for tensors in an arena
 
 
 def read_program(buffer: bytes) -> Program:
@@ -161,7 +162,13 @@ def _read_program(data: memoryview) -> Program:
         constants = [segment[offset:] for offset in offsets]
     blobs = ([inline.blob(0) for inline in root.tables(3)], segments)
     methods = [_read_method(plan, blobs) for plan in root.tables(1)]
-    return Program({method.name: method for method in methods}, tuple(constants), len(data))
+    first_values = tuple(
+        segments[mutable.scalar(0, "I")][offset:]
+        for mutable in root.tables(6)[:1]
+        for offset in mutable.scalars(1, "Q")
+    )
+    by_name = {method.name: method for method in methods}
+    return Program(by_name, tuple(constants), len(data), first_values)
 
 
 def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) -> Method:

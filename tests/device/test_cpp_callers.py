@@ -4,13 +4,12 @@ import os
 
 import pytest
 import torch
-from arm_host import ArmModule, ArmRunner, Returned, why_unavailable
+from arm_host import ArmModule, Returned, why_unavailable
 from executorch.exir import ExecutorchBackendConfig
 from harness import BACKENDS, assert_matches_everywhere, calls, checked, export, module, pure
 from parameterized import parameterized
 
 from unclone.backends import UncloneError, lower
-from unclone.backends.testing import assert_matches_eager
 
 if why_unavailable():
     if os.environ.get("UNCLONE_REQUIRE_ARM"):
@@ -58,24 +57,6 @@ def test_an_output_can_be_handed_straight_back(_, function, loop, backend):
 def test_handing_back_costs_no_arena_where_the_output_can_lie_on_the_last_input():
     lowered = checked(pure(torch.add), calls(SHAPE, SHAPE), backend="portable")
     assert lowered.report.stats.arena == 2 * 4 * 32
-
-
-def counter(*shape):
-    return module(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(shape)), calls(shape)
-
-
-def test_small_zero_state_is_stored():
-    assert checked(*counter(1000)).report.requirements == []
-
-
-def test_large_zero_state_relies_on_clearing_unless_asked():
-    model, all_calls = counter(64, 64)
-    plain, stored = (checked(model, all_calls, store_zero_state=flag) for flag in (False, True))
-    assert [(r.kind, r.states) for r in plain.report.requirements] == [("cleared_arena", ["total"])]
-    assert stored.report.requirements == []
-    assert len(plain.buffer) < 4 * 64 * 64 < len(stored.buffer)
-    with pytest.raises(AssertionError, match="differs"):
-        assert_matches_eager(ArmRunner(plain, arena="garbage"), model, all_calls)
 
 
 @pytest.mark.parametrize("setting", ["external_constants", "emit_mutable_buffer_names"])

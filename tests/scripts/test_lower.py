@@ -125,10 +125,12 @@ class TestOptions:
         result = self.unclone(*arguments, "--share-state")
         assert result.status == 0 and "share_memory_arenas" in result.err
 
-    def test_says_when_state_relies_on_a_cleared_arena(self):
-        arguments = ("lower", "models.py:cache", "-o", "out.pte")
-        assert "--store-zero-state" in self.unclone.succeeds(*arguments)
-        assert "cleared" not in self.unclone.succeeds(*arguments, "--store-zero-state")
+    def test_zero_state_is_stored_only_on_request(self):
+        sizes = []
+        for flags in ((), ("--store-zero-state",)):
+            self.unclone.succeeds("lower", "models.py:cache", "-o", "out.pte", *flags)
+            sizes.append(Path("out.pte").stat().st_size)
+        assert sizes[0] < 2048 * 4 * 4 < sizes[1]
 
     def test_no_in_place_kernels(self):
         arguments = ("lower", "models.py:keywords", "-o", "out.pte", "--report", "out.json")

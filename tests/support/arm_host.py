@@ -211,11 +211,7 @@ def arm_runners(lowered, **options):
     ):
         return
     needs = {requirement.kind for requirement in lowered.report.requirements}
-    arenas = (
-        ["shared"]
-        if "shared_arenas" in needs
-        else ["default", *["garbage"] * ("cleared_arena" not in needs)]
-    )
+    arenas = ["shared"] if "shared_arenas" in needs else ["default", "garbage"]
     pairs = zip(PROCESSORS, itertools.cycle(reversed(arenas)))
     every_pair = itertools.product(PROCESSORS, arenas)
     for processor, arena in every_pair if os.environ.get("UNCLONE_TEST_ALL") else pairs:

@@ -20,8 +20,7 @@ def allowed_arena(lowered, preferred, has_data_file):
     needs = {requirement.kind for requirement in lowered.report.requirements}
     if "shared_arenas" in needs:
         return "shared"
-    arena = "in_memory" if "cleared_arena" in needs and preferred == "garbage" else preferred
-    return "default" if arena == "in_memory" and has_data_file else arena
+    return "default" if preferred == "in_memory" and has_data_file else preferred
 
 
 def load(lowered, host, arena, data_path):

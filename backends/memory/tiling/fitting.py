@@ -51,6 +51,8 @@ class Goal:
     exact: bool
     # The size of each state of any method. They all count, if the methods share them.
     shared_state: Sequence[int]
+    # What may be added to the arena after planning.
+    reserved: int = 0
 
 
 class Fitter:
@@ -127,7 +129,7 @@ class Fitter:
         elsewhere = {v: (0, 0) for v in body.values if shared_state and v.home is Home.STATE}
         packed = pack_body(body, self._alignment, memory_map, elsewhere)
         at_peak = describe_peak([item for _, _, item in packed.plan.items()])
-        arena = sum(packed.sizes) + room_for(shared_state, self._alignment)
+        arena = sum(packed.sizes) + room_for(shared_state, self._alignment) + self._goal.reserved
         spills = memory_map is not None and any(
             mem_id != memory_map.banks[0].mem_id and holds_only_bands(storage)
             for storage, (mem_id, _) in packed.addresses.items()

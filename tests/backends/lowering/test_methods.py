@@ -139,11 +139,6 @@ def test_state_of_one_method_needs_nothing():
         assert lower(programs, backend="portable").report.requirements == []
 
 
-def test_shared_zeros_are_not_stored_since_loading_a_method_would_reset_them():
-    kinds = [needed.kind for needed in sharing(torch.zeros(3)).report.requirements]
-    assert kinds == ["shared_arenas", "cleared_arena"]
-
-
 @needs_arm
 def test_only_a_module_that_shares_its_arenas_shares_state():
     lowered = sharing(torch.ones(3))
