@@ -43,6 +43,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import bound_sympy as bound_sympy
 
 pytree = _pytree
 # Tells export what holds for a size that depends on data, and checks it at run time.
@@ -54,6 +55,7 @@ QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 # Fails the call unless a tensor of one element is true. It takes a message too.
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
+assert_tensor = torch._assert_async
 as_python = PythonPrinter().doprint
 
 # Keys of a node's or a module's `meta`.

@@ -8,14 +8,16 @@ planner changes no state before one has passed.
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import sympy
 import torch
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.reachability import reachable
+from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _NOTE = "unclone_precondition"
 
@@ -53,13 +55,16 @@ def give_messages(root: GraphModule) -> None:
 
 
 def keep(root: GraphModule, has_box_operators: bool) -> None:
-    """Turn each assertion into a copy of its flag onto itself, which no pass takes for unused."""
+    """Give each assertion a copy of its flag onto itself, which no pass takes for unused."""
     for module in programs.graph_modules(root):
+        asserted = (n.args[0] for n in module.graph.nodes if ops.kind(n) == "_assert_scalar")
+        tests = [test for test in asserted if isinstance(test, Node)]
+        needed = [test for test in tests if _needs_a_check(test, tests, has_box_operators)]
         for node in list(module.graph.nodes):
             build, kind = Builder(node), ops.kind(node)
             if kind == "_assert_async":
                 flag, message = ops.first(node), str(node.args[1])
-            elif kind == "_assert_scalar" and _needs_a_check(node.args[0], has_box_operators):
+            elif kind == "_assert_scalar" and node.args[0] in needed:
                 test = _with_the_runtimes_logic(ops.first(node))
                 flag = build(aten.scalar_tensor.default, test, dtype=torch.bool)
                 message = "its `torch._check` holds"
@@ -68,13 +73,12 @@ def keep(root: GraphModule, has_box_operators: bool) -> None:
             source = origin.of(node).source
             own = Precondition(f"{message} ({source})" if source else message)
             mark(build(aten.copy_.default, flag, flag), of(node) or own)
-            module.graph.erase_node(node)
         module.recompile()
 
 
-def _needs_a_check(test: Any, has_box_operators: bool) -> bool:
-    """Export also asserts the range of each size that depends on data, such as `nonzero`'s."""
-    if not isinstance(test, Node):
+def _needs_a_check(test: Node, tests: list[Node], has_box_operators: bool) -> bool:
+    """Export also asserts the range that it has worked out for each number that depends on data."""
+    if any(_follows_from(other, test) for other in tests):
         return False
     numbers = reachable([test], lambda n: [] if shapes.is_tensor(n) else n.all_input_nodes)
     if any(ops.kind(number) in ops.SCALAR_READS for number in numbers):
@@ -87,6 +91,22 @@ def _needs_a_check(test: Any, has_box_operators: bool) -> bool:
             # torchvision claims that `nms` keeps at least two boxes.
             return least > 0 and not (least == 2 and has_box_operators)
     return True
+
+
+def _follows_from(other: Node, bound: Node) -> bool:
+    """Whether `bound` is what `other` says of one number if all dynamic sizes are 2.
+
+    From `start + n <= 64`, export concludes `start <= 62`. But with one token, 63 is right.
+    """
+    number, limit = (*map(shapes.scalar, bound.args), None)[:2]
+    test = shapes.scalar(other)
+    is_a_bound = ops.kind(bound) in ("le", "ge") and type(limit) is int
+    if not is_a_bound or not isinstance(number, torch.SymInt) or isinstance(test, bool):
+        return False
+    known, environment = test.node.expr, test.node.shape_env
+    sizes = {s: TRACED_LEAST for s in known.free_symbols if not environment.is_unbacked_symint(s)}
+    beyond = {number.node.expr: limit + (1 if ops.kind(bound) == "le" else -1)}
+    return bool(sizes) and known.xreplace(sizes | beyond) == sympy.false
 
 
 def _with_the_runtimes_logic(test: Node) -> Node:
