@@ -23,6 +23,7 @@ from unclone.backends.lowered import Lowered
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
 from unclone.backends.runtime.cache import Cache, CacheLayout, read_layout
+from unclone.backends.runtime.keywords import InputNames
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -34,7 +35,7 @@ _KERNEL_LIBRARIES = {
     "torchao": "executorch.kernels.quantized",
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
-_ROLLING_HINT = ". A rolling cache fails a call that needs a position which it does not hold"
+_PRECONDITION = "a call fails unless "
 
 
 class CallFailed(UncloneError):
@@ -55,7 +56,8 @@ class Runner:
     """A loaded program with its own state.
 
     Given a `Lowered`, it takes arguments and returns results as the module does. Given bytes or a
-    path, it takes flat inputs and treats every input that is not memory-planned as donated.
+    path, it takes flat inputs and treats every input that is not memory-planned as donated. A file
+    that names its inputs, as one from `hf:` does, takes keywords either way.
     """
 
     def __init__(
@@ -92,8 +94,9 @@ class Runner:
         self._layout = read_layout(
             described, lambda name: compat.execute(loaded[name], [], False)[0]
         )
+        names = InputNames.of(described)
         self._methods = {
-            name: _LoadedMethod(loaded[name], method, lowered, self._layout)
+            name: _LoadedMethod(loaded[name], method, lowered, self._layout, names)
             for name, method in described.items()
         }
         # With `caller_cache`, what calls read and update. Set it to switch conversations.
@@ -192,6 +195,7 @@ class _LoadedMethod:
         described: pte.Method,
         lowered: Lowered | None,
         layout: CacheLayout | None,
+        names: InputNames,
     ) -> None:
         self._loaded, self._name = loaded, described.name
         self._described = described
@@ -201,12 +205,12 @@ class _LoadedMethod:
             described = replace(described, inputs=described.inputs[:own])
         signature = lowered.signatures.get(described.name) if lowered else None
         self.paged_inputs = signature.paged_inputs if signature else {}
-        self._hint = _ROLLING_HINT if lowered and any(c.rolls for c in lowered.caches) else ""
+        self._hint = _preconditions(lowered, self._name) if lowered else ""
         self._in_spec = signature.in_spec if signature else None
         self._out_spec = signature.out_spec if signature else None
         self._mutated = list(signature.mutated_inputs) if signature else []
         self._names = list(signature.input_names) if signature else []
-        labels = [f"Input {name!r}" for name in self._names]
+        labels = [f"Input {name!r}" for name in names.methods.get(self._name, self._names)]
         labels = labels or [f"Input {position}" for position in range(len(described.inputs))]
 
         values = [described.values[index] for index in described.inputs]
@@ -234,6 +238,7 @@ class _LoadedMethod:
 
         plain = pytree.tree_structure((tuple(range(len(values))), {}))
         self._takes_flat = self._in_spec in (None, plain)
+        self._keywords = names if self._takes_flat and self._name in names.methods else None
         self._extra_outputs = self._out_spec is not None and (
             len(described.outputs) != len(self._mutated) + self._out_spec.num_leaves
         )
@@ -242,8 +247,13 @@ class _LoadedMethod:
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         if self._takes_flat and not kwargs:
             return args
+        if self._keywords:
+            return self._keywords.in_order(self._name, args, kwargs)
         if self._in_spec is None:
-            raise UncloneError(f"Method {self._name!r} takes only positional arguments.")
+            raise UncloneError(
+                f"Method {self._name!r} takes only positional arguments, since the file does not "
+                "name its inputs."
+            )
         # What was exported as a positional argument may still be passed by its name.
         position = 0
         for index, child in enumerate(self._in_spec.child(0).children()):
@@ -330,6 +340,15 @@ class _LoadedMethod:
                 view = torch.empty(0, dtype=result.dtype)
                 return view.set_(storage, offset, result.shape, result.stride())
         return result.clone()
+
+
+def _preconditions(lowered: Lowered, method: str) -> str:
+    """What may have failed a call. The runtime gives only an error's number."""
+    reasons = (d.reason for d in lowered.report.decisions if d.method == method)
+    met = dict.fromkeys(
+        r.removeprefix(_PRECONDITION) for r in reasons if r.startswith(_PRECONDITION)
+    )
+    return f". A call fails unless {'; and '.join(met)}" if met else ""
 
 
 def _binding_fault(method: pte.Method, unplanned: list[int]) -> str | None:
