@@ -17,7 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from unclone.backends.runtime.keywords import NAMES_METHOD, InputNames
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import graph_modules
 from unclone.fx_passes.core.recurrence import recurrent_loops
 from unclone.scripts.models.huggingface.expectation import Expectation
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
@@ -46,7 +48,10 @@ class Model:
     hub: HubModel | None = None
     # More methods for the file, which prepare the input and are never quantized.
     preprocessing: dict[str, ExportedProgram] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    # For each method, what its results are called, if that is known.
+    output_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Whether the module is in training mode, and would compute something else after `eval()`.
+    is_training: bool = False
 
     @property
     def methods(self) -> dict[str, ExportedProgram]:
@@ -163,26 +168,33 @@ def _export(module: nn.Module, inputs: Any, dynamic_shapes: Any = None) -> Model
             f"The example inputs are a {type(inputs).__name__}. "
             "Give a tuple of arguments, or a dict of keyword arguments."
         )
-    try:
-        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-        with torch.no_grad(), recurrent_loops() if is_recurrent else contextlib.nullcontext():
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        raise UncloneError(
-            f"torch.export failed{_where(error)}: {cause(error)} "
-            "Change the model or its example inputs; --verbose shows torch's advice."
-        ) from error
-    model = Model({"forward": program}, module)
-    modal = [
-        m
-        for m in module.modules()
-        if "Dropout" in type(m).__name__ or "BatchNorm" in type(m).__name__
-    ]
-    if any(layer.training for layer in modal):
-        model.warnings.append(
-            "The module is in training mode. For inference, return module.eval()."
-        )
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+
+    def traced() -> ExportedProgram:
+        try:
+            with torch.no_grad(), recurrent_loops() if is_recurrent else contextlib.nullcontext():
+                return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise UncloneError(
+                f"torch.export failed{_where(error)}: {cause(error)} "
+                "Change the model or its example inputs; --verbose shows torch's advice."
+            ) from error
+
+    model = Model({"forward": (program := traced())}, module)
+    if in_training := [layer for layer in module.modules() if layer.training]:
+        with contextlib.ExitStack() as stack:
+            for layer in in_training:
+                stack.callback(setattr, layer, "training", True)
+                layer.training = False
+            model.is_training = _code(traced()) != _code(program)
+    if kwargs and all(isinstance(value, Tensor) for value in kwargs.values()):
+        model.constant_methods = {NAMES_METHOD: InputNames({"forward": list(kwargs)}).to_json()}
     return model
+
+
+def _code(program: ExportedProgram) -> list[str]:
+    """With the bodies of loops and branches."""
+    return [one.code for one in graph_modules(program.graph_module)]
 
 
 def _where(error: Exception) -> str:

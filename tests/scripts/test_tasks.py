@@ -54,7 +54,7 @@ def test_sentences_get_the_librarys_own_steps_in_batches_and_quantized(unclone):
     model.save("model")
     texts = ["a red cat sits", "dog", "a green dog runs a red cat sits"]
     Path("texts.txt").write_text("\n".join(texts * 2))
-    flags = ("--task", "sentence-similarity", "--max_batch_size", 3, "--backend", "xnnpack")
+    flags = ("--max_batch_size", 3, "--backend", "xnnpack")
     shown = unclone.succeeds(*LOWER, *flags, "--qlinear", "8da8w", "--samples", "texts.txt")
     assert "cosine" in shown.lower()
     runner = Runner("out.pte")
@@ -66,8 +66,7 @@ def test_sentences_get_the_librarys_own_steps_in_batches_and_quantized(unclone):
         )
     assert runner.run("get_max_seq_len") == 12
 
-    # Without the task, the result is as released: each token's features.
-    assert "--task sentence-similarity" in unclone(*LOWER).err
+    unclone.succeeds(*LOWER, "--task", "feature-extraction")
     assert Runner("out.pte")(given["input_ids"], given["attention_mask"]).dim() == 3
 
 

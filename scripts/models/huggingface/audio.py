@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 from torch.export import Dim
 
+from unclone.backends.runtime.keywords import Implied
+from unclone.scripts.models.huggingface import library, limits
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import SingleCalls, main_result, some_floats
+from unclone.scripts.models.huggingface.trials import (
+    KeywordCalls,
+    SingleCalls,
+    main_result,
+    result_names,
+    some_floats,
+    without_raw_input,
+)
 from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
 
 # Ten seconds at 16 kHz.
@@ -32,16 +42,28 @@ def _fewest_samples(config: Any) -> int:
     return count
 
 
-def wrap(model: Any, options: HuggingFaceOptions) -> Wrapped:
+def wrap(model: Any, options: HuggingFaceOptions, task: str) -> Wrapped:
     most = count = fewest = options.max_seq_len or _SAMPLES
-    shapes = None
-    if not options.disable_dynamic_shapes and hasattr(model.config, "conv_stride"):
+    strides, shapes = getattr(model.config, "conv_stride", None), None
+    if strides:
+        limits.require_room_to_attend(model.config, 1, most // math.prod(strides), "--max_seq_len")
+    if strides and not options.disable_dynamic_shapes:
         fewest = min(most, _fewest_samples(model.config))
         if fewest < most:
             count, shapes = min(most, 16 * fewest), ({1: Dim.DYNAMIC(min=fewest, max=most)},)
-    calls = {
-        f"{size} samples": {"input_values": some_floats((1, size), model.dtype)}
-        for size in (most, max(fewest, count - 1), fewest)
-    }
-    method = Exportable(AudioEncoder(model), (some_floats((1, count), model.dtype),), shapes)
-    return Wrapped({"forward": method}, SingleCalls(calls))
+
+    def calls(*sizes: int) -> dict[str, dict[str, Tensor]]:
+        return {f"{n} samples": {"input_values": some_floats((1, n), model.dtype)} for n in sizes}
+
+    example = (some_floats((1, count), model.dtype),)
+    method = Exportable(AudioEncoder(model), example, result_names(task), shapes)
+    whole = without_raw_input(calls(most), f"{most:,} samples", "feature extractor")
+    if extractor := library.feature_extractor(model.config.name_or_path):
+        settings = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
+        given = dict(extractor(library.some_sound(most), **settings))
+        given["input_values"] = given["input_values"].to(model.dtype)
+        subject = f"transformers from raw sound, at {most:,} samples"
+        whole = KeywordCalls({"the longest sound": given}, subject=subject)
+    trial = SingleCalls(calls(max(fewest, count - 1), fewest))
+    unpadded = {"attention_mask": Implied("constant", 1)}
+    return Wrapped({"forward": method}, trial, whole, implied=unpadded)

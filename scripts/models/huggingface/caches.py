@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from unclone.fx_passes.core import compat
+from unclone.scripts.models.huggingface import limits
 from unclone.scripts.models.huggingface.wrapping import Unsupported
 
-_CARRIED = ("conv_states", "recurrent_states")
+# A cache is measured at this length before a longer one is made.
+_SLOTS_TO_MEASURE = 1024
+_IN_SLOTS, _CARRIED = ("keys", "values"), ("conv_states", "recurrent_states")
+_NO_WAY_BACK = "it starts at position 0 or where the last ended, since its state cannot go back"
 
 
 def cache_argument(model: Any) -> str:
@@ -35,17 +40,34 @@ def empty_cache(config: Any, length: int) -> Any:
     return cache
 
 
+def filled_cache(config: Any, length: int, call: Callable[[Any], Any]) -> Any:
+    """A cache of `length` slots, after `call` has put one token into it."""
+
+    def filled(slots: int) -> Any:
+        with torch.no_grad():
+            call(cache := empty_cache(config, slots))
+        return cache
+
+    if length > _SLOTS_TO_MEASURE:
+        held = CacheBuffers(filled(_SLOTS_TO_MEASURE)).keys_and_values()
+        nbytes = sum(state.nbytes for state in held) * length // _SLOTS_TO_MEASURE
+        limits.require_room(f"A cache of {length:,} tokens", nbytes, "--max_seq_len")
+    return filled(length)
+
+
 class UsedSlots(nn.Module):
     """Clears the slots that the last text used, when a new one starts.
 
     A mask is not enough: it gives them a weight of 0, and 0 times a NaN is NaN.
     """
 
-    highest: Tensor
+    # The highest slot in use. The name's end lets a saved cache be cut at an earlier token.
+    highest_unclone_bookkeeping: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("highest", torch.zeros(1, dtype=torch.int64), persistent=False)
+        zero = torch.zeros(1, dtype=torch.int64)
+        self.register_buffer("highest_unclone_bookkeeping", zero, persistent=False)
 
     def forward(
         self, caches: list[Tensor], is_new: Tensor, first: Tensor | int, last: Tensor
@@ -55,7 +77,8 @@ class UsedSlots(nn.Module):
             return
         slots = caches[0].shape[2]
         # A branch would copy the caches. So within a text, it clears the slot that is written next.
-        stale = self.highest * is_new
+        highest = self.highest_unclone_bookkeeping
+        stale = highest * is_new
         count: Any = stale.clamp(max=slots - 1).item() + 1
         compat.assume(count >= 1)
         compat.assume(count <= slots)
@@ -68,37 +91,51 @@ class UsedSlots(nn.Module):
                 by_slots = torch.zeros(count, batch, heads, width, dtype=cache.dtype)
                 zeros[kind] = by_slots.permute(1, 2, 0, 3)
             cache.index_copy_(2, rows, zeros[kind])
-        self.highest.copy_((self.highest - stale).maximum(last))
+        highest.copy_((highest - stale).maximum(last))
 
 
 class CacheBuffers(nn.Module):
     """Made from a cache that one call has filled, and so given its shapes."""
+
+    next_position: Tensor
 
     def __init__(self, filled: Any) -> None:
         super().__init__()
         self._cache = filled
         self.is_recurrent = False
         for position, layer in enumerate(filled.layers):
-            for name in ("keys", "values"):
+            for name in _IN_SLOTS:
                 self._keep(f"{name}_{position}", getattr(layer, name, None))
             for name in _CARRIED:
                 for number, state in getattr(layer, name, {}).items():
                     self._keep(f"{name}_{position}_{number}", state)
                     self.is_recurrent |= name == "recurrent_states" and state is not None
         self._cache = self._lend(None)
+        if self._carried():
+            next_position = torch.zeros(1, dtype=torch.int64)
+            self.register_buffer("next_position", next_position, persistent=False)
 
     def _keep(self, name: str, tensor: Tensor | None) -> None:
         if tensor is not None:
             self.register_buffer(name, torch.zeros_like(tensor), persistent=False)
 
     def keys_and_values(self) -> list[Tensor]:
-        return [state for name, state in self.named_buffers() if not name.startswith(_CARRIED)]
+        return [state for name, state in self.named_buffers() if name.startswith(_IN_SLOTS)]
+
+    def _carried(self) -> list[Tensor]:
+        return [state for name, state in self.named_buffers() if name.startswith(_CARRIED)]
+
+    def advance(self, first: Tensor, last: Tensor) -> None:
+        """Call it before any state changes, for a call from position `first` to `last`."""
+        if self._carried():
+            follows = (first == 0) | (first == self.next_position)
+            torch._assert_async(follows, _NO_WAY_BACK)  # noqa: SLF001
+            self.next_position.copy_(last[None] + 1)
 
     def at(self, position: Tensor) -> Any:
         """The cache for a call that starts at `position`. At 0, nothing is carried over."""
-        for name, state in self.named_buffers():
-            if name.startswith(_CARRIED):
-                state.masked_fill_(position == 0, 0)
+        for state in self._carried():
+            state.masked_fill_(position == 0, 0)
         return self._lend(position)
 
     def _lend(self, position: Tensor | None) -> Any:
@@ -106,7 +143,7 @@ class CacheBuffers(nn.Module):
         cache = copy.copy(self._cache)
         cache.layers = list(map(copy.copy, cache.layers))
         for index, layer in enumerate(cache.layers):
-            for name in ("keys", "values"):
+            for name in _IN_SLOTS:
                 if hasattr(layer, name):
                     setattr(layer, name, getattr(self, f"{name}_{index}", None))
             for name in _CARRIED:

@@ -1,4 +1,4 @@
-"""Speech and text models with an encoder, as the two methods that ExecuTorch's ASR runner calls."""
+"""What models of text and of speech share that have an encoder: the method `text_decoder`."""
 
 from __future__ import annotations
 
@@ -6,26 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core import compat
-from unclone.scripts.models.huggingface import caches, repairs, whisper
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import Translation, some_floats, some_tokens
-from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped, length_for
+from unclone.scripts.models.huggingface import caches, limits, repairs
+from unclone.scripts.models.huggingface.trials import some_target, some_tokens
+from unclone.scripts.models.huggingface.wrapping import Exportable
 
-_TEXT_LENGTH = 512
-
-
-class Encoder(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.encoder = model.get_encoder()
-
-    def forward(self, source: Tensor) -> Tensor:
-        return self.encoder(source, return_dict=True).last_hidden_state
+# A row of the encoder's output is padding if it starts with this many zeros.
+_ZEROS_OF_PADDING = 8
+# However large the model, the longest target of a trial has this many tokens.
+_FEWEST_STEPS = 10
 
 
 class _CrossLayer(cache_utils.DynamicLayer):
@@ -53,18 +45,27 @@ class TextDecoder(nn.Module):
     """
 
     def __init__(
-        self, model: Any, length: int, encoded: Tensor, source_length: int | None, fewest_rows: int
+        self,
+        model: Any,
+        length: int,
+        encoded: Tensor,
+        source_length: int | None,
+        is_quantized: bool,
     ) -> None:
-        """`source_length` is the most rows that the encoder gives, if that varies."""
+        """`source_length` is the most rows that the encoder gives, if they vary or are padded."""
         super().__init__()
-        self._fewest_rows = fewest_rows
+        # torchao asks whether a linear has one row, which export cannot say if it depends on data.
+        self._fewest_rows = min(2, encoded.shape[1]) if is_quantized else 1
         self.model, self._source_length = repairs.for_a_fixed_cache(model), source_length
         self._argument = caches.cache_argument(model)
-        own = caches.empty_cache(model.config, length)
-        cross: Any = cache_utils.DynamicCache()
-        with torch.no_grad():
+        cross: Any = None
+
+        def fill(own: Any) -> None:
+            nonlocal cross
+            cross = cache_utils.DynamicCache()
             self._call(torch.zeros(1, 1, dtype=torch.int64), encoded, own, cross, None)
-        self.cache = caches.CacheBuffers(own)
+
+        self.cache = caches.CacheBuffers(caches.filled_cache(model.config, length, fill))
         self.used, self.used_by_source = caches.UsedSlots(), caches.UsedSlots()
         self._layers = len(cross.layers)
         for index, layer in enumerate(cross.layers):
@@ -91,12 +92,16 @@ class TextDecoder(nn.Module):
     def forward(self, input_ids: Tensor, encoder_output: Tensor, cache_position: Tensor) -> Tensor:
         position, length, mask = cache_position[0], encoder_output.shape[1], None
         is_new = position == 0
+        self.cache.advance(position, position)
         self.used(self.cache.keys_and_values(), is_new, position, position)
         rows = self._rows_to_project(encoder_output, is_new)
         if self._source_length:
             held = [state for _, state in self.named_buffers(recurse=False)]
             self.used_by_source(held, is_new, 0, torch.full((1,), length - 1))
-            mask = self._mask(torch.arange(self._source_length) < length, encoder_output.dtype)
+            slots = torch.arange(self._source_length)
+            is_token = (encoder_output[0, :, :_ZEROS_OF_PADDING] != 0).any(-1)
+            is_open = (slots < length) & is_token.index_select(0, slots.clamp(max=length - 1))
+            mask = self._mask(is_open, encoder_output.dtype)
         cross = cache_utils.Cache(layers=list(map(self._cross_layer, range(self._layers))))
         return self._call(input_ids, rows, self.cache.at(position), cross, mask)
 
@@ -126,44 +131,23 @@ class TextDecoder(nn.Module):
         return _CrossLayer(keys, values if self._source_length else values.mT)
 
 
-def wrap(model: Any, options: HuggingFaceOptions, is_quantized: bool = False) -> Wrapped:
-    config, encoder = model.config, Encoder(model)
-    source_length = source_shapes = encoded_shape = None
-    if model.main_input_name == "input_ids":
-        length = length_for(config, options, _TEXT_LENGTH)
-        source = some_tokens(config, length if options.disable_dynamic_shapes else min(length, 7))
-        sources = [some_tokens(config, length), some_tokens(config, length).flip(1)]
-        if not options.disable_dynamic_shapes and length > 2:
-            sources[1] = sources[1][:, : min(length - 1, 5)]
-            source_length, encoded_shape = length, {1: Dim("tokens", min=1, max=length)}
-            source_shapes = (encoded_shape,)
-    elif hasattr(config, "num_mel_bins") and hasattr(config, "max_target_positions"):
-        length = length_for(config, options, config.max_target_positions)
-        shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
-        source = some_floats(shape, model.dtype)
-        sources = [source, -source]
-    else:
-        raise Unsupported(
-            config, f"has an encoder that takes {model.main_input_name} of an unknown shape"
-        )
-    with torch.no_grad():
-        encoded = encoder(source)
-    # torchao asks whether a linear has one row, and export cannot answer if that depends on data.
-    fewest_rows = min(2, encoded.shape[1]) if is_quantized else 1
-    decoder = TextDecoder(model, length, encoded, source_length, fewest_rows)
+def as_method(decoder: nn.Module, config: Any, encoded: Tensor, rows: Any = None) -> Exportable:
+    """`rows` has the dynamic sizes of the encoder's output."""
     step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
-    facts = {
+    return Exportable(decoder, step, ("logits",), (None, rows, None))
+
+
+def facts_of(model: Any, length: int) -> dict[str, Any]:
+    return {
         "get_max_seq_len": length,
-        "get_vocab_size": config.vocab_size,
+        "get_vocab_size": model.config.vocab_size,
         "get_eos_ids": model.generation_config.eos_token_id,
         "decoder_start_token_id": model.generation_config.decoder_start_token_id,
     }
-    methods = {
-        "encoder": Exportable(encoder, (source,), source_shapes),
-        "text_decoder": Exportable(decoder, step, (None, encoded_shape, None)),
-    }
-    # ExecuTorch's ASR module for Android calls `forward` of the file that it is given for this.
-    first = {"forward": whisper.log_mel(model)} if options.log_mel else {}
-    # A planned input would be copied at every token.
-    trial = Translation(config, sources, length)
-    return Wrapped(methods, trial, facts, borrows_inputs=True, preprocessing=first)
+
+
+def longest_target(model: Any, slots: int) -> tuple[Tensor, list[str]]:
+    """Tokens that fill the decoder's cache, or as many as are affordable and a note of that."""
+    count = min(slots, max(_FEWEST_STEPS, limits.affordable_tokens(model.get_decoder(), 1)))
+    note = f"To save time, the decoder was tried up to {count:,} of its {slots:,} tokens."
+    return some_target(model.config, count), [note] * (count < slots)

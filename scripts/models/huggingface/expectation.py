@@ -1,4 +1,4 @@
-"""Compares a file with transformers' own forward, on a model that no wrapper has touched.
+"""Compares a file with its model's own library, on a model that no wrapper has touched.
 
 Verifying a file against its exported program cannot show a fault in the wrapper that was exported.
 """
@@ -19,6 +19,7 @@ from unclone.backends.quantization.layers import Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.verify.closeness import distance, kind_mismatch
+from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.trials import HubTrial, Results, Run
 from unclone.scripts.models.huggingface.wrapping import Unsupported, sharing_weights
@@ -55,24 +56,34 @@ class Expectation:
     allowed: _Errors
     has_rounded_weights: bool = False
     cache_dtype: str | None = None
+    # From raw input and at the longest input, if this file can be held to the float model.
+    whole: Expectation | None = None
+    # What that comparison found if it was made before, with the model that was then quantized.
+    earlier: tuple[str, ...] = ()
 
     def check(self, run: Run) -> list[str]:
         """Raise unless `run`, which calls a method by name, agrees. Return lines for the user."""
+
+        def on_clones(method: str, *args: Tensor, **kwargs: Tensor) -> Any:
+            """An input may be donated."""
+            args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
+            return run(method, *args, **kwargs)
+
         try:
             with torch.no_grad():
-                # Cloned, since an input may be donated.
-                actual = self.trial.ours(lambda name, *inputs: run(name, *map(torch.clone, inputs)))
+                actual = self.trial.ours(on_clones)
             self._require_agreement(actual)
         except UncloneError as error:
             raise UncloneError(
-                f"The file for this {self.model_type} model does not match transformers' own "
-                f"forward, so nothing was written. {error}"
+                f"The file for this {self.model_type} model does not match {self.trial.subject}, "
+                f"so nothing was written. {error}"
             ) from error
         rounded = " with the same rounded weights" if self.has_rounded_weights else ""
         worst, typical = _errors(actual, self.expected)
         size = f"relative error {typical:.1e}, at most {worst:.1e}"
-        verdict = f"Matches transformers' own forward{rounded} ({size})."
-        return [verdict, *self.trial.notes]
+        verdict = f"Matches {self.trial.subject}{rounded} ({size})."
+        later = self.whole.check(run) if self.whole else self.earlier
+        return [verdict, *self.trial.notes, *later]
 
     def _require_agreement(self, actual: Results) -> None:
         for name, expected in self.expected.items():
@@ -89,13 +100,14 @@ class Expectation:
         """For a quantized file, which is held to the model with the same rounded weights."""
         with with_rounded_weights(rounded):
             expected = _own_results(original, self.trial)
-            changed = replace(self, expected=expected, has_rounded_weights=True)
+            changed = replace(self, expected=expected, has_rounded_weights=True, whole=None)
             to_eight_bits = any(weight.precision.is_dynamic for weight in rounded.values())
             return changed.allowing_for_rounding(original, True) if to_eight_bits else changed
 
     def with_cache(self, original: Any, dtype: str) -> Expectation:
         """For a file that stores keys and values in this dtype."""
-        return replace(self, cache_dtype=dtype).allowing_for_rounding(original, to_eight_bits=False)
+        rounding = replace(self, cache_dtype=dtype, whole=None)
+        return rounding.allowing_for_rounding(original, to_eight_bits=False)
 
     def allowing_for_rounding(self, original: Any, to_eight_bits: bool) -> Expectation:
         """For a file that rounds its activations, to float16 or to eight bits."""

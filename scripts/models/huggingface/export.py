@@ -11,30 +11,31 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 
+from unclone.backends.runtime.keywords import NAMES_METHOD
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.scripts.models.huggingface import (
     audio,
     decoders,
     dual_encoders,
-    encoder_decoders,
     images,
     kinds,
-    samples,
     sentences,
+    speech,
+    tasks,
     text_encoders,
+    translators,
     whisper,
 )
 from unclone.scripts.models.huggingface.expectation import Expectation, expect
 from unclone.scripts.models.huggingface.options import (
     IMAGES_AND_TEXTS,
     SENTENCES,
-    TASKS,
+    SPEECH,
     HuggingFaceOptions,
 )
 from unclone.scripts.models.huggingface.trials import Generation, HubTrial
@@ -48,7 +49,6 @@ from unclone.scripts.models.huggingface.wrapping import (
 )
 from unclone.scripts.wording import cause
 
-_SPEECH = "automatic-speech-recognition"
 _GENERATION = ("logits", "max_prompt_len")
 _FIXED_SIZES = "It exports with --disable_dynamic_shapes."
 
@@ -70,7 +70,7 @@ class HubModel:
     def float_model(self) -> FloatModel:
         model = self.whole
         if model.dtype != torch.float32:
-            model, _ = _load(self.name, replace(self.options, dtype="float32"), {})
+            model, _ = tasks.load(self.name, replace(self.options, dtype="float32"), {})
         return FloatModel(
             self.name, model, self.task, self.trial, self.programs[0], self.programs[-1]
         )
@@ -80,12 +80,10 @@ class HubModel:
         return kinds.refusal(self.original)
 
     def pixel_statistics(self) -> dict[str, Any]:
-        if self.original.main_input_name != "pixel_values":
-            return {}
-        prepare = samples.processor("AutoImageProcessor", self.name)
-        if not getattr(prepare, "do_normalize", False):
-            return {}
-        return {"pixel_mean": prepare.image_mean, "pixel_std": prepare.image_std}
+        has_images = (
+            self.task == IMAGES_AND_TEXTS or self.original.main_input_name == "pixel_values"
+        )
+        return images.pixel_statistics(self.original.config) if has_images else {}
 
 
 @dataclass
@@ -98,7 +96,7 @@ class Exported:
     expectation: Expectation | None
     hub: HubModel
     preprocessing: dict[str, ExportedProgram]
-    warnings: list[str]
+    output_names: dict[str, tuple[str, ...]]
 
 
 def export_model(
@@ -115,7 +113,7 @@ def export_model(
     With `verified`, it also notes what transformers' own forward gives, to compare the file with.
     """
     options = options or HuggingFaceOptions()
-    model, task = _load(name, options, config_overrides)
+    model, task = tasks.load(name, options, config_overrides)
     whole = original = sharing_weights(model)
     if options.audio_seconds and model.config.model_type == "whisper":
         whisper.shorten_window(model, options.audio_seconds)
@@ -126,16 +124,16 @@ def export_model(
         programs = _export_or_refuse(model, wrapped, task, options, progress)
     preprocessing = _export(wrapped.preprocessing)
     facts = {key: value for key, value in wrapped.facts.items() if value is not None}
+    facts[NAMES_METHOD] = wrapped.input_names().to_json()
     borrowing = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False)
     )
     config = borrowing if wrapped.borrows_inputs else None
     is_generator = isinstance(wrapped.trial, Generation)
     hub = HubModel(name, options, task, original, wrapped.trial, [*programs.values()], whole)
-    is_guessed = task == "feature-extraction" and not options.task
-    advice = kinds.advice(model.config) or sentences.advice(name) if is_guessed else []
+    outputs = {name: method.outputs for name, method in wrapped.all_methods.items()}
     about = is_generator, model.config.model_type, expectation, hub
-    return Exported(programs, facts or None, config, *about, preprocessing, advice)
+    return Exported(programs, facts, config, *about, preprocessing, outputs)
 
 
 def _export_or_refuse(
@@ -192,15 +190,25 @@ def wrap_model(
         wrapped = wrap(model, options)
     if original is None:
         return wrapped, None
-    progress("running transformers' own forward")
-    with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
-        expectation = expect(original, wrapped.trial)
-    if options.dtype == "float16":
-        expectation = expectation.allowing_for_rounding(original, to_eight_bits=False)
-    if is_quantized:
-        # Quantization moves results so far that it could hide a fault of the wrapper.
-        expectation.check(wrap(sharing_weights(original), options).run)
-    return wrapped, expectation
+
+    def expected(trial: HubTrial) -> Expectation:
+        with _refusing(model, f"fails in transformers itself on the inputs of {task}"):
+            found = expect(original, trial)
+        is_half = options.dtype == "float16"
+        return found.allowing_for_rounding(original, to_eight_bits=False) if is_half else found
+
+    progress("running the model's own library")
+    expectation = expected(wrapped.trial)
+    whole = expected(wrapped.whole_trial) if wrapped.whole_trial else None
+    if not is_quantized:
+        return wrapped, replace(expectation, whole=whole)
+    # Quantization moves results so far that it could hide a fault of the wrapper.
+    run = wrap(sharing_weights(original), options).run
+    with _refusing(model, "fails in unclone's wrapper"):
+        expectation.check(run)
+        lines = whole.check(run) if whole else []
+    earlier = (line.replace("Matches", "Before quantization, it matched") for line in lines)
+    return wrapped, replace(expectation, earlier=tuple(earlier))
 
 
 @contextlib.contextmanager
@@ -235,11 +243,13 @@ def _wrapper(
     if task != "text-generation":
         for flag in filter(lambda flag: getattr(options, flag), _GENERATION):
             raise UncloneError(f"--{flag} applies only to text-generation. Leave it out.")
-    if model.config.model_type != "whisper" or task != _SPEECH:
+    if model.config.model_type != "whisper" or task != SPEECH:
         for flag in filter(lambda flag: getattr(options, flag), ("log_mel", "audio_seconds")):
             raise UncloneError(
                 f"--{flag} applies only to Whisper's speech recognition. Leave it out."
             )
+    if options.prompt is not None and task != SENTENCES:
+        raise UncloneError(f"--prompt applies only to {SENTENCES}. Leave it out.")
     if task == IMAGES_AND_TEXTS:
         return dual_encoders.wrap
     is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
@@ -250,76 +260,14 @@ def _wrapper(
         kind = "a text" if source == "input_ids" else "an audio"
         raise UncloneError(f"This is {kind} model. Leave --image_size out.")
     if is_encoder_decoder and task != "object-detection":
-        if task not in ("text2text-generation", _SPEECH) or source == "pixel_values":
+        if task not in ("text2text-generation", SPEECH) or source == "pixel_values":
             raise Unsupported(model.config, f"is an encoder-decoder model for {task}")
-        return partial(encoder_decoders.wrap, is_quantized=is_quantized)
+        wrap = translators.wrap if source == "input_ids" else speech.wrap
+        return partial(wrap, is_quantized=is_quantized)
     if source == "input_ids":
         if task == "text-generation":
             return decoders.wrap
-        return lambda model, options: text_encoders.wrap(model, task, options)
+        return sentences.wrap if task == SENTENCES else partial(text_encoders.wrap, task=task)
     if source not in ("pixel_values", "input_values"):
         raise Unsupported(model.config, f"takes {source}")
-    return images.wrap if source == "pixel_values" else audio.wrap
-
-
-def _task_and_class(config: Any, given: str | None) -> tuple[str, Any]:
-    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING and given in (None, _SPEECH):
-        return _SPEECH, transformers.AutoModelForSpeechSeq2Seq
-    architecture = (config.architectures or [""])[0]
-    own = (task for task, (_, endings) in TASKS.items() if architecture.endswith(endings))
-    task = given or next(own, "feature-extraction")
-    if (
-        task == "text2text-generation"
-        and not given
-        and not getattr(config, "is_encoder_decoder", False)
-    ):
-        # Such an ending also marks models of text and images, whose body is an encoder of either.
-        task = "feature-extraction"
-    if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
-        raise Unsupported(config, "joins an encoder and a decoder of any kind")
-    dual: Any = transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING.get(
-        type(config), None
-    )
-    if dual and not given and architecture in ("", dual.__name__):
-        task = IMAGES_AND_TEXTS
-    is_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
-    if task == "text-classification" and is_audio and not given:
-        task = "audio-classification"
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if task == "text-generation" and not is_causal and kinds.is_vision_language(config):
-        raise kinds.vision_language(config)
-    return task, getattr(transformers, TASKS[task][0])
-
-
-def _load(name: str, options: HuggingFaceOptions, overrides: dict[str, Any]) -> tuple[Any, str]:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **overrides)
-        task, auto_class = _task_and_class(config, options.task)
-        model, loading = auto_class.from_pretrained(
-            name,
-            config=config,
-            dtype=getattr(torch, options.dtype or "float32"),
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if task == SENTENCES:
-            model = sentences.load(name, model, overrides)
-    except UncloneError:
-        raise
-    except Exception as error:
-        raise UncloneError(
-            f"Cannot load {name}: {cause(error)} Check the name or the folder's files, and --task."
-        ) from error
-    # transformers fills missing weights with random ones, and says so only in its log.
-    # wav2vec2 masks frames only in training.
-    unused = ("masked_spec_embed", *["pooler."] * (task in ("feature-extraction", SENTENCES)))
-    if missing := sorted(
-        k for k in loading["missing_keys"] if not any(part in k for part in unused)
-    ):
-        if kinds.is_vision_language(config) and not options.task:
-            raise kinds.vision_language(config)
-        raise UncloneError(
-            f"{name} has no weights for {', '.join(missing[:3])}, which the task {task} needs. "
-            "Choose the --task that it was trained for."
-        )
-    return model.eval().requires_grad_(False), task
+    return partial(images.wrap if source == "pixel_values" else audio.wrap, task=task)

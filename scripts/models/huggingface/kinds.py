@@ -28,13 +28,6 @@ def refusal(model: Any) -> Unsupported | None:
 def vision_language(config: Any) -> Unsupported:
     reason = "is a vision-language model, and hf: cannot put an image into a text"
     remedy = "Choose a model of text alone, or one such as CLIP that embeds images and texts apart."
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        remedy = "For its language model alone, give --task text-generation."
     return Unsupported(config, reason, remedy)
-
-
-def advice(config: Any) -> list[str]:
-    """For a model whose features are exported because it was given no task."""
-    if not is_vision_language(config):
-        return []
-    text = "This is a vision-language model, and the file has only its features of one input."
-    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return [text + " For its language model, use --task text-generation." * generates]

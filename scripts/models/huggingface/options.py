@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from unclone.fx_passes.core.errors import UncloneError
+
+FEATURES, SPEECH = "feature-extraction", "automatic-speech-recognition"
 SENTENCES, IMAGES_AND_TEXTS = "sentence-similarity", "zero-shot-image-classification"
 # Each task's class in transformers, and how the names of architectures for it end.
 TASKS = {
-    "feature-extraction": ("AutoModel", ()),
+    FEATURES: ("AutoModel", ()),
     "fill-mask": ("AutoModelForMaskedLM", ("ForMaskedLM",)),
     "text-classification": ("AutoModelForSequenceClassification", ("ForSequenceClassification",)),
     "token-classification": ("AutoModelForTokenClassification", ("ForTokenClassification",)),
@@ -15,7 +18,7 @@ TASKS = {
     "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
     "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
     "text2text-generation": ("AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "MTModel")),
-    "automatic-speech-recognition": ("AutoModelForCTC", ("ForCTC",)),
+    SPEECH: ("AutoModelForCTC", ("ForCTC",)),
     "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),
     "object-detection": ("AutoModelForObjectDetection", ("ForObjectDetection",)),
     SENTENCES: ("AutoModel", ()),
@@ -23,6 +26,8 @@ TASKS = {
 }
 DTYPES = ("float32", "float16")
 LOGITS = ("last", "all")
+# Far more than a device can run. What a model needs at a size below these is limited too.
+LIMITS = {"image_size": 4096, "max_seq_len": 2**22, "max_batch_size": 4096, "audio_seconds": 3600}
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,9 @@ class HuggingFaceOptions:
     max_batch_size: int | None = None
     log_mel: bool = False
     audio_seconds: int | None = None
+    prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        for flag, most in LIMITS.items():
+            if (value := getattr(self, flag) or 0) > most:
+                raise UncloneError(f"--{flag} is {value:,}, and the limit is {most:,}.")

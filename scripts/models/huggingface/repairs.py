@@ -54,6 +54,24 @@ def missing_arguments(model: Any, positions: Tensor) -> dict[str, Tensor]:
     return {"position_ids": positions[None]} if needs_positions else {}
 
 
+def rope_switch(config: Any) -> int | None:
+    """Past this many tokens, LongRoPE rotates all keys another way, also those in the cache."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    # Each type of layer may have its own.
+    ropes = [one for one in (rope, *rope.values()) if isinstance(one, dict)]
+    long = [one for one in ropes if one.get("rope_type") == "longrope"]
+    return min((one["original_max_position_embeddings"] for one in long), default=None)
+
+
+def require_one_rope(config: Any, slots: int) -> None:
+    if (switch := rope_switch(config)) and slots > switch:
+        reason = (
+            f"uses LongRoPE, so past {switch:,} tokens transformers computes the whole text again, "
+            "which a file's cache cannot do"
+        )
+        raise Unsupported(config, reason, f"Give --max_seq_len {switch} or less.")
+
+
 def for_a_fixed_cache(model: Any) -> Any:
     """`model` itself, or a copy with stand-ins that shares its weights."""
     if reason := _BEYOND_REPAIR.get(model.config.model_type):

@@ -2,56 +2,151 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface.options import SENTENCES
-from unclone.scripts.models.huggingface.wrapping import Unsupported
+from unclone.scripts.models.huggingface import library, limits, text_encoders
+from unclone.scripts.models.huggingface.options import FEATURES, SENTENCES, HuggingFaceOptions
+from unclone.scripts.models.huggingface.trials import Results, Run
+from unclone.scripts.models.huggingface.wrapping import Unsupported, Wrapped
+
+_TEXTS_IN_A_BATCH = 8
+# A prompt's last token may merge with any of these, or with none.
+_STARTS = ("a", "The", "12", "(a")
 
 
 class SentenceModel(nn.Module):
-    """The library's own modules, called as a model of transformers is."""
+    """The library's own modules, called as a model of transformers is, and what `encode` adds."""
 
     main_input_name = "input_ids"
 
     def __init__(self, library: Any, config: Any) -> None:
         super().__init__()
         self.library, self.config = library, config
+        # The tokens of the prompt, and how many special ones come before them.
+        self.prompt: list[int] = []
+        self.prompt_at = 0
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
+    def with_prompt(self, rows: Tensor, inserted: list[int]) -> Tensor:
+        if not inserted:
+            return rows
+        middle = torch.tensor([inserted]).expand(rows.shape[0], -1)
+        # One gather, since slices of a dynamic size would each need a guard.
+        joined, at, count = torch.cat([middle, rows], 1), self.prompt_at, len(inserted)
+        places = torch.arange(joined.shape[1])
+        moved = torch.where(places < at, places + count, places - at)
+        return joined.index_select(1, torch.where(places < at + count, moved, places))
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: Any) -> Any:
-        features = self.library({"input_ids": input_ids, "attention_mask": attention_mask})
-        return BaseModelOutput(features["sentence_embedding"])
+        given = {
+            "input_ids": self.with_prompt(input_ids, self.prompt),
+            "attention_mask": self.with_prompt(attention_mask, [1] * len(self.prompt)),
+        }
+        embeddings = self.library(given)["sentence_embedding"]
+        return BaseModelOutput(embeddings[..., : self.library.truncate_dim])
 
 
-def load(name: str, body: Any, overrides: dict[str, Any]) -> SentenceModel:
+def later_steps(config: Any) -> list[str]:
+    """The modules that sentence-transformers runs after the model itself."""
+    modules = library.settings(config.name_or_path, "modules.json") or []
+    return [module["type"].rpartition(".")[2] for module in modules[1:]]
+
+
+def is_sentence_model(config: Any) -> bool:
+    """That library also saves rerankers and sparse encoders."""
+    if not later_steps(config):
+        return False
+    saved = library.settings(config.name_or_path, "config_sentence_transformers.json") or {}
+    return saved.get("model_type", "SentenceTransformer") == "SentenceTransformer"
+
+
+def load(name: str, body: Any, prompt: str | None, overrides: dict[str, Any]) -> SentenceModel:
     """`body` is the same model as transformers loads it."""
     if importlib.util.find_spec("sentence_transformers") is None:
-        raise UncloneError(f"--task {SENTENCES} needs a library: pip install sentence-transformers")
+        raise UncloneError(f"{SENTENCES} needs a library: pip install sentence-transformers")
     from sentence_transformers import SentenceTransformer
 
     settings: Any = {"model_kwargs": {"dtype": body.dtype}, "config_kwargs": overrides}
-    library: Any = SentenceTransformer(name, device="cpu", trust_remote_code=False, **settings)
-    skips_prompts = any(not getattr(step, "include_prompt", True) for step in library)
-    if skips_prompts and any(library.prompts.values()):
+    whole: Any = SentenceTransformer(name, device="cpu", trust_remote_code=False, **settings)
+    model = SentenceModel(whole.to(body.dtype), whole[0].auto_model.config)
+    _set_prompt(model, prompt)
+    return model
+
+
+def _set_prompt(model: SentenceModel, given: str | None) -> None:
+    """Make the model take what its plain tokenizer gives, or refuse if that cannot be done."""
+    whole, config = model.library, model.config
+    prompt = whole.prompts.get(whole.default_prompt_name, "") if given is None else given
+    skips_prompts = any(not getattr(step, "include_prompt", True) for step in whole)
+    if skips_prompts and (prompt or any(whole.prompts.values())):
         reason = "leaves its prompt out of the pooling, and a file is not told how long that is"
-        raise Unsupported(body.config, reason, "Pool the result of --task feature-extraction.")
-    return SentenceModel(library.to(body.dtype), library[0].auto_model.config)
+        raise Unsupported(config, reason, f"Pool the result of --task {FEATURES}.")
+    tokenizer = library.tokenizer(config.name_or_path)
+    texts = [f"{start} {library.SHORT_TEXT}" for start in _STARTS]
+    texts.append(library.some_text(tokenizer))
+
+    def tokens(text: str, prompt: str) -> Tensor:
+        no_limit = {"text": {"truncation": False}}
+        return whole.preprocess([text], prompt=prompt, processing_kwargs=no_limit)["input_ids"]
+
+    plain = [tokenizer(text, return_tensors="pt", verbose=False)["input_ids"] for text in texts]
+    if not all(torch.equal(tokens(text, ""), own) for text, own in zip(texts, plain, strict=True)):
+        reason = (
+            "changes a text before its tokenizer gets it, as do_lower_case does, and a file takes "
+            "only tokens"
+        )
+        raise Unsupported(config, reason, "Save it with a tokenizer that does so itself.")
+    if not prompt:
+        return
+    special = tokenizer(texts[0], return_special_tokens_mask=True)["special_tokens_mask"]
+    prompted, model.prompt_at = tokens(texts[0], prompt)[0], special.index(0)
+    model.prompt = prompted[model.prompt_at :][: len(prompted) - plain[0].shape[1]].tolist()
+    joined = (model.with_prompt(own, model.prompt) for own in plain)
+    is_apart = all(torch.equal(tokens(t, prompt), j) for t, j in zip(texts, joined, strict=True))
+    if not is_apart or tokenizer.padding_side != "right":
+        reason = f"has the prompt {prompt!r}, whose tokens a file cannot put before a text's"
+        raise Unsupported(config, reason, 'Give --prompt "", and put it before each text yourself.')
 
 
-def advice(name: str) -> list[str]:
-    """For a model that was loaded without a task."""
-    with contextlib.suppress(OSError):
-        transformers.utils.cached_file(name, "modules.json")
-        return [f"The file gives each token's features. For embeddings, use --task {SENTENCES}."]
-    return []
+@dataclass
+class Encoding:
+    """Texts through the library's `encode`, and through the tokenizer and the file."""
+
+    calls: dict[str, tuple[list[str], dict[str, Tensor]]]
+    options: HuggingFaceOptions
+    subject: str
+    notes: tuple[str, ...] = ()
+
+    def theirs(self, model: Any) -> Results:
+        whole, settings = model.library, {"prompt": self.options.prompt, "convert_to_tensor": True}
+        whole.max_seq_length = self.options.max_seq_len or whole.max_seq_length
+        return {name: whole.encode(texts, **settings) for name, (texts, _) in self.calls.items()}
+
+    def ours(self, run: Run) -> Results:
+        return {name: run("forward", **given) for name, (_, given) in self.calls.items()}
+
+
+def wrap(model: SentenceModel, options: HuggingFaceOptions) -> Wrapped:
+    length = limits.library_length(model, options, model.library.max_seq_length)
+    if (room := length - len(model.prompt)) <= model.prompt_at:
+        raise UncloneError(f"The prompt leaves no room for a text in {length} tokens.")
+    sizes = replace(
+        options, max_seq_len=room, max_batch_size=options.max_batch_size or _TEXTS_IN_A_BATCH
+    )
+    body = model.library[0].auto_model
+    wrapped = text_encoders.wrap_sized(model, SENTENCES, sizes, text_encoders.implied(body))
+    tokenizer = library.tokenizer(model.config.name_or_path)
+    longest = options.max_seq_len or model.library.max_seq_length or length
+    calls = text_encoders.raw_texts(tokenizer, sizes, longer_than=longest)
+    subject = f"sentence-transformers' encode from raw text, at {length:,} tokens"
+    return replace(wrapped, whole_trial=Encoding(calls, options, subject))

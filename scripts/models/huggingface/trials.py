@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from unclone.fx_passes.core.compat import pytree
+from unclone.scripts.models.huggingface.options import FEATURES, SENTENCES
 
 # Calls a method by its name.
 Run = Callable[..., Any]
@@ -27,12 +28,24 @@ _TOKENS = 80
 _STEPS = 10
 # A text outgrows a window of attention up to this length. Beyond, that would take minutes.
 _LONGEST_WINDOW = 1024
+_FORWARD = "transformers' own forward"
+_RESULTS = {
+    FEATURES: ("features",),
+    SENTENCES: ("sentence_embedding",),
+    "question-answering": ("start_logits", "end_logits"),
+    "object-detection": ("logits", "pred_boxes"),
+}
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
 
 
 class HubTrial(Protocol):
-    # What it leaves untried.
-    notes: Sequence[str]
+    @property
+    def subject(self) -> str:
+        """What the file is compared with."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What it leaves untried."""
 
     def theirs(self, model: Any) -> Results: ...
 
@@ -45,6 +58,11 @@ def main_result(outputs: Any) -> Any:
     if "pred_boxes" in outputs:
         return outputs.logits, outputs.pred_boxes
     return outputs.logits if "logits" in outputs else outputs[0]
+
+
+def result_names(task: str) -> tuple[str, ...]:
+    """What `main_result` gives for this task."""
+    return _RESULTS.get(task, ("logits",))
 
 
 def some_tokens(config: Any, count: int) -> Tensor:
@@ -66,6 +84,7 @@ class SingleCalls:
 
     calls: dict[str, dict[str, Tensor]]
     notes: Sequence[str] = ()
+    subject: str = _FORWARD
 
     def theirs(self, model: Any) -> Results:
         return self._results(lambda given: main_result(model(**given, return_dict=True)))
@@ -79,6 +98,22 @@ class SingleCalls:
             for name, given in self.calls.items()
             for number, result in enumerate(pytree.tree_leaves(call(given)))
         }
+
+
+class KeywordCalls(SingleCalls):
+    """Each call is all that a tokenizer or a processor gave, and the file gets it by keyword."""
+
+    def ours(self, run: Run) -> Results:
+        return self._results(lambda given: run("forward", **given))
+
+
+def without_raw_input(calls: dict[str, dict[str, Tensor]], size: str, lack: str) -> SingleCalls:
+    """The longest input of a model that comes without its tokenizer or its like."""
+    return SingleCalls(calls, [no_raw_input(lack)], f"{_FORWARD} at {size}")
+
+
+def no_raw_input(lack: str) -> str:
+    return f"The model has no {lack}, so no raw input was tried."
 
 
 class Pairing(SingleCalls):
@@ -107,7 +142,11 @@ class Generation:
     One pass is what a model was trained as, and needs no positions or masks from us.
     """
 
+    subject = _FORWARD
+
     def __init__(self, config: Any, slots: int, most_at_once: int, last_only: bool) -> None:
+        # The file may have more logits, for a tokenizer that has more tokens.
+        self._width: int | None = config.vocab_size
         self.slots, self.most_at_once, self.last_only = slots, most_at_once, last_only
         lengths = (getattr(config, name, None) for name in _WINDOWS)
         windows = [size for size in lengths if isinstance(size, int) and 0 < size < slots]
@@ -150,17 +189,29 @@ class Generation:
             count = len(self._compared(edges))
             for start, end in pairwise(edges):
                 logits = run("forward", tokens[:, start:end], torch.arange(start, end))
+                logits = logits[:, -count:, : self._width]
                 results[name] = torch.cat([results.get(name, logits[:, :0]), logits], 1)[:, -count:]
         return results
+
+
+def last_logits(logits: Tensor) -> Tensor:
+    """Comparing those of every token of a long text would take gigabytes."""
+    return logits[:, -_TOKENS:].clone()
+
+
+def some_target(config: Any, count: int) -> Tensor:
+    """A speech model's text that starts with token 0 would get `generate`'s rules."""
+    return some_tokens(config, count).clamp(min=1)
 
 
 class Translation:
     """Sources in a row, each with several decoder steps, which transformers takes at once."""
 
     notes: Sequence[str] = ()
+    subject = _FORWARD
 
     def __init__(self, config: Any, sources: list[Tensor], slots: int) -> None:
-        self.slots, self.target = slots, some_tokens(config, min(slots, _STEPS))
+        self.slots, self.target = slots, some_target(config, min(slots, _STEPS))
         self.sources = {
             f"source {number + 1}, of length {source.shape[-1]}": source
             for number, source in enumerate(sources)
@@ -177,7 +228,10 @@ class Translation:
 
     @staticmethod
     def logits(run: Run, source: Tensor, target: Tensor) -> Tensor:
-        encoded = run("encoder", source)
+        return Translation.decoded(run, run("encoder", source), target)
+
+    @staticmethod
+    def decoded(run: Run, encoded: Tensor, target: Tensor) -> Tensor:
         steps = [
             run("text_decoder", token.clone(), encoded, torch.tensor([position]))
             for position, token in enumerate(target.split(1, dim=1))

@@ -1,4 +1,4 @@
-"""What is particular to Whisper: its log-mel features, and a shorter window of sound."""
+"""What is particular to Whisper: its log-mel features, its prompt, and a shorter window."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import samples
+from unclone.scripts.models.huggingface import library
 from unclone.scripts.models.huggingface.trials import some_floats
 from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported
 
@@ -55,17 +56,60 @@ class LogMel(nn.Module):
         return features.maximum(features.amax() - _RANGE).to(self._dtype)
 
 
+def features_of(extractor: Any, sound: Any, window: int) -> Tensor:
+    settings = {"sampling_rate": extractor.sampling_rate, "max_length": window}
+    return extractor(sound, return_tensors="pt", **settings)["input_features"]
+
+
 def log_mel(model: Any) -> Exportable:
-    extractor = samples.processor("AutoFeatureExtractor", model.name_or_path)
+    if (extractor := library.feature_extractor(model.name_or_path)) is None:
+        raise Unsupported(model.config, "has no feature extractor", "Leave --log_mel out.")
     module = LogMel(extractor, 2 * model.config.max_source_positions, model.dtype)
     sound = some_floats([min(extractor.sampling_rate, module.length - 1)], torch.float32) / 10
-    settings = {"sampling_rate": extractor.sampling_rate, "max_length": module.length}
-    expected = extractor(sound.numpy(), return_tensors="pt", **settings)["input_features"]
+    expected = features_of(extractor, sound.numpy(), module.length)
     features = module(sound).float()
     if features.shape != expected.shape or not torch.allclose(features, expected, atol=2e-3):
         reason = "has other features than Whisper's usual ones"
         raise Unsupported(model.config, reason, "Leave --log_mel out.")
-    return Exportable(module, (sound,), ({0: Dim("samples", min=1, max=module.length)},))
+    shapes = ({0: Dim("samples", min=1, max=module.length)},)
+    return Exportable(module, (sound,), ("input_features",), shapes)
+
+
+def _prompt(model: Any) -> list[list[int]]:
+    """The choices for each token that `generate` puts after the start token."""
+    settings = model.generation_config
+    language, task = (getattr(settings, name, None) for name in ("language", "task"))
+    languages, forced = getattr(settings, "lang_to_id", {}), None
+    if not (language or task):
+        owners = (getattr(one, "forced_decoder_ids", None) for one in (settings, model.config))
+        forced = next(filter(None, owners), None)
+    prompt = [[] if token is None else [token] for _, token in forced or ()]
+    if language:
+        code = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+        prompt, task = [[languages.get(code) or languages[f"<|{code}|>"]]], task or "transcribe"
+    elif languages and not (prompt and prompt[0]):
+        prompt[:1] = [list(languages.values())]
+    if task:
+        prompt.append([settings.task_to_id[task]])
+    if getattr(settings, "return_timestamps", False):
+        reason = "writes timestamps, whose rules depend on the text so far"
+        raise Unsupported(model.config, reason, "Save it with return_timestamps off.")
+    plain = getattr(settings, "no_timestamps_token_id", None)
+    if plain is not None and prompt[-1:] != [[plain]]:
+        prompt.append([plain])
+    return list(filter(None, prompt))
+
+
+def allowed_tokens(model: Any) -> Tensor:
+    """Which tokens `generate` may write: a row for each position, and the last for the rest."""
+    settings, tokens = model.generation_config, torch.arange(model.config.vocab_size)
+
+    def among(chosen: list[int] | None) -> Tensor:
+        return torch.isin(tokens, torch.tensor(chosen or [], dtype=torch.int64))
+
+    later = ~among(settings.suppress_tokens)
+    first = later & ~among(settings.begin_suppress_tokens)
+    return torch.stack([*map(among, _prompt(model)), first, later])
 
 
 def shorten_window(model: Any, seconds: int) -> None:

@@ -3,41 +3,58 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from unclone.backends.runtime.keywords import Implied, InputNames
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.huggingface.trials import HubTrial
 
 EXPORT_IT_YOURSELF = "Export it in a function of your own, and give FILE.py:NAME."
-
-_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
 
 
 @dataclass
 class Exportable:
     module: nn.Module
     inputs: tuple[Tensor, ...]
+    # The names of its results. Its inputs have those of its `forward`.
+    outputs: tuple[str, ...]
     dynamic_shapes: Any = None
 
 
 @dataclass
 class Wrapped:
     methods: dict[str, Exportable]
+    # Short, since it is run several times for a file that rounds.
     trial: HubTrial
+    # From raw input through the model's own library, and at the longest input.
+    whole_trial: HubTrial | None
     # What a runner may ask the program. None stands for what the model does not say.
     facts: dict[str, Any] = field(default_factory=dict)
+    # Keywords that a tokenizer or a processor may add or leave out.
+    implied: dict[str, Implied] = field(default_factory=dict)
     # Whether inputs are read where the caller has them.
     borrows_inputs: bool = False
     # Methods that prepare the input. They are no part of the model, and are never quantized.
     preprocessing: dict[str, Exportable] = field(default_factory=dict)
 
-    def run(self, method: str, *inputs: Tensor) -> Any:
+    @property
+    def all_methods(self) -> dict[str, Exportable]:
+        return self.methods | self.preprocessing
+
+    def input_names(self) -> InputNames:
+        names = {
+            name: list(inspect.signature(method.module.forward).parameters)
+            for name, method in self.all_methods.items()
+        }
+        return InputNames(names, self.implied)
+
+    def run(self, method: str, /, *args: Tensor, **kwargs: Tensor) -> Any:
         """Call a method in PyTorch. This changes its state, which export would then store."""
-        return self.methods[method].module(*inputs)
+        return self.all_methods[method].module(*self.input_names().in_order(method, args, kwargs))
 
 
 class Unsupported(UncloneError):
@@ -51,12 +68,3 @@ class Unsupported(UncloneError):
 def sharing_weights(model: nn.Module) -> Any:
     """A copy of `model` whose layers can be changed, and which takes no memory for parameters."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def length_for(config: Any, options: HuggingFaceOptions, default: int) -> int:
-    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
-    # XLNet says -1 for no limit.
-    most = next((limit for limit in limits if limit and limit > 0), float("inf"))
-    if options.max_seq_len and options.max_seq_len > most:
-        raise UncloneError(f"The model has {most} positions. Give --max_seq_len {most} or less.")
-    return options.max_seq_len or int(min(default, most))
