@@ -9,7 +9,7 @@ from unclone.backends.budget import Budget
 from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import shared
-from unclone.scripts.display import decisions, losses, tables
+from unclone.scripts.display import decisions, losses, methods, tables
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
 from unclone.scripts.wording import plural
@@ -44,13 +44,13 @@ def run(options: Namespace, terminal: Terminal) -> int:
         if options.html:
             write_all({options.html: shared.page(options, lowered, stock)})
 
+    terminal.show(*methods.described(lowered, model), "")
     stats = lowered.report.stats
     rows = tables.before_and_after(stats, stock) if stock else tables.figures(stats, "unclone")
     terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
     for part in tables.tiling(lowered.report):
         terminal.show(part if isinstance(part, str) else tables.table(part, (0, 1, 4, 5)), "")
     terminal.show(decisions.summary(lowered.report), *tables.donations(lowered.report))
-    terminal.show(*tables.to_link(stats))
     # Lowering has already warned of state that methods share.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
     if model.is_generator and not options.logits:
@@ -69,7 +69,7 @@ def _compare_with_transformers(terminal: Terminal, model: Model, lowered: Lowere
 
     if model.expectation is None:
         return []
-    terminal.step("comparing with transformers")
+    terminal.step("comparing with the model's own library")
     return model.expectation.check(Runner(lowered).run)
 
 

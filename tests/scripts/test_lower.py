@@ -28,7 +28,7 @@ def test_writes_a_verified_program_and_its_report(unclone):
     assert report["stats"]["file_size"] == Path("out.pte").stat().st_size
     assert {"removed", "kept"} <= {decision["action"] for decision in report["decisions"]}
     operators = report["stats"]["kernels"]["portable"]
-    assert "aten::sin.out" in operators and f"portable kernels: {','.join(operators)}\n" in out
+    assert "aten::sin.out" in operators and "aten::sin.out" not in out
 
 
 def test_compare_shows_both_sides(unclone):

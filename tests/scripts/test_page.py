@@ -129,7 +129,7 @@ def test_page(unclone, browser):
     browser.open(Path("mine.html"))
     (summary,) = browser.each("#summary + p", "e.textContent")
     (to_link,) = browser.each("pre", "e.textContent")
-    assert f"{summary}\n{to_link}\n" in out and "aten::flip.out" in to_link
+    assert f"{summary}\n" in out and "aten::flip.out" in to_link
     assert browser.each(".packages td", "e.textContent")[:3] == ["layers", "copy remains", "3"]
     assert set(browser.each("#copies tbody tr", "e.dataset.package")) == {""}
     browser.each("#packages", "e.click()")
