@@ -164,7 +164,9 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--instructions", action="store_true", help="list every instruction")
     form.add_argument("--json", action="store_true", help="print the figures as JSON")
 
-    check = command("check", "check any .pte for memory that is read after it was overwritten")
+    check = command(
+        "check", "check any .pte's use of memory, its loop counters and its weights' names"
+    )
     check.add_argument("file", metavar="FILE.pte")
     return parser
 

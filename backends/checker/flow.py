@@ -58,6 +58,17 @@ def decode_calls(method: Method, delegate_inputs: Mapping[str, int]) -> list[Dec
     ]
 
 
+def loops_that_reset_last(calls: list[Decoded]) -> list[int]:
+    """The position of each one's jump back. A `while_loop`'s counter never leaves 0."""
+    return [
+        jump
+        for jump, back in enumerate(calls)
+        if back.instruction.kind == "jump" and back.instruction.target <= jump
+        if tuple(call.op for call in calls[jump - 2 : jump + 2]) == _LOOP_END
+        if len(set(calls[jump - 2].instruction.args)) > 1
+    ]
+
+
 def _with_loops_as_emitted(calls: list[Decoded]) -> list[Decoded]:
     """Each loop that clears its counter first, in the equal form that clears it last.
 

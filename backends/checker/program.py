@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from unclone.backends.checker import first_call, flow
+from unclone.backends.checker import first_call, flow, weight_keys
 from unclone.backends.checker.entry import Entry, enter, repointed_values, signature_faults
 from unclone.backends.checker.evaluator import Evaluator
 from unclone.backends.checker.findings import Finding
@@ -15,6 +15,11 @@ from unclone.backends.checker.machine import Choice, Place, Span, places
 from unclone.backends.checker.meaning import Meaning, evaluate
 from unclone.backends.checker.replay import MAX_FINDINGS, Replay
 from unclone.backends.pte import InvalidProgram, Method, Program, Tensor, read_program
+
+_COUNTER_STAYS = (
+    "this loop resets its counter only after its last turn, so after a call that fails in it, the "
+    "next one skips turns; pass the file through clear_counters_first"
+)
 
 
 class _Footprint(NamedTuple):
@@ -27,7 +32,7 @@ class _Footprint(NamedTuple):
 
 
 def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Finding]:
-    """Find what is wrong with a .pte's use of memory.
+    """Find what is wrong with a .pte's use of memory, its loops and its weights' names.
 
     For a method with an intent, no findings is a proof that it computes that intent on every
     call. A method without one is judged by what the file alone shows.
@@ -51,6 +56,7 @@ def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Fi
         footprints.append(footprint)
     for owner, other in itertools.permutations(footprints, 2):
         findings += itertools.islice(_sharing_faults(owner, other), MAX_FINDINGS)
+    findings += itertools.islice(weight_keys.clashing_keys(program), MAX_FINDINGS)
     starts = {f.method: first_call.Start(f.clearings, f.state, f.writes) for f in footprints}
     findings += itertools.islice(first_call.faults_of_flags(starts), MAX_FINDINGS)
     return findings
@@ -61,6 +67,10 @@ def _check_method(
 ) -> tuple[list[Finding], _Footprint]:
     calls = flow.decode_calls(method, intent.delegate_inputs if intent else {})
     findings = list(itertools.islice(_placement_faults(method), MAX_FINDINGS))
+    findings += [
+        Finding(method.name, position, "loop-counter", _COUNTER_STAYS)
+        for position in flow.loops_that_reset_last(calls)[:MAX_FINDINGS]
+    ]
     unfit = list(signature_faults(method, intent)) if intent else []
     kept = (*method.inputs, *range(len(intent.placeholders) if intent else 0))
     if repointed_values(method, calls).intersection(kept):

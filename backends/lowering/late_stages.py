@@ -204,9 +204,7 @@ def serialize(build: Build) -> None:
 
 
 def check(build: Build) -> None:
-    # A recipe's `check_export` has the bytes alone.
-    emitted = build.emitted.values() if hasattr(build, "manager") else ()
-    refusals.refuse_missing_kernels(build.buffer, emitted)
+    refusals.refuse_missing_kernels(build.buffer, build.emitted.values())
     if findings := checker.check(build.buffer, build.intents):
         listed = "\n".join(f"  {finding}" for finding in findings[:5])
         raise UncloneError(f"The checker could not prove the lowered program right:\n{listed}")

@@ -24,6 +24,10 @@ from unclone.fx_passes.core.errors import UncloneError
 _NEEDED_STAGES = (StageType.TORCH_EXPORT, StageType.TO_EDGE_TRANSFORM_AND_LOWER)
 # It sees the finished delegates.
 _LATE_STAGE = StageType.EDGE_PROGRAM_MANAGER_TRANSFORM
+_LOST_PLANNER = (
+    "This recipe has lost unclone's planner. Give your recipe to `export_recipe`, "
+    "and use the result as it is."
+)
 
 Partitioners = list[Any] | dict[str, list[Any]]
 
@@ -42,9 +46,6 @@ def export_recipe(
     before ours. Its partitioners replace the backend's own, and a plain `XnnpackPartitioner`
     becomes a `CopyAwarePartitioner` with the same settings. Put all settings in `base`, and
     combine recipes there too: `ExportRecipe.combine` keeps only the first backend config.
-
-    A recipe has no hook that sees the finished file, so the checker does not run by itself.
-    Call `check_export` afterwards.
     """
     own = partitioning.of_backend(backend)
     if base is None:
@@ -84,15 +85,15 @@ def export_recipe(
 
 
 def check_export(recipe: ExportRecipe, buffer: bytes) -> None:
-    """Raise `UncloneError` unless the checker proves `buffer`, the recipe's latest result."""
+    """Raise `UncloneError` unless the checker proves `buffer`, the recipe's latest result.
+
+    The export has done that itself. This tells whether bytes that you kept are still those.
+    """
     config = recipe.executorch_backend_config
     if not isinstance(config, _SharedConfig) or not isinstance(config.memory_planning_pass, dict):
-        raise UncloneError(
-            "This recipe has lost unclone's planner. Give your recipe to `export_recipe`, "
-            "and use the result as it is."
-        )
+        raise UncloneError(_LOST_PLANNER)
     build = config.build
-    if build is None or build.intents.keys() != build.methods.keys():
+    if build is None or not hasattr(build, "manager"):
         raise UncloneError("This recipe has no finished export to check.")
     build.buffer = buffer
     late_stages.check(build)
@@ -238,6 +239,24 @@ class _Hooks:
     def after_partitioning(self, edge: EdgeProgramManager) -> None:
         self._build.edge = edge
         pipeline.run(pipeline.PARTITIONED, self._build)
+        self._finish_after(edge, self._build)
+
+    def _finish_after(self, edge: EdgeProgramManager, build: Build) -> EdgeProgramManager:
+        """No hook sees the file, so the manager that is to emit it gets methods that do."""
+        transform, emit = edge.transform, edge.to_executorch
+
+        def to_executorch(config: ExecutorchBackendConfig | None = None) -> Any:
+            if config is not self.config:
+                raise UncloneError(_LOST_PLANNER)
+            build.manager = emit(config)
+            pipeline.run(pipeline.FILE, build)
+            return build.manager
+
+        def transformed(*args: Any, **kwargs: Any) -> EdgeProgramManager:
+            return self._finish_after(transform(*args, **kwargs), build)
+
+        vars(edge).update(to_executorch=to_executorch, transform=transformed)
+        return edge
 
     def _their_edge_passes(self, name: str, program: ExportedProgram) -> list[Any]:
         made = (make(name, program) for make in self._their_passes)

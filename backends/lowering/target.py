@@ -31,7 +31,7 @@ class Target:
     costs: Costs = field(default_factory=Costs)
     share_state: bool = False
     allow_training: bool = False
-    # A recipe has no hook that sees the finished file, and none of the settings below.
+    # A recipe has none of the settings below.
     is_recipe: bool = False
     compile_config: EdgeCompileConfig | None = None
     # The inputs of all methods by name, and the positions of those that this one is given to reuse.

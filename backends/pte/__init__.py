@@ -1,5 +1,6 @@
 """Reads any `.pte`, without torch."""
 
+from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.reader import (
     SCALAR_TYPES,
     Instruction,
@@ -19,5 +20,6 @@ __all__ = [
     "Program",
     "Tensor",
     "ValueList",
+    "clear_counters_first",
     "read_program",
 ]

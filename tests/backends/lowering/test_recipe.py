@@ -8,7 +8,10 @@ from torch import nn
 
 from unclone.backends import CopyAwarePartitioner, Runner, UncloneError, export_recipe
 from unclone.backends.lowering.recipe import check_export
+from unclone.backends.memory import sharing
+from unclone.backends.pte import clear_counters_first
 from unclone.backends.pte.stats import inspect_pte
+from unclone.scripts.cli import main
 
 # isort: split
 from executorch.backends.xnnpack.partition.config import AddConfig
@@ -19,6 +22,7 @@ from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.pass_base import ExportPass
 from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
 from executorch.export import ExportRecipe, LoweringRecipe, StageType, export
+from executorch.runtime import Runtime
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,6 +71,11 @@ class Layer(nn.Module):
 class Cloning(nn.Module):
     def forward(self, x):
         return (x.clone() + x).sin().clone().tanh()
+
+
+class Overwriting(nn.Module):
+    def forward(self, x):
+        return x.sin().cos() + x
 
 
 class Total(nn.Module):
@@ -262,6 +271,43 @@ def test_combining_keeps_our_planner_only_in_first_place():
     assert_same_calls(buffer, DelayLine(), [8])
     with pytest.raises(UncloneError, match="lost unclone's planner"):
         check_export(ExportRecipe.combine([other, ours]), buffer)
+    with pytest.raises(UncloneError, match="lost unclone's planner"):
+        export(DelayLine(), [draw(8)], ExportRecipe.combine([other, ours]))
+
+
+class Lookups(nn.Module):
+    def forward(self, table, indices):
+        return torch._higher_order_ops.map(lambda at: table.index_select(0, at), indices)
+
+
+def test_a_call_that_fails_in_a_loop_does_not_spoil_the_next(tmp_path, capfd):
+    table, good, bad = torch.arange(4.0), *torch.tensor([[[1], [2], [3]], [[0], [9], [0]]])
+
+    def after_a_failure(buffer):
+        method = Runtime.get().load_program(buffer).load_method("forward")
+        with pytest.raises(RuntimeError):
+            method.execute([table, bad])
+        (tmp_path / "a.pte").write_bytes(buffer)
+        status = main(["check", str(tmp_path / "a.pte")])
+        assert ("loop-counter" in capfd.readouterr().out) == bool(status)
+        return status, torch.equal(method.execute([table, good])[0], table[good])
+
+    stock = export(Lookups(), [(table, good)], ExportRecipe(strict=False)).get_pte_buffer()
+    assert after_a_failure(stock) == (1, False)
+    assert after_a_failure(clear_counters_first(stock)) == (0, True)
+    ours = export_recipe(ExportRecipe(strict=False), backend="portable")
+    # A pass that comes after ours gives the session another manager to emit.
+    lowering = LoweringRecipe(edge_manager_transform_passes=[lambda _: [SineToCosine()]])
+    later = ExportRecipe(lowering_recipe=lowering, strict=False)
+    for recipe in (ours, ExportRecipe.combine([ours, later])):
+        buffer = export(Lookups(), [(table, good)], recipe).get_pte_buffer()
+        assert after_a_failure(buffer) == (0, True)
+
+
+def test_the_checker_runs_without_being_asked(monkeypatch):
+    monkeypatch.setattr(sharing.Sharing, "_clobbers", lambda *_: False)
+    with pytest.raises(UncloneError, match="could not prove"):
+        export(Overwriting(), [draw(8)], export_recipe(backend="portable"))
 
 
 def test_exported_program_is_refused_and_its_module_is_not():

@@ -45,7 +45,7 @@ def planned(model, all_calls, planner=None, dynamic=None, **tolerance):
     edge = to_edge(export(model, all_calls[0], dynamic), compile_config=lenient)
     buffer = edge.to_executorch(config).buffer
     assert_file_matches(buffer, model, all_calls, **tolerance)
-    assert checker.check(buffer) == []
+    assert checker.check(pte.clear_counters_first(buffer)) == []
     return buffer
 
 
@@ -373,7 +373,7 @@ def test_any_order_of_the_sharing_decisions_is_safe(name):
         config = ExecutorchBackendConfig(memory_planning_pass=Observed(), remove_view_copy=False)
         with mock.patch.object(Sharing, "attempts", shuffled):
             buffer = copy.deepcopy(edge).to_executorch(config).buffer
-        assert checker.check(buffer, intents) == []
+        assert checker.check(pte.clear_counters_first(buffer), intents) == []
         assert_file_matches(buffer, make_module(), all_calls)
 
 

@@ -20,6 +20,7 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 
 from unclone.backends import (
     CopyAwarePartitioner,
+    checker,
     export_recipe,
     lower,
     separate_packed_weights,
@@ -77,6 +78,10 @@ def is_the_same_with_the_cache(buffers, x, **options):
     )
 
 
+def clashes(buffer):
+    return [finding for finding in checker.check(buffer) if finding.kind == "weight-cache"]
+
+
 def twice(layer):
     return module(lambda self, x: self.layer(self.layer(x).relu()), layer=layer)
 
@@ -115,6 +120,9 @@ def with_strides(*strides):
 def test_one_weight_that_a_method_packs_in_two_ways(_, make, shape, settings):
     (x,) = calls(shape)[0]
     program = program_of(make(), x, settings)
+    edge = to_edge_transform_and_lower(program, partitioner=[CopyAwarePartitioner()])
+    unnamed = edge.to_executorch().buffer
+    assert clashes(unnamed) or is_the_same_with_the_cache([unnamed], x)
     lowered = lower(program)
     assert is_the_same_with_the_cache([lowered.buffer], x)
     for actual, expected in zip(
@@ -127,7 +135,7 @@ def test_one_weight_that_a_method_packs_in_two_ways(_, make, shape, settings):
 def test_stock_still_confuses_them():
     (x,) = calls(ROWS)[0]
     stock = lower_stock(program_of(twice(linear()), x, STATIC))
-    assert not is_the_same_with_the_cache([stock.buffer], x)
+    assert clashes(stock.buffer) and not is_the_same_with_the_cache([stock.buffer], x)
 
 
 def summing(inputs, outputs):
@@ -198,6 +206,14 @@ def by_recipe(program):
 def test_other_pipelines(lowering):
     (x,) = calls(ROWS)[0]
     assert is_the_same_with_the_cache([lowering(program_of(twice(linear()), x, STATIC))], x)
+
+
+def test_the_checker_finds_a_clash_between_methods_and_none_between_equal_layers():
+    (x,) = calls(ROWS)[0]
+    models = {"forward": linear(), "same": linear(), "other": after(torch.exp, linear())}
+    stock = lower_stock({name: program_of(model, x, STATIC) for name, model in models.items()})
+    assert [finding.method for finding in clashes(stock.buffer)] == ["other"]
+    assert not clashes(lower_stock(export(twice(linear(True)), (x,))).buffer)
 
 
 def test_a_trained_float_weight_keeps_its_name():
