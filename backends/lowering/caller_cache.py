@@ -6,21 +6,23 @@ The state stays buffers without memory until it has been planned, so that it is 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec
 from torch.fx import GraphModule
 
-from unclone.backends.runtime import cache
-from unclone.fx_passes.core import programs, values
+from unclone.backends.runtime import cache_layout as cache
+from unclone.backends.xnnpack.delegate_data import delegates_of
+from unclone.fx_passes.core import compat, programs, values
 from unclone.fx_passes.core.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.errors import UncloneError
 
-# Stands for the file's id until the rest of the file is known.
-_NO_ID = b"unclone?"
+# These stand for the file's id, and for whether it needs a `.ptd`, until the rest of it is known.
+_NO_ID, _NO_ANSWER = b"unclone?", b"unclone#"
 
 
 def state_of(methods: Mapping[str, ExportedProgram]) -> dict[str, torch.Tensor]:
@@ -58,12 +60,20 @@ def constant_methods(
         cache.FORMAT_METHOD: cache.FORMAT_VERSION,
         cache.ID_METHOD: int.from_bytes(_NO_ID, "little"),
         cache.LAYOUT_METHOD: torch.tensor(rows),
+        cache.DATA_METHOD: int.from_bytes(_NO_ANSWER, "little"),
+        cache.ROLES_METHOD: torch.tensor(_roles(list(state), caches)),
     }
     for name, method in methods.items():
         own = state_of({name: method})
         if taken := [row for row, buffer in enumerate(state) if buffer in own]:
             facts[cache.inputs_method(name)] = torch.tensor(taken)
     return facts
+
+
+def _roles(names: list[str], caches: Sequence[PagedCache]) -> list[int]:
+    roles = {name: cache.BOOKKEEPING for name in names if name.endswith(cache.BOOKKEEPING_SUFFIX)}
+    roles |= {part: names.index(one.table) for one in caches if one.table for part in one.parts}
+    return [roles.get(name, cache.PLAIN) for name in names]
 
 
 def paged_inputs(
@@ -114,10 +124,19 @@ def pass_state_in(module: GraphModule, signature: ExportGraphSignature) -> None:
     ]
 
 
-def with_id(program: bytes, file: bytes) -> bytes:
+def has_data_file(edge: EdgeProgramManager, emitted: Iterable[ExportedProgram]) -> bool:
+    stores = (delegate.named_data_store_output for delegate in delegates_of(edge))
+    nodes = (node for method in emitted for node in programs.inputs(method))
+    return any(store and store.external_data for store in stores) or any(
+        node.meta.get(compat.DATA_FILE) for node in nodes
+    )
+
+
+def with_id(program: bytes, file: bytes, needs_data: bool) -> bytes:
     """Give `program`, the first part of `file`, an id that depends on all of the file."""
-    if program.count(_NO_ID) != 1:
+    if program.count(_NO_ID) != 1 or program.count(_NO_ANSWER) != 1:
         raise UncloneError("Cannot give the file an id: it holds the bytes that stand for one.")
     digest = int.from_bytes(hashlib.sha256(file).digest()[:8], "little")
+    program = program.replace(_NO_ANSWER, needs_data.to_bytes(8, "little"))
     # Positive, so that it is the same number in any language.
     return program.replace(_NO_ID, (digest >> 1).to_bytes(8, "little"))

@@ -18,7 +18,7 @@ from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.pte.open_loops import open_loops
 from unclone.backends.pte.tied_weights import store_once
-from unclone.backends.runtime.cache import ID_METHOD
+from unclone.backends.runtime.cache_layout import ID_METHOD
 from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
 from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
 from unclone.backends.xnnpack.forms.common import is_stepwise
@@ -190,13 +190,20 @@ def clear_loop_counters(build: Build) -> None:
 def give_an_id(build: Build) -> None:
     if ID_METHOD in build.constant_methods:
         file = build.manager.buffer
-        compat.edit_emitted_program(build.manager, lambda part: caller_cache.with_id(part, file))
+        needs_data = caller_cache.has_data_file(build.edge, build.emitted.values())
+        compat.edit_emitted_program(
+            build.manager, lambda part: caller_cache.with_id(part, file, needs_data)
+        )
 
 
 def serialize(build: Build) -> None:
     refusals.refuse_clashing_names(build.emitted)
     if build.config.emit_mutable_buffer_names:
         refusals.refuse_misplaced_first_values(build.emitted)
+    if any(work.target.is_recipe for work in build.methods.values()):
+        # The session hands out the manager's own bytes.
+        build.buffer = build.manager.buffer
+        return
     build.buffer, saved = store_once(build.manager.buffer)
     for name, method in build.emitted.items():
         for outcome in tied_weights(method, saved):

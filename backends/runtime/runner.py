@@ -22,7 +22,8 @@ from unclone.backends import pte
 from unclone.backends.lowered import Lowered
 from unclone.backends.pte.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
-from unclone.backends.runtime.cache import Cache, CacheLayout, read_layout
+from unclone.backends.runtime.cache import Cache
+from unclone.backends.runtime.cache_layout import CacheLayout, read_layout
 from unclone.backends.runtime.keywords import InputNames
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.core.compat import pytree
@@ -92,7 +93,7 @@ class Runner:
                 self._programs[name] = self._load()
         loaded = {name: self._load_method(method) for name, method in described.items()}
         self._layout = read_layout(
-            described, lambda name: compat.execute(loaded[name], [], False)[0]
+            described, lambda name: compat.execute(loaded[name], [], False)[0], self._data_path
         )
         names = InputNames.of(described)
         self._methods = {
@@ -106,8 +107,8 @@ class Runner:
         """An empty cache for another conversation. Set `cache` to it."""
         return Cache(self._cache_layout())
 
-    def load_cache(self, path: str | os.PathLike[str]) -> tuple[Cache, int]:
-        """What `Cache.save` wrote for this file, and how many tokens that holds."""
+    def load_cache(self, path: str | os.PathLike[str]) -> tuple[Cache, int | None]:
+        """What `Cache.save` wrote for this file, and the number of tokens that it was given."""
         return Cache.load(self._cache_layout(), path)
 
     def _cache_layout(self) -> CacheLayout:

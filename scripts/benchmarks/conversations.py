@@ -25,7 +25,8 @@ from torch import Tensor
 
 from unclone.backends import pte
 from unclone.backends.profiling.resident import resident, restart_peak
-from unclone.backends.runtime.cache import Cache, read_layout
+from unclone.backends.runtime.cache import Cache
+from unclone.backends.runtime.cache_layout import read_layout
 from unclone.backends.runtime.runner import load_kernels
 
 _FLAGS = """--qlinear 8da4w --qembedding 8w --max_seq_len 4096 --max_prompt_len 512
@@ -44,11 +45,11 @@ _MB = 1e6
 class _Chat:
     """On ExecuTorch's own binding, which maps the file. `Runner` would hold a copy of it."""
 
-    def __init__(self, path: Path, described: pte.Method) -> None:
+    def __init__(self, path: Path, methods: dict[str, pte.Method]) -> None:
         self._program = program = Runtime.get().load_program(path)
-        self._method, self._described = program.load_method("forward"), described
+        self._method, self._described = program.load_method("forward"), methods["forward"]
         ask = lambda name: program.load_method(name).execute([])[0]  # noqa: E731
-        self.layout = read_layout(program.method_names, ask)
+        self.layout = read_layout(methods, ask)
         self.use(Cache(self.layout) if self.layout else None)
 
     def use(self, cache: Cache | None) -> None:
@@ -68,15 +69,15 @@ def _tokens(position: int, count: int = 1) -> tuple[Tensor, Tensor]:
     return tokens, torch.arange(position, position + count)
 
 
-def _forward(path: Path) -> pte.Method:
-    method = pte.read_program(path.read_bytes()).methods["forward"]
-    # Its delegates would keep the file's bytes in memory.
-    return dataclasses.replace(method, delegates=())
+def _methods(path: Path) -> dict[str, pte.Method]:
+    methods = pte.read_program(path.read_bytes()).methods
+    # Their delegates would keep the file's bytes in memory.
+    return {name: dataclasses.replace(method, delegates=()) for name, method in methods.items()}
 
 
 def _memory_in_python(path: Path) -> dict[str, Any]:
     """The binding locks the whole embedding in memory, which an app need not do."""
-    described, idle = _forward(path), restart_peak()
+    described, idle = _methods(path), restart_peak()
     chat = _Chat(path, described)
     chat.fill(300)
     return {"Python, at 300": f"{(resident('VmRSS') - idle) / _MB:.0f}"}
@@ -99,7 +100,7 @@ def _memory_in_cpp(path: Path) -> dict[str, Any]:
 
 def _resume(path: Path) -> dict[str, Any]:
     """The first process computes and saves. The second one resumes."""
-    chat, saved = _Chat(path, _forward(path)), path.with_suffix(".cache")
+    chat, saved = _Chat(path, _methods(path)), path.with_suffix(".cache")
     assert chat.layout and chat.cache
     chat.call(_tokens(0))
     start, is_saved = time.perf_counter(), saved.exists()
@@ -130,7 +131,7 @@ def _lowered(folder: Path, flags: list[str]) -> Path:
 
 
 def _seconds(paths: dict[str, Path], steps: dict[str, Any]) -> dict[str, float]:
-    chats = {name: _Chat(path, _forward(path)) for name, path in paths.items()}
+    chats = {name: _Chat(path, _methods(path)) for name, path in paths.items()}
     for chat in chats.values():
         # Unwritten memory is all one page of zeros, which is faster to read than a real cache.
         chat.fill(4095)

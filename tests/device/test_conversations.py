@@ -1,11 +1,10 @@
 """The manual's C++ example of a cache that the app owns, on Arm."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from arm_host import HOST, why_unavailable
+from arm_host import compile_for_arm, run_on_arm, why_unavailable
 
 from unclone.backends import Runner
 from unclone.scripts.cli import main
@@ -24,16 +23,8 @@ PROMPT = torch.randint(50, (70,), generator=torch.Generator().manual_seed(0)).to
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    made, wheel = tmp_path_factory.mktemp("conversations"), HOST.parent / "executorch"
-    includes = [wheel / "include", wheel / "include/executorch/runtime/core/portable_type/c10"]
-    libraries = ("", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized", "_threadpool")
-    command = [
-        *("aarch64-linux-gnu-g++", "-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS"),
-        *(f"-isystem{path}" for path in includes),
-        *(SOURCE, "-o", made / "app", f"-L{wheel}/lib", f"-Wl,-rpath,{wheel}/lib"),
-        *("-Wl,--no-as-needed", *(f"-lexecutorch{name}" for name in libraries)),
-    ]
-    subprocess.run(list(map(str, command)), check=True)
+    made = tmp_path_factory.mktemp("conversations")
+    compile_for_arm(SOURCE, made / "app")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 50, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
@@ -45,9 +36,7 @@ def folder(tmp_path_factory):
 
 
 def app(folder, program, saved, *tokens):
-    qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a76"]
-    command = [*qemu, folder / "app", folder / program, folder / saved, *tokens]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    return run_on_arm(folder / "app", folder / program, folder / saved, *tokens)
 
 
 def expected_lines(next_token):

@@ -31,6 +31,24 @@ def why_unavailable():
     return None
 
 
+def compile_for_arm(source, executable):
+    wheel = HOST.parent / "executorch"
+    includes = [wheel / "include", wheel / "include/executorch/runtime/core/portable_type/c10"]
+    libraries = ("", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized", "_threadpool")
+    command = [
+        *("aarch64-linux-gnu-g++", "-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS"),
+        *(f"-isystem{path}" for path in includes),
+        *(source, "-o", executable, f"-L{wheel}/lib", f"-Wl,-rpath,{wheel}/lib"),
+        *("-Wl,--no-as-needed", *(f"-lexecutorch{name}" for name in libraries)),
+    ]
+    subprocess.run(list(map(str, command)), check=True)
+
+
+def run_on_arm(*command):
+    qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", PROCESSORS[1]]
+    return subprocess.run([*qemu, *map(str, command)], capture_output=True, text=True)
+
+
 @dataclass(frozen=True)
 class Returned:
     """As an input: this output of the previous call, handed straight back without a copy."""

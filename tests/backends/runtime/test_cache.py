@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import struct
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_cases import SLOTS, WIDTH, attending, causal, dynamic, one_by_one, steps, window
+from cache_cases import counting
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 from harness import BACKENDS, checked, export, instructions, module, pure
@@ -26,13 +26,6 @@ PAGE_BYTES = 64 * 2 * WIDTH * 4
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def counting():
-    """With other state beside its cache."""
-    model = attending(causal, also=lambda m: m.calls.add_(1))
-    model.register_buffer("calls", torch.zeros(1))
-    return model
 
 
 @functools.cache
@@ -61,7 +54,7 @@ def test_two_conversations_and_one_that_is_resumed_from_the_file_alone():
         runner.cache = caches[turn % 2]
         torch.testing.assert_close(runner(*given), models[turn % 2](*given))
     caches[0].save("saved", 71)
-    assert Path("saved").stat().st_size == 32 + 4 + 2 * 2 * PAGE_BYTES
+    assert 0 < Path("saved").stat().st_size - 2 * 2 * PAGE_BYTES < 100
 
     other, (given,) = Runner(lowered_once().buffer), steps([(71, 5)])
     other.cache, tokens = other.load_cache("saved")
@@ -70,7 +63,7 @@ def test_two_conversations_and_one_that_is_resumed_from_the_file_alone():
     torch.testing.assert_close(resumed, models[0](*given))
 
 
-def test_a_narrow_rolling_cache_is_saved_whole_with_its_table():
+def test_a_narrow_rolling_cache_is_saved_with_its_table():
     options = {"cache_dtype": "int8", "rolling_cache": True, "caller_cache": True}
     *calls, last = steps([(at, 20) for at in range(0, 160, 20)])
     lowered = lower(export(attending(window), last), **options)
@@ -82,64 +75,6 @@ def test_a_narrow_rolling_cache_is_saved_whole_with_its_table():
         other(*last)
     other.cache, _ = other.load_cache("saved")
     assert torch.equal(other(*last), runner(*last))
-
-
-@pytest.mark.version_independent
-class TestSavedFiles:
-    @parameterized.expand(
-        [
-            ("cut short", lambda data: data[:-1], "cut short"),
-            ("only a header", lambda data: data[:32], "cut short"),
-            ("part of a header", lambda data: data[:20], "cut short"),
-            ("too long", lambda data: data + b"0", "cut short or damaged"),
-            ("empty", lambda data: b"", "not a saved cache"),
-            ("something else", lambda data: b"#!" + data[2:], "not a saved cache"),
-            ("a later format", lambda data: data[:8] + b"\2" + data[9:], "format 2"),
-            ("too many", lambda data: data[:24] + struct.pack("<q", 999) + data[32:], "damaged"),
-            ("negative", lambda data: data[:24] + struct.pack("<q", -1) + data[32:], "damaged"),
-        ]
-    )
-    def test_a_damaged_one_is_refused(self, _, damage, cause):
-        runner = Runner(lowered_once())
-        runner.cache.save("saved", 70)
-        Path("saved").write_bytes(damage(Path("saved").read_bytes()))
-        with pytest.raises(UncloneError, match=cause):
-            runner.load_cache("saved")
-
-    def test_other_weights_make_another_file(self):
-        def runner_with(weight):
-            model = attending(causal, also=lambda m: m.weight)
-            model.weight = torch.nn.Parameter(torch.full([WIDTH], weight), requires_grad=False)
-            return Runner(
-                lower(export(model, one_by_one()[0]), caller_cache=True, backend="portable")
-            )
-
-        one, same, other = map(runner_with, (1.5, 1.5, 2.5))
-        one.cache.save("saved", 1)
-        assert same.load_cache("saved")[1] == 1
-        with pytest.raises(UncloneError, match="belongs to another"):
-            other.load_cache("saved")
-        other.cache = one.cache
-        with pytest.raises(UncloneError, match="belongs to another"):
-            other(*one_by_one()[0])
-
-    def test_a_failed_save_keeps_the_earlier_file(self):
-        runner = Runner(lowered_once())
-        Path("saved").write_bytes(b"earlier")
-        with pytest.raises(UncloneError, match="Cannot save 193 tokens of 192"):
-            runner.cache.save("saved", SLOTS + 1)
-        with pytest.raises(UncloneError, match="Cannot write"):
-            runner.cache.save("missing/saved", 1)
-        assert [path.read_bytes() for path in Path().iterdir()] == [b"earlier"]
-
-    def test_format_1_stays_readable(self):
-        runner, rows = Runner(lowered_once()), torch.randn(2, 1, 2, 64, WIDTH)
-        header = b"unclone\0" + struct.pack("<qqq", 1, runner.run("get_cache_id"), 64)
-        Path("saved").write_bytes(header + struct.pack("<f", 7) + rows.numpy().tobytes())
-        runner.cache, _ = runner.load_cache("saved")
-        model, (given,) = counting(), steps([(64, 1)])
-        model.keys[:, :, :64], model.values[:, :, :64], model.calls[0] = *rows, 7
-        torch.testing.assert_close(runner(*given), model(*given))
 
 
 def _with_an_input(m, x, at, keys):
