@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from unclone.backends.pte import calls, xnnpack_operators
+from unclone.backends.pte.first_call import start_of_every_call
 from unclone.backends.pte.lifetimes import Lifetimes
 from unclone.backends.pte.method_memory import method_memory
 from unclone.backends.pte.reader import Method, Tensor, read_program, refusing_damage
@@ -131,12 +132,13 @@ def _find_method(buffer: bytes, name: str) -> Method:
 
 def _method_stats(method: Method) -> MethodStats:
     operators: dict[str, OperatorStats] = {}
-    for info in _describe(method):
+    described = _describe(method)
+    for info in described:
         so_far = operators.get(info.op, OperatorStats(0, 0, info.is_copy))
         operators[info.op] = OperatorStats(
-            so_far.count + 1, so_far.bytes + info.bytes, info.is_copy
+            so_far.count + 1, so_far.bytes + info.bytes, so_far.is_copy or info.is_copy
         )
-    copies = [stats for stats in operators.values() if stats.is_copy]
+    copies = [info for info in described if info.is_copy]
     inside = [
         size
         for call in method.instructions
@@ -147,8 +149,8 @@ def _method_stats(method: Method) -> MethodStats:
         name=method.name,
         instructions=len(method.instructions),
         delegate_calls=sum(instruction.kind == "delegate" for instruction in method.instructions),
-        copies=sum(stats.count for stats in copies),
-        bytes_copied=sum(stats.bytes for stats in copies),
+        copies=len(copies),
+        bytes_copied=sum(info.bytes for info in copies),
         arena=sum(method.arenas.values()),
         arenas=method.arenas,
         peak_live=Lifetimes(method).peak().nbytes,
@@ -165,7 +167,7 @@ def _copies_inside(blob: bytes) -> list[int]:
 
 
 def _describe(method: Method) -> list[InstructionInfo]:
-    described = []
+    described, start = [], start_of_every_call(method)
     for call in calls.decode(method):
         inputs = tuple(map(method.tensor, calls.tensors_read(method, call)))
         outputs = tuple(map(method.tensor, calls.tensors_written(method, call)))
@@ -174,6 +176,9 @@ def _describe(method: Method) -> list[InstructionInfo]:
         written = inputs[-1:] if kind in ("index_put_", "et_copy_index") else outputs
         size = sum(tensor.nbytes for tensor in written)
         is_copy = call.instruction.kind == "kernel" and facts.is_copy(kind)
+        if call.position < start:
+            # Clearing the state once is part of loading, and no cost of a call.
+            size, is_copy = 0, False
         described.append(
             InstructionInfo(
                 call.position, call.instruction.kind, call.op, inputs, outputs, size, is_copy

@@ -63,8 +63,10 @@ def test_large_state_is_cleared_once_and_costs_neither_file_nor_arena(backend):
     stored = lower(export(model, all_calls[0]), backend=backend, store_zero_state=True)
     assert cleared.report.requirements == [] and not clearings_of(stored.buffer)
     assert len(cleared.buffer) < len(stored.buffer) - members["total"].nbytes + 1024
-    assert cleared.report.stats.arena <= stored.report.stats.arena + 16
-    assert cleared.report.stats.methods[0].peak_live == stored.report.stats.methods[0].peak_live
+    (ours,), (plain,) = cleared.report.stats.methods, stored.report.stats.methods
+    assert ours.arena <= plain.arena + 16
+    for figure in ("peak_live", "copies", "bytes_copied"):
+        assert getattr(ours, figure) == getattr(plain, figure)
 
 
 def test_small_state_is_stored():
