@@ -67,7 +67,7 @@ class Planned(NamedTuple):
         return {name: node for name, node in named.items() if _spec(node).mem_id is not None}
 
 
-class _Run(NamedTuple):
+class _ArenaRange(NamedTuple):
     mem_id: int
     start: int
     stop: int
@@ -116,28 +116,28 @@ def _spec(node: Node) -> TensorSpec:
     return node.meta[compat.SPEC]
 
 
-def _runs(specs: Iterable[TensorSpec]) -> list[_Run]:
+def _runs(specs: Iterable[TensorSpec]) -> list[_ArenaRange]:
     """Neighbours are joined. Nothing else lies in the bytes that align a tensor's end."""
-    runs: list[_Run] = []
+    runs: list[_ArenaRange] = []
     reach = 0
     for spec in sorted(specs, key=lambda spec: (spec.mem_id, spec.mem_offset)):
         start = spec.mem_offset
         if runs and (runs[-1].mem_id, reach) == (spec.mem_id, start):
             start = runs.pop().start
-        runs.append(_Run(spec.mem_id, start, spec.mem_offset + spec.nbytes()))
+        runs.append(_ArenaRange(spec.mem_id, start, spec.mem_offset + spec.nbytes()))
         reach = spec.mem_offset + spec.allocated_memory
     return runs
 
 
-def _pieces(runs: Iterable[_Run], longest: int) -> Iterator[_Run]:
+def _pieces(runs: Iterable[_ArenaRange], longest: int) -> Iterator[_ArenaRange]:
     for mem_id, start, stop in runs:
         for ends in itertools.pairwise([*range(start, stop, longest), stop]):
-            yield _Run(mem_id, *ends)
+            yield _ArenaRange(mem_id, *ends)
 
 
 def _reserve(
     count: int, family: Sequence[Planned], mem_ids: list[int], memory_map: TargetMemoryMap | None
-) -> _Run:
+) -> _ArenaRange:
     """Bytes behind all tensors of an arena. If it is padded, they cost nothing."""
     limits = {bank.mem_id: bank.size for bank in memory_map.banks} if memory_map else {}
     nodes = [node for method in family for node in programs.all_nodes(method.module)]
@@ -150,7 +150,7 @@ def _reserve(
             for sizes in (method.module.meta[compat.ARENA_SIZES] for method in family):
                 sizes += [0] * (mem_id + 1 - len(sizes))
                 sizes[mem_id] = max(sizes[mem_id], needed)
-            return _Run(mem_id, start, start + count)
+            return _ArenaRange(mem_id, start, start + count)
     raise UncloneError(
         f"The memories are full, and the flag that says when to clear the state needs {ALIGNMENT} "
         "more bytes. Give a bank more room, or pass store_zero_state=True."
@@ -158,9 +158,9 @@ def _reserve(
 
 
 def _clear_at_first_call(
-    module: GraphModule, state: Node, runs: list[_Run], flags: _Run, number: int
+    module: GraphModule, state: Node, runs: list[_ArenaRange], flags: _ArenaRange, number: int
 ) -> None:
-    own = _Run(flags.mem_id, flags.start + number, flags.start + number + 1)
+    own = _ArenaRange(flags.mem_id, flags.start + number, flags.start + number + 1)
     own_flag = _tensor_at(own, torch.bool, first_value=True)
 
     def clear(body: LateGraph) -> None:
@@ -178,7 +178,7 @@ def _clear_at_first_call(
     module.recompile()
 
 
-def _clear_at_load(module: GraphModule, state: Node, runs: list[_Run]) -> None:
+def _clear_at_load(module: GraphModule, state: Node, runs: list[_ArenaRange]) -> None:
     """Cover the state with tensors that have the same stored zeros, and that nothing reads."""
     total = sum(run.stop - run.start for run in runs)
     # This makes the zeros and the tensors, together, as small as they can be.
@@ -193,7 +193,7 @@ def _first_instruction(module: GraphModule) -> Node:
     return next(node for node in module.graph.nodes if node.op != "placeholder")
 
 
-def _tensor_at(run: _Run, dtype: torch.dtype, first_value: int | None = None) -> TensorSpec:
+def _tensor_at(run: _ArenaRange, dtype: torch.dtype, first_value: int | None = None) -> TensorSpec:
     spec = TensorSpec(dtype, torch.Size([(run.stop - run.start) // dtype.itemsize]))
     spec.mem_id, spec.mem_offset = run.mem_id, run.start
     if first_value is not None:

@@ -9,7 +9,7 @@ from unclone.backends.pte.reader import Instruction, Method
 _FILL = "aten::full.out"
 
 
-class Clearing(NamedTuple):
+class ClearingJump(NamedTuple):
     """`if flags: fills`. It is no `cond` of the model's, whose branches would have results."""
 
     position: int
@@ -21,7 +21,7 @@ class Clearing(NamedTuple):
     is_reset_always: bool
 
 
-def clearings(method: Method) -> list[Clearing]:
+def clearings(method: Method) -> list[ClearingJump]:
     listed, found, position = method.instructions, [], 0
     while position < len(listed) and listed[position].kind == "jump":
         end = listed[position].target
@@ -34,7 +34,7 @@ def clearings(method: Method) -> list[Clearing]:
         if method.tensor(flags).nbytes > 1 and end < len(listed) and listed[end].op == _FILL:
             fills, end = [*fills, listed[end]], end + 1
         found.append(
-            Clearing(position, flags, tuple(fills), end, is_reset_always=skip.target < end)
+            ClearingJump(position, flags, tuple(fills), end, is_reset_always=skip.target < end)
         )
         position = end
     return found

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unclone.backends import pte
 from unclone.backends.runtime import saved_caches
-from unclone.backends.runtime.cache_cuts import Cut
+from unclone.backends.runtime.cache_cuts import CacheCut
 from unclone.backends.runtime.cache_layout import CacheLayout
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -61,7 +61,7 @@ class Cache:
         """
         if tokens is not None and (type(tokens) is not int or tokens < 0):
             raise UncloneError(f"Cannot save {tokens!r} tokens. Give a whole number of 0 or more.")
-        cut = Cut(self._layout.parts, self._arrays, tokens)
+        cut = CacheCut(self._layout.parts, self._arrays, tokens)
         try:
             saved_caches.write(Path(path), self._layout, tokens, cut.kept())
         except OSError as error:

@@ -16,7 +16,7 @@ from unclone.fx_passes.core.errors import UncloneError
 _WHOLE = "Leave `tokens` out to save all of it."
 
 
-class Cut:
+class CacheCut:
     """`memory` has the bytes of each part. Without `tokens`, nothing is left out."""
 
     def __init__(

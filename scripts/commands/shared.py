@@ -53,6 +53,11 @@ def load(
         model = load_model(
             source, HuggingFaceOptions(**flags), terminal.step, verified, is_quantized
         )
+    if model.is_training and not options.allow_training:
+        raise UncloneError(
+            "The module is in training mode, and computes something else after `eval()`. Return "
+            "module.eval(). If that is meant, pass --allow-training."
+        )
     return model
 
 

@@ -20,7 +20,7 @@ from cache_cases import (
 )
 from parameterized import parameterized
 
-from unclone.backends import Runner, UncloneError
+from unclone.backends import Runner, UncloneError, lower
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
@@ -48,6 +48,31 @@ def test_it_holds_nothing_of_later_tokens_and_resumes(name, seen, tokens):
     resumed.cache, position = resumed.load_cache(SAVED)
     (given,) = steps([(position, 1)])
     assert position == tokens and torch.equal(resumed(*given), one(*given))
+
+
+@pytest.mark.long
+def test_a_language_model_keeps_nothing_of_an_earlier_text():
+    transformers = pytest.importorskip("transformers")
+    from unclone.scripts.huggingface import Decoder
+
+    sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": True}
+    model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**sizes, **layers, **heads))
+    decoder = Decoder(model.eval().requires_grad_(False), 256)
+    program = torch.export.export(decoder, (torch.tensor([[1]]), torch.tensor([0])))
+    options = {"cache_dtype": "int8", "rolling_cache": True, "caller_cache": True}
+    runner = Runner(lowered := lower(program, backend="portable", **options))
+    assert {cache.rolls for cache in lowered.caches} == {True, False}
+
+    def saved_after(earlier):
+        runner.cache = runner.new_cache()
+        for text in ([earlier] * 70, [3, 4, 5] + [earlier] * 5):
+            for at, token in enumerate(text):
+                runner(torch.tensor([[token]]), torch.tensor([at]))
+        return saved(runner, 3)
+
+    assert saved_after(7) == saved_after(9)
 
 
 def test_a_rolling_cache_does_not_claim_what_later_tokens_displaced():
