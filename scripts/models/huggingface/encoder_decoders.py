@@ -18,6 +18,8 @@ from unclone.scripts.models.huggingface.wrapping import Exportable
 _ZEROS_OF_PADDING = 8
 # However large the model, the longest target of a trial has this many tokens.
 _FEWEST_STEPS = 10
+# The target gets one share of a trial's work. The others are for the longest source.
+_SHARES_OF_THE_WORK = 3
 
 
 class _CrossLayer(cache_utils.DynamicLayer):
@@ -148,6 +150,7 @@ def facts_of(model: Any, length: int) -> dict[str, Any]:
 
 def longest_target(model: Any, slots: int) -> tuple[Tensor, list[str]]:
     """Tokens that fill the decoder's cache, or as many as are affordable and a note of that."""
-    count = min(slots, max(_FEWEST_STEPS, limits.affordable_tokens(model.get_decoder(), 1)))
+    affordable = limits.affordable_tokens(model.get_decoder(), 1) // _SHARES_OF_THE_WORK
+    count = min(slots, max(_FEWEST_STEPS, affordable))
     note = f"To save time, the decoder was tried up to {count:,} of its {slots:,} tokens."
     return some_target(model.config, count), [note] * (count < slots)

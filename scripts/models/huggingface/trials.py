@@ -201,7 +201,8 @@ def last_logits(logits: Tensor) -> Tensor:
 
 def some_target(config: Any, count: int) -> Tensor:
     """A speech model's text that starts with token 0 would get `generate`'s rules."""
-    return some_tokens(config, count).clamp(min=1)
+    tokens = some_tokens(config, count)
+    return tokens.where(tokens > 0, 2 if getattr(config, "pad_token_id", None) == 1 else 1)
 
 
 class Translation:
