@@ -1,6 +1,6 @@
 """Finds the text that is closest in meaning to the first.
 
-unclone lower hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.pte --task sentence-similarity
+unclone lower hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.pte
 python docs/embed.py minilm.pte sentence-transformers/all-MiniLM-L6-v2 QUERY TEXT...
 """
 
@@ -20,7 +20,7 @@ def embed(program: str, model: str, texts: list[str]) -> torch.Tensor:
     size, length = runner.run("get_max_batch_size"), runner.run("get_max_seq_len")
     settings = {"padding": True, "truncation": True, "max_length": length, "return_tensors": "pt"}
     batches = (tokenizer(texts[at : at + size], **settings) for at in range(0, len(texts), size))
-    return torch.cat([runner(one["input_ids"], one["attention_mask"]) for one in batches])
+    return torch.cat([runner(**one) for one in batches])
 
 
 if __name__ == "__main__":

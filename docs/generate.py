@@ -22,6 +22,8 @@ CACHE_LENGTH = 128
 
 
 def generate(model: Any, prompt: list[int], count: int, load: Any = Runner) -> list[int]:
+    if not 0 < len(prompt) <= CACHE_LENGTH - count:
+        raise ValueError(f"The prompt has {len(prompt)} tokens. Give 1 to {CACHE_LENGTH - count}.")
     decoder = Decoder(model.eval().requires_grad_(False), CACHE_LENGTH)
     length = torch.export.Dim("length", min=1, max=CACHE_LENGTH - 1)
     example = (torch.tensor([[0, 0, 0]]), torch.arange(3))
@@ -37,8 +39,11 @@ def generate(model: Any, prompt: list[int], count: int, load: Any = Runner) -> l
 
 
 def generate_with_transformers(model: Any, prompt: list[int], count: int) -> list[int]:
+    # Without the mask, transformers takes a padding token in the prompt for padding.
+    given, greedy = torch.tensor([prompt]), {"do_sample": False, "repetition_penalty": 1.0}
+    mask = torch.ones_like(given)
     tokens = model.generate(
-        torch.tensor([prompt]), do_sample=False, max_new_tokens=count, eos_token_id=None
+        given, attention_mask=mask, max_new_tokens=count, eos_token_id=None, **greedy
     )
     return tokens[0, len(prompt) :].tolist()
 

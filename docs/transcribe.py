@@ -1,4 +1,4 @@
-"""From a wav file of English speech to its text.
+"""From a file of speech, such as wav or FLAC, to its text in the language that is spoken.
 
 unclone lower hf:openai/whisper-tiny -o whisper.pte --log_mel
 python docs/transcribe.py whisper.pte openai/whisper-tiny speech.wav
@@ -8,50 +8,40 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
 
 from unclone.backends import Runner
 
 # isort: split
+import soundfile
 import torch
 from scipy import signal
-from scipy.io import wavfile
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 RATE = 16_000
 
-
-def read_wav(path: str) -> torch.Tensor:
-    """A file of 16-bit samples, as mono between -1 and 1."""
-    rate, samples = wavfile.read(path)
-    mono = samples.reshape(len(samples), -1).mean(1) / 2**15
-    return torch.from_numpy(signal.resample_poly(mono, RATE, rate)).float()
+tokenizer_of = functools.cache(AutoTokenizer.from_pretrained)
 
 
-@functools.cache
-def settings_of(model: str) -> tuple[Any, GenerationConfig]:
-    tokenizer = AutoTokenizer.from_pretrained(model, language="en", task="transcribe")
-    return tokenizer, GenerationConfig.from_pretrained(model)
+def read_sound(path: str) -> torch.Tensor:
+    """Mono, between -1 and 1."""
+    channels, rate = soundfile.read(path, always_2d=True)
+    return torch.from_numpy(signal.resample_poly(channels.mean(1), RATE, rate)).float()
 
 
 def transcribe(runner: Runner, model: str, sound: torch.Tensor) -> str:
-    tokenizer, config = settings_of(model)
-    tokens = list(tokenizer.prefix_tokens)
-    encoded, prompt = runner.run("encoder", runner.run("forward", sound)), len(tokens)
+    tokenizer = tokenizer_of(model)
+    encoded = runner.run("encoder", runner.run("forward", sound))
+    # After token 0, the file writes Whisper's prompt itself, with the language that it hears.
+    token, written = 0, []
     for position in range(runner.run("get_max_seq_len")):
-        token, at = torch.tensor([[tokens[position]]]), torch.tensor([position])
-        logits = runner.run("text_decoder", token, encoded, at)[0, 0].numpy()
-        # Whisper's configuration lists tokens that it must not write, or not write first.
-        logits[config.suppress_tokens] = -torch.inf
-        if position == prompt - 1:
-            logits[config.begin_suppress_tokens] = -torch.inf
-        if position >= prompt - 1:
-            tokens.append(int(logits.argmax()))
-        if tokens[-1] == tokenizer.eos_token_id:
+        given = torch.tensor([[token]]), encoded, torch.tensor([position])
+        token = int(runner.run("text_decoder", *given).argmax())
+        if token == tokenizer.eos_token_id:
             break
-    return tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        written.append(token)
+    return tokenizer.decode(written, skip_special_tokens=True).strip()
 
 
 if __name__ == "__main__":
     program, model, path = sys.argv[1:]
-    print(transcribe(Runner(program), model, read_wav(path)))
+    print(transcribe(Runner(program), model, read_sound(path)))

@@ -36,11 +36,11 @@ def _changed_words(ours: list[str], whole: list[str]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sounds", type=Path, help="a folder of 16-bit wav files of English speech")
+    parser.add_argument("sounds", type=Path, help="a folder of wav files of English speech")
     parser.add_argument("--keep", type=Path, help="a folder for the files, which are then reused")
     options = parser.parse_args()
     quiet()
-    sounds = (_EXAMPLE["read_wav"](path) for path in sorted(options.sounds.glob("*.wav")))
+    sounds = (_EXAMPLE["read_sound"](path) for path in sorted(options.sounds.glob("*.wav")))
     clips = [sound for sound in sounds if len(sound) <= min(_SECONDS) * _EXAMPLE["RATE"]]
     with tempfile.TemporaryDirectory() as temporary:
         paths = {

@@ -36,7 +36,7 @@ def test_embeddings_are_those_of_the_library():
         pytest.importorskip("sentence_transformers"),
         "sentence-transformers/all-MiniLM-L6-v2",
     )
-    embed = example("embed.py", name, "--task", "sentence-similarity")["embed"]
+    embed = example("embed.py", name)["embed"]
     # More than a batch, with an empty text and one that is cut off.
     texts = ["", "a long text " * 200, *(f"{'very ' * n}good" for n in range(7))]
     expected = library.SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
@@ -44,31 +44,34 @@ def test_embeddings_are_those_of_the_library():
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
-def test_a_wav_file_gives_the_text_of_transformers():
+def test_a_sound_file_gives_the_text_of_transformers():
     name = "openai/whisper-tiny"
-    script = example("transcribe.py", name, "--log_mel")
-    subprocess.run(
-        ["espeak-ng", "-s", "130", "-w", "speech.wav", "Hello, how are you today?"], check=True
-    )
-    sound = script["read_wav"]("speech.wav")
-    text = script["transcribe"](Runner("out.pte"), name, sound)
+    script, runner = example("transcribe.py", name, "--log_mel"), Runner("out.pte")
     processor = transformers.AutoProcessor.from_pretrained(name)
-    features = processor(sound, sampling_rate=16_000, return_tensors="pt").input_features
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
-    tokens = model.generate(features, language="en", task="transcribe")
-    assert text == processor.decode(tokens[0], skip_special_tokens=True).strip()
-    assert "how are you" in text.lower()
+    for voice, spoken, heard in (
+        ("en", "Hello, how are you today?", "how are you"),
+        ("de", "Guten Morgen, das Wetter ist heute sehr gut.", "guten morgen"),
+    ):
+        command = ["espeak-ng", "-v", voice, "-s", "130", "-w", "speech.wav", spoken]
+        subprocess.run(command, check=True)
+        sound = script["read_sound"]("speech.wav")
+        text = script["transcribe"](runner, name, sound)
+        features = processor(sound, sampling_rate=16_000, return_tensors="pt").input_features
+        tokens = model.generate(features)
+        assert text == processor.decode(tokens[0], skip_special_tokens=True).strip()
+        assert heard in text.lower()
 
 
 def test_an_image_gets_the_scores_of_transformers():
-    name, texts = "google/siglip-base-patch16-224", ["a flower", "a temple", "a cat"]
+    name, texts = "google/siglip-base-patch16-224", ["a photo of a dahlia", "a temple", "a cat"]
     image = pytest.importorskip("sklearn.datasets").load_sample_image("flower.jpg")
     scores = example("label.py", name)["scores"]("out.pte", name, image, texts)
     processor = transformers.AutoProcessor.from_pretrained(name)
     given = processor(images=image, text=texts, padding="max_length", return_tensors="pt")
-    expected = transformers.AutoModel.from_pretrained(name)(**given).logits_per_image[0].softmax(0)
-    torch.testing.assert_close(scores, expected, rtol=0, atol=1e-4)
-    assert scores[0] > 0.9
+    expected = transformers.AutoModel.from_pretrained(name)(**given).logits_per_image[0].sigmoid()
+    torch.testing.assert_close(scores, expected, rtol=1e-3, atol=0)
+    assert scores[0] > 100 * scores[1:].max()
 
 
 def test_a_chats_tokens_are_those_of_its_template():
@@ -76,9 +79,14 @@ def test_a_chats_tokens_are_those_of_its_template():
     flags = ("--logits", "last", "--max_seq_len", "256", "--no-verify")
     chat = example("chat.py", name, *flags)["Chat"]("out.pte", name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    runner, fed = chat.runner, []
+    runner, fed, resets = chat.runner, [], []
 
     class Recording:
+        def reset(self):
+            runner.reset()
+            resets.append(len(chat.messages))
+            fed.clear()
+
         def generate(self, prompt, config, take):
             pieces, counts = [], []
             runner.generate(
@@ -86,7 +94,7 @@ def test_a_chats_tokens_are_those_of_its_template():
             )
             assert counts == [len(tokens := chat.tokenizer.encode(prompt))]
             fed.append(tokens)
-            fed.append(chat.tokenizer.encode("".join(pieces[:-1])))
+            fed.append(chat.tokenizer.convert_tokens_to_ids(pieces[:-1]))
             list(map(take, pieces))
 
     chat.runner = Recording()
@@ -94,6 +102,8 @@ def test_a_chats_tokens_are_those_of_its_template():
     for question, most in (
         ("What is the capital of France?", 60),
         ("And of Italy?", 3),
+        ("Repeat this text: 😀🎉 日本語", 20),
+        ("Again, please: 😀🎉 日本語", 1),
         ("Why?", 9),
     ):
         answer = chat.ask(question, most)
@@ -106,4 +116,6 @@ def test_a_chats_tokens_are_those_of_its_template():
             tokens[0, len(prompt["input_ids"]) :], skip_special_tokens=True
         )
         assert answer == expected
-    assert "Paris" in chat.messages[1]["content"]
+    assert "Paris" in chat.messages[1]["content"] and "🎉" in chat.messages[5]["content"]
+    # The cache is kept, until the third answer ends inside a character.
+    assert resets == [0, 6]
