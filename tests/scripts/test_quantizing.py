@@ -201,6 +201,17 @@ class TestHubModels:
         assert loss()["source"] == "generated" and 0 < loss()["error"] < 0.1
         assert "with the same rounded weights" in out and "perplexity" in out and "n/a" not in out
 
+    def test_padding_is_no_loss(self):
+        import transformers
+
+        model = save_hub_model("translator")
+        tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+        tokenizer.pad_token = f"w{model.config.pad_token_id}"
+        tokenizer.save_pretrained("model")
+        flags = "--qlinear=8w --samples samples --max_seq_len 24 --disable_dynamic_shapes".split()
+        self.unclone.succeeds("lower", "hf:model", *LOWER, *flags, "--no-verify")
+        assert 0 < loss()["error"] < 1e-3
+
     def test_a_language_model_that_cannot_write_is_refused(self, monkeypatch):
         def fail(*_, **__):
             raise ValueError("no sampling here")

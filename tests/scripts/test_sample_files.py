@@ -1,6 +1,8 @@
 """A file of samples as people save it gives what a clean one gives, or names its fault."""
 
 import collections
+import itertools
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,13 @@ import tokenizers  # noqa: E402
 from PIL import Image  # noqa: E402
 
 from unclone.scripts.models.huggingface import samples  # noqa: E402
+from unclone.scripts.models.huggingface.trials import Pairing  # noqa: E402
+from unclone.scripts.models.huggingface.workloads import FloatModel  # noqa: E402
+
+# The manual's scripts read files too, and are copied into apps.
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+read_image = runpy.run_path(str(DOCS / "label.py"))["read_image"]
+read_sound = runpy.run_path(str(DOCS / "transcribe.py"))["read_sound"]
 
 GREY = np.add.outer(np.arange(16) * 12, np.arange(24) * 3).astype(np.uint8)
 DEEP = GREY.astype(np.uint16) * 257
@@ -75,6 +84,7 @@ def test_an_image_has_its_pixels(name, image, settings):
     (found,) = images((1, 3, None, None))
     expected = torch.from_numpy(GREY).float().expand(1, 3, -1, -1)
     torch.testing.assert_close(found * 255, expected, rtol=0, atol=1.01)
+    np.testing.assert_allclose(read_image(f"samples/{name}"), expected[0].permute(1, 2, 0), atol=1)
 
 
 @parameterized.expand(
@@ -88,6 +98,7 @@ def test_a_sound_has_its_wave(name, kind):
     soundfile.write(f"samples/{name}", np.stack([WAVE * 1.5, WAVE / 2], 1), 16_000, kind)
     (found,) = sounds()
     torch.testing.assert_close(found[0], torch.from_numpy(WAVE).float(), rtol=0, atol=0.02)
+    torch.testing.assert_close(read_sound(f"samples/{name}"), found[0])
 
 
 def test_links_are_followed_once_and_what_is_no_sample_is_left():
@@ -121,7 +132,9 @@ def lines(content):
     """Each character is a token, so none goes unseen."""
     vocabulary = {letter: number for number, letter in enumerate("?abcd")}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="?").save_pretrained(
+        "model"
+    )
     Path("lines.txt").write_bytes(content)
     found = samples.lines(Path("lines.txt"), "model", 1, 9)
     return sorted(one["input_ids"][0].tolist() for one in found)
@@ -145,6 +158,23 @@ def test_lines_have_only_their_own_tokens(text):
 def test_another_encoding_is_named(encoding):
     with pytest.raises(UncloneError, match="not text in UTF-8"):
         lines(("ab" + "é" * (encoding == "cp1252")).encode(encoding))
+
+
+@parameterized.expand([(8, 6, 2), (2, 6, 1), (1, 0, 1)])
+def test_no_image_both_calibrates_and_measures_a_dual_encoder(count, fitted, measured):
+    for number in range(count):
+        Image.fromarray(GREY + number).save(f"samples/{number}.png")
+    Path("samples/texts.TXT").write_text("\n".join(a + b for a in "abcd" for b in "ab"))
+    images(), lines(b"ab")
+    first, last = (
+        torch.export.export(torch.nn.Identity(), (torch.zeros(shape),))
+        for shape in ((1, 3, 16, 24), (1, 2))
+    )
+    model = FloatModel("model", torch.nn.Identity(), "", Pairing({}), first, last)
+    workload = model.workload(Path("samples"), True, print)
+    assert (len(workload.calibration), len(workload.held_out)) == (fitted, measured)
+    for seen, unseen in itertools.product(workload.calibration, workload.held_out):
+        assert not any(torch.equal(seen[key], unseen[key]) for key in ("pixel_values", "input_ids"))
 
 
 def test_arrays_are_read_and_other_objects_named():

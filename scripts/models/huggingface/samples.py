@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.files import read_start
+from unclone.scripts.models.huggingface import library
 from unclone.scripts.wording import cause
 
 # Of more files or lines, this many are picked. More would take longer and change little.
@@ -28,14 +28,10 @@ def _picked(items: list[Any]) -> list[Any]:
     return random.Random(0).sample(items, min(len(items), _MOST))
 
 
-def processor(auto_class: str, name: str) -> Any:
-    try:
-        return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise UncloneError(
-            f"Samples need the model's {auto_class.removeprefix('Auto')}, and {name} has none that "
-            f"loads: {cause(error)}"
-        ) from error
+def _needed(found: Any, what: str, name: str) -> Any:
+    if found is None:
+        raise UncloneError(f"Samples need the model's {what}, and {name} has none.")
+    return found
 
 
 def _text(path: Path) -> str:
@@ -57,17 +53,9 @@ def _not_utf8(path: Path) -> UncloneError:
     return UncloneError(f"{path} is not text in UTF-8, which this model needs. Save it as that.")
 
 
-def _tokenizer(name: str) -> Any:
-    tokenizer = processor("AutoTokenizer", name)
-    # For a folder without a tokenizer's files, transformers makes one that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UncloneError(f"Samples of text need the model's tokenizer, and {name} has none.")
-    return tokenizer
-
-
 def texts(path: Path, name: str, length: int) -> list[Tensor]:
     """One long text, cut into at least four pieces of at most `length` tokens."""
-    tokenizer = _tokenizer(name)
+    tokenizer = _needed(library.tokenizer(name), "tokenizer", name)
     start = [t for t in tokenizer("")["input_ids"] if t == tokenizer.bos_token_id]
     tokens = tokenizer(_text(path), add_special_tokens=False, verbose=False)["input_ids"]
     if len(tokens) < 8:
@@ -79,7 +67,7 @@ def texts(path: Path, name: str, length: int) -> list[Tensor]:
 
 def lines(path: Path, name: str, least: int, most: int) -> list[dict[str, Tensor]]:
     """Each line is a sample. A tab separates a pair of texts."""
-    tokenizer = _tokenizer(name)
+    tokenizer = _needed(library.tokenizer(name), "tokenizer", name)
     padding = "max_length" if least == most else False
     # A line that came twice could both calibrate and measure.
     different = dict.fromkeys(line.strip() for line in _text(path).split("\n"))
@@ -144,7 +132,7 @@ def images(path: Path, name: str, shape: Sequence[int | None]) -> list[Tensor]:
     from PIL import Image, ImageOps
 
     pillow_heif.register_heif_opener()
-    prepare = processor("AutoImageProcessor", name)
+    prepare = _needed(library.image_processor(name), "image processor", name)
 
     def read(file: Path) -> Tensor:
         # Given a path, Pillow scrambles a grey TIFF that is stored on its side.
@@ -169,7 +157,7 @@ def sounds(path: Path, name: str, key: str) -> list[Tensor]:
     import soundfile
     from scipy import signal
 
-    prepare = processor("AutoFeatureExtractor", name)
+    prepare = _needed(library.feature_extractor(name), "feature extractor", name)
 
     def read(file: Path) -> Tensor:
         channels, rate = soundfile.read(file, always_2d=True)

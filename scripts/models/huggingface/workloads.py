@@ -6,8 +6,8 @@ The float side is transformers' own forward.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ class FloatModel:
         forward: Callable[[Any, Any], list[Tensor]],
         drive: Callable[[Run, Any], list[Tensor]],
     ) -> Workload:
-        parts = (found, found) if source == RANDOM else split(found) if calibrates else ((), found)
+        parts = (found, found) if source == RANDOM else _parts(found, calibrates)
 
         def float_model() -> Callable[[Any], list[Tensor]]:
             # On a copy, since a model may change itself.
@@ -174,42 +174,40 @@ class FloatModel:
                 frames = self._lengths()[1]
                 sources = [one[..., :frames] for one in samples.sounds(path, self.name, key)]
             sources = sources[:_MOST_SOURCES]
-            pairs = [(one, self._answer(self._whole(one), trial.slots)) for one in sources]
+            pairs = [(one, self._answer(one, trial.slots)) for one in sources]
 
         def forward(model: Any, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
             settings = {"decoder_input_ids": pair[1], "use_cache": False, "return_dict": True}
-            return [model(self._whole(pair[0]), **settings).logits]
+            return [model(**self._whole(pair[0]), **settings).logits]
 
         def drive(run: Run, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
             return [Translation.logits(run, pair[0].clone(), pair[1])]
 
         return self._made(GIVEN if path else RANDOM, KL, pairs, calibrates, forward, drive)
 
-    def _whole(self, source: Tensor) -> Tensor:
-        """The float model hears its own window, even if the file has a shorter one."""
-        if not source.is_floating_point():
-            return source
-        return whisper.with_silence(source.float(), 2 * self.model.config.max_source_positions)
+    def _whole(self, source: Tensor) -> dict[str, Tensor]:
+        """The float model hears its own window, and does not read what fills a short text."""
+        config, key = self.model.config, self.model.main_input_name
+        if source.is_floating_point():
+            return {key: whisper.with_silence(source.float(), 2 * config.max_source_positions)}
+        if isinstance(user_inputs(self.first)[0].shape[-1], int):
+            return {key: source, "attention_mask": (source != config.pad_token_id).long()}
+        return {key: source}
 
     def _answer(self, source: Tensor, slots: int) -> Tensor:
-        settings = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+        settings: dict[str, Any] = {
+            "do_sample": False,
+            "num_beams": 1,
+            "return_dict_in_generate": True,
+        }
+        settings |= {"max_length": min(slots, _ANSWER_TOKENS)}
         try:
-            answer = self.model.generate(source, max_length=min(slots, _ANSWER_TOKENS), **settings)
+            answer = self.model.generate(**self._whole(source), **settings)
         except Exception as error:
             raise UncloneError(f"The float model cannot answer a sample: {cause(error)}") from error
         return answer.sequences[:, :-1][:, :slots]
 
     def _pairing(self, trial: Pairing, path: Path | None, calibrates: bool) -> Workload:
-        calls = [*trial.calls.values()]
-        if path:
-            pixels = samples.images(path, self.name, self._image_shape())
-            texts = samples.captions(path, self.name, self._lengths(self.last)[1])
-            calls = [
-                {"pixel_values": pixels[at % len(pixels)]}
-                | self._in_a_batch(texts[at % len(texts)])
-                for at in range(max(len(pixels), len(texts)))
-            ]
-
         def forward(model: Any, given: dict[str, Tensor]) -> list[Tensor]:
             inputs = {name: _as_float32(value) for name, value in given.items()}
             return [torch.cat(trial.their_embeddings(model, inputs))]
@@ -217,7 +215,24 @@ class FloatModel:
         def drive(run: Run, given: dict[str, Tensor]) -> list[Tensor]:
             return [torch.cat(trial.our_embeddings(run, given)).float()]
 
-        return self._made(GIVEN if path else RANDOM, COSINE, calls, calibrates, forward, drive)
+        workload = self._made(RANDOM, COSINE, [*trial.calls.values()], calibrates, forward, drive)
+        if not path:
+            return workload
+        images = samples.images(path, self.name, self._image_shape())
+        texts = samples.captions(path, self.name, self._lengths(self.last)[1])
+        # Split apart, since the fewer kind is repeated, and must not both calibrate and measure.
+        fitted, held_out = zip(*(_parts(one, calibrates) for one in (images, texts)), strict=True)
+        repeated = zip(*map(itertools.cycle, fitted), strict=False)
+
+        def calls(pairs: Iterable[Any]) -> list[dict[str, Tensor]]:
+            return [{"pixel_values": image} | self._in_a_batch(text) for image, text in pairs]
+
+        return replace(
+            workload,
+            source=GIVEN,
+            calibration=calls(itertools.islice(repeated, max(map(len, fitted)))),
+            held_out=calls(zip(*held_out, strict=False)),
+        )
 
     def _in_a_batch(self, text: dict[str, Tensor]) -> dict[str, Tensor]:
         """One text, repeated if the file takes a fixed number of them."""
@@ -255,6 +270,10 @@ class FloatModel:
         )
         pad = torch.nn.functional.pad
         return [{key: pad(wave, (0, max(0, least - wave.shape[1])))} for wave in waves]
+
+
+def _parts(found: Sequence[Any], calibrates: bool) -> tuple[Sequence[Any], Sequence[Any]]:
+    return split(found) if calibrates else ((), found)
 
 
 def _as_float32(value: Tensor) -> Tensor:
