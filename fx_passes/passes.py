@@ -16,6 +16,7 @@ from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.rule import Rule, until_stable
 from unclone.fx_passes.rules.alpha import scale_apart
+from unclone.fx_passes.rules.assertions import settle_assertions
 from unclone.fx_passes.rules.attention import rewrite_attention
 from unclone.fx_passes.rules.broadcasts import remove_broadcasts, spell_out_copies
 from unclone.fx_passes.rules.cached_attention import attend_over_filled_part
@@ -42,11 +43,20 @@ from unclone.fx_passes.rules.kernel_limits import (
     unfold_numbers_as_vectors,
     widen_indices,
 )
-from unclone.fx_passes.rules.lone_numbers import keep_narrow_dtypes, widen_extreme_scalings
+from unclone.fx_passes.rules.lone_numbers import (
+    keep_narrow_dtypes,
+    keep_numbers_double,
+    widen_extreme_scalings,
+)
 from unclone.fx_passes.rules.narrow_sums import widen_scattered_sums
 from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
 from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
 from unclone.fx_passes.rules.repeats import share_masks, share_repeats
+from unclone.fx_passes.rules.special_values import (
+    keep_draws_below_one,
+    place_nans,
+    scale_what_dropout_keeps,
+)
 from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.rules.traceable import make_traceable
 from unclone.fx_passes.rules.updates import rewrite_updates
@@ -184,6 +194,9 @@ class RemoveCopies(CopyPass):
         cast_for_kernels,
         sum_on_the_general_path,
         accumulate_numbers_as_vectors,
+        place_nans,
+        keep_draws_below_one,
+        scale_what_dropout_keeps,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         # After the broadcasts have gone, since it needs some.
         complete_complex_kernels,
@@ -216,8 +229,10 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     multiply_vectors_as_matrices,
     until_stable([*_BROADCASTS, *_REMOVALS]),
     fold_constants,
+    settle_assertions,
     widen_extreme_scalings,
     keep_narrow_dtypes,
+    keep_numbers_double,
 )
 # Remove these before `to_edge`, which traces every node about twenty times.
 AFTER_PAGING: tuple[Rule, ...] = (

@@ -102,6 +102,14 @@ def functionalize(
     return program
 
 
+def decomposed(program: ExportedProgram, decompositions: table.Table) -> ExportedProgram:
+    """A functional copy in which these operators are written with others."""
+    conditions, functional = size_conditions.of(program), functionalize(program)
+    result = _retraced(functional, False, decompositions)
+    size_conditions.note(result, conditions)
+    return result
+
+
 def _retraced(
     program: ExportedProgram, prefers_loops: bool, stand_ins: table.Table
 ) -> ExportedProgram:

@@ -19,7 +19,7 @@ NAMES = {
         separate_packed_weights QuantizationWarning lower_quantized measure_loss Cache""",
     "unclone.backends.checker": "Finding capture_intent check",
     "unclone.backends.memory.packing": "Extent Item most_live pack",
-    "unclone.backends.pte": "InvalidProgram",
+    "unclone.backends.pte": "InvalidProgram clear_counters_first",
     "unclone.backends.stock": "lower_stock",
     "unclone.backends.testing": "Call assert_matches_eager assert_within_budget",
     "unclone.backends.verify": "Mismatch verify",
@@ -36,7 +36,8 @@ KEYWORDS = {
     ("unclone.backends", "lower"): """
         program backend donate strict_donation exact constant_methods partitioners transform_passes
         compile_config backend_config generate_etrecord progress store_zero_state in_place_kernels
-        keep_portable fit quantized_io cache_dtype rolling_cache caller_cache""",
+        keep_portable fit quantized_io cache_dtype rolling_cache caller_cache share_state
+        allow_training""",
     ("unclone.backends", "lower_quantized"): "program samples measure max_error",
     ("unclone.backends", "measure_loss"): "lowered float_program samples measure quantized",
     ("unclone.backends", "ArenaPlanner"): """

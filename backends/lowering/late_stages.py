@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 from torch.export.graph_signature import InputKind
@@ -28,9 +29,11 @@ from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
 from unclone.backends.xnnpack.weight_cache import separate_packed_weights
 from unclone.fx_passes.core import compat, declared_sizes, ops, preconditions, programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.record import Decision
 from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
+from unclone.fx_passes.rules import portable_sums
 from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
 from unclone.fx_passes.stand_ins import quantized
 from unclone.fx_passes.state import starts_at_zero
@@ -59,6 +62,8 @@ def spell_out_quantization(build: Build) -> None:
 
 
 def widen_sums(build: Build) -> None:
+    _rewrite_portable(build, portable_sums.is_long_sum, portable_sums.widen_long_sums)
+    _rewrite_portable(build, portable_sums.is_norm, portable_sums.centre_before_norms)
     _rewrite_portable(build, is_narrow_portable_sum, widen_portable_sums)
 
 
@@ -177,6 +182,18 @@ def record_why_portable(work: Work) -> None:
 
 def require_declared_sizes(work: Work) -> None:
     declared_sizes.refuse_narrowed(work.module, declared_sizes.declared(work.exported))
+    for size in declared_sizes.declared(work.exported):
+        if not size.most.is_Integer:
+            message = (
+                f"In {work.target.method}, {size.name} has no maximum, so it can be at most the "
+                f"example's {size.planned}. Give its Dim a `max`."
+            )
+            work.record.add(Decision("placeholder", "guarded", message, 0))
+            warnings.warn(message, stacklevel=2)
+
+
+def require_a_possible_arena(work: Work) -> None:
+    refusals.refuse_huge_arena(sum(work.module.meta.get(compat.ARENA_SIZES, ())))
 
 
 def finish_open_loops(build: Build) -> None:

@@ -24,7 +24,7 @@ class Phase(enum.Enum):
     PARTITIONED = "the Edge programs with their finished delegates"
     LATE = "the graph in out-variant form, inside `to_executorch`"
     PLANNING = "the same graph, inside the `run` of the memory planning pass"
-    FILE = "the finished file, which a recipe never sees"
+    FILE = "the finished file"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ STAGES = (
           together=True),
     Stage("write out the quantization that none took", PARTITIONED, late.spell_out_quantization,
           together=True),
-    Stage("add up halves in float32", PARTITIONED, late.widen_sums, together=True),
+    Stage("keep portable sums accurate", PARTITIONED, late.widen_sums, together=True),
     Stage("convolve int8 pixels in blocks", PARTITIONED, late.block_pixels, together=True),
     Stage("merge linears that read the same few rows", PARTITIONED, late.merge_linears,
           together=True, when=lambda target: not target.exact),
@@ -116,6 +116,7 @@ STAGES = (
     Stage("schedule, share and place", PLANNING, late.place),
     Stage("say why operators stay portable", PLANNING, late.record_why_portable),
     Stage("hold inputs to their declared sizes", PLANNING, late.require_declared_sizes),
+    Stage("refuse an arena that no device has", PLANNING, late.require_a_possible_arena),
 
     Stage("let while loops stop on their condition", FILE, late.finish_open_loops, together=True),
     Stage("reset counters at a loop's start", FILE, late.clear_loop_counters, together=True),

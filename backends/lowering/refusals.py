@@ -31,6 +31,8 @@ _NO_MEANS = {
 }
 _REWRITE = "Use other operators, or register a kernel and an out variant."
 _MOST_NAMED = 5
+# More than any phone or board has.
+MOST_ARENA = 32 << 30
 
 
 def listed(descriptions: Iterable[str]) -> str:
@@ -40,6 +42,7 @@ def listed(descriptions: Iterable[str]) -> str:
 
 
 def refuse_what_cannot_run(program: ExportedProgram) -> None:
+    refuse_huge_tensors(program)
     reasons = {
         node: f"Cannot lower {origin.describe(node)}: {reason}"
         for node in programs.all_nodes(program.graph_module)
@@ -103,7 +106,7 @@ def _why_traced_wrongly(node: Node) -> str | None:
 
 
 def refuse_uncounted_loops(functional: ExportedProgram) -> None:
-    """Only a recipe leaves a `while_loop`, since it cannot edit the finished file."""
+    """Only a recipe leaves a `while_loop`."""
     for node in programs.all_nodes(functional.graph_module):
         if ops.kind(node) == "while_loop":
             raise UncloneError(
@@ -116,6 +119,22 @@ def refuse_uncounted_loops(functional: ExportedProgram) -> None:
 def refuse_bad_budget(fit: object) -> None:
     if fit is not None and fit != "min" and (type(fit) is not int or fit <= 0):
         raise UncloneError(f"`fit` takes a positive number of bytes, or 'min', not {fit!r}.")
+
+
+def refuse_huge_tensors(program: ExportedProgram) -> None:
+    """Before any slow work. What lies between inputs and results may yet be removed or tiled."""
+    for node in (*programs.user_inputs(program), *ops.nodes_in(programs.user_outputs(program))):
+        if shapes.nbytes(node) > MOST_ARENA:
+            shape = list(map(shapes.upper_bound, shapes.results(node)[0].shape))
+            refuse_huge_arena(shapes.nbytes(node), f"{node.name!r}, of shape {shape},")
+
+
+def refuse_huge_arena(nbytes: int, what: str = "The arena") -> None:
+    if nbytes > MOST_ARENA:
+        raise UncloneError(
+            f"{what} would take {nbytes / 2**30:,.0f} GiB, and the limit is {MOST_ARENA >> 30} "
+            "GiB. Memory is planned for each dynamic size's `max`, so declare what the app needs."
+        )
 
 
 def refuse_overrun(arena: int, fit: int | str | None) -> None:

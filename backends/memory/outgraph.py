@@ -93,7 +93,9 @@ def fake_like(
 
 def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
     spec = TensorSpec.from_tensor(fake)
-    spec.shape = eval_shape_upper_bound(fake.shape)
+    spec.shape = list(
+        map(max, eval_shape_upper_bound(fake.shape), map(shapes.upper_bound, fake.shape))
+    )
     relabel(spec, spec.dim_order if order is None else order)
     return spec
 

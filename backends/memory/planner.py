@@ -21,6 +21,7 @@ from unclone.backends.memory.commit import commit
 from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.legalize import normalize
+from unclone.backends.memory.legalize.bounds import plan_for_the_largest
 from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.legalize.empty_products import zero_empty_products
 from unclone.backends.memory.legalize.layouts import legalize_layouts
@@ -186,6 +187,7 @@ class Planning:
                 self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
                 split_pools(inner, self.planner.alignment)
         normalize.undo_views(module)
+        plan_for_the_largest(module)
         normalize.separate_scratch(module)
         normalize.separate_write_backs(module)
         if is_body:

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from unclone.backends.quantization.workload import first_line
 from unclone.backends.runtime.samples import Variety, sample_inputs, size_ranges, user_inputs
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.core import compat, size_conditions
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -56,7 +56,12 @@ def export_like(
             if dims := {d: declare(s.node.expr) for d, s in enumerate(own) if compat.symbols_in(s)}:
                 declared[tensor] = dims
         with torch.no_grad():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=declared or None)
+            new = torch.export.export(module, args, kwargs, dynamic_shapes=declared or None)
+        # The module has only the branches that the first export took, so its guards still hold.
+        orders = dict.fromkeys(images or (), _NHWC)
+        guards = size_conditions.beyond_declared(program)
+        size_conditions.note(new, [size_conditions.permuted(guard, orders) for guard in guards])
+        return new
 
     # Names keep sizes tied together, but export refuses them where the model assumes more of a
     # size than its range, as a program made with `Dim.DYNAMIC` may.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.quantized_weights import why_unpackable
@@ -30,7 +31,12 @@ def _needs_batch(node: Node, _: dict[str, Any]) -> str | None:
 def _average(node: Node, args: dict[str, Any]) -> str | None:
     if args["divisor_override"] is not None and any(args["padding"]):
         return "XNNPACK ignores `divisor_override` where the window covers padding"
-    return _needs_batch(node, args)
+    return _sums_halves(node, args) or _needs_batch(node, args)
+
+
+def _sums_halves(node: Node, _: dict[str, Any]) -> str | None:
+    is_half = shapes.value(node).dtype == torch.float16
+    return "XNNPACK would add it up in float16, which can overflow" if is_half else None
 
 
 def _resize(node: Node, args: dict[str, Any]) -> str | None:
@@ -106,6 +112,7 @@ def _convolution(node: Node, args: dict[str, Any]) -> str | None:
 
 GUARDS: dict[str, Guard] = {
     "avg_pool2d": _average,
+    "mean": _sums_halves,
     "max_pool2d": _needs_batch,
     "prelu": _prelu,
     "upsample_bilinear2d": _resize,

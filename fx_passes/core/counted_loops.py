@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from unclone.fx_passes.core import alias, bodies, ops, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.carries import as_tensors, call, like, untracked
+from unclone.fx_passes.core.size_bounds import is_at_least
 from unclone.fx_passes.core.values import LITERALS, KnownValues
 
 _SAME_VALUE = {"clone", "detach", "alias", "item", "_local_scalar_dense", *ops.RESHAPES}
@@ -65,7 +65,8 @@ def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Coun
         value = shapes.scalar(stop) if stop_dim is None else shapes.value(stop).shape[stop_dim]
         count = Count(position, start, step, stop, stop_dim, includes_stop)
         is_a_size = isinstance(value, (int, torch.SymInt))
-        if is_a_size and statically_known_true(_turns(count, value) > 0):
+        # A size of 0 fails the call, as it does for any `scan`.
+        if is_a_size and is_at_least(_turns(count, value), 1, least_size=1):
             return count
     return None
 

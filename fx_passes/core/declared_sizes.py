@@ -18,8 +18,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from unclone.fx_passes.core import compat, programs
+from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 
 class DeclaredSize(NamedTuple):
@@ -28,6 +29,8 @@ class DeclaredSize(NamedTuple):
     symbol: sympy.Symbol
     least: Any
     most: Any
+    # The most that memory is planned for: without a maximum, the example's size.
+    planned: int
 
 
 def _dispatch(mode: compat.FakeTensorMode, func: Any, *args: Any, **kwargs: Any) -> object:
@@ -48,9 +51,11 @@ def declared(program: ExportedProgram) -> list[DeclaredSize]:
             for symbol in compat.symbols_in(size) & program.range_constraints.keys():
                 bounds = program.range_constraints[symbol]
                 name = f"dimension {dim} of {node.name!r}"
-                # Export traces as if no dynamic size were 0 or 1.
-                least = max(bounds.lower, 2)
-                found.setdefault(symbol, DeclaredSize(name, symbol, least, bounds.upper))
+                least = max(bounds.lower, TRACED_LEAST)
+                found.setdefault(
+                    symbol,
+                    DeclaredSize(name, symbol, least, bounds.upper, shapes.upper_bound(size)),
+                )
     return list(found.values())
 
 

@@ -98,10 +98,10 @@ def _follows_from(other: Node, bound: Node) -> bool:
 
     From `start + n <= 64`, export concludes `start <= 62`. But with one token, 63 is right.
     """
-    number, limit = (*map(shapes.scalar, bound.args), None)[:2]
-    test = shapes.scalar(other)
-    is_a_bound = ops.kind(bound) in ("le", "ge") and type(limit) is int
-    if not is_a_bound or not isinstance(number, torch.SymInt) or isinstance(test, bool):
+    if ops.kind(bound) not in ("le", "ge"):
+        return False
+    number, limit, test = map(shapes.scalar, (*bound.args, other))
+    if type(limit) is not int or not isinstance(number, torch.SymInt) or isinstance(test, bool):
         return False
     known, environment = test.node.expr, test.node.shape_env
     sizes = {s: TRACED_LEAST for s in known.free_symbols if not environment.is_unbacked_symint(s)}

@@ -16,6 +16,8 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
+from unclone.fx_passes.core import size_bounds
+
 Size = int | torch.SymInt
 CHANNELS_LAST = [0, 2, 3, 1]
 
@@ -134,11 +136,8 @@ def is_bounded(size: Size) -> bool:
 def upper_bound(size: Size) -> int:
     if isinstance(size, int):
         return size
-    symbol: Any = size.node
-    upper = symbol.shape_env.bound_sympy(symbol.expr).upper
-    if upper.is_Integer:
-        return int(upper)
-    return int(symbol.hint or 0)
+    largest = size_bounds.largest(size)
+    return int(size.node.hint or 0) if largest is None else largest
 
 
 def nbytes(node: Node) -> int:

@@ -17,7 +17,7 @@ TRACED_LEAST = 2
 _MOST_TRIED = 1 << 20
 
 
-def is_at_least(number: int | torch.SymInt, least: int, *, least_size: int = 0) -> bool:
+def is_at_least(number: Any, least: int, *, least_size: int = 0) -> bool:
     """Whether it is, also for inputs whose sizes are as small as `least_size`."""
     if isinstance(number, int):
         return number >= least
@@ -32,7 +32,7 @@ def is_at_least(number: int | torch.SymInt, least: int, *, least_size: int = 0) 
         return False
 
 
-def largest(size: torch.SymInt) -> int | None:
+def largest(size: Any) -> int | None:
     """None if the size has no bound that can be found.
 
     Torch bounds each operation apart. That fails for `(2 * n * n) // n`, as a view with -1 gives

@@ -14,7 +14,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -22,13 +22,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph
 
-from unclone.fx_passes.core import compat, programs
+from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _NOTE = "unclone_size_conditions"
 _SIZE = re.compile(r"inputs\[(\d+)\](?:\.size\(\)\[(\d+)\])?")
-# Export traces as if no dynamic size were 0 or 1, but then accepts both.
-TRACED_LEAST = 2
 
 # By the names of the runtime's instructions on numbers.
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -50,7 +49,8 @@ _SPELLINGS = {
 
 
 def of(program: ExportedProgram) -> list[str]:
-    return list(dict.fromkeys([*noted(program.graph), *_declared(program), *guards(program)]))
+    """Each condition once, also those that were noted on the program before it was retraced."""
+    return list(dict.fromkeys([*noted(program.graph), *_declared(program), *_guards(program)]))
 
 
 def note(program: ExportedProgram, conditions: Sequence[str]) -> None:
@@ -64,24 +64,32 @@ def noted(graph: Graph) -> list[str]:
     return next(filter(None, notes), [])
 
 
-def guards(program: ExportedProgram) -> Iterator[str]:
+def _guards(program: ExportedProgram) -> Iterator[str]:
     """Those about strides are left out, since a file takes each input in one layout."""
     for guard in compat.guards_of(program, "inputs"):
         if ".stride()" not in guard and ".storage_offset()" not in guard:
             yield ast.unparse(ast.parse(guard))
 
 
+def beyond_declared(program: ExportedProgram) -> list[str]:
+    """The conditions that some inputs within the declared sizes may break."""
+    if not noted(program.graph):
+        return list(_guards(program))
+    declared = set(_declared(program))
+    return [condition for condition in of(program) if condition not in declared]
+
+
 def _declared(program: ExportedProgram) -> Iterator[str]:
     """For each input with a dynamic size: its fixed sizes, its ranges, and its ties to others."""
-    sizes: list[tuple[str, sympy.Expr, bool]] = []
+    sizes: list[tuple[str, Any, bool]] = []
     for position, node in enumerate(programs.user_inputs(program)):
         shape = getattr(node.meta.get("val"), "shape", ())
-        exprs = [sympy.Integer(s) if isinstance(s, int) else s.node.expr for s in shape]
-        if dynamic := sum(not expr.is_number for expr in exprs):
-            names = (f"inputs[{position}].size()[{dim}]" for dim in range(len(exprs)))
-            sizes += [(name, expr, dynamic == 1) for name, expr in zip(names, exprs, strict=True)]
+        if dynamic := sum(not _expression(size).is_number for size in shape):
+            names = (f"inputs[{position}].size()[{dim}]" for dim in range(len(shape)))
+            sizes += [(name, size, dynamic == 1) for name, size in zip(names, shape, strict=True)]
     known: dict[sympy.Symbol, sympy.Symbol] = {}
-    for name, expr, is_only_dynamic in sorted(sizes, key=lambda size: not size[1].is_Symbol):
+    for name, size, is_alone in sorted(sizes, key=lambda one: not _expression(one[1]).is_Symbol):
+        expr = _expression(size)
         if not (unknown := expr.free_symbols - known.keys()):
             yield f"{name} == {compat.as_python(expr.xreplace(known))}"
             continue
@@ -91,12 +99,37 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
         known[root] = sympy.Symbol(name if expr.is_Symbol else f"(({name} - {offset}) // {step})")
         if step != 1:
             yield f"{name} % {step} == {offset % step}"
-        if bounds := program.range_constraints.get(expr):
-            if bounds.lower > TRACED_LEAST:
-                yield f"{name} >= {bounds.lower}"
-            # With one dynamic size, the planned bytes are limit enough.
-            if bounds.upper.is_Integer and not is_only_dynamic:
-                yield f"{name} <= {bounds.upper}"
+        # Export writes its own least size where the user gave none, or one of 0 or 1 to infer from.
+        if (bounds := program.range_constraints.get(expr)) and bounds.lower not in (
+            0,
+            TRACED_LEAST,
+        ):
+            yield f"{name} >= {bounds.lower}"
+        # With one dynamic size, the planned bytes are limit enough.
+        if not is_alone:
+            yield f"{name} <= {shapes.upper_bound(size)}"
+
+
+def _expression(size: shapes.Size) -> sympy.Expr:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def at_least(program: ExportedProgram, symbol: sympy.Symbol, least: int) -> Iterator[str]:
+    """Conditions that hold one of the program's dynamic sizes to a least value."""
+    for position, node in enumerate(programs.user_inputs(program)):
+        for dim, size in enumerate(map(_expression, getattr(node.meta.get("val"), "shape", ()))):
+            if size.free_symbols == {symbol}:
+                yield f"inputs[{position}].size()[{dim}] >= {size.xreplace({symbol: least})}"
+
+
+def permuted(condition: str, orders: Mapping[int, Sequence[int]]) -> str:
+    """The condition for inputs, by position, whose dimensions now come in these orders."""
+
+    def moved(size: re.Match[str]) -> str:
+        order = orders.get(int(size[1]))
+        return f"inputs[{size[1]}].size()[{order.index(int(size[2]))}]" if order else size[0]
+
+    return _SIZE.sub(moved, condition)
 
 
 def in_words(condition: str, input_names: Sequence[str]) -> str:

@@ -11,12 +11,12 @@ import operator
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.size_bounds import is_at_least
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _EXPONENT_BITS = 6
@@ -77,7 +77,7 @@ def _remainder_of_numbers(rewriter: Rewriter, node: Node) -> None:
 
     `(a % b + b) % b` is right with either sign rule, and tracing still knows its bounds.
     """
-    if all(statically_known_true(shapes.scalar(number) >= 0) for number in node.args):
+    if all(is_at_least(shapes.scalar(number), 0) for number in node.args):
         return
     build, divisor = rewriter.before(node), node.args[1]
     shifted = build(operator.add, build(operator.mod, *node.args), divisor)

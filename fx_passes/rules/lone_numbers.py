@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -44,6 +45,21 @@ def keep_narrow_dtypes(rewriter: Rewriter) -> None:
         build = rewriter.before(node)
         row = build(node.target, build.view(ops.first(node), [1]), *node.args[1:], **node.kwargs)
         rewriter.replace(node, build.view(row, []), "rewritten", "`to_edge` would widen its dtype")
+
+
+@rule(Dialect.ATEN, exact=True)
+def keep_numbers_double(rewriter: Rewriter) -> None:
+    """Beside a float64 tensor too, `to_edge` would round the number to float32."""
+    for node in rewriter.calls(*_ARITHMETIC):
+        if not shapes.is_tensor(node) or shapes.value(node).dtype != torch.float64:
+            continue
+        takes_tensors = ops.schema(node).overload_name in ("Tensor", "Tensor_mode")  # type: ignore[union-attr]
+        if ops.kind(node) == "rsub" and not takes_tensors:
+            # It decomposes into a subtraction from that number.
+            node.target, node.kwargs = aten.rsub.Tensor, {"alpha": ops.arguments(node)["alpha"]}
+            node.args, takes_tensors = node.args[:2], True
+        if takes_tensors and not shapes.is_tensor(number := node.args[1]):
+            node.update_arg(1, rewriter.as_tensor(number, torch.float64, node))
 
 
 @rule(Dialect.ATEN, exact=True)

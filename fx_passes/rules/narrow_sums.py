@@ -17,7 +17,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 _NARROW = (torch.float16, torch.bfloat16)
 _REASON = "the kernel would add up in half precision"
-_BEFORE_1_6 = frozenset("cumsum var native_layer_norm avg_pool2d convolution addmm".split())
+_BEFORE_1_6 = frozenset("cumsum var avg_pool2d convolution addmm".split())
 
 
 def is_narrow_portable_sum(node: Node) -> bool:
@@ -29,7 +29,7 @@ def is_narrow_portable_sum(node: Node) -> bool:
 def widen_portable_sums(rewriter: Rewriter) -> None:
     """Run it after partitioning, so that a delegate still gets these in half precision."""
     for node in filter(is_narrow_portable_sum, rewriter.calls()):
-        _widen(rewriter, node)
+        widen(rewriter, node, torch.float32, _REASON)
 
 
 @rule(Dialect.ATEN, exact=True)
@@ -38,17 +38,18 @@ def widen_scattered_sums(rewriter: Rewriter) -> None:
     for node in filter(_is_narrow, rewriter.calls("scatter_add", "index_add")):
         # PyTorch adds into a vector narrowly too.
         if ops.kind(node) == "scatter_add" or shapes.value(node).dim() > 1:
-            _widen(rewriter, node)
+            widen(rewriter, node, torch.float32, _REASON)
 
 
 def _is_narrow(node: Node) -> bool:
     return shapes.results(node)[0].dtype in _NARROW
 
 
-def _widen(rewriter: Rewriter, node: Node) -> None:
+def widen(rewriter: Rewriter, node: Node, dtype: torch.dtype, reason: str) -> None:
+    """Compute `node` in a wider dtype, between casts."""
     build = rewriter.before(node)
-    arguments = [_widened(rewriter, node, argument) for argument in node.args]
-    keywords = {key: _widened(rewriter, node, value) for key, value in node.kwargs.items()}
+    arguments = [_widened(rewriter, node, argument, dtype) for argument in node.args]
+    keywords = {key: _widened(rewriter, node, value, dtype) for key, value in node.kwargs.items()}
     wide = build(node.target, *arguments, **keywords)
     # This has the reason why no delegate took it.
     wide.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
@@ -56,10 +57,11 @@ def _widen(rewriter: Rewriter, node: Node) -> None:
     if not shapes.is_tensor(node):
         results = {user: build(operator.getitem, wide, user.args[1]) for user in node.users}
     for old, new in results.items():
-        rewriter.repair(old, rewriter.as_tensor(new, shapes.value(old).dtype, old), _REASON)
+        rewriter.repair(old, rewriter.as_tensor(new, shapes.value(old).dtype, old), reason)
 
 
-def _widened(rewriter: Rewriter, node: Node, argument: Any) -> Any:
-    if shapes.is_tensor(argument) and shapes.value(argument).dtype in _NARROW:
-        return rewriter.as_tensor(argument, torch.float32, node)
-    return torch.float32 if argument in _NARROW else argument
+def _widened(rewriter: Rewriter, node: Node, argument: Any, dtype: torch.dtype) -> Any:
+    narrower = (*_NARROW, torch.float32)
+    if shapes.is_tensor(argument) and shapes.value(argument).dtype in narrower:
+        return rewriter.as_tensor(argument, dtype, node)
+    return dtype if argument in narrower else argument

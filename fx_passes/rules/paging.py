@@ -19,9 +19,20 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from unclone.fx_passes.core import alias, builder, compat, ops, origin, programs, shapes, values
+from unclone.fx_passes.core import (
+    alias,
+    builder,
+    compat,
+    ops,
+    origin,
+    preconditions,
+    programs,
+    shapes,
+    values,
+)
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.cache_storage import CacheOptions, Layout, PagedCache
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.rewriter import Rewriter, decision
 from unclone.fx_passes.rules import indexing, rolling
 from unclone.fx_passes.rules.broadcasts import FILLS, fill_of
@@ -38,6 +49,7 @@ from unclone.fx_passes.rules.cache_uses import (
 _REASON = "its slots are stored in pages, so that attention reads the filled ones where they lie"
 # From the keys or values among an attention's arguments to their scales.
 _TO_SCALES = 6
+_FITS_FLOAT16 = preconditions.Precondition("its keys and values fit in a float16 cache")
 
 
 def page_caches(
@@ -192,7 +204,11 @@ class _Pager:
         build = rewriter.before(update)
         order = [dim, *(other for other in range(shapes.value(update).dim()) if other != dim)]
         new = build(aten.reshape.default, build.permute(given, order), [-1, layout.width])
-        return narrowed(build, new, layout.width, dtype) if dtype else [new]
+        parts = narrowed(build, new, layout.width, dtype) if dtype else [new]
+        if dtype == torch.float16:
+            overflows = build(aten.any.default, build(aten.isinf.default, parts[0]))
+            preconditions.require(build, build(aten.logical_not.default, overflows), _FITS_FLOAT16)
+        return parts
 
     def _zeros_for(self, rewriter: Rewriter, rows: Node, width: int, dtype: torch.dtype) -> Node:
         if (key := (rows, width, dtype)) not in self._zeros:
@@ -213,6 +229,8 @@ def _store(
             rows = layout.in_pages(first)[: paged[0]].view(-1, layout.width)
             parts = narrowed(_compute, rows, layout.width, dtype) if dtype else [rows.clone()]
             parts = list(map(Tensor.view, parts, (paged, of_scales)))
+            if (parts[0].isinf().flatten() & rows.isfinite().flatten()).any():
+                raise UncloneError(f"The first values of {names[0]!r} do not fit in {dtype}.")
         elif dtype or kept < layout.slots:
             parts = [first.new_zeros(paged, dtype=dtype), torch.zeros(of_scales)]
         else:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from unclone.fx_passes.core import bodies, ops, origin, programs, regions, shapes
 from unclone.fx_passes.core.builder import aten
@@ -16,6 +15,7 @@ from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.size_bounds import is_at_least
 from unclone.fx_passes.rules import indexing
 
 _SCALARS = (*torch.types.py_sym_types, int, float, type(None))
@@ -79,10 +79,10 @@ def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
     if not isinstance(index, Node):
         return
     given, size = shapes.scalar(index), shapes.value(base).shape[dim]
-    fits = isinstance(size, int) or statically_known_true(given < size)
+    fits = isinstance(size, int) or is_at_least(size - given, 1)
     # In a loop, ExecuTorch cannot trace any number that is read from a tensor.
     is_read = rewriter.is_body and regions.index_source(index) is not index
-    if fits and statically_known_true(given >= 0) and not is_read:
+    if fits and is_at_least(given, 0) and not is_read:
         return
     build = rewriter.before(node)
     position = indexing.as_index(build, regions.index_source(index))

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from unclone.fx_passes.core import alias, facts, ops, regions, shapes
 from unclone.fx_passes.core.builder import Builder, Extent, aten
@@ -20,6 +19,7 @@ from unclone.fx_passes.core.facts import Copy
 from unclone.fx_passes.core.regions import Region
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.core.size_bounds import is_at_least
 from unclone.fx_passes.rules import indexing
 
 _VIEW_SCATTERS = facts.copying(Copy.SCATTER_AT_VIEW)
@@ -186,7 +186,7 @@ def _slice_start(start: Any, size: shapes.Size) -> Extent | None:
         return 0
     if isinstance(start, int) and isinstance(size, int):
         return range(size)[start:].start
-    return start if statically_known_true(shapes.scalar(start) >= 0) else None
+    return start if is_at_least(shapes.scalar(start), 0) else None
 
 
 def _along_one_dim(build: Builder, scatter: Node, base: Node) -> Node | None:

@@ -9,21 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unclone.fx_passes.core import shapes
+from unclone.fx_passes.core import compat, shapes
 from unclone.fx_passes.stand_ins import ordering
+
+
+def _shifted(x: Tensor, dim: int, steps: int, fill: float) -> Tensor:
+    padding = [0, 0] * (x.dim() - 1 - dim % x.dim()) + [steps, 0]
+    return torch.constant_pad_nd(x, padding, fill).narrow(dim, 0, x.shape[dim])
+
+
+def _doublings(count: shapes.Size) -> list[int]:
+    return [1 << power for power in range((shapes.upper_bound(count) - 1).bit_length())]
 
 
 def _by_doubling(x: Tensor, dim: int, combine: Callable[..., Tensor], neutral: float) -> Tensor:
     """A running result in log2(n) passes, each of which reaches twice as far back."""
-    count = x.shape[dim]
-    for power in range((shapes.upper_bound(count) - 1).bit_length()):
-        padding = [0, 0] * (x.dim() - 1 - dim % x.dim()) + [1 << power, 0]
-        x = combine(torch.constant_pad_nd(x, padding, neutral).narrow(dim, 0, count), x)
+    for steps in _doublings(x.shape[dim]):
+        x = combine(_shifted(x, dim, steps, neutral), x)
     return x
 
 
 def _product_by(add_up: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """As a sum of logarithms, in float64. That is one pass, and right for 0 and infinity too."""
+    """As a sum of logarithms, in float64. That is one pass, and right for 0 and infinity too.
+
+    Its last few bits are wrong, so it is exact only once it is rounded to a narrower dtype.
+    """
     sizes = add_up(x.double().abs().log()).exp()
     return (sizes * (1 - 2 * (add_up((x < 0).long()) & 1))).to(x.dtype)
 
@@ -32,9 +42,14 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
     if not x.dim():
         return x.clone()
-    if x.is_floating_point():
-        return _product_by(lambda terms: terms.cumsum(dim), x)
-    return _by_doubling(x, dim, torch.mul, 1).clone()
+    if not x.is_floating_point():
+        return _by_doubling(x, dim, torch.mul, 1).clone()
+    rough = _product_by(lambda terms: terms.cumsum(dim), x)
+    if x.dtype != torch.float64:
+        return rough
+    # Doubling multiplies in another order, so it may overflow where PyTorch does not.
+    exact = _by_doubling(x, dim, torch.mul, 1)
+    return exact.where((exact - rough).abs() < rough.abs() * 1e-9, rough)
 
 
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
@@ -62,10 +77,20 @@ def _scatter_largest(base: Tensor, dim: int, index: Tensor, source: Tensor) -> T
     return base.scatter(dim, index.gather(dim, positions), ordered)
 
 
+def _scatter_product(ones: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Sorted by place, the running product of each run ends in the whole, which is written last."""
+    places, order = ordering.sort(index, dim)
+    factors = source.gather(dim, order)
+    for steps in _doublings(index.shape[dim]):
+        is_same_run = _shifted(places, dim, steps, -1) == places
+        factors = factors * _shifted(factors, dim, steps, 1).where(is_same_run, 1)
+    return ones.scatter(dim, places, factors)
+
+
 def scatter_reduce(
     base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    if reduce == "prod" and not base.is_floating_point():
+    if reduce == "prod" and base.dtype == torch.bool:
         return NotImplemented
     if not base.dim():
         index, source = index.reshape(-1), source.reshape(-1)
@@ -88,6 +113,8 @@ def scatter_reduce(
         return torch.zeros_like(base, dtype=terms.dtype).scatter_add(dim, index, terms)
 
     start = base if include_self else base.scatter(dim, index, int(reduce == "prod"))
+    if reduce == "prod" and (base.dtype == torch.float64 or not base.is_floating_point()):
+        return start * _scatter_product(torch.ones_like(base), dim, index, source)
     if reduce == "prod":
         return start * _product_by(add_up, source)
     total = start.scatter_add(dim, index, source)
@@ -164,7 +191,9 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     is_flat = (low == high).to(x.dtype)
     low, high, flat = low - is_flat, high + is_flat, x.flatten()
     is_inside = (flat >= low) & (flat <= high)
-    places = ((flat - low) * bins / (high - low)).where(is_inside, 0).long().clamp(max=bins - 1)
+    places = (flat - low) * bins / (high - low)
+    # Where that overflows, as it may in float16, PyTorch counts the value in the first bin.
+    places = places.where(is_inside & places.isfinite(), 0).long().clamp(max=bins - 1)
     return torch.zeros(bins, dtype=torch.int64).scatter_add(0, places, is_inside.long()).to(x.dtype)
 
 
@@ -184,7 +213,11 @@ def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 
 def multinomial(shares: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
     """An index whose share is 0 is never drawn."""
+    are_valid = ((shares >= 0) & (shares < torch.inf)).all() & (shares > 0).any(-1).all()
+    compat.assert_tensor(are_valid, "each row of shares is finite, not negative and not all zero")
     if replacement or count == 1:
+        # A sum of doubles could overflow.
+        shares = shares / shares.amax(-1, True) if shares.dtype == torch.float64 else shares
         totals = shares.double().cumsum(-1)
         drawn = torch.rand(*shares.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
         return ordering.searchsorted(totals, drawn, right=True)

@@ -80,8 +80,10 @@ def roi_align(
         return padded.index_select(0, torch.arange(regions.shape[0]))
     _, channels, height, width = features.shape
     wide = torch.promote_types(features.dtype, torch.float32)
-    pixels = features.permute(0, 2, 3, 1).reshape(-1, channels).to(wide).clone()
-    images = regions[:, 0].long() * (height * width)
+    pixels = features.permute(0, 2, 3, 1).reshape(-1, channels).to(wide)
+    # A sample that counts for nothing reads a first pixel of zeros, since 0 times infinity is NaN.
+    pixels = torch.constant_pad_nd(pixels, [0, 0, 1, 0])
+    images = regions[:, 0].long() * (height * width) + 1
     # From here on, the last dimension has x and then y.
     corners = regions[:, 1:].to(wide) * spatial_scale - 0.5 * aligned
     starts, extents = corners[:, :2].clone(), corners[:, 2:] - corners[:, :2]
@@ -100,8 +102,9 @@ def roi_align(
         total: Any = 0
         for (column, across), (row, down) in itertools.product(columns, rows):
             places = images[:, None, None] + row[:, :, None] * sizes[0] + column[:, None]
-            weights = (down[:, :, None] * across[:, None]).reshape(-1, 1)
-            total = total + torch.embedding(pixels, places.flatten()) * weights
+            weights = down[:, :, None] * across[:, None]
+            found = torch.embedding(pixels, (places * (weights != 0)).flatten())
+            total = total + found * weights.reshape(-1, 1)
         return total
 
     operands = pixels, images, sizes, starts, bins, counts

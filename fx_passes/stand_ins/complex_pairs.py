@@ -29,6 +29,8 @@ _HAVE_KERNELS = """add mul div abs _conj _to_copy _fft_r2c _fft_c2r view_as_real
 _LINEAR = {*"neg sum mean cumsum tril triu trace diag_embed unfold_backward".split()}
 _LINEAR |= facts.kinds(lambda known: known.copy) - {"_to_copy", "full", "full_like", "fill"}
 _LINEAR -= {"masked_fill", "index_fill", "constant_pad_nd", "where", "scatter"}
+# The arguments that say where values go. Any other tensor holds values, integers too.
+_POSITIONS = ("index", "indices", "mask", "repeats")
 
 
 def _parts(value: Any) -> fourier.Parts:
@@ -42,22 +44,21 @@ def _paired(value: Any) -> Any:
     return ComplexTensor(*_parts(value)) if is_plain and value.is_complex() else value
 
 
-def _as_pair_if_float(tensor: Tensor) -> Tensor:
-    return ComplexTensor(*_parts(tensor)) if tensor.is_floating_point() else tensor
-
-
 def _has_complex_number(node: Node) -> bool:
     return any(type(value) is complex for value in (*node.args, *node.kwargs.values()))
 
 
 def _each_part(op: Any, *args: Any, **kwargs: Any) -> Any:
-    def part(at: int) -> Any:
-        def pick(x: Tensor) -> Tensor:
-            return _parts(x)[at] if x.is_complex() or x.is_floating_point() else x
+    names = [formal.name for formal in compat.schema_of(op).arguments]  # type: ignore[union-attr]
 
-        given = pytree.tree_map_only(Tensor, pick, (args, kwargs))
-        given, named = pytree.tree_map_only(torch.dtype, torch.dtype.to_real, given)
-        return op(*given, **named)
+    def part(at: int) -> Any:
+        def pick(name: str, given: Any) -> Any:
+            if name in _POSITIONS:
+                return given
+            given = pytree.tree_map_only(Tensor, lambda x: _parts(x)[at], given)
+            return pytree.tree_map_only(torch.dtype, torch.dtype.to_real, given)
+
+        return op(*map(pick, names, args), **{name: pick(name, x) for name, x in kwargs.items()})
 
     return pytree.tree_map(ComplexTensor, part(0), part(1))
 
@@ -67,6 +68,8 @@ def _filled(op: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
     model = args[0] if isinstance(args[0], Tensor) else None
     real = (dtype or (model.dtype if model is not None else torch.complex64)).to_real()
     name, args = op.name(), (_parts(model)[0], *args[1:]) if model is not None else args
+    if dtype and not dtype.is_complex:
+        return op(*args, dtype=dtype, **kwargs)
     if "full" not in name and "scalar_tensor" not in name:
         made = op(*args, dtype=real, **kwargs)
         return ComplexTensor(made, torch.zeros_like(made))
@@ -88,7 +91,54 @@ def _conjugate(x: Tensor) -> Any:
     return ComplexTensor(real, -imaginary)
 
 
+def _quotient(dividend: Any, divisor: Any, **options: Any) -> Any:
+    """Both are scaled by the divisor's larger part first, so that no square overflows."""
+    if not (divisor.is_complex() if isinstance(divisor, Tensor) else type(divisor) is complex):
+        return torch.div(dividend, divisor, **options)
+    (a, b), (c, d) = (
+        _parts(one) if isinstance(one, Tensor) else (one.real, one.imag)
+        for one in (dividend, divisor)
+    )
+    if not isinstance(divisor, Tensor):
+        c, d = a.new_full((), divisor.real), a.new_full((), divisor.imag)
+    scale = c.abs().maximum(d.abs())
+    c, d = ((part / scale).where(~part.isinf(), part.sign()) for part in (c, d))
+    c, d = c.where(scale != 0, 1), d.where(scale != 0, 0)
+    c, d = (part / (c * c + d * d) for part in (c, d))
+    return ComplexTensor((a * c + b * d) / scale, (b * c - a * d) / scale)
+
+
+def _tanh(z: Tensor) -> Any:
+    """With `exp(-2 |x|)`, which cannot overflow."""
+    x, y = _parts(z)
+    less = (x.abs() * -2).expm1()
+    decay = (x.abs() * -2).exp()
+    divisor = less * less + 4 * decay * y.cos() * y.cos()
+    return ComplexTensor(
+        -less * (1 + decay) * x.sign() / divisor, 2 * decay * (2 * y).sin() / divisor
+    )
+
+
+def _tan(z: Tensor) -> Any:
+    turned = _tanh(ComplexTensor(*_parts(z)[::-1]))
+    return ComplexTensor(turned.im, turned.re)
+
+
+def _sigmoid(z: Tensor) -> Any:
+    """`1 / (1 + exp(-z))` on the right, and `exp(z) / (1 + exp(z))` on the left."""
+    x, y = _parts(z)
+    size, angle = (-x.abs()).exp(), y.where(x < 0, -y)
+    real, imaginary = size * angle.cos(), size * angle.sin()
+    dividend = ComplexTensor(real.where(x < 0, 1), imaginary.where(x < 0, 0))
+    return _quotient(dividend, ComplexTensor(1 + real, imaginary))
+
+
 _OURS: dict[str, Callable[..., Any]] = {
+    "div": _quotient,
+    "reciprocal": lambda z: _quotient(1, z),
+    "tanh": _tanh,
+    "tan": _tan,
+    "sigmoid": _sigmoid,
     "complex": lambda real, imaginary: ComplexTensor(*torch.broadcast_tensors(real, imaginary)),
     "polar": lambda size, angle: ComplexTensor(size * angle.cos(), size * angle.sin()),
     "angle": lambda x: torch.atan2(*_parts(x)[::-1]),
@@ -113,13 +163,19 @@ def _on_pairs(node: Node) -> Callable[..., Any]:
         function = _OURS[kind]
     elif kind in _FILLS or kind in _LINEAR:
         function = functools.partial(_filled if kind in _FILLS else _each_part, op)
-    old, has_complex_number = node.meta.get("val"), _has_complex_number(node)
+    old, has_complex_number = node.meta["val"], _has_complex_number(node)
+
+    def as_pair(tensor: Tensor) -> Tensor:
+        is_arithmetic = kind in ops.ELEMENTWISE and kind not in ("where", "masked_fill")
+        if is_arithmetic and old.is_complex() and not tensor.is_complex():
+            tensor = tensor.to(old.dtype.to_real())
+        return ComplexTensor(*_parts(tensor)) if tensor.is_floating_point() else tensor
 
     def on_pairs(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map(_paired, (args, kwargs))
         if has_complex_number and kind not in _FILLS:
             # Otherwise `real * 1j` would involve no pair.
-            args, kwargs = pytree.tree_map_only(Tensor, _as_pair_if_float, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(Tensor, as_pair, (args, kwargs))
         result = function(*args, **kwargs)
         # A later view counts on the layout that the operator gave.
         is_real = isinstance(result, Tensor) and not result.is_complex()

@@ -100,7 +100,14 @@ def randn_like(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tens
 
 
 def randint(low: int, high: int, size: Sequence[int], *, dtype: Any = None, **_: Any) -> Tensor:
-    steps = (torch.rand(size, dtype=torch.float64) * (high - low)).long()
+    def below(count: int) -> Tensor:
+        return (torch.rand(size, dtype=torch.float64) * count).long()
+
+    # A double has too few bits for a wide range, so the low ones get a draw of their own.
+    count = high - low
+    low_bits = max(count.bit_length() - 32, 0) if isinstance(count, int) else 0
+    steps = below(count >> low_bits if low_bits else count)
+    steps = steps * (1 << low_bits) + below(1 << low_bits) if low_bits else steps
     return (steps + low).to(dtype or torch.int64)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +15,22 @@ Parts = tuple[Tensor, Tensor]
 
 
 def as_complex(real: Tensor, imaginary: Tensor) -> Tensor:
-    """No kernel joins two parts, so it takes arithmetic. An infinite `imaginary` spoils `real`."""
+    """Exact also for a part that is not finite, which arithmetic would spread to the other."""
+    # The kernel for products fails on a single complex number, hence two more.
+    parts = [torch.constant_pad_nd(part.flatten(), [0, 2]) for part in (real, imaginary)]
+    kinds = [(x == math.inf) + 2 * (x == -math.inf) + 3 * x.isnan() for x in parts]
+    odd = 0, math.inf, -math.inf, math.nan
+    table = torch.tensor([complex(a, b) for a in odd for b in odd], dtype=real.dtype.to_complex())
+    finite = _of_finite_parts(
+        *(x.where(kind == 0, 0) for x, kind in zip(parts, kinds, strict=True))
+    )
+    # A sum multiplies its second operand by 1 + 0j, but not its first.
+    joined = table.index_select(0, kinds[0] * 4 + kinds[1]) + finite
+    return joined.narrow(0, 0, real.numel()).reshape(real.shape)
+
+
+def _of_finite_parts(real: Tensor, imaginary: Tensor) -> Tensor:
+    """No kernel joins two parts, so it takes arithmetic."""
     dtype = real.dtype.to_complex()
     return real.to(dtype) + imaginary.to(dtype) * torch.tensor(1j, dtype=dtype)
 
@@ -62,6 +79,33 @@ def of_real(signal: Tensor, dims: Sequence[int], normalization: int, onesided: b
 def to_real(parts: Parts, dims: Sequence[int], normalization: int, last_dim_size: int) -> Tensor:
     *others, last = dims
     parts = of_complex(parts, others, normalization, False)
-    rows = as_complex(*(part.movedim(last, -1).contiguous() for part in parts))
+    # One infinity spoils the whole signal anyway.
+    rows = _of_finite_parts(*(part.movedim(last, -1).contiguous() for part in parts))
     signal = compat.INVERSE_REAL_FFT(rows, [rows.dim() - 1], normalization, last_dim_size)
     return signal.movedim(-1, last)
+
+
+def istft(
+    decompose: Callable[..., Tensor],
+    spectra: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    *others: Any,
+) -> Tensor:
+    """PyTorch's decomposition, with the check that eager makes before it divides."""
+    hop, width, frames = hop_length or n_fft // 4, win_length or n_fft, spectra.shape[-1]
+    left, total = (n_fft - width) // 2, n_fft + hop * (frames - 1)
+    squares = torch.ones(width) if window is None else window.abs() ** 2
+    squares = torch.constant_pad_nd(squares, [left, n_fft - width - left]).expand(frames, n_fft)
+    envelope = torch.ops.aten.unfold_backward(squares, [total], 0, n_fft, hop)
+    start, samples = n_fft // 2 * center, torch.arange(total)
+    is_kept = (samples >= start) & (samples < (total - start if length is None else start + length))
+    compat.assert_tensor(~(is_kept & (envelope < 1e-11)).any(), "the windows cover the signal")
+    settings = hop_length, win_length, window, center, normalized, onesided, length
+    return decompose(spectra, n_fft, *settings, *others)

@@ -73,11 +73,21 @@ def nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor,
 
 
 def median(x: Tensor) -> Tensor:
-    return median_along(x.flatten(), 0)[0]
+    return (
+        nanmedian(x).masked_fill(x.isnan().any(), torch.nan)
+        if x.is_floating_point()
+        else nanmedian(x)
+    )
 
 
 def nanmedian(x: Tensor) -> Tensor:
-    return nanmedian_along(x.flatten(), 0)[0]
+    """With one more NaN, which is the result if there is no number."""
+    flat = (
+        torch.constant_pad_nd(x.flatten(), [0, 1], torch.nan)
+        if x.is_floating_point()
+        else x.flatten()
+    )
+    return nanmedian_along(flat, 0)[0]
 
 
 def searchsorted(

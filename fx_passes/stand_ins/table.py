@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 
 from unclone.fx_passes.core import compat, facts, ops, origin, programs, recurrence, shapes
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, ordering, pools
+from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, fourier, ordering, pools
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
@@ -82,7 +82,8 @@ _PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
 # The operator has kernels, but not for these overloads.
 _ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_reduce)
 # A rule or ExecuTorch may still replace these after decomposition.
-_GONE_LATER = ("_assert_tensor_metadata", "diagonal_scatter", "empty_permuted")
+_GONE_LATER = """_assert_async _assert_scalar _assert_tensor_metadata diagonal_scatter
+    empty_permuted""".split()
 # Each has a `while_loop`.
 _LOOPING: Table = {"nms": boxes.nms, "roi_align": boxes.roi_align}
 
@@ -96,7 +97,8 @@ def _stand_ins() -> Table:
 
 @functools.cache
 def _defaults() -> Table:
-    return dict(torch.export.default_decompositions().materialize())
+    table = dict(torch.export.default_decompositions().materialize())
+    return table | {aten.istft.default: functools.partial(fourier.istft, table[aten.istft.default])}
 
 
 def _kernels() -> set[str]:

@@ -118,7 +118,9 @@ CASES = {
     "grid sample": Case(
         sampling.sample_whole_pixels, lambda: _on_images(_warped), _IMAGE, ("fp32",)
     ),
-    "gelu": Case(halves.widen_gelus, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)),
+    "gelu": Case(
+        halves.compute_halves_in_float32, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)
+    ),
     "7×7 depthwise": Case(
         convolutions.split_large_depthwise,
         lambda: _on_images(nn.Conv2d(32, 32, 7, 1, 3, groups=32)),

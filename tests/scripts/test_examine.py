@@ -66,7 +66,8 @@ def test_the_kernels_to_link_are_those_that_executorch_would_select(unclone):
     assert "aten::_fft_c2r.out" not in portable
     assert listed["quantized"] == "quantized_decomposed::quantize_per_tensor.out"
     left_out = selected(model_file_path="a.pte") - selected(root_ops=",".join(listed.values()))
-    assert left_out == {"executorch_prim::et_view.default"}
+    on_numbers = {"executorch_prim::eq.Scalar", "executorch_prim::sym_ite.Scalar"}
+    assert left_out == {"executorch_prim::et_view.default", "aten::sym_size.int", *on_numbers}
 
 
 def test_stats_stored_without_the_kernels_still_open():

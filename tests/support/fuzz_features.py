@@ -17,6 +17,7 @@ STATEMENT_FEATURES = (
     "control flow",
     "while loop",
     "operator without a kernel",
+    "assertion",
     "long cache",
     "batched cache",
     "windowed cache",

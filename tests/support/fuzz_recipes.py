@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import fuzz_activations
 import fuzz_attention
 import fuzz_caches
+import fuzz_checks
 import fuzz_control_flow
 import fuzz_convolutions
 import fuzz_forms
@@ -73,7 +74,11 @@ THEME_STEPS = {
         fuzz_convolutions.convolution: 12,
         fuzz_convolutions.image_operator: 8,
     },
-    "state": {fuzz_old_state.read_around_update: 40, fuzz_activations.activated_arithmetic: 3},
+    "state": {
+        fuzz_old_state.read_around_update: 40,
+        fuzz_activations.activated_arithmetic: 3,
+        fuzz_checks.assertion: 14,
+    },
     "cache": {fuzz_caches.attend_over_cache: 8, fuzz_activations.activated_linear: 12},
     "layout": {fuzz_layouts.between_convolutions: 15, fuzz_convolutions.image_operator: 15},
     "stand-ins": {
@@ -83,6 +88,8 @@ THEME_STEPS = {
         fuzz_stand_ins.complex_numbers: 8,
         fuzz_stand_ins.volume: 12,
         fuzz_stand_ins.boxes: 4,
+        fuzz_checks.repaired_kernel: 8,
+        fuzz_checks.assertion: 4,
         fuzz_activations.activated_linear: 8,
     },
     "reuse": {fuzz_weights.apply_layer_twice: 10, fuzz_weights.reuse_layer: 30},

@@ -14,15 +14,29 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
+_LONGEST_HALF_SOFTMAX = 2048
+
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
-def widen_gelus(rewriter: Rewriter) -> None:
-    for node in rewriter.calls("gelu"):
+def compute_halves_in_float32(rewriter: Rewriter) -> None:
+    """In float16, XNNPACK's `gelu` and `log` are coarse, the sum of a pool may overflow, and a
+    long softmax loses its smallest terms.
+    """
+    for node in rewriter.calls("gelu", "log", "avg_pool2d", "mean", "_softmax"):
         source = ops.first(node)
+        if node.kwargs.get("dtype") or _is_a_short_softmax(node):
+            continue
         if shapes.value(node).dtype == torch.float16 and common.can_compute(rewriter, source, node):
             wide = common.widened(rewriter, source, node)
             new = rewriter.before(node)(node.target, wide, *node.args[1:], **node.kwargs)
             common.replace_narrowed(rewriter, node, new)
+
+
+def _is_a_short_softmax(node: Node) -> bool:
+    if ops.kind(node) != "_softmax":
+        return False
+    row = (shapes.value(node).shape or [1])[ops.arguments(node)["dim"]]
+    return shapes.upper_bound(row) <= _LONGEST_HALF_SOFTMAX
 
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)

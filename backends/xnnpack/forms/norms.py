@@ -27,7 +27,6 @@ Form = Callable[[Rewriter, Node, dict[str, Any], Node], Node]
 # How many operators each norm becomes, with the transposes that the backend adds.
 _GROUP_OPERATORS = 24
 _ROW_OPERATORS = 8
-_BLOCK = 32
 _KEEP_ROWS = ("view", "permute", "slice", "index_select", "clone")
 
 
@@ -159,8 +158,10 @@ def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
         return build(aten.linear.default, rows, *stored)
 
     rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
-    mean = product(product(rows, _sum_in_two_parts(width)), torch.full([1, 2], 1 / width))
-    centred = build(aten.sub.Tensor, rows, mean)
+    # Less its first element, a row of equal values is exactly zero, and no row has a large mean.
+    firsts = build(aten.slice.Tensor, rows, shapes.value(rows).dim() - 1, 0, 1)
+    rows = build(aten.sub.Tensor, rows, firsts)
+    centred = build(aten.sub.Tensor, rows, product(rows, torch.full([1, width], 1 / width)))
     squares = build(aten.mul.Tensor, centred, centred)
     variance = product(squares, torch.full([1, width], 1 / width), torch.full([1], args["eps"]))
     normed = build(aten.mul.Tensor, centred, build(aten.rsqrt.default, variance))
@@ -168,16 +169,6 @@ def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
     for operator, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
         normed = normed if args[name] is None else build(operator, normed, args[name])
     return normed
-
-
-def _sum_in_two_parts(width: int) -> torch.Tensor:
-    """Weights for two sums that add up to a row's, and are not rounded much by a large mean.
-
-    One counts the first element of each block for the whole block, so it has few terms. The other
-    adds what each element differs from that one, so it stays small.
-    """
-    firsts = torch.bincount(torch.arange(width) // _BLOCK * _BLOCK, minlength=width)
-    return torch.stack([firsts, 1 - firsts])
 
 
 def _takers_of_affine(rewriter: Rewriter, node: Node, result: Node) -> list[Node]:

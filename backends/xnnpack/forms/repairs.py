@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 
+import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack import faults, fusions
-from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
-from unclone.fx_passes.core import compat, programs, quantization, shapes
+from unclone.backends.xnnpack.forms.common import FLOATS, STAYS_INSIDE
+from unclone.fx_passes.core import compat, ops, programs, quantization, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -28,6 +29,22 @@ def pack_convolution_weights(rewriter: Rewriter) -> None:
         if not shapes.same_layout(shapes.value(result), shapes.value(node)):
             result = rewriter.clone(result, node)
         rewriter.replace(node, result, "rewritten", STAYS_INSIDE)
+
+
+@rule(Dialect.EDGE, exact=True)
+def pass_infinity_through_logs(rewriter: Rewriter) -> None:
+    """XNNPACK's logarithm of infinity or NaN is about 88.
+
+    So the input is added to it, scaled down until any finite one is lost in rounding.
+    """
+    for node in rewriter.calls("log"):
+        x, build = ops.first(node), rewriter.before(node)
+        if (dtype := shapes.value(x).dtype) not in FLOATS:
+            continue
+        tiny = build.full([], torch.finfo(dtype).tiny, dtype)
+        vanishing = build(aten.mul.Tensor, build(aten.mul.Tensor, x, tiny), tiny)
+        mended = build(aten.add.Tensor, build(node.target, x), vanishing)
+        rewriter.replace(node, mended, "rewritten", "XNNPACK's own would turn a NaN into a number")
 
 
 @rule(Dialect.EDGE, exact=True)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from aliasing_cases import CASES
 from backend_cases import QUANTIZED
+from edge_cases import EDGE_CASES
 from harness import BACKENDS, assert_matches_everywhere
 from parameterized import parameterized
 
@@ -15,13 +16,13 @@ REFUSED = {"bitcast_then_mutate": "view_copy.dtype"}
 @parameterized.expand(
     [
         (name, backend)
-        for name in CASES
+        for name in CASES | EDGE_CASES
         for backend in BACKENDS
         if backend == "xnnpack" or name not in QUANTIZED
     ]
 )
 def test_case(name, backend):
-    make_module, make_inputs, dynamic = CASES[name]
+    make_module, make_inputs, dynamic = (CASES | EDGE_CASES)[name]
     program = torch.export.export(make_module(), make_inputs(0), dynamic_shapes=dynamic)
     if name in REFUSED:
         with pytest.raises(UncloneError, match=REFUSED[name]):

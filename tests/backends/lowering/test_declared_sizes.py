@@ -169,3 +169,31 @@ def test_a_program_with_a_size_that_depends_on_data_can_be_lowered_again():
     program = export(model, given[0])
     assert lower(program).buffer == (again := lower(program)).buffer
     assert_matches_everywhere(again, model, given)
+
+
+def test_a_size_without_a_maximum_is_told_its_limit():
+    model = module(lambda self, x: x * 2)
+    program = export(model, (torch.ones(5, 3),), dynamic_shapes=({0: Dim("n"), 1: Dim.AUTO},))
+    with pytest.warns(match="dimension 0 of 'x' has no maximum.*at most the example's 5"):
+        lowered = lower(program, backend="portable")
+    assert_matches_everywhere(lowered, model, calls((4, 3)))
+    assert "x.shape[0] <= 5 and x.shape[1] <= 3" in str(lowered.report.decisions)
+
+
+@parameterized.expand(
+    [
+        (
+            "input",
+            lambda self, x: x * 2,
+            10**9,
+            r"'x', of shape \[1000000000, 128\], would take 477",
+        ),
+        ("inside", lambda self, x: (x @ x.T).softmax(1) @ x, 10**6, "The arena would take"),
+    ]
+)
+def test_memory_that_no_device_has_is_refused(_, forward, most, message):
+    program = export(
+        module(forward), (torch.ones(5, 128),), dynamic_shapes=({0: Dim("n", max=most)},)
+    )
+    with pytest.raises(UncloneError, match=message):
+        lower(program, backend="portable")

@@ -10,14 +10,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from arm_host import ArmModule, arm_runners, why_unavailable
+from attention_cases import attending, causal, steps
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.runtime import Runtime
 from harness import BACKENDS, checked, decisions, export, instructions, module, pure, ramp
 from parameterized import parameterized
+from torch import nn
 from torch._higher_order_ops import scan
 from torch.export import Dim
 
-from unclone.backends import ArenaPlanner, Runner, UncloneError, lower
+from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, lower_quantized
+from unclone.backends.runtime.runner import CallFailed
 from unclone.fx_passes import prepare
 from unclone.fx_passes.core import size_conditions
 
@@ -265,3 +268,55 @@ def test_updates_that_the_model_makes_before_a_lookup_stay_in_place():
     found = instructions(checked(model, [(ramp(1, 4), torch.tensor([at])) for at in (3, 4)]))
     assert found.count("index_put_") == 2
     assert "copy_" not in found
+
+
+def test_a_guard_survives_quantization():
+    model = module(
+        lambda self, x: self.layer(x[:-1] if x.shape[0] % 2 else x), layer=nn.Linear(32, 8)
+    )
+    program = export(model, (ramp(5, 32),), [{0: INFERRED}])
+    for settings in ({"quantize": "int8"}, {"qlinear": "8da8w"}):
+        lowered = lower_quantized(program, [(ramp(5, 32),), (ramp(7, 32),)], **settings)
+        assert Runner(lowered.buffer)(ramp(7, 32)).shape == (6, 8)
+        with pytest.raises(CallFailed):
+            Runner(lowered.buffer)(ramp(6, 32))
+
+
+def _signal(spectra, window):
+    return torch.istft(torch.view_as_complex(spectra), 8, 4, window=window)
+
+
+@pytest.mark.slow
+def test_windows_that_leave_gaps_fail_the_call():
+    spectra, hann = ramp(5, 6, 2), torch.hann_window(8)
+    runner = Runner(checked(pure(_signal), [(spectra, hann)], backend="portable"))
+    gaps = (torch.arange(8) % 4 != 1) * hann
+    for failing in (runner, _signal):
+        with pytest.raises(FAILS):
+            failing(spectra, gaps)
+
+
+@parameterized.expand([("holds", 0), ("never_holds", 5)])
+def test_an_assertion_on_constants_is_settled_at_export(_, least):
+    def forward(self, x):
+        torch._assert_async((self.table > least).all(), "the table is large")
+        return x.sin()
+
+    program = export(module(forward, table=ramp(3)), (ramp(2),))
+    if least:
+        with pytest.raises(UncloneError, match="Every call would fail.*the table is large"):
+            lower(program, backend="portable")
+    else:
+        assert instructions(lower(program, backend="portable")) == ["sin"]
+
+
+@parameterized.expand(BACKENDS)
+def test_a_value_that_overflows_a_float16_cache_fails_the_call(backend):
+    model, (first, second) = attending(causal), steps([(0, 1), (1, 1)])
+    lowered = lower(export(model, first), backend=backend, cache_dtype="float16")
+    for runner in itertools.chain([Runner(lowered)], (one for _, one in arm_runners(lowered))):
+        with pytest.raises(FAILS):
+            runner(second[0] * 1e6, second[1])
+        # The next text would attend to an infinity that the failed call had left in its page.
+        expected = copy.deepcopy(model)(*first)
+        torch.testing.assert_close(runner(*first), expected, rtol=2e-3, atol=2e-3)

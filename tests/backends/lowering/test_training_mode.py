@@ -74,7 +74,8 @@ def test_dropout_that_is_meant_has_a_way_in():
     recipe = export_recipe(backend="portable", allow_training=True)
     lowered = lower(export(model, ones), backend="portable", allow_training=True)
     for file in (lowered.buffer, export_with(model, [ones], recipe).get_pte_buffer()):
-        assert 400 < Runner(file)(*ones).count_nonzero() < 600
+        dropped = Runner(file)(*ones)
+        assert 400 < dropped.count_nonzero() < 600 and dropped.unique().tolist() == [0, 2]
 
 
 def test_a_program_with_gradients_passes():
