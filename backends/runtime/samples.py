@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import programs
+from unclone.fx_passes.core import programs, size_conditions
 
 Sizes = dict[sympy.Symbol, int]
+# Enough to reach a multiple of any usual stride or block.
+_MOST_STEPS = 130
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def sample_inputs(
             symbol: {1: min(usual + 3, most), 2: least}.get(step, usual)
             for symbol, (least, usual, most) in size_ranges(program).items()
         }
+        sizes = nearest_allowed(program, sizes)
     inputs = []
     for fake, example in zip(user_inputs(program), _examples(program), strict=True):
         if not isinstance(fake, Tensor):
@@ -78,6 +81,31 @@ def sample_inputs(
         order = sorted(range(fake.dim()), key=lambda dim: -strides[dim])
         inputs.append(torch.empty_permuted(shape, order, dtype=fake.dtype).copy_(value))
     return inputs
+
+
+def broken_conditions(program: ExportedProgram, sizes: Sizes) -> list[str]:
+    """Those of export's guards that inputs of these sizes would break."""
+    if not (guards := size_conditions.beyond_declared(program)):
+        return []
+    inputs = [
+        [evaluate_size(size, sizes) for size in fake.shape]
+        if isinstance(fake, Tensor)
+        else evaluate_size(fake, sizes)
+        for fake in user_inputs(program)
+    ]
+    return [guard for guard in guards if not size_conditions.holds(guard, inputs)]
+
+
+def nearest_allowed(program: ExportedProgram, wanted: Sizes) -> Sizes:
+    """The first sizes that break no guard, on the way from `wanted` to the example's."""
+    if not broken_conditions(program, wanted):
+        return wanted
+    usual = {symbol: sizes[1] for symbol, sizes in size_ranges(program).items()}
+    for step in range(1, _MOST_STEPS):
+        sizes = {s: size + max(-step, min(step, usual[s] - size)) for s, size in wanted.items()}
+        if not broken_conditions(program, sizes):
+            return sizes
+    return usual
 
 
 def _examples(program: ExportedProgram) -> list[Any]:

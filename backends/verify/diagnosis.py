@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,11 @@ from unclone.backends.lowering.entry import lower
 from unclone.backends.lowering.partitioners import nodes_by_method
 from unclone.backends.report import Verification
 from unclone.backends.verify import prefixes
-from unclone.backends.verify.verification import Mismatch, verify
-from unclone.fx_passes.core import origin
+from unclone.backends.verify.verification import Mismatch, Programs, verify
+from unclone.fx_passes.core import compat, origin, size_conditions
 from unclone.fx_passes.core.errors import DelegateFaultWarning, UncloneError
 
 _MOST_FAULTS = 8
-
-Programs = dict[str, ExportedProgram]
 
 
 class CannotVerify(UncloneError):
@@ -41,19 +39,26 @@ def lower_verified(
 ) -> Lowered:
     """`lower` with these options, then `verify`.
 
-    An operator that XNNPACK gets wrong is kept portable, with a `DelegateFaultWarning`. Any other
-    difference raises `Mismatch`, which names the first operator that goes wrong.
+    An operator that XNNPACK gets wrong is kept portable, with a `DelegateFaultWarning`. A size of 0
+    or 1 that comes out wrong, and that the user did not ask for, is made to fail the call. Any
+    other difference raises `Mismatch`, which names the first operator that goes wrong.
     """
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     lowered = lower(programs, **options)
     announce = options.get("progress") or (lambda _: None)
     faults: list[str] = []
+    ruled_out: list[str] = []
     while True:
         announce("Verifying on the runtime")
-        outcome = _outcome(lowered, programs, module)
+        outcome = _outcome(lowered, programs, options, module)
         if isinstance(outcome, Verification):
             break
-        if module is not None and isinstance(_outcome(lowered, programs), Verification):
+        if outcome.method and outcome.ruling_out:
+            programs[outcome.method] = _requiring(programs[outcome.method], outcome.ruling_out)
+            ruled_out.append(_refusal_of_sizes(programs[outcome.method], outcome))
+            lowered = _lower_quietly(programs, options)
+            continue
+        if module is not None and isinstance(_outcome(lowered, programs, options), Verification):
             raise Mismatch(
                 f"{outcome} It does match the exported program, so torch.export did not capture "
                 "all that the module does. Keep state in registered buffers, not in Python "
@@ -74,7 +79,19 @@ def lower_verified(
         lowered = _lower_quietly(programs, options)
     for fault in faults:
         warnings.warn(fault, DelegateFaultWarning, stacklevel=2)
-    return replace(lowered, verification=outcome)
+    return replace(lowered, verification=replace(outcome, notes=(*outcome.notes, *ruled_out)))
+
+
+def _requiring(program: ExportedProgram, conditions: Sequence[str]) -> ExportedProgram:
+    stricter = compat.copy_program(program)
+    size_conditions.note(stricter, [*size_conditions.noted(program.graph), *conditions])
+    return stricter
+
+
+def _refusal_of_sizes(program: ExportedProgram, wrong: Mismatch) -> str:
+    names = donation.input_names(program)
+    conditions = " and ".join(size_conditions.in_words(one, names) for one in wrong.ruling_out)
+    return f"A call of {wrong.method} fails unless {conditions}: a smaller size would be wrong."
 
 
 def _remedy(options: dict[str, Any]) -> str:
@@ -96,12 +113,20 @@ def _lower_quietly(programs: Programs, options: dict[str, Any]) -> Lowered:
 
 
 def _outcome(
-    lowered: Lowered, programs: Programs, module: nn.Module | None = None
+    lowered: Lowered, programs: Programs, options: dict[str, Any], module: nn.Module | None = None
 ) -> Verification | Mismatch:
+    def lower_again(fixed: Programs) -> Verification:
+        outcome = _outcome(_lower_quietly(fixed, options), fixed, options)
+        if isinstance(outcome, Mismatch):
+            raise outcome
+        return outcome
+
     with tempfile.TemporaryDirectory() as folder:
         data_path = trial.write_data(lowered.manager, folder)
         try:
-            return verify(lowered, programs, module=module, data_path=data_path)
+            return verify(
+                lowered, programs, module=module, data_path=data_path, lower_again=lower_again
+            )
         except Mismatch as mismatch:
             return mismatch
         except UncloneError as error:
@@ -166,7 +191,9 @@ class _Bisection:
             "keep_portable": _known(programs, options.get("keep_portable", ()), nodes_by_method),
         }
         try:
-            return isinstance(_outcome(_lower_quietly(programs, options), programs), Verification)
+            return isinstance(
+                _outcome(_lower_quietly(programs, options), programs, options), Verification
+            )
         except UncloneError:
             return None
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends.runtime.samples import Sizes, Variety, sample_inputs, size_ranges
+from unclone.backends.runtime.samples import (
+    Sizes,
+    Variety,
+    nearest_allowed,
+    sample_inputs,
+    size_ranges,
+)
 from unclone.fx_passes.core import ops, programs, shapes
 
 # The limits of one call: a few seconds on a laptop, and the size of any one result.
@@ -38,7 +44,16 @@ def largest_calls(
         if sizes != most:
             reached = ", ".join(f"{sizes[s]:,} of {most[s]:,}" for s in sorted(most, key=str))
             notes.append(f"To save time and memory, {name} was tried up to a size of {reached}.")
-        yield name, sample_inputs(program, 0, Variety(sizes=True, integers="kept"), sizes)
+        yield name, inputs_at(program, nearest_allowed(program, sizes))
+
+
+def inputs_at(program: ExportedProgram, sizes: Sizes) -> list[Any]:
+    return sample_inputs(program, 0, Variety(sizes=True, integers="kept"), sizes)
+
+
+def affordable(program: ExportedProgram, candidates: Sequence[Sizes]) -> list[Sizes]:
+    costs = _costs(program) if candidates else None
+    return [sizes for sizes in candidates if costs and _is_affordable(costs, sizes)]
 
 
 def _is_affordable(costs: tuple[sympy.Expr, set[sympy.Expr]], sizes: Sizes) -> bool:

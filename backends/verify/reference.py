@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -37,8 +37,12 @@ def _writes(node: fx.Node) -> bool:
     return schema is not None and schema.is_mutable
 
 
-def _written_parameters(program: ExportedProgram) -> set[str]:
-    """The parameters that a call may change. All others can be shared with the caller."""
+def writes_state(program: ExportedProgram) -> bool:
+    return bool(_written(program))
+
+
+def _written(program: ExportedProgram) -> set[str]:
+    """The stored tensors that a call may change. Other parameters are shared with the caller."""
     signature = program.graph_signature
     bodies_write = any(
         _writes(n) for n in all_nodes(program.graph_module) if n.graph is not program.graph
@@ -55,7 +59,7 @@ def _written_parameters(program: ExportedProgram) -> set[str]:
                 given = position < len(node.args)
                 actual = node.args[position] if given else node.kwargs.get(formal.name)
                 fx.node.map_arg(actual, written.add)
-    names = signature.inputs_to_parameters
+    names = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     return {names[n.name] for n in written if n.name in names} | {
         str(spec.target) for spec in signature.output_specs if spec.kind in _STATE_MUTATIONS
     }
@@ -89,8 +93,9 @@ class _Rounder(fx.Interpreter):
 
 
 class ProgramReference:
-    """Exported programs as methods of one object: state of the same name is shared.
+    """Exported programs as methods of one object.
 
+    They share the state that is one tensor, and that whose name is among `shared_state`.
     With `noise_seed`, results vary as they would under another kernel library's rounding. With
     `has_gradients`, autograd follows each call, though not from one call into the next.
     """
@@ -100,12 +105,13 @@ class ProgramReference:
         programs: dict[str, ExportedProgram],
         noise_seed: int | None = None,
         has_gradients: bool = False,
+        shared_state: Collection[str] = (),
     ) -> None:
         self._programs, self._has_gradients = programs, has_gradients
         self._noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
-        written = set().union(*map(_written_parameters, programs.values()))
+        written = set().union(*map(_written, programs.values()))
         copies: dict[int, Any] = {}
-        shared: dict[tuple[str, Any, Any], Tensor] = {}
+        shared: dict[str, Tensor] = {}
         self._state: dict[str, dict[str, Any]] = {}
         for method, program in programs.items():
             state = self._state[method] = {**program.constants, **program.state_dict}
@@ -116,10 +122,8 @@ class ProgramReference:
                 if id(value) not in copies:
                     copies[id(value)] = copy.deepcopy(value.detach(), copies)
                 state[name] = copies[id(value)]
-                if name in written or name in program.graph_signature.buffers:
-                    first = shared.setdefault((name, value.shape, value.dtype), state[name])
-                    if first is not state[name] and torch.equal(first, value):
-                        state[name] = first
+                if name in shared_state:
+                    state[name] = shared.setdefault(name, state[name])
 
     def __call__(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Run on flat inputs, mutating them as the program does, and return flat outputs."""
@@ -159,7 +163,7 @@ class ModuleReference:
     def __init__(self, module: nn.Module, program: ExportedProgram) -> None:
         parameters = dict(module.named_parameters(remove_duplicate=False))
         shared = {id(parameter): parameter for parameter in parameters.values()}
-        for name in _written_parameters(program) & parameters.keys():
+        for name in _written(program) & parameters.keys():
             shared.pop(id(parameters[name]), None)
         try:
             self._module = copy.deepcopy(module, shared)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.backends.lowered import Lowered
+from unclone.backends.lowering.entry import lower
 from unclone.backends.lowering.quantized_io import without_float_ends
 from unclone.backends.report import Verification
 from unclone.backends.runtime.runner import CallFailed, Runner
@@ -19,21 +22,21 @@ from unclone.backends.runtime.samples import (
     has_dynamic_inputs,
     sample_inputs,
 )
+from unclone.backends.verify import edge_sizes
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
-from unclone.backends.verify.largest_sizes import largest_calls
-from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.backends.verify.fixed_draws import with_fixed_draws
+from unclone.backends.verify.largest_sizes import inputs_at, largest_calls
+from unclone.backends.verify.reference import ModuleReference, ProgramReference, writes_state
 from unclone.backends.verify.rounded_caches import with_rounded_caches
-from unclone.fx_passes.core import quantization
+from unclone.backends.verify.rounding import Rounding
+from unclone.backends.verify.row_order import reordered
+from unclone.fx_passes.core import ops, origin, quantization
+from unclone.fx_passes.core import programs as graphs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 
-# A result may stray this many times as far as the original does under other rounding.
-_ROUNDING_MARGIN = 4
-_NOISY_RUNS = 3
-
+Programs = dict[str, ExportedProgram]
 _Reference = Callable[[str, Sequence[Any]], list[Any]]
-# A method's name and flat inputs.
-_Call = tuple[str, list[Any]]
 # What one call leaves behind, by a name such as "output 0".
 _Results = dict[str, Any]
 
@@ -44,179 +47,270 @@ class Mismatch(UncloneError):
     def __init__(self, message: str = "", method: str | None = None) -> None:
         super().__init__(message)
         self.method = method
+        # If the user did not ask for the call's sizes: conditions that would rule them out.
+        self.ruling_out: Sequence[str] = ()
+
+
+@dataclass
+class _TrialCall:
+    method: str
+    inputs: list[Any]
+    # None for a call that breaks a guard, and so has to fail.
+    expected: _Results | None = None
+    # For sizes that the user may not have meant. Such a call may fail, but not be wrong.
+    ruling_out: Sequence[str] = ()
+
+    @property
+    def sizes(self) -> str:
+        return ", ".join(str(list(x.shape)) for x in self.inputs if isinstance(x, Tensor))
 
 
 def verify(
     lowered: Lowered,
-    program: ExportedProgram | dict[str, ExportedProgram],
+    program: ExportedProgram | Programs,
     *,
     module: nn.Module | None = None,
     calls: int = 4,
     data_path: str | None = None,
+    lower_again: Callable[[Programs], Verification] | None = None,
 ) -> Verification:
     """Raise `Mismatch` unless outputs and mutated inputs agree in `calls` calls of each method.
 
-    A method with dynamic sizes gets one more call, at its largest. `program` is what was given to
-    `lower`. With `module`, that is the original and `program` only describes the inputs. Neither
-    is changed.
+    A method with dynamic sizes gets more calls: at its largest, on each side of a guard, and at
+    sizes of 1 and 0. `program` is what was given to `lower`. With `module`, that is the original
+    and `program` only describes the inputs. Neither is changed.
+
+    A random program is lowered once more with fixed draws, and that is compared. `lower_again`
+    lowers and verifies such programs; by default, for the same backend without other options.
     """
-    programs = program if isinstance(program, dict) else {"forward": program}
+    given = programs = program if isinstance(program, dict) else {"forward": program}
     if module is not None and len(programs) > 1:
         raise UncloneError("A module can stand for only one method. Leave `module` out.")
-    notes: list[str] = []
+    _require_memory(lowered)
     if lowered.report.quantized_io:
         programs, module = without_float_ends(programs)[0], None
     if any(cache.rounded_for for cache in lowered.caches):
         programs, module = with_rounded_caches(programs, lowered.caches), None
+    sharing = (
+        r for r in lowered.report.requirements if r.kind in ("shared_arenas", "callers_cache")
+    )
+    trial = _Examination(programs, {name for requirement in sharing for name in requirement.states})
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
-        trial, expected = _run_original(programs, module, calls, notes)
-        random = not torch.equal(seed, torch.get_rng_state())
-    if random:
-        notes.append("The program draws random numbers, so only shapes and dtypes were compared.")
-    elif _all_nan(expected):
-        notes.append("Every output was NaN in the original too. Give example inputs that it suits.")
+        trial.run_original(module, calls)
+        is_random = not torch.equal(seed, torch.get_rng_state())
+    result = trial.compare(Runner(lowered, data_path=data_path), by_value=not is_random)
+    if not is_random:
+        return result
+    return _with_fixed_draws(given, result, lower_again or _plainly_like(lowered))
 
-    runner = Runner(lowered, data_path=data_path)
 
-    def arguments(method: str, inputs: Sequence[Any]) -> Any:
-        return pytree.tree_unflatten(inputs, programs[method].call_spec.in_spec)
+def _require_memory(lowered: Lowered) -> None:
+    arena = lowered.report.stats.arena
+    if (
+        hasattr(os, "sysconf")
+        and arena > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    ):
+        raise UncloneError(
+            f"Its arena of {arena:,} bytes is more than half of this machine's memory. "
+            "Give its dynamic sizes smaller maxima."
+        )
 
-    def run_lowered(method: str, inputs: Sequence[Any]) -> list[Any]:
-        args, kwargs = arguments(method, inputs)
-        return pytree.tree_leaves(runner.run_unpaged(method, *args, **kwargs))
 
-    rounding = _Rounding(programs, trial, expected)
-    largest = 0.0
-    for number, call in enumerate(trial):
-        where = f"In call {number + 1} of {len(trial)} ({call[0]})"
-        try:
-            actual = _observe(run_lowered, call)
-        except CallFailed as error:
-            raise Mismatch(f"{where}, it gives no result. {error}.", call[0]) from error
-        if actual.keys() != expected[number].keys():
-            raise Mismatch(f"{where}, the number of outputs is not the original's.", call[0])
-        args, kwargs = arguments(*call)
-        consumed = {id(x) for x in runner.consumed_inputs(call[0], *args, **kwargs)}
-        given_up = {_input_name(i): x for i, x in enumerate(call[1]) if id(x) in consumed}
-        for name, wanted in expected[number].items():
-            # A donated input may end up holding anything, unless the original mutates it.
-            if name in given_up and not mismatch(given_up[name], wanted, rtol=0, atol=0):
+def _plainly_like(lowered: Lowered) -> Callable[[Programs], Verification]:
+    def lower_and_verify(programs: Programs) -> Verification:
+        options: dict[str, Any] = {"share_state": len(programs) > 1, "allow_training": True}
+        return verify(lower(programs, backend=lowered.report.backend, **options), programs)
+
+    return lower_and_verify
+
+
+def _with_fixed_draws(
+    programs: Programs, by_shape: Verification, lower_again: Callable[[Programs], Verification]
+) -> Verification:
+    fixed = {name: with_fixed_draws(program) for name, program in programs.items()}
+    nodes = (node for one in fixed.values() for node in graphs.all_nodes(one.graph_module))
+    if left := next(filter(ops.is_random, nodes), None):
+        note = f"{origin.describe(left)} draws random numbers, so only shapes were compared."
+        return replace(by_shape, notes=(*by_shape.notes, note))
+    result = lower_again(fixed)
+    note = "The program draws random numbers. Its values were compared with fixed draws for those."
+    return replace(result, notes=(*result.notes, note))
+
+
+@dataclass
+class _Examination:
+    programs: Programs
+    shared_state: Collection[str]
+    calls: list[_TrialCall] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def run_original(self, module: nn.Module | None, count: int) -> None:
+        """Find the most varied calls that the original accepts, and note its results."""
+        for variety in VARIETIES:
+            reference, module = self._reference(module)
+            self.calls = [
+                _TrialCall(method, sample_inputs(program, number, variety))
+                for number in range(count)
+                for method, program in self.programs.items()
+            ]
+            try:
+                for call in self.calls:
+                    call.expected = _observe(reference, call)
+            except Exception as error:
+                failure = error
                 continue
-            got = actual[name]
-            problem = kind_mismatch(got, wanted) if random else mismatch(got, wanted)
-            if problem and not rounding.explains(number, name, got):
-                raise Mismatch(f"{where}, {name} {problem}.", call[0])
-            if problem and rounding.note not in notes:
-                notes.append(rounding.note)
-            if not random and isinstance(got, Tensor) and not torch.equal(got, wanted):
-                largest = max(largest, float(distance(got, wanted).max()))
-    return Verification(len(trial), not random, largest, tuple(notes))
+            if variety.sizes:
+                self._add_calls_at_other_sizes(reference)
+            elif any(map(has_dynamic_inputs, self.programs.values())):
+                self._note("The original failed at other sizes, so only one size was tried.")
+            if _all_nan(self.calls):
+                self._note(
+                    "Every output was NaN in the original too. Give example inputs that it suits."
+                )
+            return
+        cause = (str(failure).strip() or type(failure).__name__).splitlines()[0]
+        raise UncloneError(
+            f"The original fails on every input that was tried ({cause}), so nothing can be "
+            "compared. Give example inputs that it accepts several times in a row."
+        ) from failure
+
+    def _reference(self, module: nn.Module | None) -> tuple[_Reference, nn.Module | None]:
+        if module is not None:
+            try:
+                return ModuleReference(module, *self.programs.values()), module
+            except UncloneError:
+                self._note("The module cannot be copied, so its exported program stood in.")
+        return ProgramReference(self.programs, shared_state=self.shared_state), None
+
+    def _add_calls_at_other_sizes(self, reference: _Reference) -> None:
+        meant, unmeant = [], []
+        for name, program in self.programs.items():
+            meeting, breaking = edge_sizes.around_guards(program)
+            self.calls += [_TrialCall(name, inputs_at(program, sizes)) for sizes in breaking]
+            meant += [_TrialCall(name, inputs_at(program, sizes)) for sizes in meeting]
+            for sizes, conditions in edge_sizes.below_the_traced(program):
+                unmeant.append(_TrialCall(name, inputs_at(program, sizes), None, conditions))
+        meant += [_TrialCall(*call) for call in largest_calls(self.programs, self.notes)]
+        for call in (*meant, *unmeant):
+            try:
+                call.expected = _observe(reference, call)
+            except Exception:
+                if not call.ruling_out:
+                    self._note(f"The original's {call.method} fails at the sizes {call.sizes}.")
+                # The failed call may have changed the original's state, so none may follow it.
+                if self._has_state:
+                    return
+                continue
+            self.calls.append(call)
+
+    @property
+    def _has_state(self) -> bool:
+        return any(map(writes_state, self.programs.values()))
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _arguments(self, method: str, inputs: Sequence[Any]) -> Any:
+        return pytree.tree_unflatten(inputs, self.programs[method].call_spec.in_spec)
+
+    def _rerun(self, noise_seed: int | None) -> list[_Results]:
+        reference = ProgramReference(self.programs, noise_seed, shared_state=self.shared_state)
+        return [_observe(reference, call) if call.expected else {} for call in self.calls]
+
+    def compare(self, runner: Runner, by_value: bool) -> Verification:
+        def run_lowered(method: str, inputs: Sequence[Any]) -> list[Any]:
+            args, kwargs = self._arguments(method, inputs)
+            return pytree.tree_leaves(runner.run_unpaged(method, *args, **kwargs))
+
+        is_quantized = any(quantization.is_used_by(p.graph_module) for p in self.programs.values())
+        rounding, errors = Rounding(self._rerun, is_quantized), []
+        for number, call in enumerate(self.calls):
+            try:
+                actual = _observe(run_lowered, call)
+            except UncloneError as error:
+                if call.expected is None:
+                    continue
+                if not isinstance(error, CallFailed):
+                    raise
+                if not call.ruling_out:
+                    raise self._mismatch(number, f"it gives no result. {error}") from error
+                self._note(f"A call of {call.method} with the sizes {call.sizes} fails.")
+                if self._has_state:
+                    break
+                continue
+            if call.expected is None:
+                raise self._mismatch(number, "it takes sizes that the exported program rules out")
+            if actual.keys() != call.expected.keys():
+                raise self._mismatch(number, "the number of outputs is not the original's")
+            results = self._defined(runner, call)
+            errors.append(
+                max(
+                    [
+                        self._error(number, name, actual[name], rounding, by_value)
+                        for name in results
+                    ],
+                    default=0.0,
+                )
+            )
+        return Verification(len(errors), by_value, max(errors, default=0.0), tuple(self.notes))
+
+    def _defined(self, runner: Runner, call: _TrialCall) -> Iterator[str]:
+        """A donated input may end up holding anything, unless the original mutates it."""
+        args, kwargs = self._arguments(call.method, call.inputs)
+        consumed = {id(x) for x in runner.consumed_inputs(call.method, *args, **kwargs)}
+        given_up = {_input_name(i): x for i, x in enumerate(call.inputs) if id(x) in consumed}
+        for name, wanted in (call.expected or {}).items():
+            if name not in given_up or mismatch(given_up[name], wanted, rtol=0, atol=0):
+                yield name
+
+    def _error(self, number: int, name: str, got: Any, rounding: Rounding, by_value: bool) -> float:
+        """The largest error of one result. Raises unless rounding accounts for it."""
+        wanted = (self.calls[number].expected or {})[name]
+        if problem := mismatch(got, wanted) if by_value else kind_mismatch(got, wanted):
+            rows = (
+                reordered(got, wanted) if torch.is_tensor(got) and torch.is_tensor(wanted) else None
+            )
+            if not rounding.explains(number, name, got, wanted, rows):
+                is_order_alone = rows and not rows.unpaired and not mismatch(rows.tensor, wanted)
+                problem = "has the original's rows in another order" if is_order_alone else problem
+                raise self._mismatch(number, f"{name} {problem}")
+            self._note(rounding.note(name, rows))
+            got = rows.tensor if rows else got
+        if not by_value or not isinstance(got, Tensor) or torch.equal(got, wanted):
+            return 0.0
+        return float(distance(got, wanted).max())
+
+    def _mismatch(self, number: int, problem: str) -> Mismatch:
+        call = self.calls[number]
+        is_dynamic = has_dynamic_inputs(self.programs[call.method])
+        what = f"{call.method}, with the sizes {call.sizes}" if is_dynamic else call.method
+        error = Mismatch(
+            f"In call {number + 1} of {len(self.calls)} ({what}), {problem}.", call.method
+        )
+        error.ruling_out = call.ruling_out
+        return error
 
 
 def _input_name(position: int) -> str:
     return f"input {position} after the call"
 
 
-def _observe(run: _Reference, call: _Call) -> _Results:
-    method, inputs = call
-    inputs = [clone_input(value) for value in inputs]
-    outputs = run(method, inputs)
+def _observe(run: _Reference, call: _TrialCall) -> _Results:
+    inputs = [clone_input(value) for value in call.inputs]
+    outputs = run(call.method, inputs)
     return {
         **{f"output {i}": value for i, value in enumerate(outputs)},
         **{_input_name(i): x for i, x in enumerate(inputs) if isinstance(x, Tensor)},
     }
 
 
-def _run_original(
-    programs: dict[str, ExportedProgram], module: nn.Module | None, calls: int, notes: list[str]
-) -> tuple[list[_Call], list[_Results]]:
-    """The most varied calls that the original accepts, and its results."""
-    for variety in VARIETIES:
-        reference: _Reference | None = None
-        if module is not None:
-            try:
-                reference = ModuleReference(module, *programs.values())
-            except UncloneError:
-                notes.append("The module cannot be copied, so its exported program stood in.")
-                module = None
-        reference = reference or ProgramReference(programs)
-        trial = [
-            (method, sample_inputs(program, call, variety))
-            for call in range(calls)
-            for method, program in programs.items()
-        ]
-        try:
-            expected = [_observe(reference, call) for call in trial]
-        except Exception as error:
-            failure = error
-            continue
-        if not variety.sizes and any(map(has_dynamic_inputs, programs.values())):
-            notes.append("The original failed at other sizes, so only one size was tried.")
-        for call in largest_calls(programs, notes) if variety.sizes else ():
-            try:
-                expected.append(_observe(reference, call))
-            except Exception:
-                # The failed call may have changed the original's state, so none may follow it.
-                notes.append(f"The original's {call[0]} fails at its largest sizes.")
-                break
-            trial.append(call)
-        return trial, expected
-    cause = (str(failure).strip() or type(failure).__name__).splitlines()[0]
-    raise UncloneError(
-        f"The original fails on every input that was tried ({cause}), so nothing can be "
-        "compared. Give example inputs that it accepts several times in a row."
-    ) from failure
-
-
-def _all_nan(expected: list[_Results]) -> bool:
+def _all_nan(calls: list[_TrialCall]) -> bool:
     outputs = [
         value
-        for results in expected
-        for name, value in results.items()
+        for call in calls
+        for name, value in (call.expected or {}).items()
         if name.startswith("output") and isinstance(value, Tensor) and value.numel()
     ]
     return bool(outputs) and all(output.isnan().all() for output in outputs)
-
-
-class _Rounding:
-    """Measures how far the original itself moves when its operators round differently.
-
-    No fixed tolerance suits a sum that cancels, or a quantized network in which one flipped step
-    spreads through every later layer.
-    """
-
-    def __init__(
-        self, programs: dict[str, ExportedProgram], trial: list[_Call], expected: list[_Results]
-    ) -> None:
-        self._programs, self._trial, self._expected = programs, trial, expected
-        self._runs: dict[int | None, list[_Results]] = {}
-        quantized = any(quantization.is_used_by(p.graph_module) for p in programs.values())
-        cause = "its quantization steps flip" if quantized else "it rounds differently"
-        self.note = f"Results differ about as much as the original's own do when {cause}."
-
-    def _run(self, seed: int | None) -> list[_Results]:
-        if seed not in self._runs:
-            reference = ProgramReference(self._programs, seed)
-            self._runs[seed] = [_observe(reference, call) for call in self._trial]
-        return self._runs[seed]
-
-    def explains(self, number: int, name: str, actual: Any) -> bool:
-        expected = self._expected[number][name]
-        if not isinstance(expected, Tensor) or kind_mismatch(actual, expected):
-            return False
-        error = distance(actual, expected)
-        spread = torch.zeros_like(error)
-        for seed in range(_NOISY_RUNS):
-            try:
-                # Measured from the program's own results: a module's may differ for a real reason.
-                plain, noisy = self._run(None)[number][name], self._run(seed)[number][name]
-            except Exception:
-                return False
-            if kind_mismatch(noisy, expected) or kind_mismatch(plain, expected):
-                continue
-            spread = spread.maximum(distance(noisy, plain).nan_to_num(posinf=0))
-            largest_fits = error.max() <= _ROUNDING_MARGIN * spread.max()
-            if largest_fits and error.norm() <= _ROUNDING_MARGIN * spread.norm():
-                return True
-        return False

@@ -1,13 +1,19 @@
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim, export
 
-from unclone.backends import lower
+from unclone.backends import Runner, lower, lower_verified
+from unclone.backends.runtime.runner import CallFailed
 from unclone.backends.verify import Mismatch, verify
 from unclone.backends.verify.closeness import mismatch
+from unclone.backends.verify.fixed_draws import with_fixed_draws
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.fx_passes.core import size_conditions
 
 pytestmark = pytest.mark.version_independent
 
@@ -102,9 +108,99 @@ def test_a_donated_input_is_compared_only_if_the_original_mutates_it():
         verify(lowered, exported(lambda s, x: x.add_(1) * 2))
 
 
-def test_says_that_random_results_are_not_compared():
-    result = verified(exported(lambda s, x: x + torch.rand(4)))
-    assert not result.compared and "random" in result.notes[0]
+RANDOM = {
+    "noise": lambda x: x + torch.rand(4) + torch.randn_like(x),
+    "in_place": lambda x: x * x.clone().exponential_() + x.clone().bernoulli_(0.5),
+    "dropout": lambda x: F.dropout(x.repeat(9), 0.5, True),
+    "sampling": lambda x: x[torch.multinomial(x + 1, 9, True)] + torch.randint(5, (9,)),
+}
+
+
+@parameterized.expand(list(RANDOM))
+def test_a_random_program_is_compared_with_fixed_draws(name):
+    program = exported(lambda s, x: RANDOM[name](x) * 3)
+    lowered = lower(program, backend="portable", allow_training=True)
+    result = verify(lowered, program)
+    assert result.compared and "fixed draws" in result.notes[0]
+
+    def lowering_wrongly(fixed):
+        wrong = with_fixed_draws(exported(lambda s, x: RANDOM[name](x) * 3.1))
+        return verify(lower(wrong, backend="portable"), fixed)
+
+    with pytest.raises(Mismatch, match="output 0 differs"):
+        verify(lowered, program, lower_again=lowering_wrongly)
+
+
+def _padded_if_odd(self, x):
+    return F.pad(x, (0, 1)) if x.shape[0] % 2 else x * 1
+
+
+def _shifted_if_long(self, x):
+    return x + (1 if x.shape[0] ** 2 < 490_000 else 2)
+
+
+@parameterized.expand([(_padded_if_odd, r"\[[46]\]"), (_shifted_if_long, r"\[700\]")])
+def test_tries_both_sides_of_a_guard(forward, sizes):
+    program = exported(forward, (torch.ones(5),), ({0: Dim.DYNAMIC(max=1000)},))
+    assert verified(program, module=module_of(forward)).compared
+    with mock.patch.object(size_conditions, "note"):
+        unguarded = lower(program, backend="portable")
+    with pytest.raises(Mismatch, match=f"{sizes}.*that the exported program rules out"):
+        verify(unguarded, program)
+
+
+def _special_at(size):
+    # Export takes a dynamic size to be at least 2, so it leaves no guard for this.
+    return lambda self, x: x.sum() + (1 if x.shape[0] == size else 2)
+
+
+@parameterized.expand([(0, Dim("n", max=9)), (1, Dim.DYNAMIC(max=9)), (0, Dim.DYNAMIC(max=9))])
+def test_a_wrong_size_that_the_user_did_not_ask_for_fails_the_call(size, dim):
+    module = module_of(_special_at(size))
+    program = export(module, (torch.ones(4),), dynamic_shapes=({0: dim},))
+    with pytest.raises(Mismatch, match=rf"sizes \[{size}\]"):
+        verified(program, module=module)
+    lowered = lower_verified(program, module=module, backend="portable")
+    assert f"fails unless x.shape[0] >= {size + 1}" in lowered.verification.notes[-1]
+    runner = Runner(lowered.buffer)
+    with pytest.raises(CallFailed):
+        runner(torch.ones(size))
+    assert runner(torch.ones(size + 1)) == size + 3
+
+
+def test_a_wrong_size_that_the_user_declared_is_refused():
+    module = module_of(_special_at(1))
+    program = export(module, (torch.ones(4),), dynamic_shapes=({0: Dim("n", min=1, max=9)},))
+    with pytest.raises(Mismatch, match=r"sizes \[1\]"):
+        lower_verified(program, module=module, backend="portable")
+
+
+def _detector(terms, spoil=lambda boxes: boxes):
+    """All scores are equal but for rounding, which so decides the order of the boxes."""
+
+    def forward(self, x):
+        scores = (x.softmax(1) * terms).sum(1)
+        boxes = (torch.arange(160.0).view(40, 4) * 37 % 641)[None]
+        return spoil(boxes[:, scores.topk(40).indices])
+
+    return exported(forward, (torch.randn(40, 64, generator=torch.Generator().manual_seed(0)),))
+
+
+def test_rows_in_another_order_are_reported_as_that():
+    result = verify(lower(_detector(3), backend="portable"), _detector(7))
+    assert result.largest_error == 0
+    assert "of 40 rows in another order" in result.notes[0]
+
+
+def test_wrong_rows_do_not_hide_behind_an_unsteady_order():
+    with pytest.raises(Mismatch, match="output 0 differs"):
+        verify(lower(_detector(3, lambda boxes: boxes + 0.25), backend="portable"), _detector(7))
+
+
+def test_another_order_is_wrong_where_the_originals_is_steady():
+    with pytest.raises(Mismatch, match="rows in another order"):
+        wrong = exported(lambda s, x: s.weight.flip(0) + x)
+        verify(lower(wrong, backend="portable"), exported(lambda s, x: s.weight + x))
 
 
 def test_allows_for_a_sum_that_cancels():
