@@ -25,6 +25,8 @@ tokenizer_of = functools.cache(AutoTokenizer.from_pretrained)
 def read_sound(path: str) -> torch.Tensor:
     """Mono, between -1 and 1."""
     channels, rate = soundfile.read(path, always_2d=True)
+    if not channels.size:
+        raise ValueError(f"{path} holds no sound.")
     return torch.from_numpy(signal.resample_poly(channels.mean(1), RATE, rate)).float()
 
 
