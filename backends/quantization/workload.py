@@ -70,9 +70,10 @@ def of_programs(
         return lambda sample: drive(lambda name, *inputs: reference(name, inputs), sample)
 
     differentiable = {name: as_autograd_allows(method) for name, method in methods.items()}
+    shared = _buffers_alike(methods)
 
     def float_model() -> Model:
-        model = as_model(ProgramReference(differentiable, has_gradients=True))
+        model = as_model(ProgramReference(differentiable, has_gradients=True, shared_state=shared))
         # The reference writes only to copies of these.
         stored = (one for method in methods.values() for one in method.state_dict.values())
         return with_copies_for_autograd(model, stored)
@@ -94,6 +95,20 @@ def of_programs(
             number, error = failure
             raise UncloneError(f"The float model fails on sample {offset + number}: {error}")
     return Workload(GIVEN, measure, calibration, held_out, float_model, drive, original=original)
+
+
+def _buffers_alike(methods: Mapping[str, ExportedProgram]) -> set[str]:
+    """A file's methods share state by name, or are refused. These names can be such state."""
+    found: dict[str, list[Tensor]] = {}
+    for method in methods.values():
+        stored = {**method.constants, **method.state_dict}
+        for name in method.graph_signature.buffers:
+            found.setdefault(name, []).append(stored[name])
+    return {
+        name
+        for name, (first, *others) in found.items()
+        if all(one.dtype == first.dtype and torch.equal(one, first) for one in others)
+    }
 
 
 def first_line(error: Exception) -> str:

@@ -21,6 +21,7 @@ from unclone.backends.quantization.rounding import Precision
 from unclone.backends.quantization.sensitivity import Change
 from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.testing import assert_within_budget
+from unclone.fx_passes.core.errors import SharedStateWarning
 
 ROWS = correlated(8)
 FOUR_BITS = Precision(4, 32, True)
@@ -84,6 +85,22 @@ def test_few_samples_make_a_real_file_no_worse():
         assert_within_budget(lowered, error=1, loss=measure_loss(lowered, program))
     two = [(white[9:10],), (white[10:11],)]
     assert_within_budget(lowered, error=1, loss=measure_loss(lowered, program, two))
+
+
+@pytest.mark.slow
+def test_state_that_is_shared_by_name_is_no_loss():
+    forwards = {
+        "forward": lambda m, x: m.fc(x) + m.total,
+        "add": lambda m, x: m.total.add_(m.fc(x).sum(0)) * 1,
+    }
+    methods = {
+        name: export(module(forward, fc=linear(), total=torch.zeros(64)), ROWS[0])
+        for name, forward in forwards.items()
+    }
+    samples = dict.fromkeys(methods, ROWS)
+    with pytest.warns(SharedStateWarning):
+        lowered = lower_quantized(methods, samples, qlinear="8da8w", share_state=True)
+    assert 0 < lowered.report.loss.error < 0.02
 
 
 class Named(nn.Module):
