@@ -68,3 +68,13 @@ def test_a_prompt_of_several_calls_and_a_clean_failure_past_the_cache(model):
         answer(runner, prompt, SLOTS)
     runner.reset()
     assert answer(runner, "fresh", 5) == continued(model, "fresh", 5)
+
+
+@pytest.mark.long
+@pytest.mark.version_independent
+def test_the_runner_never_picks_a_token_that_the_model_has_no_logit_for(model):
+    tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
+    tokenizer.add_special_tokens([f"<{number}>" for number in range(500)])
+    tokenizer.save("tokenizer.json")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("model")
+    assert answer(runner_for(), LETTERS, 12) == continued(model, LETTERS, 12)

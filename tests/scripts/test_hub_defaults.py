@@ -12,7 +12,7 @@ from arm_host import ArmRunner, why_unavailable
 from parameterized import parameterized
 from PIL import Image
 
-from unclone.backends import Runner, UncloneError
+from unclone.backends import Runner, UncloneError, lower
 
 pytest.importorskip("transformers")
 
@@ -20,6 +20,7 @@ import tiny_libraries as tiny
 import transformers
 from tiny_architectures import tiny_model
 
+from unclone.scripts.huggingface import Decoder
 from unclone.scripts.models.huggingface.images import pixel_statistics
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -158,8 +159,34 @@ class TestImages:
         np.testing.assert_allclose(found["pixel_mean"], mean, atol=1e-6)
         np.testing.assert_allclose(found["pixel_std"], spread, atol=1e-6)
 
+    @parameterized.expand([("timm",), ("flipped",)])
+    @pytest.mark.long
+    def test_a_cameras_pixels_give_what_the_processor_and_the_model_do(self, kind):
+        model = tiny.timm_model() if kind == "timm" else tiny.resnet_for_blue_green_red()
+        processor = transformers.AutoImageProcessor.from_pretrained("model")
+        colours = np.random.default_rng(0).integers(0, 256, (12, 3), "uint8")
+        pixels = torch.from_numpy(colours)[:, None, None].expand(-1, 32, 32, -1).contiguous()
+        Path("photographs").mkdir()
+        for number, one in enumerate(pixels):
+            Image.fromarray(one.numpy()).save(f"photographs/{number}.png")
+        flags = ("--quantize", "int8", "--uint8-image", "--samples", "photographs")
+        assert "uint8[1, 32, 32, 3]" in self.unclone(*LOWER, *flags, *XNNPACK).out
+        prepared = processor([*map(Image.fromarray, pixels.numpy())], return_tensors="pt")
+        expected = getattr(own := model(prepared.pixel_values), "logits", own)
+        actual = torch.cat([*map(Runner("out.pte"), pixels.split(1))])
+        assert (actual - expected).norm() < 0.2 * (expected - expected.mean(0)).norm()
+
 
 class TestLanguageModels:
+    def test_decoder_forgets_the_last_text_unasked(self):
+        model = tiny.saved("LlamaForCausalLM", **tiny.TEXT, tie_word_embeddings=False)
+        model.get_input_embeddings().weight[9] = torch.inf
+        example = torch.tensor([[4, 5]]), torch.arange(2)
+        runner = Runner(lower(torch.export.export(Decoder(model, 8), example), backend="portable"))
+        runner(*example)
+        assert runner(torch.tensor([[9, 9]]), torch.arange(2, 4)).isnan().all()
+        close(runner(*example), model(example[0]).logits)
+
     def test_long_rope_ends_where_it_would_change(self):
         tiny.phi3()
         assert "Give --max_seq_len 100 or less" in self.unclone.fails(*LOWER, "--max_seq_len", 101)

@@ -80,6 +80,13 @@ def dinov2():
     return model, processor
 
 
+def resnet_for_blue_green_red():
+    model = saved("ResNetForImageClassification", embedding_size=8, hidden_sizes=[16], depths=[1])
+    processor = transformers.MobileViTImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor.save_pretrained(FOLDER)
+    return model
+
+
 def detr():
     backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
