@@ -46,7 +46,7 @@ RECIPES = {
     ),
     "minilm": (
         MINILM,
-        "",
+        "--task feature-extraction --max_seq_len 128",
         [
             "--target-size 20MB",
             "--qlinear 8da8w --qembedding 8w",
