@@ -257,7 +257,7 @@ def norms_on_portable_kernels(x):
     return *grouped[:2], *torch.native_layer_norm(x.mT, [6], None, None, 1e-5)[:2]
 
 
-@case((1, 2, N, 64), least=1, long=64, is_static=True, adds_up=True)
+@case((1, 2, N, 64), least=1, long=64, is_static=True, dtypes=HALF_FIRST, adds_up=True)
 def wide_pools(x):
     return F.avg_pool2d(x, x.shape[2:]), F.adaptive_avg_pool2d(x, 1)
 
@@ -310,7 +310,7 @@ def distinct_values(x):
     return *x.unique_consecutive(return_counts=True), x.unique()
 
 
-@case((2, N), "cumprod.default", dtypes=DTYPES, long=33)
+@case((2, N), "cumprod.default", dtypes=(torch.float64, *FLOATS[:3], *DTYPES[4:]), long=33)
 def running_product(x):
     whole = (_positions(x, 7) % 3 + 1).to(x.dtype)
     return x.cumprod(1), (whole.cumprod(1) * (whole.cumprod(1) < 200)).long()
@@ -351,7 +351,7 @@ def bags(x):
     return torch.ops.aten._embedding_bag(x, indices, offsets)[0], pooled
 
 
-@case((N,), "histc.default", is_static=True)
+@case((N,), "histc.default", is_static=True, dtypes=HALF_FIRST)
 def histogram(x):
     return x.histc(256, 0, 1024)
 
@@ -449,28 +449,33 @@ def complex_parts(x):
 
 
 @case((2, N), "_to_copy _conj", dtypes=WIDE, long=33)
-def complex_with_reals(x):
+def complex_joined_to_reals(x):
     z, whole = torch.complex(x[0], x[1]), _positions(x[0], 7)
-    joined = torch.cat([z.conj(), whole, whole > 2, x[0]]).to(torch.complex128)
+    return torch.view_as_real(torch.cat([z.conj(), whole, whole > 2, x[0]]).to(torch.complex128))
+
+
+@case((2, N), dtypes=WIDE, long=33)
+def complex_beside_reals(x):
+    z = torch.complex(x[0], x[1])
     zeros = torch.zeros_like(z, dtype=x.dtype)
-    return torch.view_as_real(joined), (whole * (1 + 2j)).imag + z.conj_physical().imag, zeros
+    return (_positions(x[0], 7) * (1 + 2j)).imag + z.conj_physical().imag, zeros
 
 
-@case((2, N), "div reciprocal tanh tan sigmoid", dtypes=WIDE, long=33)
-def complex_quotients(x):
-    # PyTorch has its own rules for the parts of a complex infinity or NaN.
+def _finite_complex(x):
+    """PyTorch has its own rules for the parts of a complex infinity or NaN."""
     x = x.where(x.isfinite(), 1)
-    z = torch.complex(x[0], x[1].clamp(-1, 1))
-    return [
-        torch.view_as_real(one)
-        for one in (
-            z.tanh(),
-            (z * 1j).tan(),
-            (z.flip(0) + 0) / z,
-            z.reciprocal(),
-            torch.complex(x[0].clamp(-600, 600), z.imag).sigmoid(),
-        )
-    ]
+    return torch.complex(x[0], x[1].clamp(-1, 1))
+
+
+@case((2, N), "div reciprocal tanh tan", dtypes=WIDE, long=33)
+def complex_quotients(x):
+    z = _finite_complex(x)
+    return [torch.view_as_real(one) for one in (z.tanh(), (z * 1j).tan(), z.flip(0) / z, 1 / z)]
+
+
+@case((2, N), "sigmoid", dtypes=WIDE, long=33)
+def complex_sigmoid(x):
+    return torch.view_as_real(_finite_complex(x.clamp(-600, 600)).sigmoid())
 
 
 @case(
