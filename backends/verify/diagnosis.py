@@ -35,6 +35,7 @@ def lower_verified(
     program: ExportedProgram | Mapping[str, ExportedProgram],
     *,
     module: nn.Module | None = None,
+    at_largest: bool = True,
     **options: Any,
 ) -> Lowered:
     """`lower` with these options, then `verify`.
@@ -50,7 +51,7 @@ def lower_verified(
     ruled_out: list[str] = []
     while True:
         announce("Verifying on the runtime")
-        outcome = _outcome(lowered, programs, options, module)
+        outcome = _outcome(lowered, programs, options, module, at_largest)
         if isinstance(outcome, Verification):
             break
         if outcome.method and outcome.ruling_out:
@@ -113,7 +114,11 @@ def _lower_quietly(programs: Programs, options: dict[str, Any]) -> Lowered:
 
 
 def _outcome(
-    lowered: Lowered, programs: Programs, options: dict[str, Any], module: nn.Module | None = None
+    lowered: Lowered,
+    programs: Programs,
+    options: dict[str, Any],
+    module: nn.Module | None = None,
+    at_largest: bool = True,
 ) -> Verification | Mismatch:
     def lower_again(fixed: Programs) -> Verification:
         outcome = _outcome(_lower_quietly(fixed, options), fixed, options)
@@ -125,7 +130,12 @@ def _outcome(
         data_path = trial.write_data(lowered.manager, folder)
         try:
             return verify(
-                lowered, programs, module=module, data_path=data_path, lower_again=lower_again
+                lowered,
+                programs,
+                module=module,
+                data_path=data_path,
+                at_largest=at_largest,
+                lower_again=lower_again,
             )
         except Mismatch as mismatch:
             return mismatch

@@ -72,12 +72,13 @@ def verify(
     module: nn.Module | None = None,
     calls: int = 4,
     data_path: str | None = None,
+    at_largest: bool = True,
     lower_again: Callable[[Programs], Verification] | None = None,
 ) -> Verification:
     """Raise `Mismatch` unless outputs and mutated inputs agree in `calls` calls of each method.
 
-    A method with dynamic sizes gets more calls: at its largest, on each side of a guard, and at
-    sizes of 1 and 0. `program` is what was given to `lower`. With `module`, that is the original
+    A method with dynamic sizes gets more calls: on each side of a guard, at sizes of 1 and 0, and
+    `at_largest`. `program` is what was given to `lower`. With `module`, that is the original
     and `program` only describes the inputs. Neither is changed.
 
     A random program is lowered once more with fixed draws, and that is compared. `lower_again`
@@ -97,7 +98,7 @@ def verify(
     trial = _Examination(programs, {name for requirement in sharing for name in requirement.states})
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
-        trial.run_original(module, calls)
+        trial.run_original(module, calls, at_largest)
         is_random = not torch.equal(seed, torch.get_rng_state())
     result = trial.compare(Runner(lowered, data_path=data_path), by_value=not is_random)
     if not is_random:
@@ -145,7 +146,7 @@ class _Examination:
     calls: list[_TrialCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def run_original(self, module: nn.Module | None, count: int) -> None:
+    def run_original(self, module: nn.Module | None, count: int, at_largest: bool) -> None:
         """Find the most varied calls that the original accepts, and note its results."""
         for variety in VARIETIES:
             reference, module = self._reference(module)
@@ -161,7 +162,7 @@ class _Examination:
                 failure = error
                 continue
             if variety.sizes:
-                self._add_calls_at_other_sizes(reference)
+                self._add_calls_at_other_sizes(reference, at_largest)
             elif any(map(has_dynamic_inputs, self.programs.values())):
                 self._note("The original failed at other sizes, so only one size was tried.")
             if _all_nan(self.calls):
@@ -183,7 +184,7 @@ class _Examination:
                 self._note("The module cannot be copied, so its exported program stood in.")
         return ProgramReference(self.programs, shared_state=self.shared_state), None
 
-    def _add_calls_at_other_sizes(self, reference: _Reference) -> None:
+    def _add_calls_at_other_sizes(self, reference: _Reference, at_largest: bool) -> None:
         meant, unmeant = [], []
         for name, program in self.programs.items():
             meeting, breaking = edge_sizes.around_guards(program)
@@ -191,7 +192,8 @@ class _Examination:
             meant += [_TrialCall(name, inputs_at(program, sizes)) for sizes in meeting]
             for sizes, conditions in edge_sizes.below_the_traced(program):
                 unmeant.append(_TrialCall(name, inputs_at(program, sizes), None, conditions))
-        meant += [_TrialCall(*call) for call in largest_calls(self.programs, self.notes)]
+        if at_largest:
+            meant += [_TrialCall(*call) for call in largest_calls(self.programs, self.notes)]
         for call in (*meant, *unmeant):
             try:
                 call.expected = _observe(reference, call)

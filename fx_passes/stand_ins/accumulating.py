@@ -191,9 +191,10 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     is_flat = (low == high).to(x.dtype)
     low, high, flat = low - is_flat, high + is_flat, x.flatten()
     is_inside = (flat >= low) & (flat <= high)
-    places = (flat - low) * bins / (high - low)
+    scaled = (flat - low) * bins
     # Where that overflows, as it may in float16, PyTorch counts the value in the first bin.
-    places = places.where(is_inside & places.isfinite(), 0).long().clamp(max=bins - 1)
+    places = scaled.where(is_inside & scaled.isfinite(), 0) / (high - low)
+    places = places.long().clamp(0, bins - 1)
     return torch.zeros(bins, dtype=torch.int64).scatter_add(0, places, is_inside.long()).to(x.dtype)
 
 

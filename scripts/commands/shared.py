@@ -103,7 +103,12 @@ def _lower_as_it_is(
     try:
         if not verified:
             return lower_program(model.methods, **settings)
-        return lower_verified(model.methods, module=model.module, **settings)
+        return lower_verified(
+            model.methods,
+            module=model.module,
+            at_largest=not _meets_its_library_at_largest(model),
+            **settings,
+        )
     except Mismatch as error:
         raise UncloneError(
             f"The lowered program does not match the original, so nothing was written. {error}"
@@ -119,6 +124,17 @@ def _lower_as_it_is(
         if model.hub and isinstance(error, OperatorRefusal) and (refusal := model.hub.refusal()):
             raise refusal from error
         raise UncloneError(f"Cannot lower this {model.model_type} model. {error}") from error
+
+
+def _meets_its_library_at_largest(model: Model) -> bool:
+    """With one dynamic size, the longest input is the largest call. A generator's may be cut."""
+    from unclone.backends.runtime.samples import size_ranges
+
+    sizes = [size for program in model.programs.values() for size in size_ranges(program)]
+    has_whole_trial = bool(model.expectation and model.expectation.whole)
+    return (
+        has_whole_trial and len(sizes) == 1 and len(model.programs) == 1 and not model.is_generator
+    )
 
 
 def lower_with_stock(options: Namespace, terminal: Terminal, model: Model) -> Comparison:

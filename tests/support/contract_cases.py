@@ -326,7 +326,7 @@ def running_logsumexp(x):
     return x.logcumsumexp(1)
 
 
-@case((2, N), "scatter_reduce.two", dtypes=DTYPES[:-1], least=1, long=33)
+@case((2, N), "scatter_reduce.two", adds_up=True, dtypes=DTYPES[:-1], least=1, long=33)
 def scattering(x):
     base, index = x.new_ones(2, 3), _positions(x, 3)
     ways = ["sum", "mean", "amax", "prod"]
@@ -432,7 +432,8 @@ def suppression(x):
 @case((1, 2, N, 6), "roi_align", adds_up=True, least=1, long=9, dtypes=(*WIDE, torch.float16))
 def regions(x):
     boxes = torch.tensor([[0, 0.5, 0, 3, 1], [0, 20, 20, 30, 30]], dtype=x.dtype)
-    return roi_align(x, boxes, 1, 1.0, 1)
+    # For a sample outside the image, torchvision itself multiplies the first pixel by 0.
+    return roi_align(x.masked_fill(torch.arange(6) == 0, 1), boxes, 1, 1.0, 1)
 
 
 @case((2, N), "complex polar angle abs view_as_real view_as_complex", dtypes=WIDE, least=1)
@@ -462,8 +463,8 @@ def complex_beside_reals(x):
 
 
 def _finite_complex(x):
-    """PyTorch has its own rules for the parts of a complex infinity or NaN."""
-    x = x.where(x.isfinite(), 1)
+    """PyTorch has its own rules for the parts of a complex infinity or NaN, as `1 / 0` gives."""
+    x = x.where(x.isfinite() & (x != 0), 1)
     return torch.complex(x[0], x[1].clamp(-1, 1))
 
 

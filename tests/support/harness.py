@@ -17,6 +17,7 @@ from unclone.backends.testing import assert_matches_eager
 from unclone.fx_passes.core import ops, programs
 
 CL = torch.channels_last
+_ON_NUMBERS = ("executorch_prim::", "aten::sym_size")
 BACKENDS = ("portable", "xnnpack")
 
 
@@ -111,9 +112,15 @@ def kinds(program):
 
 
 def instructions(lowered, method="forward"):
-    """Operator names without namespace or overload; a delegate call is its backend's name."""
+    """Operator names without namespace or overload; a delegate call is its backend's name.
+
+    The check of the inputs' sizes, with which a dynamic method starts, is left out.
+    """
     listed = pte.read_program(getattr(lowered, "buffer", lowered)).methods[method].instructions
-    return [(i.op or i.kind).split("::")[-1].split(".")[0] for i in listed]
+    names = [(i.op or i.kind).split("::")[-1].split(".")[0] for i in listed]
+    on_numbers = itertools.takewhile(lambda i: i.op.startswith(_ON_NUMBERS), listed)
+    end = len(list(on_numbers)) + 1
+    return names[end:] if names[end - 2 : end] == ["sym_ite", "scalar_tensor"] else names
 
 
 def xnnpack_nodes(lowered):

@@ -159,7 +159,11 @@ def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: 
 
     rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
     # Less its first element, a row of equal values is exactly zero, and no row has a large mean.
-    firsts = build(aten.slice.Tensor, rows, shapes.value(rows).dim() - 1, 0, 1)
+    if (rank := shapes.value(rows).dim()) == 4:
+        # Around a slice of an image, the backend would change the layout.
+        firsts = product(rows, torch.eye(1, width))
+    else:
+        firsts = build(aten.slice.Tensor, rows, rank - 1, 0, 1)
     rows = build(aten.sub.Tensor, rows, firsts)
     centred = build(aten.sub.Tensor, rows, product(rows, torch.full([1, width], 1 / width)))
     squares = build(aten.mul.Tensor, centred, centred)
