@@ -111,7 +111,7 @@ def check_preconditions(work: Work) -> None:
     for node in programs.all_nodes(work.module):
         if precondition := preconditions.of(node):
             reason = f"a call fails unless {precondition.message}"
-            work.record.add(decision(node, "guarded", reason, bytes=0))
+            work.record.add(decision(node, "checked", reason, bytes=0))
 
 
 def relayout(work: Work) -> None:
@@ -188,7 +188,7 @@ def require_declared_sizes(work: Work) -> None:
                 f"In {work.target.method}, {size.name} has no maximum, so it can be at most the "
                 f"example's {size.planned}. Give its Dim a `max`."
             )
-            work.record.add(Decision("placeholder", "guarded", message, 0))
+            work.record.add(Decision("placeholder", "checked", message, 0))
             warnings.warn(message, stacklevel=2)
 
 

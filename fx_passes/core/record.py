@@ -11,7 +11,7 @@ class Decision:
     """What happened to one copy, buffer or operator, and why."""
 
     op: str
-    # removed, kept, reused, placed, folded, rewritten, guarded or declined
+    # removed, kept, reused, placed, folded, rewritten, guarded, checked or declined
     action: str
     reason: str
     bytes: int

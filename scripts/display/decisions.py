@@ -22,6 +22,7 @@ _OUTCOMES = {
     "reused": "runs in place",
     "folded": "computed at export",
     "guarded": "XNNPACK fault avoided",
+    "checked": "precondition",
     "declined": "not optimized",
 }
 # What the user may be able to change, in the order in which it is shown.

@@ -65,9 +65,8 @@ def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
 
     recipe = export_recipe(ExportRecipe(strict=False))
     by_recipe = _stages_run(lambda: export_with_recipe(model, [ROWS[0]], export_recipe=recipe))
-    on_the_file = {stage.name for stage in pipeline.STAGES if stage.phase is pipeline.FILE}
     # The manual lists these.
-    assert set(by_lower) - set(by_recipe) == (on_the_file & set(by_lower)) | {
+    assert set(by_lower) - set(by_recipe) == {
         "take and return integers",
         "tile",
         "name the delegates that shared their passes",
@@ -96,15 +95,15 @@ def _joined():
     [
         ("conv2d", _depthwise, IMAGE, "convolution"),
         ("batch_norm", _depthwise, IMAGE, "_native_batch_norm_legit_no_training"),
-        ("layer_norm", _normed, ROWS, "native_layer_norm"),
+        ("layer_norm", _normed, ROWS, "slice_copy sub native_layer_norm"),
         ("cat", _joined, IMAGE, "cat"),
     ]
 )
-def test_a_kept_operator_stays_one_portable_instruction(name, make, given, kernel):
+def test_a_kept_operator_keeps_its_portable_kernel(name, make, given, kernels):
     with every_form():
         kept = checked(make(), given, keep_portable=[name])
         assert instructions(lower(export(make(), given[0]))) == [XNNPACK]
-    assert [one for one in instructions(kept) if one != XNNPACK] == [kernel]
+    assert [one for one in instructions(kept) if one != XNNPACK] == kernels.split()
     (guarded,) = decisions(kept, "guarded")
     assert guarded.node == name and "keep_portable" in guarded.reason
 

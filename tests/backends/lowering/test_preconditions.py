@@ -140,7 +140,7 @@ def test_a_guard_finds_its_input_among_dicts_and_keywords():
     shapes[x] = {1: INFERRED}
     given = {"pair": {"a": one.clone(), "b": x}}
     lowered = lower(torch.export.export(model, (one,), given, dynamic_shapes=shapes))
-    assert "pair_b.shape[1] % 2 != 0" in decisions(lowered, "guarded")[0].reason
+    assert "pair_b.shape[1] % 2 != 0" in decisions(lowered, "checked")[0].reason
     with pytest.raises(UncloneError):
         Runner(lowered.buffer)(one, one, ramp(2, 4))
 
