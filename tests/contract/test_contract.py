@@ -38,6 +38,7 @@ def _runs():
 
 
 @parameterized.expand(list(_runs()))
+@pytest.mark.version_independent
 @pytest.mark.long
 @pytest.mark.slow
 def test_contract(_, name, dtype, backend):
