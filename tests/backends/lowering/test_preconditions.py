@@ -270,6 +270,7 @@ def test_updates_that_the_model_makes_before_a_lookup_stay_in_place():
     assert "copy_" not in found
 
 
+@pytest.mark.long
 def test_a_guard_survives_quantization():
     model = module(
         lambda self, x: self.layer(x[:-1] if x.shape[0] % 2 else x), layer=nn.Linear(32, 8)
@@ -287,6 +288,7 @@ def _signal(spectra, window):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_windows_that_leave_gaps_fail_the_call():
     spectra, hann = ramp(5, 6, 2), torch.hann_window(8)
     runner = Runner(checked(pure(_signal), [(spectra, hann)], backend="portable"))
