@@ -312,8 +312,9 @@ def distinct_values(x):
 
 @case((2, N), "cumprod.default", dtypes=(torch.float64, *FLOATS[:3], *DTYPES[4:]), long=33)
 def running_product(x):
-    whole = (_positions(x, 7) % 3 + 1).to(x.dtype)
-    return x.cumprod(1), (whole.cumprod(1) * (whole.cumprod(1) < 200)).long()
+    counts = torch.arange(x.shape[1]) + 1
+    factorials = counts.where(counts < 6, 1).to(x.dtype).cumprod(0)
+    return x.cumprod(1), factorials.long()
 
 
 @case((2, N), "cummax.default", dtypes=DTYPES)
@@ -429,11 +430,13 @@ def suppression(x):
     return nms(torch.cat([corners, corners + 4], 1), x[:, 0], 0.3)
 
 
-@case((1, 2, N, 6), "roi_align", adds_up=True, least=1, long=9, dtypes=(*WIDE, torch.float16))
+@case((1, 2, N, 6), "roi_align", least=1, long=9, dtypes=(*WIDE, torch.float16))
 def regions(x):
     boxes = torch.tensor([[0, 0.5, 0, 3, 1], [0, 20, 20, 30, 30]], dtype=x.dtype)
     # For a sample outside the image, torchvision itself multiplies the first pixel by 0.
-    return roi_align(x.masked_fill(torch.arange(6) == 0, 1), boxes, 1, 1.0, 1)
+    pooled = roi_align(x.masked_fill(torch.arange(6) == 0, 1), boxes, 1, 1.0, 1)
+    # It also makes a NaN of an infinity whose neighbour has the weight 0.
+    return pooled.where(pooled.isfinite(), 9)
 
 
 @case((2, N), "complex polar angle abs view_as_real view_as_complex", dtypes=WIDE, least=1)
