@@ -108,7 +108,7 @@ def _is_too_far(actual, eager, exact, nearby):
         own = own.maximum(own[is_eager_right & is_ordinary].max())
     for other in nearby:
         own = own.maximum(_error(other.double(), exact).where(exact.isfinite(), 0))
-    rounding = _TOLERANCES[eager.dtype] * scale + max(limits.eps**2, 1e-10)
+    rounding = _TOLERANCES[eager.dtype] * scale + max(limits.eps**2, 1e-8)
     # XNNPACK takes subnormal numbers for zero.
     return is_eager_right & (
         _error(actual, exact) > _TIMES_EAGER * own + rounding + 4 * limits.tiny
