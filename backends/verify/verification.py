@@ -30,7 +30,7 @@ from unclone.backends.verify.reference import ModuleReference, ProgramReference,
 from unclone.backends.verify.rounded_caches import with_rounded_caches
 from unclone.backends.verify.rounding import Rounding
 from unclone.backends.verify.row_order import reordered
-from unclone.fx_passes.core import ops, origin, quantization
+from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core import programs as graphs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -126,13 +126,18 @@ def _plainly_like(lowered: Lowered) -> Callable[[Programs], Verification]:
     return lower_and_verify
 
 
+def _draws(programs: Programs) -> bool:
+    nodes = (node for one in programs.values() for node in graphs.all_nodes(one.graph_module))
+    return any(map(ops.is_random, nodes))
+
+
 def _with_fixed_draws(
     programs: Programs, by_shape: Verification, lower_again: Callable[[Programs], Verification]
 ) -> Verification:
     fixed = {name: with_fixed_draws(program) for name, program in programs.items()}
-    nodes = (node for one in fixed.values() for node in graphs.all_nodes(one.graph_module))
-    if left := next(filter(ops.is_random, nodes), None):
-        note = f"{origin.describe(left)} draws random numbers, so only shapes were compared."
+    # Without any that we know, the draws come from a custom operator or from outside the program.
+    if _draws(fixed) or not _draws(programs):
+        note = "It draws random numbers that cannot be fixed, so only shapes were compared."
         return replace(by_shape, notes=(*by_shape.notes, note))
     result = lower_again(fixed)
     note = "The program draws random numbers. Its values were compared with fixed draws for those."

@@ -51,7 +51,7 @@ def give_messages(root: GraphModule) -> None:
     """Tracing drops an assertion that has none."""
     for node in programs.all_nodes(root):
         if ops.kind(node) == "_assert_async" and len(node.args) == 1:
-            node.target, node.args = compat.ASSERT_TENSOR, (*node.args, "its assertion holds")
+            node.target, node.args = compat.ASSERT_TENSOR, (*node.args, "without a message")
 
 
 def keep(root: GraphModule, has_box_operators: bool) -> None:
@@ -59,11 +59,12 @@ def keep(root: GraphModule, has_box_operators: bool) -> None:
     for module in programs.graph_modules(root):
         asserted = (n.args[0] for n in module.graph.nodes if ops.kind(n) == "_assert_scalar")
         tests = [test for test in asserted if isinstance(test, Node)]
-        needed = [test for test in tests if _needs_a_check(test, tests, has_box_operators)]
+        with_sizes = [test for test in tests if _sizes_in(test)]
+        needed = {test for test in tests if _needs_a_check(test, with_sizes, has_box_operators)}
         for node in list(module.graph.nodes):
             build, kind = Builder(node), ops.kind(node)
             if kind == "_assert_async":
-                flag, message = ops.first(node), str(node.args[1])
+                flag, message = ops.first(node), f"its assertion {node.args[1]!r} holds"
             elif kind == "_assert_scalar" and node.args[0] in needed:
                 test = _with_the_runtimes_logic(ops.first(node))
                 flag = build(aten.scalar_tensor.default, test, dtype=torch.bool)
@@ -76,9 +77,9 @@ def keep(root: GraphModule, has_box_operators: bool) -> None:
         module.recompile()
 
 
-def _needs_a_check(test: Node, tests: list[Node], has_box_operators: bool) -> bool:
+def _needs_a_check(test: Node, with_sizes: list[Node], has_box_operators: bool) -> bool:
     """Export also asserts the range that it has worked out for each number that depends on data."""
-    if any(_follows_from(other, test) for other in tests):
+    if any(_follows_from(other, test) for other in with_sizes):
         return False
     numbers = reachable([test], lambda n: [] if shapes.is_tensor(n) else n.all_input_nodes)
     if any(ops.kind(number) in ops.SCALAR_READS for number in numbers):
@@ -100,13 +101,19 @@ def _follows_from(other: Node, bound: Node) -> bool:
     """
     if ops.kind(bound) not in ("le", "ge"):
         return False
-    number, limit, test = map(shapes.scalar, (*bound.args, other))
-    if type(limit) is not int or not isinstance(number, torch.SymInt) or isinstance(test, bool):
+    number, limit = map(shapes.scalar, bound.args)
+    if type(limit) is not int or not isinstance(number, torch.SymInt):
         return False
-    known, environment = test.node.expr, test.node.shape_env
-    sizes = {s: TRACED_LEAST for s in known.free_symbols if not environment.is_unbacked_symint(s)}
     beyond = {number.node.expr: limit + (1 if ops.kind(bound) == "le" else -1)}
-    return bool(sizes) and known.xreplace(sizes | beyond) == sympy.false
+    at_two = dict.fromkeys(_sizes_in(other), TRACED_LEAST)
+    return shapes.scalar(other).node.expr.xreplace(at_two | beyond) == sympy.false
+
+
+def _sizes_in(test: Node) -> list[sympy.Symbol]:
+    """The inputs' dynamic sizes on which it depends."""
+    if (symbolic := getattr(shapes.scalar(test), "node", None)) is None:
+        return []
+    return [s for s in symbolic.expr.free_symbols if not symbolic.shape_env.is_unbacked_symint(s)]
 
 
 def _with_the_runtimes_logic(test: Node) -> Node:

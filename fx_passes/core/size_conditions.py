@@ -156,7 +156,7 @@ def evaluate(
 
     def apply(name: str, *args: Any) -> Any:
         name = _SPELLINGS.get(name, name.lower())
-        if name in ("mod", "floordiv", "truediv") and not isinstance(args[1], (int, float)):
+        if name in ("mod", "floordiv", "truediv") and not _is_nonzero_number(args[1]):
             # The runtime would crash on a divisor of 0.
             args = args[0], call("sym_ite", call("eq", args[1], 0), 1, args[1])
         match name, args:
@@ -204,6 +204,10 @@ def evaluate(
         raise _beyond_the_runtime(condition)
 
     return value(ast.parse(condition, mode="eval").body)
+
+
+def _is_nonzero_number(operand: object) -> bool:
+    return isinstance(operand, (int, float)) and operand != 0
 
 
 def _beyond_the_runtime(condition: str) -> UncloneError:

@@ -114,7 +114,7 @@ def breaches(case, dtype, backend, fired):
         hosts = [("x86", Runner(lowered)), *arm_runners(lowered)]
         for size, values in itertools.product(taken, VALUES):
             x = hard_input(values, _shape(case, size), dtype)
-            if x is None or (backend == "xnnpack" and values in case.beyond_xnnpack):
+            if x is None or values in getattr(case, f"beyond_{backend}"):
                 continue
             if size or values == "ordinary":
                 found = _breaches_of_a_call(case, model, x, values, hosts, _may_fail(lowered, size))

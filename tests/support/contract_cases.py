@@ -34,8 +34,9 @@ class Case:
     allows: Callable | None = None
     # Whether it adds up many terms. In another order, those may overflow, or give another NaN.
     adds_up: bool = False
-    # The values that XNNPACK's own kernels treat otherwise: docs/internals/xnnpack.md lists them.
+    # The values that a backend's own kernels treat otherwise: docs/internals/xnnpack.md lists them.
     beyond_xnnpack: tuple[str, ...] = ()
+    beyond_portable: tuple[str, ...] = ()
 
 
 CASES = {}
@@ -380,6 +381,7 @@ def averages_of_volumes(x):
     least=1,
     long=9,
     beyond_xnnpack=("NaN",),
+    beyond_portable=("NaN",),
 )
 def maxima_of_volumes(x):
     return F.max_pool3d(x, 2), *F.max_pool3d(x, 3, 1, return_indices=True)

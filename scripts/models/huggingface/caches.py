@@ -129,7 +129,7 @@ class CacheBuffers(nn.Module):
         """Call it before any state changes, for a call from position `first` to `last`."""
         if self._carried():
             follows = (first == 0) | (first == self.next_position)
-            torch._assert_async(follows, _NO_WAY_BACK)  # noqa: SLF001
+            compat.assert_tensor(follows, _NO_WAY_BACK)
             self.next_position.copy_(last[None] + 1)
 
     def at(self, position: Tensor) -> Any:

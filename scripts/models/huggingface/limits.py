@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from unclone.backends.lowering.refusals import MOST_ARENA
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.wording import size
 
-MOST_BYTES = 32 << 30
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
 # For a text encoder that neither its tokenizer nor its positions limit.
 _USUAL_TOKENS = 512
@@ -55,9 +55,9 @@ def library_length(model: Any, options: HuggingFaceOptions, cut_at: int | None) 
 
 def require_room(what: str, nbytes: int, flags: str) -> None:
     """Call it before anything of that size is made."""
-    if nbytes > MOST_BYTES:
+    if nbytes > MOST_ARENA:
         raise UncloneError(
-            f"{what} would take {size(nbytes)}, and the limit is {size(MOST_BYTES)}. "
+            f"{what} would take {size(nbytes)}, and the limit is {size(MOST_ARENA)}. "
             f"Give a smaller {flags}."
         )
 

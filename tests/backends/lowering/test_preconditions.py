@@ -155,6 +155,7 @@ def test_fixed_sizes_cost_no_instruction():
         "math.floor(0.3 * torch.sym_float(inputs[0].size()[0])) == 1",
         "not (inputs[0].size()[0] > 3 and inputs[0].size()[0] < 6 or inputs[0].size()[0] == 9)",
         "max(1, 4 - inputs[0].size()[0], 2) == abs(inputs[0].size()[0] - 5)",
+        "inputs[0].size()[0] == 0 or 12 % inputs[0].size()[0] == 0",
         "(3 - inputs[0].size()[0]) % 4 == (1 if inputs[0].size()[0] > 2 else 2)",
     ]
 )

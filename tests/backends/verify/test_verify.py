@@ -3,11 +3,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from edge_cases import EDGE_CASES
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim, export
 
 from unclone.backends import Runner, lower, lower_verified
+from unclone.backends.memory import planner
 from unclone.backends.runtime.runner import CallFailed
 from unclone.backends.verify import Mismatch, verify
 from unclone.backends.verify.closeness import mismatch
@@ -129,6 +131,21 @@ def test_a_random_program_is_compared_with_fixed_draws(name):
 
     with pytest.raises(Mismatch, match="output 0 differs"):
         verify(lowered, program, lower_again=lowering_wrongly)
+
+
+def test_draws_that_cannot_be_fixed_are_compared_by_shape_and_say_so():
+    program, module = exported(lambda s, x: x * 2), module_of(lambda s, x: x * torch.rand(4))
+    result = verified(program, module=module)
+    assert not result.compared and "only shapes" in result.notes[0]
+
+
+def test_finds_a_size_that_was_planned_too_small():
+    make_module, make_inputs, dynamic = EDGE_CASES["relative_shift"]
+    program = export(make_module(), make_inputs(0), dynamic_shapes=dynamic)
+    with mock.patch.object(planner, "plan_for_the_largest"):
+        lowered = lower(program, backend="portable")
+    with pytest.raises(Mismatch, match="it gives no result"):
+        verify(lowered, program)
 
 
 def _padded_if_odd(self, x):
