@@ -37,7 +37,8 @@ def in_loop(lowered):
     """The instructions of the first loop."""
     listed = pte.read_program(lowered.buffer).methods["forward"].instructions
     end, jump = next((at, i) for at, i in enumerate(listed) if i.kind == "jump" and i.target < at)
-    return instructions(lowered)[jump.target : end]
+    # Counted from the end, since those names leave out the check of sizes at the start.
+    return instructions(lowered)[jump.target - len(listed) : end - len(listed) or None]
 
 
 def sequences(*lengths, shape=(2, 5), dim=0):
