@@ -124,7 +124,9 @@ def refuse_bad_budget(fit: object) -> None:
 def refuse_huge_tensors(program: ExportedProgram) -> None:
     """Before any slow work. What lies between inputs and results may yet be removed or tiled."""
     for node in (*programs.user_inputs(program), *ops.nodes_in(programs.user_outputs(program))):
-        if shapes.nbytes(node) > MOST_ARENA:
+        # A size that depends on data may get its bound only from a stand-in.
+        is_known = not any(map(shapes.is_data_dependent, shapes.results(node)))
+        if is_known and shapes.nbytes(node) > MOST_ARENA:
             shape = list(map(shapes.upper_bound, shapes.results(node)[0].shape))
             refuse_huge_arena(shapes.nbytes(node), f"{node.name!r}, of shape {shape},")
 
