@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,6 +89,12 @@ class Builder:
 
     def sizes(self, node: Node) -> list[Extent]:
         return [self.size(node, dim) for dim in range(shapes.value(node).dim())]
+
+    def product(self, sizes: Sequence[Extent]) -> Extent:
+        product: Extent = math.prod(size for size in sizes if isinstance(size, int))
+        for size in (size for size in sizes if isinstance(size, Node)):
+            product = size if product == 1 else self(operator.mul, product, size)
+        return product
 
     def view(self, node: Node, sizes: Sequence[Extent]) -> Node:
         wanted = [shapes.scalar(size) for size in sizes]

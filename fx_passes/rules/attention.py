@@ -7,8 +7,6 @@ rows of one product, and the mask stays as small as it was made. Only rounding d
 
 from __future__ import annotations
 
-import math
-import operator
 from functools import partial
 
 import torch
@@ -16,7 +14,7 @@ from torch.fx import Node
 
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.alias import Refusal
-from unclone.fx_passes.core.builder import Builder, Extent, aten
+from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.rules import masks
@@ -93,13 +91,6 @@ def _mask(
     return prepared[variant]
 
 
-def _product(build: Builder, factors: list[Extent]) -> Extent:
-    product: Extent = math.prod(factor for factor in factors if isinstance(factor, int))
-    for factor in ops.nodes_in(factors):
-        product = factor if product == 1 else build(operator.mul, product, factor)
-    return product
-
-
 def _swap_last(build: Builder, node: Node) -> Node:
     rank = shapes.value(node).dim()
     return build.permute(node, [*range(rank - 2), rank - 1, rank - 2])
@@ -119,7 +110,7 @@ def _is_transposed(node: Node) -> bool:
 def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -> Node:
     *outer, rows, width = build.sizes(operands.query)
     *shared, slots, value_width = build.sizes(operands.value)
-    batch, stacked = _product(build, shared), _product(build, [operands.group, rows])
+    batch, stacked = build.product(shared), build.product([operands.group, rows])
     key, value = (build.cast(n, working_dtype(node)) for n in (operands.key, operands.value))
 
     query = build.view(scaled(build, node, operands.query), [batch, stacked, width])

@@ -94,19 +94,13 @@ def _by_rows(rewriter: Rewriter, norm: Node, x: Node) -> Node:
     if not shapes.is_contiguous(shapes.value(x)):
         x = rewriter.clone(x, norm, list(range(shapes.value(x).dim())))
     sizes = build.sizes(x)
-    if "group" in args:
-        return build.view(x, [sizes[0], args["group"], _product(build, sizes[1:], args["group"])])
-    count = len(args["normalized_shape"])
-    return build.view(x, [*sizes[:-count], _product(build, sizes[-count:], 1)])
-
-
-def _product(build: Builder, sizes: list[int | Node], divisor: int) -> int | Node:
-    total: int | Node = math.prod(size for size in sizes if isinstance(size, int))
-    for size in ops.nodes_in(sizes):
-        total = size if total == 1 else build(operator.mul, total, size)
-    if isinstance(total, int):
-        return total // divisor
-    return total if divisor == 1 else build(operator.floordiv, total, divisor)
+    if "group" not in args:
+        count = len(args["normalized_shape"])
+        return build.view(x, [*sizes[:-count], build.product(sizes[-count:])])
+    groups, row = args["group"], build.product(sizes[1:])
+    if groups != 1:
+        row = row // groups if isinstance(row, int) else build(operator.floordiv, row, groups)
+    return build.view(x, [sizes[0], groups, row])
 
 
 def _with_the_mean_back(build: Builder, result: Node, firsts: Node) -> Node:
