@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from unclone.backends.runtime.runner import Runner
     from unclone.backends.verify.diagnosis import lower_verified
     from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
+    from unclone.backends.xnnpack.delegates.weight_cache import separate_packed_weights
     from unclone.backends.xnnpack.forms.passes import JoinPartitions
-    from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
-    from unclone.backends.xnnpack.weight_cache import separate_packed_weights
+    from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner
 
 __all__ = [
     "PARTITIONER_CONFIGS",
@@ -61,7 +61,7 @@ _MODULES = {
     "ArenaPlanner": "memory.planner",
     "AtenCopyConfig": "xnnpack.copy_config",
     "Cache": "runtime.cache",
-    "CopyAwarePartitioner": "xnnpack.partitioner",
+    "CopyAwarePartitioner": "xnnpack.partitioning.partitioner",
     "CopyConfig": "xnnpack.copy_config",
     "JoinPartitions": "xnnpack.forms.passes",
     "Lowered": "lowered",
@@ -73,7 +73,7 @@ _MODULES = {
     "lower_quantized": "quantization.entry",
     "lower_verified": "verify.diagnosis",
     "measure_loss": "quantization.loss",
-    "separate_packed_weights": "xnnpack.weight_cache",
+    "separate_packed_weights": "xnnpack.delegates.weight_cache",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from unclone.backends.report import Report, Verification
-from unclone.fx_passes.core.cache_storage import Layout, PagedCache
+from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.compat import pytree
 
 

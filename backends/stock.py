@@ -17,7 +17,8 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import declared_sizes, quantization
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.core import quantization
 from unclone.fx_passes.core.programs import operator_namespaces
 
 

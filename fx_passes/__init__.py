@@ -9,7 +9,7 @@ from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.core.record import Decision, Record
 
 if TYPE_CHECKING:
-    from unclone.fx_passes.core.recurrence import recurrent_loops
+    from unclone.fx_passes.control_flow.recurrence import recurrent_loops
     from unclone.fx_passes.passes import (
         FoldConstants,
         MergeChains,
@@ -45,5 +45,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module(f"{__name__}.core.compat")
-    module = {"prepare": "preparation", "recurrent_loops": "core.recurrence"}.get(name, "passes")
+    module = {"prepare": "preparation", "recurrent_loops": "control_flow.recurrence"}.get(
+        name, "passes"
+    )
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -10,32 +10,38 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from unclone.fx_passes import state
-from unclone.fx_passes.core import collector, declared_sizes, origin, programs, values
+from unclone.fx_passes.attention.filled_part import attend_over_filled_part
+from unclone.fx_passes.attention.no_keys import pad_keys_that_may_be_none
+from unclone.fx_passes.attention.products import rewrite_attention
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.conditions.assertions import settle_assertions
+from unclone.fx_passes.control_flow.hoisting import hoist_invariants, project_all_turns_at_once
+from unclone.fx_passes.copies.broadcasts import remove_broadcasts, spell_out_copies
+from unclone.fx_passes.copies.chains import merge_chains
+from unclone.fx_passes.copies.clones import remove_clones
+from unclone.fx_passes.copies.constants import fold_constants
+from unclone.fx_passes.copies.early_slices import slice_early
+from unclone.fx_passes.copies.identities import remove_identities
+from unclone.fx_passes.copies.permuted_stretches import cancel_permutes_across
+from unclone.fx_passes.copies.repeats import share_masks, share_repeats
+from unclone.fx_passes.copies.updates import rewrite_updates
+from unclone.fx_passes.copies.vector_products import multiply_vectors_as_matrices
+from unclone.fx_passes.core import collector, origin, programs, values
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.rule import Rule, until_stable
-from unclone.fx_passes.rules.alpha import scale_apart
-from unclone.fx_passes.rules.assertions import settle_assertions
-from unclone.fx_passes.rules.attention import rewrite_attention
-from unclone.fx_passes.rules.broadcasts import remove_broadcasts, spell_out_copies
-from unclone.fx_passes.rules.cached_attention import attend_over_filled_part
-from unclone.fx_passes.rules.chains import merge_chains
-from unclone.fx_passes.rules.clones import remove_clones
-from unclone.fx_passes.rules.complex_numbers import complete_complex_kernels
-from unclone.fx_passes.rules.constants import fold_constants
-from unclone.fx_passes.rules.early_slices import slice_early
-from unclone.fx_passes.rules.embeddings import drop_padding_indices, fit_tables_to_kernels
-from unclone.fx_passes.rules.frozen_scales import freeze_scales
-from unclone.fx_passes.rules.hoisting import hoist_invariants, project_all_turns_at_once
-from unclone.fx_passes.rules.identities import remove_identities
-from unclone.fx_passes.rules.integers import (
+from unclone.fx_passes.repairs.alpha import scale_apart
+from unclone.fx_passes.repairs.complex_numbers import complete_complex_kernels
+from unclone.fx_passes.repairs.embeddings import drop_padding_indices, fit_tables_to_kernels
+from unclone.fx_passes.repairs.frozen_scales import freeze_scales
+from unclone.fx_passes.repairs.integers import (
     count_in_whole_steps,
     divide_by_flooring,
     leave_integers_unrounded,
     multiply_out_powers,
 )
-from unclone.fx_passes.rules.kernel_limits import (
+from unclone.fx_passes.repairs.kernel_limits import (
     accumulate_numbers_as_vectors,
     cast_for_kernels,
     crop_by_slicing,
@@ -43,24 +49,19 @@ from unclone.fx_passes.rules.kernel_limits import (
     unfold_numbers_as_vectors,
     widen_indices,
 )
-from unclone.fx_passes.rules.lone_numbers import (
+from unclone.fx_passes.repairs.lone_numbers import (
     keep_narrow_dtypes,
     keep_numbers_double,
     widen_extreme_scalings,
 )
-from unclone.fx_passes.rules.narrow_sums import widen_scattered_sums
-from unclone.fx_passes.rules.no_keys import pad_keys_that_may_be_none
-from unclone.fx_passes.rules.permuted_stretches import cancel_permutes_across
-from unclone.fx_passes.rules.repeats import share_masks, share_repeats
-from unclone.fx_passes.rules.special_values import (
+from unclone.fx_passes.repairs.narrow_sums import widen_scattered_sums
+from unclone.fx_passes.repairs.special_values import (
     keep_draws_below_one,
     place_nans,
     scale_what_dropout_keeps,
 )
-from unclone.fx_passes.rules.strides import pin_strided_views, standardize_input_layouts
-from unclone.fx_passes.rules.traceable import make_traceable
-from unclone.fx_passes.rules.updates import rewrite_updates
-from unclone.fx_passes.rules.vector_products import multiply_vectors_as_matrices
+from unclone.fx_passes.repairs.strides import pin_strided_views, standardize_input_layouts
+from unclone.fx_passes.repairs.traceable import make_traceable
 
 MOST_NODES = 200_000
 _REMOVALS = (remove_clones, remove_identities)

@@ -12,16 +12,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from unclone.fx_passes import passes, state
+from unclone.fx_passes.attention.cache_storage import CacheOptions, PagedCache
+from unclone.fx_passes.attention.paging import page_caches
+from unclone.fx_passes.conditions.training_mode import refuse_training_mode
 from unclone.fx_passes.core import filled_attention, ops
-from unclone.fx_passes.core.cache_storage import CacheOptions, PagedCache
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import stored as stored_tensors
 from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
-from unclone.fx_passes.core.training_mode import refuse_training_mode
 from unclone.fx_passes.core.values import is_dense_tensor
-from unclone.fx_passes.rules.paging import page_caches
 
 
 @overload

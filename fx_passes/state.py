@@ -21,20 +21,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from unclone.fx_passes.core import (
-    alias,
-    body_literals,
-    compat,
-    counted_loops,
-    declared_sizes,
-    open_loops,
-    ops,
-    origin,
-    preconditions,
-    programs,
-    shapes,
-    size_conditions,
-)
+from unclone.fx_passes.conditions import declared_sizes, preconditions, size_conditions
+from unclone.fx_passes.control_flow import body_literals, counted_loops, open_loops
+from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.errors import UncloneError

@@ -16,9 +16,9 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from torch.fx import GraphModule
 
 from unclone.backends.runtime import cache_layout as cache
-from unclone.backends.xnnpack.delegate_data import delegates_of
+from unclone.backends.xnnpack.delegates.delegate_data import delegates_of
+from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core import compat, programs, values
-from unclone.fx_passes.core.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.errors import UncloneError
 
 # These stand for the file's id, and for whether it needs a `.ptd`, until the rest of it is known.

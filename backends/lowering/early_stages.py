@@ -19,15 +19,16 @@ from unclone.backends.lowering import (
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.runtime.runner import load_kernels
-from unclone.backends.xnnpack.bodies import BodyDelegation
 from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
+from unclone.backends.xnnpack.partitioning.bodies import BodyDelegation
 from unclone.fx_passes import preparation, state
-from unclone.fx_passes.core import ops, programs, quantization, recurrence
+from unclone.fx_passes.conditions.training_mode import refuse_training_mode
+from unclone.fx_passes.control_flow import recurrence
+from unclone.fx_passes.core import ops, programs, quantization
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, decision
 from unclone.fx_passes.core.rule import Rule
-from unclone.fx_passes.core.training_mode import refuse_training_mode
 from unclone.fx_passes.passes import RemoveCopies, run_rules
 
 

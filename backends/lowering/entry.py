@@ -27,10 +27,10 @@ from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.report import Donation, Report, StoredCache
-from unclone.backends.xnnpack.alike_partitions import sharing_passes
+from unclone.backends.xnnpack.partitioning.alike_partitions import sharing_passes
 from unclone.fx_passes import preparation
+from unclone.fx_passes.attention.cache_storage import PagedCache
 from unclone.fx_passes.core import collector, compat, versions
-from unclone.fx_passes.core.cache_storage import PagedCache
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 
 

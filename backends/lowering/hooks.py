@@ -16,7 +16,8 @@ from unclone.backends.lowering import pipeline
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory import clearing
 from unclone.fx_passes import passes
-from unclone.fx_passes.core import compat, preconditions, programs
+from unclone.fx_passes.conditions import preconditions
+from unclone.fx_passes.core import compat, programs
 
 
 class EdgePhase(ExportedProgramPassBase):

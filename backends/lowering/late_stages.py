@@ -16,25 +16,28 @@ from unclone.backends.memory.initial_state import keep_initial_state
 from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.planner import Planning, why_stock_must_plan
 from unclone.backends.memory.tiling.fitting import Goal
-from unclone.backends.pte.loop_counters import clear_counters_first
-from unclone.backends.pte.open_loops import open_loops
-from unclone.backends.pte.tied_weights import store_once
+from unclone.backends.pte.edits.loop_counters import clear_counters_first
+from unclone.backends.pte.edits.open_loops import open_loops
+from unclone.backends.pte.edits.tied_weights import store_once
 from unclone.backends.runtime.cache_layout import ID_METHOD
-from unclone.backends.xnnpack import alike_partitions, converts, merged_linears, reasons
-from unclone.backends.xnnpack.delegate_data import DelegateData, delegates_of
+from unclone.backends.xnnpack import converts
+from unclone.backends.xnnpack.delegates import merged_linears
+from unclone.backends.xnnpack.delegates.delegate_data import DelegateData, delegates_of
+from unclone.backends.xnnpack.delegates.half_weights import narrow_convolution_weights
+from unclone.backends.xnnpack.delegates.pixel_blocks import convolve_in_blocks
+from unclone.backends.xnnpack.delegates.weight_cache import separate_packed_weights
 from unclone.backends.xnnpack.forms.common import is_stepwise
-from unclone.backends.xnnpack.half_weights import narrow_convolution_weights
-from unclone.backends.xnnpack.pixel_blocks import convolve_in_blocks
+from unclone.backends.xnnpack.partitioning import alike_partitions, reasons
 from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
-from unclone.backends.xnnpack.weight_cache import separate_packed_weights
-from unclone.fx_passes.core import compat, declared_sizes, ops, preconditions, programs
+from unclone.fx_passes.conditions import declared_sizes, preconditions
+from unclone.fx_passes.core import compat, ops, programs
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Decision
 from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.passes import run_rules
-from unclone.fx_passes.rules import portable_sums
-from unclone.fx_passes.rules.narrow_sums import is_narrow_portable_sum, widen_portable_sums
+from unclone.fx_passes.repairs import portable_sums
+from unclone.fx_passes.repairs.narrow_sums import is_narrow_portable_sum, widen_portable_sums
 from unclone.fx_passes.stand_ins import quantized
 from unclone.fx_passes.state import starts_at_zero
 

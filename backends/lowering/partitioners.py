@@ -10,8 +10,9 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import ExportedProgram
 
-from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner, made_copy_aware
-from unclone.fx_passes.core import compat, declared_sizes, ops, origin, programs, shapes
+from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner, made_copy_aware
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.stand_ins import table
 

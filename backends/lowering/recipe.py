@@ -17,7 +17,7 @@ from unclone.backends.lowering import hooks, late_stages, pipeline, refusals, us
 from unclone.backends.lowering import partitioners as partitioning
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
-from unclone.backends.xnnpack.partitioner import made_copy_aware
+from unclone.backends.xnnpack.partitioning.partitioner import made_copy_aware
 from unclone.fx_passes import preparation
 from unclone.fx_passes.core.errors import UncloneError
 

@@ -17,8 +17,9 @@ from torch.fx import Node
 from unclone.backends import pte
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Work
-from unclone.fx_passes.core import compat, declared_sizes, ops, origin, programs, shapes, values
-from unclone.fx_passes.core.cache_storage import CacheOptions
+from unclone.fx_passes.attention.cache_storage import CacheOptions
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal, as_lines, without_kernel
 from unclone.fx_passes.core.reachability import reachable

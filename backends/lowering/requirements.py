@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from unclone.backends.report import Requirement
-from unclone.fx_passes.core.cache_storage import PagedCache
+from unclone.fx_passes.attention.cache_storage import PagedCache
 
 _MOST_NAMED = 3
 

@@ -12,11 +12,11 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 
 from unclone.backends.lowering import planners
 from unclone.backends.memory.tiling.fitting import ArenaLimit
-from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.partitioner import CopyAwarePartitioner
+from unclone.backends.xnnpack.partitioning import linears
+from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner
+from unclone.fx_passes.attention.cache_storage import CacheOptions
 from unclone.fx_passes.core import values
-from unclone.fx_passes.core.cache_storage import CacheOptions
 from unclone.fx_passes.core.rewriter import Options
 
 

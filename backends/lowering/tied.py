@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torch.export import ExportedProgram
 
-from unclone.backends.pte.tied_weights import SMALLEST
+from unclone.backends.pte.edits.tied_weights import SMALLEST
 from unclone.fx_passes.core import programs, shapes
 from unclone.fx_passes.core.record import Decision
 from unclone.fx_passes.core.rewriter import decision

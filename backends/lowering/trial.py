@@ -22,7 +22,7 @@ from torch.fx import Node
 from unclone.backends import pte
 from unclone.backends.lowering.refusals import listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
-from unclone.backends.xnnpack import provenance
+from unclone.backends.xnnpack.delegates import provenance
 from unclone.fx_passes.core import origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal

@@ -16,8 +16,8 @@ from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.planner import Planning
 from unclone.backends.report import Fit, QuantizedTensor, Requirement
-from unclone.backends.xnnpack.held_linears import HeldLinears
-from unclone.fx_passes.core.cache_storage import Layout, PagedCache
+from unclone.backends.xnnpack.partitioning.held_linears import HeldLinears
+from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.record import Record
 
 

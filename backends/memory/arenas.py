@@ -17,7 +17,7 @@ from unclone.backends.memory.packing.packer import Item, most_live
 from unclone.backends.memory.packing.spaces import Placement, place
 from unclone.backends.memory.plan import Plan, best_plan, plain_plan
 from unclone.backends.memory.sharing import Storage
-from unclone.backends.xnnpack import overlap
+from unclone.backends.xnnpack.delegates import overlap
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from torch.fx import Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Body, Step
-from unclone.fx_passes.core import alias, ops, origin, preconditions, programs, shapes
+from unclone.fx_passes.conditions import preconditions
+from unclone.fx_passes.core import alias, ops, origin, programs, shapes
 from unclone.fx_passes.core.reachability import reachable
 
 

@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.model import Move, Step, Value
+from unclone.fx_passes.copies.regions import Region
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.facts import Copy
-from unclone.fx_passes.core.regions import Region
 
 
 def find_moves(step: Step, operands: list[Value]) -> list[Move]:

@@ -15,8 +15,9 @@ from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.backends.xnnpack import lowered_calls
-from unclone.fx_passes.core import bodies, compat, facts, ops, shapes
+from unclone.backends.xnnpack.delegates import lowered_calls
+from unclone.fx_passes.control_flow import bodies
+from unclone.fx_passes.core import compat, facts, ops, shapes
 
 
 @dataclass(frozen=True)

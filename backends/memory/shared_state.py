@@ -13,7 +13,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.commit import Address
 from unclone.backends.memory.model import Body, Home, Value
 from unclone.backends.memory.packing.geometry import align_up
-from unclone.backends.xnnpack import overlap
+from unclone.backends.xnnpack.delegates import overlap
 from unclone.fx_passes.core import compat, programs
 from unclone.fx_passes.core.errors import UncloneError
 

@@ -18,7 +18,7 @@ from functools import partial
 from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
-from unclone.backends.xnnpack import overlap
+from unclone.backends.xnnpack.delegates import overlap
 from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 

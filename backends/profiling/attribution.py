@@ -15,8 +15,8 @@ from unclone.backends.profiling.results import ARITHMETIC, MOVEMENT, OVERHEAD, O
 from unclone.backends.pte import calls as instructions
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.etdump import Event
-from unclone.backends.xnnpack import provenance
-from unclone.backends.xnnpack.reasons import why_portable
+from unclone.backends.xnnpack.delegates import provenance
+from unclone.backends.xnnpack.partitioning.reasons import why_portable
 from unclone.fx_passes.core import facts, origin
 
 PORTABLE = "portable"

@@ -1,6 +1,6 @@
-"""Reads any `.pte`, without torch."""
+"""Reads any `.pte`, without torch. Only `edits/` writes."""
 
-from unclone.backends.pte.loop_counters import clear_counters_first
+from unclone.backends.pte.edits.loop_counters import clear_counters_first
 from unclone.backends.pte.reader import (
     SCALAR_TYPES,
     Instruction,

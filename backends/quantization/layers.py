@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes import state
-from unclone.fx_passes.core import bodies, ops, origin, programs, recurrence, shapes
+from unclone.fx_passes.control_flow import bodies, recurrence
+from unclone.fx_passes.core import ops, origin, programs, shapes
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from unclone.backends.quantization.layers import WEIGHTED, Layer
 from unclone.backends.quantization.rounding import Rounded
-from unclone.fx_passes.core import recurrence
+from unclone.fx_passes.control_flow import recurrence
 
 # Takes a layer with its input and its weight by rows, and returns the two that are used instead.
 Visitor = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -23,15 +23,8 @@ from unclone.backends.quantization.layers import (
     weight_of,
 )
 from unclone.backends.quantization.rounding import Rounded
-from unclone.fx_passes.core import (
-    compat,
-    declared_sizes,
-    ops,
-    origin,
-    programs,
-    quantization,
-    shapes,
-)
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from unclone.backends import pte
 from unclone.backends.lowered import Lowered
-from unclone.backends.pte.loop_counters import clear_counters_first
+from unclone.backends.pte.edits.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
 from unclone.backends.runtime.cache import Cache
 from unclone.backends.runtime.cache_layout import CacheLayout, read_layout

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import programs, size_conditions
+from unclone.fx_passes.conditions import size_conditions
+from unclone.fx_passes.core import programs
 
 Sizes = dict[sympy.Symbol, int]
 # Enough to reach a multiple of any usual stride or block.

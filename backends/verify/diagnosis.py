@@ -21,7 +21,8 @@ from unclone.backends.lowering.partitioners import nodes_by_method
 from unclone.backends.report import Verification
 from unclone.backends.verify import prefixes
 from unclone.backends.verify.verification import Mismatch, Programs, verify
-from unclone.fx_passes.core import compat, origin, size_conditions
+from unclone.fx_passes.conditions import size_conditions
+from unclone.fx_passes.core import compat, origin
 from unclone.fx_passes.core.errors import DelegateFaultWarning, UncloneError
 
 _MOST_FAULTS = 8

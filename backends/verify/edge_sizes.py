@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from unclone.backends.runtime.samples import Sizes, broken_conditions, size_ranges
 from unclone.backends.verify.largest_sizes import affordable
-from unclone.fx_passes.core import size_conditions
+from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _MOST_GUARDS = 4

@@ -9,10 +9,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, declared_sizes, ops, origin, programs, shapes
+from unclone.fx_passes.attention.cache_rounding import LARGEST_INTEGER, SMALLEST_SCALE
+from unclone.fx_passes.attention.cache_storage import PagedCache
+from unclone.fx_passes.conditions import declared_sizes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.builder import Builder, aten
-from unclone.fx_passes.core.cache_storage import PagedCache
-from unclone.fx_passes.rules.cache_rounding import LARGEST_INTEGER, SMALLEST_SCALE
 
 
 def with_rounded_caches(

@@ -13,8 +13,8 @@ from executorch.exir.backend.canonical_partitioners.config_partitioner import fo
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends.xnnpack.faults import MOST_DIMS
-from unclone.backends.xnnpack.weight_only import WeightOnlyLinearConfig
+from unclone.backends.xnnpack.guards.faults import MOST_DIMS
+from unclone.backends.xnnpack.partitioning.weight_only import WeightOnlyLinearConfig
 from unclone.fx_passes.core import alias, facts, ops, shapes
 
 _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.delegates.overlap import ELEMENTWISE
 
 # These take their elements in any order.
 POINTWISE = ELEMENTWISE | {xnn.CONVERT}

@@ -22,7 +22,7 @@ from unclone.fx_passes.core.compat import ComplexTensor, pytree
 from unclone.fx_passes.core.operator_refusal import without_kernel
 from unclone.fx_passes.stand_ins import elementwise, fourier
 
-# A graph with only these stays as it is. `rules/complex_numbers.py` completes their kernels.
+# A graph with only these stays as it is. `repairs/complex_numbers.py` completes their kernels.
 _HAVE_KERNELS = """add mul div abs _conj _to_copy _fft_r2c _fft_c2r view_as_real cat index_select
     view permute transpose slice select clone expand squeeze unsqueeze getitem""".split()
 # Done to each part alone.

@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import compat, facts, ops, origin, programs, recurrence, shapes
+from unclone.fx_passes.control_flow import recurrence
+from unclone.fx_passes.core import compat, facts, ops, origin, programs, shapes
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, fourier, ordering, pools
 

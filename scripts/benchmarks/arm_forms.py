@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from unclone.backends import lower
 from unclone.backends.lowering import late_stages
 from unclone.backends.stock import lower_stock
-from unclone.backends.xnnpack import merged_linears
 from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.delegates import merged_linears
 from unclone.backends.xnnpack.forms import (
+    casts,
     convolutions,
     gathers,
-    halves,
     norms,
     parts,
     rotations,
@@ -119,7 +119,7 @@ CASES = {
         sampling.sample_whole_pixels, lambda: _on_images(_warped), _IMAGE, ("fp32",)
     ),
     "gelu": Case(
-        halves.compute_halves_in_float32, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)
+        casts.compute_halves_in_float32, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)
     ),
     "7×7 depthwise": Case(
         convolutions.split_large_depthwise,

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.backends.runtime.keywords import NAMES_METHOD, InputNames
+from unclone.fx_passes.control_flow.recurrence import recurrent_loops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import graph_modules
-from unclone.fx_passes.core.recurrence import recurrent_loops
 from unclone.scripts.models.huggingface.expectation import Expectation
 from unclone.scripts.models.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2

@@ -14,7 +14,7 @@ from parameterized import parameterized
 
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.runtime.runner import Runner
-from unclone.backends.xnnpack import faults
+from unclone.backends.xnnpack.guards import faults
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 

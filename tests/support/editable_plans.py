@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from unclone.backends.checker import capture_intent, check
 from unclone.backends.pte import read_program
-from unclone.backends.pte.open_loops import open_loops
+from unclone.backends.pte.edits.open_loops import open_loops
 from unclone.fx_passes import state
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.passes import RemoveCopies

@@ -12,7 +12,7 @@ from fuzz_hosts import NATIVE, allowed_arena
 from fuzz_program import Program
 
 from unclone.backends import Lowered
-from unclone.backends.xnnpack import weight_cache
+from unclone.backends.xnnpack.delegates import weight_cache
 from unclone.backends.xnnpack.relayout import delegates, sizes
 
 FILLED_PART = "attention over the filled part"

@@ -14,8 +14,9 @@ from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter, aten
-from unclone.fx_passes.core import compat, preconditions, programs, shapes, size_conditions
-from unclone.fx_passes.core.preconditions import Precondition
+from unclone.fx_passes.conditions import preconditions, size_conditions
+from unclone.fx_passes.conditions.preconditions import Precondition
+from unclone.fx_passes.core import compat, programs, shapes
 
 _FITS_INT8, _TOO_LARGE = 0, 1000
 

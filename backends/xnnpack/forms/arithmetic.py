@@ -6,14 +6,14 @@ import numpy
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack import linears
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
+from unclone.backends.xnnpack.partitioning import linears
 from unclone.fx_passes.core import alias, ops, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-from unclone.fx_passes.rules.traceable import split_into_slices
+from unclone.fx_passes.repairs.traceable import split_into_slices
 
 _WITH_TENSOR = {
     "add": aten.add.Tensor,

@@ -8,10 +8,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends.xnnpack import converts, delegate_calls
+from unclone.backends.xnnpack import converts
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
+from unclone.backends.xnnpack.partitioning import delegate_calls
 from unclone.fx_passes.core import alias, compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter

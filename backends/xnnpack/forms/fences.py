@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from unclone.backends.xnnpack import claims, converts, faults, fusions
+from unclone.backends.xnnpack import converts
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.forms import common
+from unclone.backends.xnnpack.guards import claims, faults, fusions
 from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule

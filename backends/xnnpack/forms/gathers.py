@@ -20,9 +20,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common, takes
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
+from unclone.backends.xnnpack.guards.faults import MOST_DIMS
 from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from unclone.backends.xnnpack import delegate_calls
+from unclone.backends.xnnpack.partitioning import delegate_calls
 from unclone.fx_passes.core import ops
 
 _NORMS = ("native_layer_norm", "native_group_norm", "_native_batch_norm_legit")

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from unclone.backends.xnnpack import claims, quantized_weights, weight_only
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import (
     arithmetic,
+    casts,
     convolutions,
     fences,
     folds,
     gathers,
-    halves,
     norms,
     parts,
     repairs,
@@ -22,10 +21,12 @@ from unclone.backends.xnnpack.forms import (
     sampling,
     volumes,
 )
+from unclone.backends.xnnpack.guards import claims, quantized_weights
+from unclone.backends.xnnpack.partitioning import weight_only
+from unclone.fx_passes.copies.chains import merge_chains
+from unclone.fx_passes.copies.constants import drop_unused_weights, folding
 from unclone.fx_passes.core.rule import until_stable
 from unclone.fx_passes.passes import CopyPass
-from unclone.fx_passes.rules.chains import merge_chains
-from unclone.fx_passes.rules.constants import drop_unused_weights, folding
 
 BEFORE_EDGE = (
     quantized_weights.widen_quantized_linears,
@@ -60,7 +61,7 @@ class JoinPartitions(CopyPass):
         norms.spell_out_group_norms,
         gathers.spell_out_gathers,
         arithmetic.row_means_to_pooling,
-        halves.compute_halves_in_float32,
+        casts.compute_halves_in_float32,
         arithmetic.scalars_to_tensors,
         arithmetic.products_to_batches,
         repairs.pack_convolution_weights,
@@ -72,8 +73,8 @@ class JoinPartitions(CopyPass):
         repairs.restore_nchw_before_quantizing,
         fences.fence_repeated_parts,
         claims.dequantize_for_each_reader,
-        halves.casts_to_converts,
-        halves.round_rows_by_converting,
+        casts.casts_to_converts,
+        casts.round_rows_by_converting,
         fences.fence_quantization,
         quantized_weights.mark_weights,
         repairs.pack_stored_views,

@@ -7,8 +7,8 @@ import copy
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack import faults, fusions
 from unclone.backends.xnnpack.forms.common import FLOATS, STAYS_INSIDE
+from unclone.backends.xnnpack.guards import faults, fusions
 from unclone.fx_passes.core import compat, ops, programs, quantization, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter

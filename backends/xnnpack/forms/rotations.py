@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from unclone.backends.xnnpack.faults import MOST_DIMS
 from unclone.backends.xnnpack.forms import common
+from unclone.backends.xnnpack.guards.faults import MOST_DIMS
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter

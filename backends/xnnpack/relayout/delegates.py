@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack import provenance
 from unclone.backends.xnnpack.costs import POINTWISE, Costs
+from unclone.backends.xnnpack.delegates import provenance
 from unclone.backends.xnnpack.relayout.narrowing import narrow_moves
 from unclone.backends.xnnpack.relayout.padding import merge_padding
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite

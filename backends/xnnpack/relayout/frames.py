@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from unclone.backends.xnnpack.faults import MOST_DIMS
+from unclone.backends.xnnpack.guards.faults import MOST_DIMS
 from unclone.backends.xnnpack.relayout import layouts
 from unclone.backends.xnnpack.relayout.layouts import ONE, Axis, Layout, Length, Shape
 

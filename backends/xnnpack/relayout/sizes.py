@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.xnnpack.overlap import ELEMENTWISE
+from unclone.backends.xnnpack.delegates.overlap import ELEMENTWISE
 from unclone.backends.xnnpack.relayout.layouts import ONE, Length, Shape
 from unclone.fx_passes.core import programs
 from unclone.fx_passes.core import shapes as fakes

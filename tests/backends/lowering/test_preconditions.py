@@ -22,7 +22,7 @@ from torch.export import Dim
 from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, lower_quantized
 from unclone.backends.runtime.runner import CallFailed
 from unclone.fx_passes import prepare
-from unclone.fx_passes.core import size_conditions
+from unclone.fx_passes.conditions import size_conditions
 
 INFERRED = Dim.DYNAMIC(min=2, max=12)
 FAILS = (UncloneError, RuntimeError)

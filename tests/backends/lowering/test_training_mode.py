@@ -11,7 +11,7 @@ from torch.export.experimental import _export_forward_backward
 
 from unclone.backends import Runner, UncloneError, export_recipe, lower
 from unclone.fx_passes import prepare
-from unclone.fx_passes.core.training_mode import refuse_training_mode
+from unclone.fx_passes.conditions.training_mode import refuse_training_mode
 
 pytestmark = pytest.mark.version_independent
 

@@ -10,8 +10,8 @@ from harness import assert_matches_everywhere, calls, decisions, export, instruc
 
 from unclone.backends import DelegateFaultWarning, UncloneError, lower, lower_verified
 from unclone.backends.verify import Mismatch
-from unclone.backends.xnnpack import faults, fusions
-from unclone.fx_passes.rules import identities
+from unclone.backends.xnnpack.guards import faults, fusions
+from unclone.fx_passes.copies import identities
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 

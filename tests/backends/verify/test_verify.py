@@ -15,7 +15,7 @@ from unclone.backends.verify import Mismatch, verify
 from unclone.backends.verify.closeness import mismatch
 from unclone.backends.verify.fixed_draws import with_fixed_draws
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
-from unclone.fx_passes.core import size_conditions
+from unclone.fx_passes.conditions import size_conditions
 
 pytestmark = pytest.mark.version_independent
 

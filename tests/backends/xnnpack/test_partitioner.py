@@ -19,7 +19,7 @@ from torch import nn
 
 from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, lower
 from unclone.backends.testing import assert_matches_eager
-from unclone.backends.xnnpack import delegate_calls
+from unclone.backends.xnnpack.partitioning import delegate_calls
 
 DELEGATE = "XnnpackBackend"
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 from unclone.backends import lower
 from unclone.backends.pte import read_program
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
-from unclone.backends.xnnpack import alike_partitions, held_linears
+from unclone.backends.xnnpack.partitioning import alike_partitions, held_linears
 from unclone.fx_passes.core import compat
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Edits of a finished `.pte`, for what ExecuTorch's emitter cannot write."""

@@ -1,0 +1,1 @@
+"""What XNNPACK's partitioner would take, though its backend gets it wrong."""

@@ -1,0 +1,1 @@
+"""What goes to XNNPACK, and in which delegate calls."""

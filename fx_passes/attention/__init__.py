@@ -1,0 +1,1 @@
+"""Attention without copies, and how its caches are read and stored."""

@@ -1,0 +1,1 @@
+"""What a program and its calls must meet: declared sizes, guards and assertions."""

@@ -1,0 +1,1 @@
+"""The rewrites that remove copies. Start with `clones.py` and `identities.py`."""

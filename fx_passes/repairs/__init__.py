@@ -1,0 +1,1 @@
+"""Equal ways to write what `to_edge` or a portable kernel refuses, or gets wrong."""

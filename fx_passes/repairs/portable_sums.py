@@ -1,0 +1,109 @@
+"""Portable kernels that add up one term after another, in float32.
+
+PyTorch adds in pairs, or in a double, so its error hardly grows with the count. These rules run
+after partitioning, so that they touch nothing that a delegate takes.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch.fx import Node
+
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.repairs.narrow_sums import widen
+
+# Up to this many terms, a sum stays within the tolerance of 1e-4 even if all round the same way.
+_MOST_TERMS = 2048
+# A running sum is mostly a phase or a position, of which the fraction counts.
+_MOST_RUNNING_TERMS = 16
+_NORMS = ("native_layer_norm", "native_group_norm")
+_SUMS = ("sum", "mean", "var", "cumsum")
+
+
+def _terms(node: Node) -> int:
+    """The most that meet in one sum."""
+    sizes = list(map(shapes.upper_bound, shapes.value(ops.first(node)).shape))
+    if type(dim := ops.arguments(node).get("dim")) is int and sizes:
+        return sizes[dim]
+    result = shapes.value(node)
+    return math.prod(sizes) // max(math.prod(map(shapes.upper_bound, result.shape)), 1)
+
+
+def is_long_sum(node: Node) -> bool:
+    if ops.kind(node) not in _SUMS or not shapes.is_tensor(node.args[0]):
+        return False
+    if shapes.results(node)[0].dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return False
+    return _terms(node) > (_MOST_RUNNING_TERMS if ops.kind(node) == "cumsum" else _MOST_TERMS)
+
+
+def is_norm(node: Node) -> bool:
+    return ops.kind(node) in _NORMS
+
+
+@rule(Dialect.EDGE, exact=True)
+def widen_long_sums(rewriter: Rewriter) -> None:
+    for node in filter(is_long_sum, rewriter.calls()):
+        reason = "the kernel would lose accuracy in so long a sum"
+        if ops.kind(node) == "var" or "dtype" in node.kwargs:
+            widen(rewriter, node, torch.float64, reason)
+            continue
+        # The kernel widens each term as it reads it.
+        wide = rewriter.before(node)(node.target, *node.args, dtype=torch.float64)
+        wide.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
+        rewriter.repair(node, rewriter.as_tensor(wide, shapes.value(node).dtype, node), reason)
+
+
+@rule(Dialect.EDGE, exact=True)
+def centre_before_norms(rewriter: Rewriter) -> None:
+    """The kernels take the variance as `mean(x * x) - mean(x) ** 2`, which a large mean ruins.
+
+    A norm gives the same for `x - c`, with any `c` for each row or group. Its first element will
+    do: taking that away leaves exact zeros of equal values, and a mean no larger than the spread.
+    """
+    for node in filter(is_norm, rewriter.calls()):
+        x, build = ops.first(node), rewriter.before(node)
+        if shapes.equal(shapes.value(x).numel(), 0):
+            continue
+        if shapes.value(x).dtype in (torch.float16, torch.bfloat16):
+            x = rewriter.as_tensor(x, torch.float32, node)
+        rows = _by_rows(rewriter, node, x)
+        firsts = build(aten.slice.Tensor, rows, shapes.value(rows).dim() - 1, 0, 1)
+        centred = build.view(build(aten.sub.Tensor, rows, firsts), build.sizes(x))
+        others = [
+            rewriter.as_tensor(one, shapes.value(x).dtype, node) if shapes.is_tensor(one) else one
+            for one in node.args[1:]
+        ]
+        norm = build(node.target, centred, *others)
+        norm.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
+        for old in list(node.users):
+            new = _with_the_mean_back(build, build(operator.getitem, norm, old.args[1]), firsts)
+            new = rewriter.as_tensor(new, shapes.value(old).dtype, old)
+            rewriter.repair(old, new, "the kernel would lose the variance beside a large mean")
+
+
+def _by_rows(rewriter: Rewriter, norm: Node, x: Node) -> Node:
+    """With the elements that share a mean along the last dimension."""
+    build, args = rewriter.before(norm), ops.arguments(norm)
+    if not shapes.is_contiguous(shapes.value(x)):
+        x = rewriter.clone(x, norm, list(range(shapes.value(x).dim())))
+    sizes = build.sizes(x)
+    if "group" not in args:
+        count = len(args["normalized_shape"])
+        return build.view(x, [*sizes[:-count], build.product(sizes[-count:])])
+    groups, row = args["group"], build.product(sizes[1:])
+    if groups != 1:
+        row = row // groups if isinstance(row, int) else build(operator.floordiv, row, groups)
+    return build.view(x, [sizes[0], groups, row])
+
+
+def _with_the_mean_back(build: Builder, result: Node, firsts: Node) -> Node:
+    if result.args[1] != 1:
+        return result
+    return build(aten.add.Tensor, result, build.view(firsts, build.sizes(result)))
