@@ -16,7 +16,7 @@ from typing import Any
 
 from unclone.backends.quantization.settings import MEASURES, QEMBEDDINGS, QLINEARS, STATIC
 from unclone.fx_passes.core import collector, versions
-from unclone.scripts.models.huggingface.options import DTYPES, LOGITS, SENTENCES, TASKS
+from unclone.scripts.huggingface.options import DTYPES, LOGITS, SENTENCES, TASKS
 
 _MODEL_HELP = """\
 MODEL is one of:

@@ -30,7 +30,7 @@ from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor
 
 from unclone.backends.quantization.measures import Tally
-from unclone.scripts.models.huggingface import samples
+from unclone.scripts.huggingface import samples
 
 # Written by a language model, for this purpose.
 PROSE = Path(__file__).with_name("prose.txt")

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from transformers import AutoFeatureExtractor, AutoModelForSpeechSeq2Seq, AutoTokenizer, cache_utils
 
 from unclone.backends import lower
-from unclone.scripts.models.huggingface import caches
-from unclone.scripts.models.huggingface.export import export_model
+from unclone.scripts.huggingface import caches
+from unclone.scripts.huggingface.export import export_model
 
 NAME = "openai/whisper-tiny"
 _START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")

@@ -12,7 +12,7 @@ from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import read_tensors
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.sources import Source, parse_source
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import quantizing
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import require_writable
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.sources import parse_source
 
 if TYPE_CHECKING:

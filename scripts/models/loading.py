@@ -21,14 +21,14 @@ from unclone.backends.runtime.keywords import NAMES_METHOD, InputNames
 from unclone.fx_passes.control_flow.recurrence import recurrent_loops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import graph_modules
-from unclone.scripts.models.huggingface.expectation import Expectation
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.expectation import Expectation
+from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
 from unclone.scripts.wording import cause, short_source
 
 if TYPE_CHECKING:
-    from unclone.scripts.models.huggingface.export import HubModel
+    from unclone.scripts.huggingface.export import HubModel
 
 _CONTRACT = "(module, example_inputs) or (module, example_inputs, dynamic_shapes)"
 
@@ -69,7 +69,7 @@ def load_model(
     if source.kind == "pt2":
         return Model({"forward": load_pt2(Path(source.location))})
     if source.kind == "hf":
-        from unclone.scripts.models.huggingface.export import export_model
+        from unclone.scripts.huggingface.export import export_model
 
         exported = export_model(
             source.location, options, progress=step, verified=verified, is_quantized=is_quantized

@@ -18,9 +18,9 @@ from hub_cases import GENERATION, REFUSED, RIGHT, SPEECH, TRANSLATION, HubCase, 
 from unclone.backends.quantization.layers import LINEAR, Layer
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.watching import with_rounded_weights
-from unclone.scripts.models.huggingface import decoders
-from unclone.scripts.models.huggingface.export import wrap_model
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface import decoders
+from unclone.scripts.huggingface.export import wrap_model
+from unclone.scripts.huggingface.options import HuggingFaceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 

@@ -13,7 +13,7 @@ pytest.importorskip("transformers")
 
 import tiny_libraries as tiny
 
-from unclone.scripts.models.huggingface import (
+from unclone.scripts.huggingface import (
     caches,
     decoders,
     images,
@@ -26,8 +26,8 @@ from unclone.scripts.models.huggingface import (
     translators,
     whisper,
 )
-from unclone.scripts.models.huggingface.export import wrap_model
-from unclone.scripts.models.huggingface.options import FEATURES, HuggingFaceOptions
+from unclone.scripts.huggingface.export import wrap_model
+from unclone.scripts.huggingface.options import FEATURES, HuggingFaceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 

@@ -20,9 +20,9 @@ import soundfile  # noqa: E402
 import tokenizers  # noqa: E402
 from PIL import Image  # noqa: E402
 
-from unclone.scripts.models.huggingface import samples  # noqa: E402
-from unclone.scripts.models.huggingface.trials import Pairing  # noqa: E402
-from unclone.scripts.models.huggingface.workloads import FloatModel  # noqa: E402
+from unclone.scripts.huggingface import samples  # noqa: E402
+from unclone.scripts.huggingface.trials import Pairing  # noqa: E402
+from unclone.scripts.huggingface.workloads import FloatModel  # noqa: E402
 
 # The manual's scripts read files too, and are copied into apps.
 DOCS = Path(__file__).resolve().parents[2] / "docs"

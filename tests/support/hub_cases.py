@@ -20,8 +20,8 @@ from unclone.backends import Runner
 from unclone.backends.pte import read_program
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts import cli
-from unclone.scripts.models.huggingface import export
-from unclone.scripts.models.huggingface.options import (
+from unclone.scripts.huggingface import export
+from unclone.scripts.huggingface.options import (
     IMAGES_AND_TEXTS,
     SENTENCES,
     TASKS,

@@ -35,7 +35,7 @@ from hub_cases import FAILS, GENERATION, RIGHT, STATUSES, WRONG, HubCase
 
 from unclone.backends import lower
 from unclone.backends.quantization.settings import QEMBEDDINGS, QLINEARS
-from unclone.scripts.models.huggingface.options import TASKS
+from unclone.scripts.huggingface.options import TASKS
 
 _MOST_CPU_SECONDS, _MOST_BYTES = 300, 4 << 30
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unclone.backends.runtime.keywords import Implied, InputNames
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface.trials import HubTrial
+from unclone.scripts.huggingface.trials import HubTrial
 
 EXPORT_IT_YOURSELF = "Export it in a function of your own, and give FILE.py:NAME."
 

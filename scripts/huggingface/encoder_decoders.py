@@ -10,9 +10,9 @@ from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core import compat
-from unclone.scripts.models.huggingface import caches, limits, repairs
-from unclone.scripts.models.huggingface.trials import some_target, some_tokens
-from unclone.scripts.models.huggingface.wrapping import Exportable
+from unclone.scripts.huggingface import caches, limits, repairs
+from unclone.scripts.huggingface.trials import some_target, some_tokens
+from unclone.scripts.huggingface.wrapping import Exportable
 
 # A row of the encoder's output is padding if it starts with this many zeros.
 _ZEROS_OF_PADDING = 8

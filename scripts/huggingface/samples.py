@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.files import read_start
-from unclone.scripts.models.huggingface import library
+from unclone.scripts.huggingface import library
 from unclone.scripts.wording import cause
 
 # Of more files or lines, this many are picked. More would take longer and change little.

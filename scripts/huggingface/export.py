@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from unclone.backends.runtime.keywords import NAMES_METHOD
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import operator_namespaces
-from unclone.scripts.models.huggingface import (
+from unclone.scripts.huggingface import (
     audio,
     decoders,
     dual_encoders,
@@ -31,16 +31,16 @@ from unclone.scripts.models.huggingface import (
     translators,
     whisper,
 )
-from unclone.scripts.models.huggingface.expectation import Expectation, expect
-from unclone.scripts.models.huggingface.options import (
+from unclone.scripts.huggingface.expectation import Expectation, expect
+from unclone.scripts.huggingface.options import (
     IMAGES_AND_TEXTS,
     SENTENCES,
     SPEECH,
     HuggingFaceOptions,
 )
-from unclone.scripts.models.huggingface.trials import Generation, HubTrial
-from unclone.scripts.models.huggingface.workloads import FloatModel
-from unclone.scripts.models.huggingface.wrapping import (
+from unclone.scripts.huggingface.trials import Generation, HubTrial
+from unclone.scripts.huggingface.workloads import FloatModel
+from unclone.scripts.huggingface.wrapping import (
     EXPORT_IT_YOURSELF,
     Exportable,
     Unsupported,

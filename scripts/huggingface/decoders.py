@@ -11,9 +11,9 @@ from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import library, limits, repairs
-from unclone.scripts.models.huggingface.options import LOGITS, HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import library, limits, repairs
+from unclone.scripts.huggingface.options import LOGITS, HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     Generation,
     Results,
     Run,
@@ -21,7 +21,7 @@ from unclone.scripts.models.huggingface.trials import (
     no_raw_input,
     some_tokens,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Wrapped
 
 _CACHE_LENGTH = 1024
 _IMPLIED = {
@@ -44,7 +44,7 @@ class Decoder(nn.Module):
     def __init__(
         self, model: Any, cache_length: int, logits: str = "all", *, clears_slots: bool = True
     ) -> None:
-        from unclone.scripts.models.huggingface import caches
+        from unclone.scripts.huggingface import caches
 
         super().__init__()
         if logits not in LOGITS:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unclone.scripts.models.huggingface import images, library, limits, text_encoders
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import Pairing, Run, no_raw_input
-from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
+from unclone.scripts.huggingface import images, library, limits, text_encoders
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import Pairing, Run, no_raw_input
+from unclone.scripts.huggingface.wrapping import Exportable, Wrapped
 
 
 def _of_unit_length(outputs: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 
 from unclone.backends.lowering.refusals import MOST_ARENA
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.wording import size
 
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.models.huggingface import library, limits
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import library, limits
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     KeywordCalls,
     SingleCalls,
     main_result,
@@ -19,7 +19,7 @@ from unclone.scripts.models.huggingface.trials import (
     some_floats,
     without_raw_input,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Wrapped
 
 # Ten seconds at 16 kHz.
 _SAMPLES = 160_000

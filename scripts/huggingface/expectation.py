@@ -21,8 +21,8 @@ from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.verify.closeness import distance, kind_mismatch
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface.trials import HubTrial, Results, Run
-from unclone.scripts.models.huggingface.wrapping import Unsupported, sharing_weights
+from unclone.scripts.huggingface.trials import HubTrial, Results, Run
+from unclone.scripts.huggingface.wrapping import Unsupported, sharing_weights
 
 # Errors are shares of a result's spread. This much is always put down to rounding.
 _TOLERANCE = 2e-3

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from unclone.scripts.models.huggingface.wrapping import Unsupported
+from unclone.scripts.huggingface.wrapping import Unsupported
 
 
 def is_vision_language(config: Any) -> bool:

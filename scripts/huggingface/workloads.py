@@ -21,9 +21,9 @@ from unclone.backends.quantization.workload import GENERATED, GIVEN, RANDOM, Run
 from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_inputs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import samples, whisper
-from unclone.scripts.models.huggingface.options import SENTENCES
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import samples, whisper
+from unclone.scripts.huggingface.options import SENTENCES
+from unclone.scripts.huggingface.trials import (
     Generation,
     HubTrial,
     Pairing,
@@ -32,7 +32,7 @@ from unclone.scripts.models.huggingface.trials import (
     main_result,
     some_tokens,
 )
-from unclone.scripts.models.huggingface.wrapping import sharing_weights
+from unclone.scripts.huggingface.wrapping import sharing_weights
 from unclone.scripts.wording import cause
 
 _TEXT_TOKENS, _HELD_OUT_TEXTS = 256, 4

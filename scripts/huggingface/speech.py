@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.models.huggingface import encoder_decoders, library, limits, whisper
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import encoder_decoders, library, limits, whisper
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     Results,
     Run,
     Translation,
@@ -19,7 +19,7 @@ from unclone.scripts.models.huggingface.trials import (
     no_raw_input,
     some_floats,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Unsupported, Wrapped
 
 # What the runner starts with, unless the app says otherwise. It never asks the file.
 _RUNNERS_START = 0

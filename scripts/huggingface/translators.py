@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.models.huggingface import encoder_decoders, library, limits, text_encoders
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import encoder_decoders, library, limits, text_encoders
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     Results,
     Run,
     Translation,
@@ -21,7 +21,7 @@ from unclone.scripts.models.huggingface.trials import (
     no_raw_input,
     some_tokens,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Unsupported, Wrapped
 
 _SHORT_TARGET = 2
 

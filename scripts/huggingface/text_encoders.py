@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.models.huggingface import library, limits
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import library, limits
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     KeywordCalls,
     SingleCalls,
     main_result,
@@ -21,7 +21,7 @@ from unclone.scripts.models.huggingface.trials import (
     some_tokens,
     without_raw_input,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Wrapped
 
 # Verification calls the example several times, and the longest input only once.
 EXAMPLE_TOKENS = 32

@@ -12,9 +12,9 @@ from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import library, limits
-from unclone.scripts.models.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import (
+from unclone.scripts.huggingface import library, limits
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.trials import (
     KeywordCalls,
     Results,
     SingleCalls,
@@ -22,7 +22,7 @@ from unclone.scripts.models.huggingface.trials import (
     result_names,
     some_floats,
 )
-from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported, Wrapped
+from unclone.scripts.huggingface.wrapping import Exportable, Unsupported, Wrapped
 
 IMPLIED = {"pixel_mask": Implied("constant", 1)}
 # For a model that says nothing of its size.

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from unclone.fx_passes.core import compat
-from unclone.scripts.models.huggingface import limits
-from unclone.scripts.models.huggingface.wrapping import Unsupported
+from unclone.scripts.huggingface import limits
+from unclone.scripts.huggingface.wrapping import Unsupported
 
 # A cache is measured at this length before a longer one is made.
 _SLOTS_TO_MEASURE = 1024

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unclone.scripts.models.huggingface.wrapping import Unsupported, sharing_weights
+from unclone.scripts.huggingface.wrapping import Unsupported, sharing_weights
 
 
 class _NeoAttention(nn.Module):

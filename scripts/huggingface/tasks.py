@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import images, kinds, sentences
-from unclone.scripts.models.huggingface.options import (
+from unclone.scripts.huggingface import images, kinds, sentences
+from unclone.scripts.huggingface.options import (
     FEATURES,
     IMAGES_AND_TEXTS,
     SENTENCES,
@@ -18,7 +18,7 @@ from unclone.scripts.models.huggingface.options import (
     TASKS,
     HuggingFaceOptions,
 )
-from unclone.scripts.models.huggingface.wrapping import Unsupported
+from unclone.scripts.huggingface.wrapping import Unsupported
 from unclone.scripts.wording import cause
 
 

@@ -11,9 +11,9 @@ from torch.export import Dim
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import library
-from unclone.scripts.models.huggingface.trials import some_floats
-from unclone.scripts.models.huggingface.wrapping import Exportable, Unsupported
+from unclone.scripts.huggingface import library
+from unclone.scripts.huggingface.trials import some_floats
+from unclone.scripts.huggingface.wrapping import Exportable, Unsupported
 
 _POSITIONS_PER_SECOND = 50
 # A feature is a quarter of the power's decimal logarithm, plus 1. It has these two lower limits.

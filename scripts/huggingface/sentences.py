@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.models.huggingface import library, limits, text_encoders
-from unclone.scripts.models.huggingface.options import FEATURES, SENTENCES, HuggingFaceOptions
-from unclone.scripts.models.huggingface.trials import Results, Run
-from unclone.scripts.models.huggingface.wrapping import Unsupported, Wrapped
+from unclone.scripts.huggingface import library, limits, text_encoders
+from unclone.scripts.huggingface.options import FEATURES, SENTENCES, HuggingFaceOptions
+from unclone.scripts.huggingface.trials import Results, Run
+from unclone.scripts.huggingface.wrapping import Unsupported, Wrapped
 
 _TEXTS_IN_A_BATCH = 8
 # A prompt's last token may merge with any of these, or with none.

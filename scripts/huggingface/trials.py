@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from unclone.fx_passes.core.compat import pytree
-from unclone.scripts.models.huggingface.options import FEATURES, SENTENCES
+from unclone.scripts.huggingface.options import FEATURES, SENTENCES
 
 # Calls a method by its name.
 Run = Callable[..., Any]
