@@ -52,7 +52,8 @@ def test_the_wheel_works_inside_an_executorch_checkout(tmp_path):
         (checkout / folder).mkdir(parents=True)
         (checkout / folder / "__init__.py").write_text("raise ImportError('not ours')")
     (checkout / "test_model.py").write_text(USERS_TEST)
-    ours = f"{ROOT}/tests/backends/xnnpack/test_partitioner.py::test_a_result_and_its_clone"
+    file = ROOT / "tests/backends/xnnpack/partitioning/test_partitioner.py"
+    ours = f"{file}::test_a_result_and_its_clone"
     environment = {**os.environ, "PYTHONPATH": str(installed)}
     command = [sys.executable, "-m", "pytest", "-c", ROOT / "setup.cfg", "test_model.py", ours]
     result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)

@@ -9,9 +9,9 @@ import zlib
 
 import pytest
 import torch
-from contract import breaches, registered
-from contract_cases import CASES
-from contract_inputs import breach
+from contract.breaches import breaches, registered
+from contract.cases import CASES
+from contract.inputs import breach
 from harness import BACKENDS
 from parameterized import parameterized
 

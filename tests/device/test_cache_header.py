@@ -23,7 +23,7 @@ OUT = Path("out")
 @pytest.fixture(scope="module")
 def executable(tmp_path_factory):
     made = tmp_path_factory.mktemp("resave") / "resave"
-    compile_for_arm(FORMAT_1.with_name("resave.cpp"), made)
+    compile_for_arm(Path(__file__).with_name("resave.cpp"), made)
     return made
 
 

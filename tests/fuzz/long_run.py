@@ -25,13 +25,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
 import arm_host
 from fast_tracing import speed_up_tracing
-from fuzz_features import FEATURES, FORM_FEATURES, features, is_basic
-from fuzz_generator import generate, with_tiling
-from fuzz_hosts import NATIVE
-from fuzz_oracle import lower_with
-from fuzz_outcome import FAILURES, Outcome, judge, reduce
-from fuzz_program import Program
-from fuzz_recipes import THEME_STEPS
+from fuzzer.features import FEATURES, FORM_FEATURES, features, is_basic
+from fuzzer.generator import generate, with_tiling
+from fuzzer.hosts import NATIVE
+from fuzzer.oracle import lower_with
+from fuzzer.outcome import FAILURES, Outcome, judge, reduce
+from fuzzer.program import Program
+from fuzzer.recipes import THEME_STEPS
 
 # isort: split
 import torch

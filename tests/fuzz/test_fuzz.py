@@ -1,17 +1,19 @@
 """A few generated programs, the same in every run. `long_run.py` runs thousands."""
 
 import random
+import re
 import runpy
+import sys
 from dataclasses import replace
 
 import arm_host
-import fuzz_oracle
 import pytest
-from fuzz_features import FEATURES, features, is_basic
-from fuzz_generator import generate, programs
-from fuzz_outcome import judge
-from fuzz_program import Input, Method, Output, Program
-from fuzz_reference import Discarded
+from fuzzer import oracle
+from fuzzer.features import FEATURES, features, is_basic
+from fuzzer.generator import generate, programs
+from fuzzer.outcome import judge
+from fuzzer.program import Input, Method, Output, Program
+from fuzzer.reference import Discarded
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
 
 # isort: split
@@ -51,15 +53,15 @@ def assert_told_apart(program, accepted, rejected, symptom, donate=()):
     """`accepted` and `rejected` take a new eager model, and give what stands in for the runtime."""
 
     def compare_both(defined):
-        _, expected = fuzz_oracle.prepare(defined)
+        _, expected = oracle.prepare(defined)
 
         def compare(make_run):
             torch.manual_seed(0)
             run = make_run(defined["Model"]().requires_grad_(False))
-            fuzz_oracle.compare(run, defined, expected, donate)
+            oracle.compare(run, defined, expected, donate)
 
         compare(accepted)
-        with pytest.raises(fuzz_oracle.WrongResult, match=symptom):
+        with pytest.raises(oracle.WrongResult, match=symptom):
             compare(rejected)
 
     program.check(compare_both)
@@ -146,14 +148,14 @@ def test_a_coarse_tolerance_allows_rounding_and_no_more(program):
 def test_a_program_that_amplifies_rounding_is_discarded():
     amplified = Method("forward", (), (Output("(self.layer(x) * 100).sin()"),))
     with pytest.raises(Discarded, match="too sensitive"):
-        replace(HALF_LAYER, methods=(amplified,)).check(fuzz_oracle.prepare)
+        replace(HALF_LAYER, methods=(amplified,)).check(oracle.prepare)
 
 
 def test_a_program_whose_state_amplifies_rounding_is_discarded():
     growing = Method("forward", ("self.total.mul_(1000)",), (Output("self.total.sin()"),))
     members = {"total": 'self.register_buffer("total", values(0, 4))'}
     with pytest.raises(Discarded, match="too sensitive"):
-        replace(LAYER, members=members, methods=(growing,)).check(fuzz_oracle.prepare)
+        replace(LAYER, members=members, methods=(growing,)).check(oracle.prepare)
 
 
 def test_an_outcome_names_the_rules_that_fired():
@@ -203,6 +205,7 @@ def test_a_script_checks_its_program(host, tmp_path):
     if host != "x86" and (reason := arm_host.why_unavailable()):
         pytest.skip(reason)
     script = replace(LAYER, options={"backend": "portable"}, host=host).script()
-    assert "from fuzz_" not in script
+    imported = set(re.findall(r"^(?:from|import) (\w+)", script, flags=re.MULTILINE))
+    assert imported - sys.stdlib_module_names == {"executorch", "torch", "unclone"}
     (tmp_path / "script.py").write_text(script)
     runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")

@@ -28,19 +28,14 @@ from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
 import arm_host
-import sweep_cases
-import sweep_forms
-import sweep_operators
-import sweep_opinfo
-import sweep_pairs
-import sweep_weights
 import torch
+from every_form import every_form
 from fast_tracing import speed_up_tracing
-from fuzz_every_form import every_form
-from sweep_cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case
-from sweep_forecast import may_lack_a_kernel
-from sweep_journal import Journal
-from sweep_worker import Worker
+from sweeper.cases import FAILS, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Case, SideBySide, judge
+from sweeper.families import forms, operators, opinfo, pairs, weights
+from sweeper.forecast import may_lack_a_kernel
+from sweeper.journal import Journal
+from sweeper.worker import Worker
 
 _STATUSES = (RIGHT, WRONG, FAILS, REFUSED, NOT_EXPORTED)
 
@@ -70,20 +65,18 @@ def _builder(options):
 
 def _cases(options):
     if options.sweep == "opinfo":
-        dtypes = [options.dtype] if options.dtype else sweep_opinfo.DTYPES
-        every = sweep_opinfo.cases(dtypes, options.most or 2, options.only)
-        return [
-            c for c in every if not options.inference or sweep_opinfo.is_for_inference(c.family)
-        ]
+        dtypes = [options.dtype] if options.dtype else opinfo.DTYPES
+        every = opinfo.cases(dtypes, options.most or 2, options.only)
+        return [c for c in every if not options.inference or opinfo.is_for_inference(c.family)]
     if options.sweep == "weights":
-        return sweep_weights.cases()
+        return weights.cases()
     dtype = getattr(torch, options.dtype or "float32")
     if options.sweep == "operators":
-        return sweep_operators.cases(dtype, options.most or 30)
+        return operators.cases(dtype, options.most or 30)
     settings = {"channels_last": options.channels_last, "returns_both": options.returns_both}
     if options.sweep == "forms":
-        return sweep_forms.cases(dtype, **settings)
-    return sweep_pairs.cases(dtype, quantized=bool(options.int8), **settings)
+        return forms.cases(dtype, **settings)
+    return pairs.cases(dtype, quantized=bool(options.int8), **settings)
 
 
 def _is_due(outcome, options):
@@ -117,7 +110,7 @@ def _parse():
     add("--stock", action="store_true", help="lower with stock ExecuTorch instead")
     add("--every-form", action="store_true", help="use XNNPACK's forms even where they do not pay")
     add("--backend", choices=("xnnpack", "portable"), default="xnnpack")
-    add("--dtype", choices=sweep_opinfo.DTYPES, help="default: float32, or all five for opinfo")
+    add("--dtype", choices=opinfo.DTYPES, help="default: float32, or all five for opinfo")
     add("--arm", choices=arm_host.PROCESSORS, action="append", default=[], help="run there too")
     add("--most", type=int, help="samples of each operator and dtype; default: 30, or 2 for opinfo")
     add("--inference", action="store_true", help="only OpInfo's operators that inference might use")
@@ -141,14 +134,14 @@ def main() -> int:
     build, journal = _builder(options), Journal(options.journal)
     cases = [case for case in _cases(options) if not options.only or case.family in options.only]
     # Once here, so that no forked process pays for ExecuTorch's lazy imports and tables.
-    first = sweep_cases.SideBySide([Case("", "", torch.relu, [torch.ones(2)])])
+    first = SideBySide([Case("", "", torch.relu, [torch.ones(2)])])
     build(torch.export.export(first, (torch.ones(2),)))
     importlib.import_module("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
     gc.freeze()
 
     settings = options.int8 and {"is_dynamic": options.int8 == "dynamic", "is_per_channel": True}
-    judge = functools.partial(sweep_cases.judge, build=build, quantization=settings)
-    worker = Worker(cases, judge, refusal=Exception if options.stock else UncloneError)
+    judge_batch = functools.partial(judge, build=build, quantization=settings)
+    worker = Worker(cases, judge_batch, refusal=Exception if options.stock else UncloneError)
     share, shares = map(int, options.share.split("/"))
     every_batch = _batches(cases, range(len(cases)), options.batch)
     own = sorted(itertools.chain(*itertools.islice(every_batch, share - 1, None, shares)))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzz_reference import quantize
 from harness import CL, calls, checked, export, module, pure
 from parameterized import parameterized
 from torch._higher_order_ops.scan import scan
+from with_torchao import quantize
 
 from unclone.backends import UncloneError, lower
 

@@ -7,12 +7,12 @@ from unittest import mock
 import cortex_m_programs
 import pytest
 import torch
+from any_tiling import any_tiling
 from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
 from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.export import ExportRecipe, LoweringRecipe
 from executorch.export import export as export_with
-from fuzz_any_tiling import any_tiling
 from harness import CL, calls, instructions, module
 from parameterized import parameterized
 from random_networks import CONVOLUTIONAL, PADS_AND_SUMS, random_network

@@ -4,11 +4,11 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
-from fuzz_reference import quantize
 from harness import BACKENDS, assert_file_matches, assert_matches_everywhere, calls, checked, module
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim, export
+from with_torchao import quantize
 
 from unclone.backends import (
     ArenaPlanner,

@@ -9,7 +9,7 @@ import torch
 from arm_host import ArmRunner, why_unavailable
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
-from fuzz_hosts import write_external_constants
+from external_constants import write_external_constants
 from harness import BACKENDS, assert_matches_everywhere, calls, export, module, ramp
 from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from attention_cases import attending, causal, one_by_one
+from every_form import every_form
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
     XnnpackDynamicallyQuantizedPartitioner,
     XnnpackPartitioner,
@@ -15,12 +16,11 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.export import ExportRecipe
 from executorch.export import export as export_with_recipe
-from fuzz_every_form import every_form
-from fuzz_reference import quantize
 from harness import calls, checked, decisions, export, instructions, module, pure, xnnpack_nodes
 from parameterized import parameterized
 from torch import nn
 from torch.nn import functional as F
+from with_torchao import quantize
 
 from unclone.backends import (
     CopyAwarePartitioner,

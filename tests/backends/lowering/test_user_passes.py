@@ -5,10 +5,10 @@ import torch
 from executorch.exir.dialects._ops import ops as dialects
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult, ExportPass
 from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
-from fuzz_reference import quantize
 from harness import BACKENDS, calls, export, instructions, pure
 from parameterized import parameterized
 from torch import nn
+from with_torchao import quantize
 
 from unclone.backends import Runner, UncloneError, lower, lower_verified
 

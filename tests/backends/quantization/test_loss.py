@@ -6,11 +6,11 @@ import math
 
 import pytest
 import torch
-from fuzz_reference import quantize
 from harness import export, in_four_bits, module
 from parameterized import parameterized
 from quantizable import Branches, correlated, relative_error, seeded
 from torch import nn
+from with_torchao import quantize
 
 from unclone.backends import Runner, UncloneError, lower, lower_quantized, measure_loss
 from unclone.backends.quantization.measures import Tally, probe

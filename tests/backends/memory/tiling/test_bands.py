@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzz_any_tiling import any_tiling
+from any_tiling import any_tiling
 from harness import CL, assert_matches_everywhere, calls, export
 from parameterized import parameterized
 from random_networks import random_network

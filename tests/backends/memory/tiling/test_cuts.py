@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzz_any_tiling import any_tiling
+from any_tiling import any_tiling
 from harness import calls, checked, export, pure
 from parameterized import parameterized
 

@@ -10,10 +10,10 @@ from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
 from executorch.exir.memory_planning import MemoryPlanningAlgorithmSuite, naive
 from executorch.exir.passes import MemoryPlanningPass
-from fuzz_reference import quantize
 from harness import CL, assert_matches_everywhere, calls, checked, decisions, export, module, pure
 from parameterized import parameterized
 from torch import nn
+from with_torchao import quantize
 
 from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, pte
 from unclone.backends.memory.tiling import search

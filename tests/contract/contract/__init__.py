@@ -1,0 +1,1 @@
+"""What every inexact rule, form and stand-in must keep of its original."""

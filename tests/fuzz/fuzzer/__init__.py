@@ -1,0 +1,1 @@
+"""Generates small programs, and judges each against eager."""

@@ -1,0 +1,171 @@
+"""Judges one generated program against eager.
+
+Every reproduction carries a copy of this file, and of the tests' files that it imports.
+"""
+
+import contextlib
+import tempfile
+import warnings
+from typing import NamedTuple
+
+from any_tiling import any_tiling
+from every_form import every_form
+from external_constants import write_external_constants
+
+from fuzzer.hosts import NATIVE, fed_back, load
+from fuzzer.reference import Discarded, export_method, quantized, run_eager
+from fuzzer.tolerance import (
+    CacheNoise,
+    HalfNoise,
+    QuantizationNoise,
+    RoundingNoise,
+    difference,
+    tolerances,
+)
+from unclone.backends import lower
+from unclone.backends.quantization.layers import LINEAR, find_layers, with_recurrent_linears
+from unclone.backends.quantization.rounding import Precision, round_weight
+from unclone.backends.quantization.writing import with_weights
+from unclone.fx_passes.core.errors import UncloneError
+
+# isort: split
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
+
+
+class Refused(Exception):
+    """`lower` declined the program with a message."""
+
+
+class WrongResult(AssertionError):
+    """The program ran, and did something else than eager."""
+
+
+class Expected(NamedTuple):
+    results: list
+    tolerances: dict
+
+
+def prepare(program):
+    """The exported methods, and what eager gives for each call."""
+    try:
+        torch.manual_seed(0)
+        model = program["Model"]().eval().requires_grad_(False)
+        noise = HalfNoise() if program["IS_HALF"] else None
+        if "qlinear" in program["OPTIONS"]:
+            noise = RoundingNoise()
+        if program["QUANTIZATION"] is not None:
+            model, noise = quantized(model, program), QuantizationNoise()
+        if dtype := program["OPTIONS"].get("cache_dtype"):
+            noise = CacheNoise(dtype, noise)
+        results = run_eager(model, program["make_calls"]())
+        expected = Expected(results, tolerances(model, program["make_calls"], results, noise))
+        exported = {name: export_method(model, name, program) for name in program["INPUT_NAMES"]}
+    except Exception as error:
+        raise Discarded(f"{type(error).__name__}: {error}") from error
+    return exported, expected
+
+
+def lower_with(
+    exported,
+    *,
+    alloc_graph_input=True,
+    skip_dim_order=False,
+    external_constants=False,
+    all_forms=False,
+    tiling_seed=None,
+    qlinear=None,
+    **options,
+):
+    if qlinear:
+        precision = Precision(8, is_dynamic=qlinear == "8da8w")
+        exported = {name: with_recurrent_linears(method) for name, method in exported.items()}
+        linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
+        rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}
+        exported = with_weights(exported, rounded)
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=alloc_graph_input),
+        external_constants=external_constants,
+    )
+    compile_config = EdgeCompileConfig(_skip_dim_order=True) if skip_dim_order else None
+    try:
+        with contextlib.ExitStack() as stack:
+            if all_forms:
+                stack.enter_context(every_form())
+            if tiling_seed is not None:
+                stack.enter_context(any_tiling(tiling_seed))
+                options["fit"] = "min"
+            configs = {"compile_config": compile_config, "backend_config": config}
+            configs["share_state"] = True
+            return _lower_with_what_applies(exported, configs | options)
+    except UncloneError as error:
+        raise Refused(str(error)) from error
+
+
+def _lower_with_what_applies(exported, options):
+    """These options are refused where they would have no effect, which the generator cannot see."""
+    try:
+        return lower(exported, **options)
+    except UncloneError as error:
+        for name in ("cache_dtype", "caller_cache"):
+            if name in options and f"`{name}`" in str(error):
+                return _lower_with_what_applies(
+                    exported, {k: v for k, v in options.items() if k != name}
+                )
+        raise
+
+
+def _shares_memory(first, second):
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def compare(run, program, expected, donate):
+    """`run` takes a method's name, then its inputs."""
+    mutated = {
+        (method, position)
+        for (method, before), after in zip(program["make_calls"](), expected.results, strict=True)
+        for position, (old, new) in enumerate(zip(before, after.inputs, strict=True))
+        if not torch.equal(old, new)
+    }
+    for call, (method, inputs) in enumerate(program["make_calls"]()):
+        wanted, outputs = expected.results[call], run(method, *inputs)
+        for position, pair in enumerate(zip(outputs, wanted.outputs, strict=True)):
+            if problem := difference(*pair, expected.tolerances[method, position]):
+                raise WrongResult(f"call {call}: output {position} {problem}")
+        for position, name in enumerate(program["INPUT_NAMES"][method]):
+            given, after = inputs[position], wanted.inputs[position]
+            for clone in program["RETURNED_CLONES"][method]:
+                if _shares_memory(outputs[clone], given):
+                    raise WrongResult(f"call {call}: the clone in output {clone} is in {name}")
+            if (method, position) in mutated:
+                tolerance = expected.tolerances[method, len(outputs) + position]
+                if problem := difference(given, after, tolerance):
+                    raise WrongResult(f"call {call}: mutated input {name} {problem}")
+            elif not {name, position} & set(donate) and (problem := difference(given, after, 0)):
+                raise WrongResult(f"call {call}: input {name} was overwritten and {problem}")
+
+
+def _compare_fed_back(lowered, program, data_path):
+    for what, direct, copied in fed_back(
+        lowered, program["HOST"], data_path, *program["make_calls"]()[0]
+    ):
+        for position, (output, wanted) in enumerate(zip(direct, copied, strict=True)):
+            # Values that go round twice may overflow.
+            if problem := difference(output.nan_to_num(), wanted.nan_to_num(), 0):
+                raise WrongResult(f"{what}: output {position} {problem}")
+
+
+def check(program):
+    """Lower and run the program with these globals. Any exception but Discarded is a failure."""
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as directory:
+        warnings.simplefilter("ignore")
+        exported, expected = prepare(program)
+        lowered = lower_with(exported, **program["OPTIONS"])
+        data_path = write_external_constants(lowered, directory)
+        runner = load(lowered, program["HOST"], program["ARENA"], data_path)
+        donate = program["OPTIONS"].get("donate", ())
+        compare(runner.run, program, expected, donate)
+        if program["HOST"] != NATIVE and program["IS_STATELESS"] and not donate:
+            _compare_fed_back(lowered, program, data_path)
+    return lowered

@@ -1,0 +1,1 @@
+"""Judges large families of small cases against eager."""

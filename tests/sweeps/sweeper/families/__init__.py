@@ -1,0 +1,1 @@
+"""Each file lists the cases of one sweep."""
