@@ -6,6 +6,7 @@ from typing import Any
 
 from unclone.backends.runtime.runner import load_kernels
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import by_method
 
 # isort: split
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -33,7 +34,7 @@ def lower_stock(
     """Lower with ExecuTorch's own passes and defaults. `program` is left unchanged."""
     if backend not in ("xnnpack", "portable"):
         raise UncloneError(f"Unknown backend {backend!r}. Use 'xnnpack' or 'portable'.")
-    programs = dict(program) if isinstance(program, dict) else {"forward": program}
+    programs = by_method(program)
     modules = [one.graph_module for one in programs.values()]
     load_kernels(set().union(*map(operator_namespaces, modules)))
     edge = to_edge_transform_and_lower(

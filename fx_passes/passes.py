@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
 
 from unclone.fx_passes import state
 from unclone.fx_passes.attention.filled_part import attend_over_filled_part
@@ -27,7 +26,6 @@ from unclone.fx_passes.copies.repeats import share_masks, share_repeats
 from unclone.fx_passes.copies.updates import rewrite_updates
 from unclone.fx_passes.copies.vector_products import multiply_vectors_as_matrices
 from unclone.fx_passes.core import collector, origin, programs, values
-from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.rule import Rule, until_stable
@@ -63,7 +61,6 @@ from unclone.fx_passes.repairs.special_values import (
 from unclone.fx_passes.repairs.strides import pin_strided_views, standardize_input_layouts
 from unclone.fx_passes.repairs.traceable import make_traceable
 
-MOST_NODES = 200_000
 _REMOVALS = (remove_clones, remove_identities)
 _BROADCASTS = (scale_apart, remove_broadcasts)
 
@@ -83,24 +80,6 @@ def run_rules(
             rewriter.erase_unused(node)
     programs.sync_outputs(program)
     state.mark_zero_state(program)
-
-
-def require_program(program: object) -> None:
-    if not isinstance(program, ExportedProgram):
-        raise UncloneError(
-            f"Expected an ExportedProgram, got {type(program).__name__}. Export a module with "
-            "torch.export.export, and give passes to `transform_passes` or `transform`."
-        )
-    require_size(program.graph_module)
-
-
-def require_size(module: GraphModule) -> None:
-    nodes = sum(len(inner.graph.nodes) for inner in programs.graph_modules(module))
-    if nodes > MOST_NODES:
-        raise UncloneError(
-            f"The program has {nodes:,} nodes and the limit is {MOST_NODES:,}. Split it into "
-            "several methods, or write its unrolled loops with `scan`."
-        )
 
 
 class CopyPass(ExportedProgramPassBase):
@@ -129,7 +108,7 @@ class CopyPass(ExportedProgramPassBase):
 
     @collector.paused()
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        require_program(exported_program)
+        programs.require_program(exported_program)
         is_aten = exported_program.dialect != "EDGE"
         if self.needs_functional and is_aten and not state.is_functional(exported_program):
             program = state.functionalize(exported_program)

@@ -17,8 +17,8 @@ from unclone.fx_passes.attention.paging import page_caches
 from unclone.fx_passes.conditions.training_mode import refuse_training_mode
 from unclone.fx_passes.core import filled_attention, ops
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import by_method, sync_outputs
 from unclone.fx_passes.core.programs import stored as stored_tensors
-from unclone.fx_passes.core.programs import sync_outputs
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import is_dense_tensor
@@ -61,20 +61,11 @@ def prepare(
     """
     record = Record() if record is None else record
     several = isinstance(program, Mapping)
-    given = program if isinstance(program, Mapping) else {"forward": program}
+    given = by_method(program)
     methods = functional_methods(given, record, share_state, allow_training)
     for method in methods.values():
         rewrite_method(method, record, Options(exact))
     return methods if several else methods["forward"]
-
-
-def require_exported(program: ExportedProgram) -> None:
-    passes.require_program(program)
-    if program.dialect == "EDGE":
-        raise UncloneError(
-            "This program has already been through `to_edge`. "
-            "Pass the result of torch.export.export."
-        )
 
 
 def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
@@ -88,7 +79,6 @@ def functional_methods(
     allow_training: bool = False,
 ) -> dict[str, ExportedProgram]:
     for program in programs.values():
-        require_exported(program)
         if not allow_training:
             refuse_training_mode(program)
     inputs = input_names(programs)

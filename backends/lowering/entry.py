@@ -32,6 +32,7 @@ from unclone.fx_passes import preparation
 from unclone.fx_passes.attention.cache_storage import PagedCache
 from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
+from unclone.fx_passes.core.programs import by_method
 
 
 @collector.slowed()
@@ -67,11 +68,7 @@ def lower(
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
     own_partitioners = partitioning.of_backend(backend)
-    programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
-    if not programs:
-        raise UncloneError("There is nothing to lower: the dict of programs is empty.")
-    for method in programs.values():
-        preparation.require_exported(method)
+    programs = by_method(program)
     refusals.refuse_bad_budget(fit)
     cache = refusals.cache_options(cache_dtype, rolling_cache, caller_cache)
     theirs = user_passes.by_method(transform_passes, programs)

@@ -15,7 +15,6 @@ from torch.fx.passes.infra.pass_base import PassResult
 from unclone.backends.lowering import pipeline
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory import clearing
-from unclone.fx_passes import passes
 from unclone.fx_passes.conditions import preconditions
 from unclone.fx_passes.core import compat, programs
 
@@ -28,7 +27,7 @@ class EdgePhase(ExportedProgramPassBase):
         return self.call(exported_program)
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        passes.require_program(exported_program)
+        programs.require_program(exported_program)
         self._work.program = compat.copy_program(exported_program)
         pipeline.run(pipeline.EDGE, self._build, self._work)
         return ExportedProgramPassResult(self._work.program, True)

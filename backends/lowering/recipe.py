@@ -199,7 +199,6 @@ class _Hooks:
         self._prepared: dict[str, ExportedProgram] = {}
 
     def collect(self, name: str, program: ExportedProgram) -> ExportedProgram:
-        preparation.require_exported(program)
         chosen = partitioning.for_method(self._partitioners, name)
         taken = partitioning.taken_before_xnnpack(program, chosen)
         target = Target(

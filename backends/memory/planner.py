@@ -35,7 +35,6 @@ from unclone.backends.report import Fit
 from unclone.fx_passes.core import collector, compat, ops, origin, programs
 from unclone.fx_passes.core.errors import PlannerWarning
 from unclone.fx_passes.core.record import Decision, Record
-from unclone.fx_passes.passes import require_size
 
 # What `ArenaPlanner.run` does with a graph.
 Steps = Callable[[GraphModule, ExportGraphSignature | None], None]
@@ -82,7 +81,7 @@ class ArenaPlanner(MemoryPlanningPass):
     def run(
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
-        require_size(graph_module)
+        programs.require_size(graph_module)
         (self._steps or self._usual_steps)(graph_module, graph_signature)
         return PassResult(graph_module, True)
 

@@ -23,7 +23,7 @@ from unclone.backends.quantization.layers import (
     weighted,
     with_recurrent_linears,
 )
-from unclone.backends.quantization.loss import Programs, by_method, loss_of
+from unclone.backends.quantization.loss import Programs, loss_of
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.sensitivity import Progress
 from unclone.backends.quantization.settings import NOISE, Quantization
@@ -63,7 +63,11 @@ def lower_quantized(
     input tuples. Its last quarter measures the loss, and the rest calibrates.
     """
     own = {one.name: options.pop(one.name) for one in fields(Quantization) if one.name in options}
-    settings, methods, budget = Quantization(**own), by_method(program), Budget(error=max_error)
+    settings, methods, budget = (
+        Quantization(**own),
+        programs.by_method(program),
+        Budget(error=max_error),
+    )
     if not settings.is_asked and not options.get("cache_dtype"):
         raise UncloneError(
             "Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`."

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from unclone.backends.quantization.workload import first_line
 from unclone.backends.runtime.samples import Variety, sample_inputs, size_ranges, user_inputs
 from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError, first_line
 
 _NHWC = (0, 2, 3, 1)
 

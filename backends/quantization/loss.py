@@ -19,18 +19,11 @@ from unclone.backends.quantization.settings import NOISE
 from unclone.backends.report import Loss
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.runtime.samples import user_inputs
-from unclone.fx_passes import preparation
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.programs import by_method
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
-
-
-def by_method(program: Programs) -> dict[str, ExportedProgram]:
-    methods = dict(program) if isinstance(program, Mapping) else {"forward": program}
-    for method in methods.values():
-        preparation.require_exported(method)
-    return methods
 
 
 def measure_loss(
@@ -47,7 +40,9 @@ def measure_loss(
     """
     methods = by_method(float_program)
     workload = workloads.of_programs(methods, samples, measure, calibrates=False)
-    return loss_of(lowered, methods, by_method(quantized or {}), workload, lambda _: None)
+    return loss_of(
+        lowered, methods, by_method(quantized) if quantized else {}, workload, lambda _: None
+    )
 
 
 def loss_of(

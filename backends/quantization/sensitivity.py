@@ -21,8 +21,8 @@ from unclone.backends.quantization import measures
 from unclone.backends.quantization.layers import Layer
 from unclone.backends.quantization.trust import SeenInputs
 from unclone.backends.quantization.watching import Watching
-from unclone.backends.quantization.workload import Workload, first_line
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.backends.quantization.workload import Workload
+from unclone.fx_passes.core.errors import UncloneError, first_line
 
 Progress = Callable[[str], None]
 # Gets a layer, its input or its weight, and the gradient there.

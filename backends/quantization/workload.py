@@ -17,7 +17,7 @@ from unclone.backends.quantization.settings import MEASURES
 from unclone.backends.runtime.samples import VARIETIES, clone_input, sample_inputs
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError, first_line
 
 GIVEN, GENERATED, RANDOM = "given", "generated", "random"
 # Calls a method by its name, with flat inputs.
@@ -109,10 +109,6 @@ def _buffers_alike(methods: Mapping[str, ExportedProgram]) -> set[str]:
         for name, (first, *others) in found.items()
         if all(one.dtype == first.dtype and torch.equal(one, first) for one in others)
     }
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _first_failure(model: Model, samples: Iterable[dict[str, list[Any]]]) -> tuple[int, str] | None:

@@ -24,6 +24,7 @@ from unclone.backends.verify.verification import Mismatch, Programs, verify
 from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.core import compat, origin
 from unclone.fx_passes.core.errors import DelegateFaultWarning, UncloneError
+from unclone.fx_passes.core.programs import by_method
 
 _MOST_FAULTS = 8
 
@@ -45,7 +46,7 @@ def lower_verified(
     or 1 that comes out wrong, and that the user did not ask for, is made to fail the call. Any
     other difference raises `Mismatch`, which names the first operator that goes wrong.
     """
-    programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
+    programs = by_method(program)
     lowered = lower(programs, **options)
     announce = options.get("progress") or (lambda _: None)
     faults: list[str] = []

@@ -33,7 +33,8 @@ from unclone.backends.verify.row_order import reordered
 from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core import programs as graphs
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError, first_line
+from unclone.fx_passes.core.programs import by_method
 
 Programs = dict[str, ExportedProgram]
 _Reference = Callable[[str, Sequence[Any]], list[Any]]
@@ -84,7 +85,7 @@ def verify(
     A random program is lowered once more with fixed draws, and that is compared. `lower_again`
     lowers and verifies such programs; by default, for the same backend without other options.
     """
-    given = programs = program if isinstance(program, dict) else {"forward": program}
+    given = programs = by_method(program)
     if module is not None and len(programs) > 1:
         raise UncloneError("A module can stand for only one method. Leave `module` out.")
     _require_memory(lowered)
@@ -175,7 +176,7 @@ class _Examination:
                     "Every output was NaN in the original too. Give example inputs that it suits."
                 )
             return
-        cause = (str(failure).strip() or type(failure).__name__).splitlines()[0]
+        cause = first_line(failure)
         raise UncloneError(
             f"The original fails on every input that was tried ({cause}), so nothing can be "
             "compared. Give example inputs that it accepts several times in a row."

@@ -27,3 +27,7 @@ class QuantizationWarning(UncloneWarning):
 
 class PlannerWarning(UncloneWarning):
     """A graph was left to ExecuTorch's own planner."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -17,11 +17,47 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
+from unclone.fx_passes.core.errors import UncloneError
+
+MOST_NODES = 200_000
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
     OutputKind.PARAMETER_MUTATION,
 )
+
+
+def by_method(given: ExportedProgram | Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
+    """A program by itself is the method `forward`."""
+    methods = dict(given) if isinstance(given, Mapping) else {"forward": given}
+    if not methods:
+        raise UncloneError("There is nothing to lower: the dict of programs is empty.")
+    for program in methods.values():
+        require_program(program)
+        if program.dialect == "EDGE":
+            raise UncloneError(
+                "This program has already been through `to_edge`. "
+                "Pass the result of torch.export.export."
+            )
+    return methods
+
+
+def require_program(program: ExportedProgram) -> None:
+    if not isinstance(program, ExportedProgram):
+        raise UncloneError(
+            f"Expected an ExportedProgram, got {type(program).__name__}. Export a module with "
+            "torch.export.export, and give passes to `transform_passes` or `transform`."
+        )
+    require_size(program.graph_module)
+
+
+def require_size(module: GraphModule) -> None:
+    nodes = sum(len(inner.graph.nodes) for inner in graph_modules(module))
+    if nodes > MOST_NODES:
+        raise UncloneError(
+            f"The program has {nodes:,} nodes and the limit is {MOST_NODES:,}. Split it into "
+            "several methods, or write its unrolled loops with `scan`."
+        )
 
 
 def graph_modules(root: GraphModule) -> Iterator[GraphModule]:

@@ -12,8 +12,7 @@ from torch._higher_order_ops import map as map_rows
 from unclone.backends import UncloneError, lower, pte
 from unclone.backends.memory import sharing
 from unclone.backends.stock import lower_stock
-from unclone.fx_passes import passes
-from unclone.fx_passes.core import versions
+from unclone.fx_passes.core import programs, versions
 
 
 def busy(self, x, y):
@@ -147,7 +146,7 @@ def test_bad_input(_, make, options, message):
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(passes, "MOST_NODES", 3)
+    monkeypatch.setattr(programs, "MOST_NODES", 3)
     with pytest.raises(UncloneError, match="the limit is 3"):
         lower(busy_program())
 
