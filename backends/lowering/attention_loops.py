@@ -19,10 +19,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from unclone.backends.lowering import attention_block
+from unclone.backends.lowering.attention_block import STEEPNESS, Block
 from unclone.backends.memory.late_graphs import LateGraph, NamedNodes
 from unclone.backends.memory.outgraph import aten
-from unclone.backends.xnnpack.partitioning import attention_block
-from unclone.backends.xnnpack.partitioning.attention_block import STEEPNESS, Block
 from unclone.fx_passes.core import filled_attention, ops, origin, shapes
 
 _FEW_TOKENS = 4

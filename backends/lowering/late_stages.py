@@ -23,12 +23,12 @@ from unclone.backends.runtime.cache_layout import ID_METHOD
 from unclone.backends.xnnpack import converts
 from unclone.backends.xnnpack.delegates import merged_linears
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData, delegates_of
-from unclone.backends.xnnpack.delegates.half_weights import narrow_convolution_weights
+from unclone.backends.xnnpack.delegates.float16_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.delegates.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.delegates.weight_cache import separate_packed_weights
 from unclone.backends.xnnpack.forms.common import is_stepwise
 from unclone.backends.xnnpack.partitioning import alike_partitions, reasons
-from unclone.backends.xnnpack.relayout.delegates import relayout_delegates
+from unclone.backends.xnnpack.relayout.search import relayout_delegates
 from unclone.fx_passes.conditions import declared_sizes, preconditions
 from unclone.fx_passes.core import compat, ops, programs
 from unclone.fx_passes.core.errors import UncloneError

@@ -12,7 +12,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.backends.xnnpack.delegates import lowered_calls
+from unclone.backends.xnnpack.delegates import copies as lowered_calls
 from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.facts import Copy

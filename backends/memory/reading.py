@@ -15,7 +15,7 @@ from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.backends.xnnpack.delegates import lowered_calls
+from unclone.backends.xnnpack.delegates import copies as lowered_calls
 from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.core import compat, facts, ops, shapes
 

@@ -33,7 +33,7 @@ from unclone.backends.xnnpack.forms import (
     volumes,
 )
 from unclone.backends.xnnpack.forms.passes import JoinPartitions
-from unclone.backends.xnnpack.relayout import delegates
+from unclone.backends.xnnpack.relayout import search as delegates
 from unclone.fx_passes.core.rule import Rule
 
 

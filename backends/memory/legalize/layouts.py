@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
-from unclone.backends.xnnpack.delegates import lowered_calls
+from unclone.backends.xnnpack.delegates import copies as lowered_calls
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.compat import pytree
 

@@ -12,7 +12,7 @@ from executorch.exir import EdgeProgramManager
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import XnnTensor
-from unclone.backends.xnnpack.relayout.writing import serialize
+from unclone.backends.xnnpack.delegates.writing import serialize
 from unclone.fx_passes.core import compat
 
 _IN_NAMED_DATA = 2**64 - 1

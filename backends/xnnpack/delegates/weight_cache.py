@@ -24,7 +24,7 @@ from unclone.backends.xnnpack.delegates.delegate_data import (
     name_for,
     renamed_store,
 )
-from unclone.backends.xnnpack.relayout.writing import serialize
+from unclone.backends.xnnpack.delegates.writing import serialize
 from unclone.fx_passes.core import compat
 
 _TRANSPOSED, _PRODUCT = "ConvTranspose2d", "BatchMatrixMultiply"

@@ -12,7 +12,8 @@ from fuzzer.hosts import NATIVE, allowed_arena
 from fuzzer.program import Program
 from unclone.backends import Lowered
 from unclone.backends.xnnpack.delegates import weight_cache
-from unclone.backends.xnnpack.relayout import delegates, sizes
+from unclone.backends.xnnpack.relayout import search as delegates
+from unclone.backends.xnnpack.relayout import sizes
 
 FILLED_PART = "attention over the filled part"
 # Each form, and what the report says of it.

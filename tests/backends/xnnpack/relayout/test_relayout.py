@@ -15,10 +15,10 @@ from unclone.backends.pte.delegate_blobs import xnnpack_graph
 from unclone.backends.pte.xnnpack_operators import XnnGraph
 from unclone.backends.stock import lower_stock
 from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.delegates.writing import serialize
 from unclone.backends.xnnpack.relayout import sizes
-from unclone.backends.xnnpack.relayout.delegates import relayout
+from unclone.backends.xnnpack.relayout.search import relayout
 from unclone.backends.xnnpack.relayout.sizes import shapes_of
-from unclone.backends.xnnpack.relayout.writing import serialize
 
 
 def transposes(lowered):

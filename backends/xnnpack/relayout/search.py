@@ -13,11 +13,11 @@ from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.costs import POINTWISE, Costs
 from unclone.backends.xnnpack.delegates import provenance
+from unclone.backends.xnnpack.delegates.writing import serialize
 from unclone.backends.xnnpack.relayout.narrowing import narrow_moves
 from unclone.backends.xnnpack.relayout.padding import merge_padding
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
 from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_in
-from unclone.backends.xnnpack.relayout.writing import serialize
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
