@@ -121,7 +121,7 @@ def probe(outputs: list[Tensor], measure: str, generator: torch.Generator) -> Te
     if measure == COSINE:
         total = (torch.nn.functional.normalize(rows) * signs(rows)).sum()
     else:
-        # Agreement changes in jumps, so KL divergence stands in for it.
+        # Agreement changes in jumps, so KL divergence is used in its place.
         chances = rows.detach().softmax(1)
         weights = chances.sqrt().mul_(signs(rows[:1])).mul_(signs(rows[:, :1]))
         # Raising all logits alike changes nothing, so each row's weights must add up to 0.

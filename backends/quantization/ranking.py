@@ -109,7 +109,7 @@ def _input_rounding(
     node: Node, x: Node, stored: Mapping[Node, Any]
 ) -> tuple[str, Callable[[Tensor], Tensor] | None]:
     if not quantization.is_dequantize(x) or not quantization.is_quantize(quantize := ops.first(x)):
-        return "", _to_half if shapes.value(x).dtype == torch.float16 else None
+        return "", _to_float16 if shapes.value(x).dtype == torch.float16 else None
     if ops.kind(x) == quantization.DEQUANTIZE_AFFINE:
         return "8da", rounded_by_rows
     is_dynamic = any(ops.kind(operand) == "getitem" for operand in quantize.all_input_nodes[1:])
@@ -117,7 +117,7 @@ def _input_rounding(
     return "8da" if is_dynamic else "8a", lambda value: _evaluate(x, {**stored, source: value})
 
 
-def _to_half(x: Tensor) -> Tensor:
+def _to_float16(x: Tensor) -> Tensor:
     return x.half().float()
 
 

@@ -79,7 +79,7 @@ def of_programs(
         return with_copies_for_autograd(model, stored)
 
     def original() -> Model:
-        # A module that cannot be copied has its exported program stand in.
+        # If the module cannot be copied, its exported program is used.
         with contextlib.suppress(UncloneError):
             if module is not None:
                 return as_model(ModuleReference(module, *methods.values()))

@@ -135,7 +135,8 @@ class _MethodQuantizer:
                     programs.drop_input(program, node)
                 else:
                     program.graph.erase_node(node)
-        # Lowering takes a program in which some nodes have an origin for one that it has traced.
+        # The new nodes have a recorded origin, and the model's own may have none yet. Lowering
+        # would take that for a program that it has traced before, and mark those as a pass's work.
         origin.unstamp(program.graph_module)
         programs.sync_outputs(program)
         return program

@@ -1,6 +1,6 @@
 """Fences, which let neighbours share a delegate call that the backend would mishandle together.
 
-Without one, `fusions.py` has to put such a pair into separate calls.
+Without one, `bad_neighbours.py` has to put such a pair into separate calls.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from torch.fx import Node
 from unclone.backends.xnnpack import converts
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.forms import common
-from unclone.backends.xnnpack.guards import claims, faults, fusions
+from unclone.backends.xnnpack.guards import bad_neighbours, claims, faults
 from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -29,7 +29,7 @@ def fence_quantization(rewriter: Rewriter) -> None:
                 rewriter.rewire(reader, node, fenced)
     for node in rewriter.calls(quantization.QUANTIZE_PER_TENSOR):
         source = ops.first(node)
-        if fusions.is_float_conv1d(fusions.producer(source)):
+        if bad_neighbours.is_float_conv1d(bad_neighbours.producer(source)):
             rewriter.rewire(node, source, converts.fence(rewriter.before(node), source))
 
 
@@ -51,7 +51,7 @@ def _misleads_the_backend(dequantize: Node) -> bool:
         return any(ops.kind(reader) in DELEGATED_KINDS for reader in readers)
     if ops.kind(first) == "constant_pad_nd":
         return not claims.is_quantized_operator(first)
-    return fusions.is_float_conv1d(first) or faults.changes_scale_by_moving(first)
+    return bad_neighbours.is_float_conv1d(first) or faults.changes_scale_by_moving(first)
 
 
 def _has_integer_weights(layer: Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms.common import FLOATS, STAYS_INSIDE
-from unclone.backends.xnnpack.guards import faults, fusions
+from unclone.backends.xnnpack.guards import bad_neighbours, faults
 from unclone.fx_passes.core import compat, ops, programs, quantization, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -56,7 +56,7 @@ def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
     quantized = {n: quantization.dynamically_quantized_source(n) for n in rewriter.calls("linear")}
     if not any(quantized.values()):
         return
-    nhwc = fusions.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
+    nhwc = bad_neighbours.may_be_nhwc(rewriter.graph, set(rewriter.graph.nodes))
     for source in dict.fromkeys(source for source in quantized.values() if source in nhwc):
         assert source is not None
         readers = sorted(filter(quantization.takes_part, source.users))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from executorch.backends.xnnpack.utils.quant_utils import is_tagged_as_implicit_q_dq
 from torch.fx import Node
 
-from unclone.backends.xnnpack.guards import fusions
+from unclone.backends.xnnpack.guards import bad_neighbours
 from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -43,7 +43,7 @@ def _is_fused_operand(value: Node, group: list[Node]) -> bool:
 def is_quantized_operator(node: Node) -> bool:
     while len(node.users) == 1 and not quantization.takes_part(node):
         (node,) = node.users
-        if ops.kind(node) not in fusions.FUSED_ACTIVATIONS:
+        if ops.kind(node) not in bad_neighbours.FUSED_ACTIVATIONS:
             return quantization.is_quantize(node)
     return False
 

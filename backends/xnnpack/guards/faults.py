@@ -31,12 +31,12 @@ def _needs_batch(node: Node, _: dict[str, Any]) -> str | None:
 def _average(node: Node, args: dict[str, Any]) -> str | None:
     if args["divisor_override"] is not None and any(args["padding"]):
         return "XNNPACK ignores `divisor_override` where the window covers padding"
-    return _sums_halves(node, args) or _needs_batch(node, args)
+    return _sums_in_float16(node, args) or _needs_batch(node, args)
 
 
-def _sums_halves(node: Node, _: dict[str, Any]) -> str | None:
-    is_half = shapes.value(node).dtype == torch.float16
-    return "XNNPACK would add it up in float16, which can overflow" if is_half else None
+def _sums_in_float16(node: Node, _: dict[str, Any]) -> str | None:
+    is_float16 = shapes.value(node).dtype == torch.float16
+    return "XNNPACK would add it up in float16, which can overflow" if is_float16 else None
 
 
 def _resize(node: Node, args: dict[str, Any]) -> str | None:
@@ -112,7 +112,7 @@ def _convolution(node: Node, args: dict[str, Any]) -> str | None:
 
 GUARDS: dict[str, Guard] = {
     "avg_pool2d": _average,
-    "mean": _sums_halves,
+    "mean": _sums_in_float16,
     "max_pool2d": _needs_batch,
     "prelu": _prelu,
     "upsample_bilinear2d": _resize,

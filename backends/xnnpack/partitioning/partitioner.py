@@ -16,7 +16,7 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from unclone.backends.xnnpack import converts, own_operators
 from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, CopyConfig
-from unclone.backends.xnnpack.guards import claims, fusions
+from unclone.backends.xnnpack.guards import bad_neighbours, claims
 from unclone.backends.xnnpack.guards.faults import why_wrong
 from unclone.backends.xnnpack.guards.quantized_weights import mark_unpackable
 from unclone.backends.xnnpack.partitioning import dynamic_sizes, linears, reasons
@@ -108,7 +108,9 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             for node, reason in found.items():
                 origin.note_guard(node, f"{reason}, so it stays outside")
             intruders.update(found)
-        wrong = fusions.softmaxes_over_nhwc(ep.graph, {node for group in groups for node in group})
+        wrong = bad_neighbours.softmaxes_over_nhwc(
+            ep.graph, {node for group in groups for node in group}
+        )
         for node in wrong:
             origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
         return [group for group in groups if wrong.isdisjoint(group)]
@@ -118,7 +120,9 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             return super().generate_partitions(ep)
         groups = self.get_matched_nodes_from_configs(ep)
         apart = []
-        for one, other, reason in fusions.bad_pairs(ep, {n for group in groups for n in group}):
+        for one, other, reason in bad_neighbours.bad_pairs(
+            ep, {n for group in groups for n in group}
+        ):
             origin.note_guard(other, f"{reason}, so it goes into another delegate call")
             apart.append((one, other))
         try:
@@ -202,7 +206,7 @@ class _GuardedConfig:
         refused = [member for member in members if not self._allows(member)]
         # An operator can do without its activation, unless a quantize follows that.
         is_quantized = any(map(quantization.takes_part, members))
-        is_essential = any(ops.kind(one) not in fusions.FUSED_ACTIVATIONS for one in refused)
+        is_essential = any(ops.kind(one) not in bad_neighbours.FUSED_ACTIVATIONS for one in refused)
         if is_essential or (refused and is_quantized):
             origin.note_objection(node, f"it needs {ops.name(refused[0])}, which stays outside")
             return False

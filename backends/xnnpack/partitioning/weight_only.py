@@ -13,7 +13,7 @@ from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPr
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends.xnnpack.guards.fusions import FUSED_ACTIVATIONS
+from unclone.backends.xnnpack.guards.bad_neighbours import FUSED_ACTIVATIONS
 from unclone.backends.xnnpack.guards.quantized_weights import is_eight_bit, why_unpackable
 from unclone.fx_passes.core import ops, quantization, shapes
 from unclone.fx_passes.core.builder import aten

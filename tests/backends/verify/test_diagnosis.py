@@ -10,7 +10,7 @@ from harness import assert_matches_everywhere, calls, decisions, export, instruc
 
 from unclone.backends import DelegateFaultWarning, UncloneError, lower, lower_verified
 from unclone.backends.verify import Mismatch
-from unclone.backends.xnnpack.guards import faults, fusions
+from unclone.backends.xnnpack.guards import bad_neighbours, faults
 from unclone.fx_passes.copies import identities
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -51,7 +51,7 @@ def test_an_operator_that_the_delegate_gets_wrong_is_named_and_kept_out(monkeypa
 )
 @pytest.mark.long
 def test_a_fault_of_two_neighbours_is_found_too(name, culprit, monkeypatch):
-    monkeypatch.setattr(fusions, "bad_pairs", lambda *_: ())
+    monkeypatch.setattr(bad_neighbours, "bad_pairs", lambda *_: ())
     make_module, make_inputs, _ = CASES[name]
     program = torch.export.export(make_module(), make_inputs(0))
     with pytest.warns(DelegateFaultWarning, match=f"XNNPACK gets aten.{culprit}"):
