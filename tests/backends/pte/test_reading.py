@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
 
 import checker_cases as cases
 import pytest
@@ -47,6 +49,46 @@ def test_xnnpack_graph():
     for blob in (b"", method.delegates[0].blob[:100]):
         with pytest.raises(InvalidProgram, match="XNNPACK"):
             xnnpack_graph(blob)
+
+
+def test_a_delegate_is_read_as_its_dataclasses_were_written():
+    from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
+    from executorch.backends.xnnpack.serialization import xnnpack_graph_serialize as writer
+
+    tensor = xnn.XNNTensorValue(xnn.XNNDatatype.xnn_datatype_qint8, 2, [3, 4], 0, 2**32 - 1, 0, 7)
+    # This one's place in the schema's union is not its place in the dataclasses' union.
+    layer = xnn.XNNConvTranspose2d(*range(20))
+    graph = xnn.XNNGraph(
+        "0",
+        [xnn.XNode(layer, 5, xnn.OutputMinMax(-1 - 2**-20, "inf"))],
+        [xnn.XValue(xnn.XNNQuantizedTensorValue(tensor, xnn.PerTensorQuant(0.25, -3)))],
+        *(1, [7], [7], [xnn.ConstantDataOffset(2**40, 0, "key")]),
+    )
+    read = xnnpack_graph(writer.serialize_xnnpack_binary(graph, bytearray()))
+    assert read["xnodes"] == [
+        {
+            "xnode_union_type": "XNNConvTranspose2d",
+            "xnode_union": dataclasses.asdict(layer),
+            "debug_handle": 5,
+            "output_min_max": {"output_min": -1 - 2**-20, "output_max": float("inf")},
+        }
+    ]
+    assert read["xvalues"][0]["xvalue_union"] == {
+        "tensor_value": dataclasses.asdict(tensor) | {"datatype": "xnn_datatype_qint8"},
+        "quant_params_type": "PerTensorQuant",
+        "quant_params": {"scale": 0.25, "zero_point": -3},
+    }
+    assert read["constant_data"] == [{"offset": 2**40, "size": 0, "named_key": "key"}]
+
+
+@pytest.mark.parametrize("command", ["inspect", "check"])
+def test_a_command_reads_a_delegate_without_torch(command, tmp_path):
+    (file := tmp_path / "model.pte").write_bytes(cases.delegated.plan().buffer())
+    script = (
+        "import sys; from unclone.scripts.cli import main; "
+        f"assert main({[command, str(file)]}) == 0; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
 @parameterized.expand(
