@@ -5,7 +5,7 @@ The replay takes state as a call finds it. This covers the one call for which no
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from unclone.backends.checker.entry import Entry
@@ -27,12 +27,13 @@ class Clearing(NamedTuple):
     cleared: list[Span]
 
 
-class Start(NamedTuple):
-    """How one method begins, and what it keeps in the arenas and writes there afterwards."""
+class Footprint(NamedTuple):
+    """What a method keeps in the arenas between calls, what it writes there, and how it begins."""
 
+    method: str
+    state: dict[Span, str | None]
+    writes: list[tuple[int | None, Span]]
     clearings: list[Clearing]
-    state: Iterable[Span]
-    writes: Iterable[tuple[int | None, Span]]
 
 
 def read_clearings(program: Program, method: Method) -> tuple[list[Clearing], list[Finding]]:
@@ -57,7 +58,7 @@ def faults_of_first_values(
 ) -> Iterator[Finding]:
     cleared = [span for clearing in own for span in clearing.cleared]
     planned = [v for v in method.values if isinstance(v, Tensor) and v.mem_id is not None]
-    kept = [*(method.tensor(i) for i in method.inputs if i in entry.places)]
+    kept = [method.tensor(i) for i in method.inputs if i in entry.places]
     for span in map(_span, kept + [tensor for tensor in planned if tensor.has_data]):
         if any(map(span.overlaps, cleared)):
             message = f"it clears {span}, which hold an input or a first value"
@@ -74,22 +75,22 @@ def faults_of_first_values(
                 yield Finding(method.name, None, _KIND, message)
 
 
-def faults_of_flags(methods: Mapping[str, Start]) -> Iterator[Finding]:
+def faults_of_flags(methods: Sequence[Footprint]) -> Iterator[Finding]:
     """For methods that share their arenas and have all been loaded, as for one alone."""
-    for name, start in methods.items():
-        for position, flags, _, cleared in start.clearings:
+    for name, _, _, own in methods:
+        for position, flags, _, cleared in own:
             partners = {
-                other: [clearing for clearing in its.clearings if clearing.flags == flags]
-                for other, its in methods.items()
+                its.method: [clearing for clearing in its.clearings if clearing.flags == flags]
+                for its in methods
             }
             is_set = coalesce(one.own_flag for listed in partners.values() for one in listed)
             if not _covers(is_set, flags):
                 yield Finding(name, position, _KIND, f"no method sets all the flags in {flags}")
-            for other, its in methods.items():
-                for at in [at for at, written in its.writes if written.overlaps(flags)][:1]:
+            for other, state, writes, _ in methods:
+                for at in [at for at, written in writes if written.overlaps(flags)][:1]:
                     yield Finding(other, at, _KIND, f"overwrites the flags of {name}, in {flags}")
                 is_partner = [one.cleared for one in partners[other]] == [cleared]
-                if not is_partner and any(a.overlaps(b) for a in its.state for b in cleared):
+                if not is_partner and any(a.overlaps(b) for a in state for b in cleared):
                     message = f"it clears state that method {other} may have written"
                     yield Finding(name, position, _KIND, message)
 

@@ -9,6 +9,7 @@ from unclone.backends.checker.machine import Machine, Place
 from unclone.backends.checker.terms import ITEM_SIZES, Content, cut
 from unclone.backends.pte import Method
 from unclone.backends.pte.calls import Decoded
+from unclone.backends.pte.xnnpack_operators import BACKEND
 
 Access = tuple[int, Place]  # the position of an argument or result, and where it is
 
@@ -59,7 +60,7 @@ class Overlaps:
         if source.span != target.span:
             return f"that is at {source.span}, not at exactly the same bytes"
         if instruction.kind == "delegate":
-            if instruction.op != xnnpack.BACKEND or result >= len(call.results):
+            if instruction.op != BACKEND or result >= len(call.results):
                 return "nothing is known of the order in which this backend reads and writes"
             if instruction.target not in self._graphs:
                 blob = self._method.delegates[instruction.target].blob

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from unclone.backends.checker import first_call, flow, weight_keys
 from unclone.backends.checker.entry import Entry, enter, repointed_values, signature_faults
 from unclone.backends.checker.evaluator import Evaluator
 from unclone.backends.checker.findings import Finding
+from unclone.backends.checker.first_call import Footprint
 from unclone.backends.checker.intent import Intent
-from unclone.backends.checker.machine import Choice, Place, Span, places
+from unclone.backends.checker.machine import Choice, Place, places
 from unclone.backends.checker.meaning import Meaning, evaluate
 from unclone.backends.checker.replay import MAX_FINDINGS, Replay
 from unclone.backends.pte import InvalidProgram, Method, Program, Tensor, read_program
@@ -20,15 +20,6 @@ _COUNTER_STAYS = (
     "this loop resets its counter only after its last turn, so after a call that fails in it, the "
     "next one skips turns; pass the file through clear_counters_first"
 )
-
-
-class _Footprint(NamedTuple):
-    """What a method keeps in the arenas between calls, and what it writes there."""
-
-    method: str
-    state: dict[Span, str | None]
-    writes: list[tuple[int | None, Span]]
-    clearings: list[first_call.Clearing]
 
 
 def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Finding]:
@@ -57,14 +48,13 @@ def check(buffer: bytes, intents: Mapping[str, Intent] | None = None) -> list[Fi
     for owner, other in itertools.permutations(footprints, 2):
         findings += itertools.islice(_sharing_faults(owner, other), MAX_FINDINGS)
     findings += itertools.islice(weight_keys.clashing_keys(program), MAX_FINDINGS)
-    starts = {f.method: first_call.Start(f.clearings, f.state, f.writes) for f in footprints}
-    findings += itertools.islice(first_call.faults_of_flags(starts), MAX_FINDINGS)
+    findings += itertools.islice(first_call.faults_of_flags(footprints), MAX_FINDINGS)
     return findings
 
 
 def _check_method(
     program: Program, method: Method, intent: Intent | None
-) -> tuple[list[Finding], _Footprint]:
+) -> tuple[list[Finding], Footprint]:
     calls = flow.decode_calls(method, intent.delegate_inputs if intent else {})
     findings = list(itertools.islice(_placement_faults(method), MAX_FINDINGS))
     findings += [
@@ -77,7 +67,7 @@ def _check_method(
         unfit.append("an input or buffer is pointed at other memory, where the next call finds it")
     if unfit:
         findings += [Finding(method.name, None, "signature", message) for message in unfit]
-        return findings, _Footprint(method.name, {}, [], [])
+        return findings, Footprint(method.name, {}, [], [])
 
     evaluator = Evaluator(intent.random_ops if intent else ())
     entry = enter(program, method, calls, intent, evaluator.terms)
@@ -113,7 +103,7 @@ def _check_method(
         _compare_results(method, intent, meaning, entry, replay, outputs)
     state = {entry.places[index].span: name for index, name in entry.state.items()}
     in_arenas = {span: name for span, name in state.items() if span.space[0] == "arena"}
-    return findings + replay.findings, _Footprint(method.name, in_arenas, replay.writes, clearings)
+    return findings + replay.findings, Footprint(method.name, in_arenas, replay.writes, clearings)
 
 
 def _placement_faults(method: Method) -> Iterator[Finding]:
@@ -173,7 +163,7 @@ def _compare_results(
             differs("output", f"output {position}", machine.values[method.outputs[position]])
 
 
-def _sharing_faults(owner: _Footprint, other: _Footprint) -> Iterator[Finding]:
+def _sharing_faults(owner: Footprint, other: Footprint) -> Iterator[Finding]:
     """A runtime may give all methods the same arenas, as the Python one does."""
     for span, name in owner.state.items():
         other_name = other.state.get(span, "")

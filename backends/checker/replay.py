@@ -28,6 +28,7 @@ from unclone.backends.checker.overlap import Access, Overlaps
 from unclone.backends.checker.terms import UNDEFINED, Operand, cut, make_form
 from unclone.backends.pte import Method, ValueList
 from unclone.backends.pte.calls import Decoded
+from unclone.backends.pte.xnnpack_operators import BACKEND
 
 MAX_FINDINGS = 20  # for one method; the later ones mostly follow from the first
 
@@ -297,7 +298,7 @@ class Replay:
                 position = self._method.inputs.index(int(span.space[1]))
                 message = f"{name} writes to input {position}, which is neither donated nor mutated"
                 self.report("ownership", message)
-        if name == xnnpack.BACKEND:
+        if name == BACKEND:
             for _, (span, form, *_) in reads:
                 kind, mem_id = span.space
                 if kind == "arena" and form.nbytes:

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from unclone.backends.checker.findings import Finding
-from unclone.backends.checker.xnnpack import BACKEND
 from unclone.backends.pte import Program
 from unclone.backends.pte.reader import refusing_damage
-from unclone.backends.pte.xnnpack_operators import Operator, XnnGraph, XnnTensor
+from unclone.backends.pte.xnnpack_operators import BACKEND, Operator, XnnGraph, XnnTensor
 
 Key = tuple[str, str]
 # What went into the packing, by the words for it.

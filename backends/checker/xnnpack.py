@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator
 from unclone.backends.checker.operators import names
 from unclone.backends.pte.xnnpack_operators import Operator, XnnGraph, XnnTensor, readers_of
 
-BACKEND = "XnnpackBackend"
 OVER_READ = 16  # bytes that its kernels may load past the end of an input
 
 _ELEMENTWISE = names("""

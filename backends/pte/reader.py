@@ -129,8 +129,8 @@ class Method:
 class Program:
     methods: dict[str, Method]
     constants: tuple[memoryview, ...]  # by `Tensor.data_index`; each may run on past its tensor
-    size: int
-    first_values: tuple[memoryview, ...] = ()  # the same, for tensors in an arena
+    first_values: tuple[memoryview, ...]  # the same, for tensors in an arena
+    delegate_weights: dict[str, memoryview]  # by the name under which a delegate asks for each
 
 
 def read_program(buffer: bytes) -> Program:
@@ -144,18 +144,16 @@ def read_program(buffer: bytes) -> Program:
         return _read_program(data)
 
 
-def segments_of(data: memoryview) -> list[tuple[int, memoryview]]:
-    """Each segment's place in the file, and its bytes."""
+def _segments(data: memoryview) -> list[memoryview]:
     base = 0
     if data[8:12] == b"eh00":
         program_size, base = struct.unpack_from("<QQ", data, 16)
         cut(data, 0, program_size)
-    places = [(base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in Table(data, 0).tables(4)]
-    return [(start, cut(data, start, size)) for start, size in places]
+    return [cut(data, base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in Table(data, 0).tables(4)]
 
 
 def _read_program(data: memoryview) -> Program:
-    root, segments = Table(data, 0), [segment for _, segment in segments_of(data)]
+    root, segments = Table(data, 0), _segments(data)
     constants = [inline.blob(0) for inline in root.tables(2)]
     if root.has(5) and len(offsets := root.table(5).scalars(1, "Q")) > 1:
         segment = segments[root.table(5).scalar(0, "I")]
@@ -168,7 +166,8 @@ def _read_program(data: memoryview) -> Program:
         for offset in mutable.scalars(1, "Q")
     )
     by_name = {method.name: method for method in methods}
-    return Program(by_name, tuple(constants), len(data), first_values)
+    weights = {entry.string(0): segments[entry.scalar(1, "I")] for entry in root.tables(7)}
+    return Program(by_name, tuple(constants), first_values, weights)
 
 
 def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) -> Method:
@@ -179,7 +178,7 @@ def _read_method(plan: Table, blobs: tuple[list[memoryview], list[memoryview]]) 
     )
     method = Method(
         name=plan.string(0),
-        values=tuple(map(_read_value, plan.tables(2))),
+        values=read_values(plan),
         inputs=plan.scalars(3, "i"),
         outputs=plan.scalars(4, "i"),
         instructions=read_instructions(plan),

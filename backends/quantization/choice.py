@@ -45,9 +45,10 @@ def by_flags(layers: Sequence[Layer], settings: Quantization) -> dict[Layer, Pre
     chosen: dict[Layer, Precision] = {}
     for role, flag in ((EMBEDDING, "qembedding"), (LINEAR, "qlinear")):
         scheme, group = getattr(settings, flag), getattr(settings, f"{flag}_group_size")
-        own = [layer for layer in layers if layer.role == role]
-        for layer in own if scheme else ():
-            if is_kept(layer, settings.keep_float):
+        if not scheme:
+            continue
+        for layer in layers:
+            if layer.role != role or is_kept(layer, settings.keep_float):
                 continue
             width, is_dynamic = layer.weight.shape[1], scheme.startswith("8da")
             asked = Precision(int(scheme[-2]), group or 0, is_dynamic)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from unclone.fx_passes import state
 from unclone.fx_passes.control_flow import bodies, recurrence
 from unclone.fx_passes.core import ops, origin, programs, shapes
+from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest
@@ -89,10 +90,7 @@ def weight_of(node: Node) -> Node:
 
 def ancestors(node: Node) -> list[Node]:
     """`node`, and all that it is computed from."""
-    found = [node]
-    for one in found:
-        found += [operand for operand in one.all_input_nodes if operand not in found]
-    return found
+    return list(reachable([node], lambda one: one.all_input_nodes))
 
 
 def with_recurrent_linears(method: ExportedProgram) -> ExportedProgram:

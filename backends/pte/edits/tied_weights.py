@@ -28,11 +28,11 @@ def store_once(buffer: bytes) -> tuple[bytes, list[int]]:
         return buffer, []
     (base,) = struct.unpack_from("<Q", data, _SEGMENT_BASE)
     segments = root.tables(_SEGMENTS)
-    twins = _twins(root, segments, data[base:])
+    starts = [segment.scalar(_OFFSET, "Q") for segment in segments]
+    twins = _twins(root, segments, starts, data[base:])
     if not twins:
         return buffer, []
     # Each segment takes its padding along, so those that move up stay aligned.
-    starts = [segment.scalar(_OFFSET, "Q") for segment in segments]
     head, pieces, end = bytearray(data[:base]), [], 0
     for index, (start, stop) in enumerate(itertools.pairwise([*starts, len(data) - base])):
         if (offset := twins.get(index, end)) != start:
@@ -45,22 +45,24 @@ def store_once(buffer: bytes) -> tuple[bytes, list[int]]:
     return b"".join([head, *pieces]), [segments[index].scalar(_SIZE, "Q") for index in twins]
 
 
-def _twins(root: Table, segments: list[Table], data: memoryview) -> dict[int, int]:
+def _twins(
+    root: Table, segments: list[Table], starts: list[int], data: memoryview
+) -> dict[int, int]:
     """For each delegate weight's segment that repeats a constant, where that constant is."""
     constants = root.table(_CONSTANTS)
-    holder = segments[constants.scalar(0, "I")] if segments else None
-    starts = [segment.scalar(_OFFSET, "Q") for segment in segments]
     # Nothing may move in front of the constants.
-    if holder is None or holder is not segments[0] or starts[0] or starts != sorted(starts):
+    if constants.scalar(0, "I") or starts[:1] != [0] or starts != sorted(starts):
         return {}
-    stored = data[: holder.scalar(_SIZE, "Q")]
+    stored = data[: segments[0].scalar(_SIZE, "Q")]
     by_beginning: dict[bytes, list[int]] = defaultdict(list)
     for offset in constants.scalars(1, "Q"):
         by_beginning[bytes(stored[offset : offset + _SAMPLE])].append(offset)
     twins = {}
     for index in {entry.scalar(1, "I") for entry in root.tables(_NAMED_DATA)}:
         weight = data[starts[index] : starts[index] + segments[index].scalar(_SIZE, "Q")]
-        for offset in by_beginning[bytes(weight[:_SAMPLE])] if len(weight) >= SMALLEST else ():
+        if len(weight) < SMALLEST:
+            continue
+        for offset in by_beginning[bytes(weight[:_SAMPLE])]:
             if _are_equal(weight, stored[offset : offset + len(weight)]):
                 twins[index] = offset
     return twins

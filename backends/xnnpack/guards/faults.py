@@ -135,8 +135,8 @@ def why_wrong(node: Node, state: Collection[Node]) -> str | None:
     if any(tensor.dim() > MOST_DIMS for tensor in tensors):
         return f"XNNPACK has at most {MOST_DIMS} dimensions"
     # Before Edge, a permute is a view. There it becomes a copy in a layout that XNNPACK knows.
-    orders = map(shapes.dim_order, tensors if ops.is_edge(node) else ())
-    if any(order not in (sorted(order), shapes.CHANNELS_LAST) for order in orders):
+    orders = map(shapes.dim_order, tensors)
+    if ops.is_edge(node) and any(one not in (sorted(one), shapes.CHANNELS_LAST) for one in orders):
         return "XNNPACK takes any layout but channels-last for contiguous"
     if any(weight in state for weight in packed_operands(node)):
         return "XNNPACK would pack the state's first value as a weight"
