@@ -60,7 +60,7 @@ def shufflenet() -> Example:
 def minilm() -> Example:
     """sentence-transformers/all-MiniLM-L6-v2 on 128 tokens, of which the last 8 are padding."""
     transformers = _require("transformers")
-    from unclone.scripts.huggingface.text_encoders import TextEncoder
+    from unclone.scripts.huggingface.kinds.text_encoders import TextEncoder
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)

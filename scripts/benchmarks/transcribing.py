@@ -22,7 +22,9 @@ from transformers import AutoFeatureExtractor, AutoModelForSpeechSeq2Seq, AutoTo
 
 from unclone.backends import lower
 from unclone.scripts.huggingface import caches
-from unclone.scripts.huggingface.export import export_model
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.models.loading import load_model
+from unclone.scripts.models.sources import Source
 
 NAME = "openai/whisper-tiny"
 _START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
@@ -131,7 +133,7 @@ def main() -> None:
     set_threads(2)
     features, tokenizer = _features(options.sound), AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForSpeechSeq2Seq.from_pretrained(NAME, dtype=torch.float32).eval()
-    exported = export_model(NAME)
+    exported = load_model(Source("hf", NAME), HuggingFaceOptions(), lambda _: None, verified=False)
     ours = lower(exported.programs, backend_config=exported.backend_config).buffer
     theirs = _stock(model.requires_grad_(False), features)
     contenders = {

@@ -53,7 +53,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(decisions.summary(lowered.report), *tables.donations(lowered.report))
     # Lowering has already warned of state that methods share.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
-    if model.is_generator and not options.logits:
+    if model.hub and "logits" in model.hub.kind.flags and not options.logits:
         terminal.show(*_advice_on_logits(lowered))
     terminal.show(*_verdict(lowered, model), *findings)
     if loss := lowered.report.loss:
@@ -111,7 +111,7 @@ def _verdict(lowered: Lowered, model: Model) -> list[str]:
         else "original with rounded keys and values"
         if any(cache.rounded_for for cache in lowered.caches)
         else "float16 program"
-        if lowered.report.loss and not (model.hub and model.hub.options.dtype != "float16")
+        if lowered.report.loss and not (model.hub and model.hub.kind.options.dtype != "float16")
         else "original"
     )
     return [f"Matches the {original} over {calls} ({error}).", *result.notes, *advice]

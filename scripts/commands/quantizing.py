@@ -79,7 +79,8 @@ def lower_and_measure(
         return replace(model, programs=programs, module=None, expectation=None)
 
     if model.hub and settings.uint8_image:
-        settings = replace(settings, **model.hub.pixel_statistics() | _given_statistics(settings))
+        statistics = model.hub.kind.pixel_statistics() | _given_statistics(settings)
+        settings = replace(settings, **statistics)
     result = quantize_and_lower(
         model.programs, settings, workload, lambda ones: lower(holding(ones)), terminal.step
     )
@@ -103,7 +104,7 @@ def _workload(options: Namespace, terminal: Terminal, model: Model, calibrates: 
     terminal.step("preparing samples")
     path = None if options.samples is None else Path(options.samples)
     if model.hub and not (path and path.suffix == ".pt"):
-        return model.hub.float_model().workload(path, calibrates, terminal.step)
+        return model.hub.workload(model.programs, path, calibrates, terminal.step)
     if model.hub and options.dtype == "float16":
         raise UncloneError("With --dtype float16, give the samples as text, images or sounds.")
     samples = path and read_tensors(path, "a list of input tuples")

@@ -36,8 +36,8 @@ def load(
     if options.float_model:
         require_writable(outputs, parse_source(options.float_model).path, "the float model")
     flags = {field.name: getattr(options, field.name) for field in fields(HuggingFaceOptions)}
-    given = [name for name, value in flags.items() if value is not None and value is not False]
-    if given and source.kind != "hf":
+    hub_options = HuggingFaceOptions(**flags)
+    if source.kind != "hf" and (given := hub_options.given()):
         raise UncloneError(f"--{given[0]} applies only to hf: models. Leave it out.")
     quantizing.check_flags(options, source)
     is_quantized = quantizing.settings_of(options).is_asked or bool(options.cache_dtype)
@@ -50,9 +50,7 @@ def load(
         # isort: split
         from unclone.scripts.models.loading import load_model
 
-        model = load_model(
-            source, HuggingFaceOptions(**flags), terminal.step, verified, is_quantized
-        )
+        model = load_model(source, hub_options, terminal.step, verified, is_quantized)
     if model.is_training and not options.allow_training:
         raise UncloneError(
             "The module is in training mode, and computes something else after `eval()`. Return "
@@ -77,7 +75,6 @@ def _lower_as_it_is(
     from unclone.backends import lower as lower_program
     from unclone.backends.verify import Mismatch
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
-    from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 
     terminal.step("lowering")
     settings: dict[str, Any] = {
@@ -119,22 +116,19 @@ def _lower_as_it_is(
             "To write it unverified, pass --no-verify."
         ) from error
     except UncloneError as error:
-        if model.model_type is None:
+        if model.hub is None:
             raise
-        if model.hub and isinstance(error, OperatorRefusal) and (refusal := model.hub.refusal()):
-            raise refusal from error
-        raise UncloneError(f"Cannot lower this {model.model_type} model. {error}") from error
+        raise model.hub.refusal(error) from error
 
 
 def _meets_its_library_at_largest(model: Model) -> bool:
-    """With one dynamic size, the longest input is the largest call. A generator's may be cut."""
+    """With one dynamic size, the longest input is the largest call."""
     from unclone.backends.runtime.samples import size_ranges
 
+    if not (model.hub and model.expectation and model.expectation.whole):
+        return False
     sizes = [size for program in model.programs.values() for size in size_ranges(program)]
-    has_whole_trial = bool(model.expectation and model.expectation.whole)
-    return (
-        has_whole_trial and len(sizes) == 1 and len(model.programs) == 1 and not model.is_generator
-    )
+    return model.hub.kind.tries_largest_call and len(sizes) == len(model.programs) == 1
 
 
 def lower_with_stock(options: Namespace, terminal: Terminal, model: Model) -> Comparison:

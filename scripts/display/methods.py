@@ -17,7 +17,7 @@ _NO_MINIMUM = 2
 
 
 def described(lowered: Lowered, model: Model) -> list[str]:
-    lines = [f"Task: {model.hub.task}"] if model.hub else []
+    lines = [f"Task: {model.hub.kind.task}"] if model.hub else []
     methods = pte.read_program(lowered.buffer).methods
     for name in model.methods:
         rows = list(_ports(lowered, model, methods[name]))
@@ -39,7 +39,8 @@ def _ports(lowered: Lowered, model: Model, method: pte.Method) -> Iterator[tuple
 
     traced_results = {node.name: node.meta.get("val") for node in program.graph.nodes}
     results = program.graph_signature.user_outputs
-    names = model.output_names.get(method.name) or _keys(signature.out_spec, len(results))
+    own_names = model.hub.wrapped.all_methods[method.name].outputs if model.hub else ()
+    names = own_names or _keys(signature.out_spec, len(results))
     indices = method.outputs[len(method.outputs) - len(results) :]
     for name, result, index in zip(names, results, indices, strict=False):
         yield "output", name, _type(method.values[index], traced_results.get(result, result), {})

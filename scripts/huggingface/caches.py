@@ -13,7 +13,7 @@ from transformers import cache_utils
 
 from unclone.fx_passes.core import compat
 from unclone.scripts.huggingface import limits
-from unclone.scripts.huggingface.wrapping import Unsupported
+from unclone.scripts.huggingface.refusals import Unsupported
 
 # A cache is measured at this length before a longer one is made.
 _SLOTS_TO_MEASURE = 1024

@@ -1,25 +1,36 @@
-"""What models of text and of speech share that have an encoder: the method `text_decoder`."""
+"""What the kinds share whose file has the methods `encoder` and `text_decoder`."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from pathlib import Path
 from typing import Any
 
 import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
+from unclone.backends.quantization.settings import KL
+from unclone.backends.quantization.workload import Run
+from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface import caches, limits, repairs
-from unclone.scripts.huggingface.trials import some_target, some_tokens
-from unclone.scripts.huggingface.wrapping import Exportable
+from unclone.scripts.huggingface.kind import Exportable, Kind, Measuring, Wrapped
+from unclone.scripts.huggingface.samples import Parts, Sampling
+from unclone.scripts.huggingface.trials import STEPS, TOKENS, Trial, some_tokens
+from unclone.scripts.wording import cause
 
 # A row of the encoder's output is padding if it starts with this many zeros.
 _ZEROS_OF_PADDING = 8
-# However large the model, the longest target of a trial has this many tokens.
-_FEWEST_STEPS = 10
 # The target gets one share of a trial's work. The others are for the longest source.
 _SHARES_OF_THE_WORK = 3
+# An encoder and a decoder take seconds for each sample.
+_MOST_SOURCES = 32
+_ANSWER_TOKENS = 128
 
 
 class _CrossLayer(cache_utils.DynamicLayer):
@@ -133,24 +144,99 @@ class TextDecoder(nn.Module):
         return _CrossLayer(keys, values if self._source_length else values.mT)
 
 
-def as_method(decoder: nn.Module, config: Any, encoded: Tensor, rows: Any = None) -> Exportable:
-    """`rows` has the dynamic sizes of the encoder's output."""
-    step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
-    return Exportable(decoder, step, ("logits",), (None, rows, None))
+def decoded(run: Run, encoded: Tensor, target: Tensor) -> Tensor:
+    """The logits after each token of `target`."""
+    steps = [
+        run("text_decoder", token, encoded, torch.tensor([position]))
+        for position, token in enumerate(target.split(1, dim=1))
+    ]
+    return torch.cat(steps, 1)
 
 
-def facts_of(model: Any, length: int) -> dict[str, Any]:
-    return {
-        "get_max_seq_len": length,
-        "get_vocab_size": model.config.vocab_size,
-        "get_eos_ids": model.generation_config.eos_token_id,
-        "decoder_start_token_id": model.generation_config.decoder_start_token_id,
-    }
+def last_logits(logits: Tensor) -> Tensor:
+    return logits[:, -TOKENS:].clone()
 
 
-def longest_target(model: Any, slots: int) -> tuple[Tensor, list[str]]:
-    """Tokens that fill the decoder's cache, or as many as are affordable and a note of that."""
-    affordable = limits.affordable_tokens(model.get_decoder(), 1) // _SHARES_OF_THE_WORK
-    count = min(slots, max(_FEWEST_STEPS, affordable))
-    note = f"To save time, the decoder was tried up to {count:,} of its {slots:,} tokens."
-    return some_target(model.config, count), [note] * (count < slots)
+def _our_logits(run: Run, pair: tuple[Tensor, Tensor]) -> Tensor:
+    return decoded(run, run("encoder", pair[0]), pair[1])
+
+
+class EncoderDecoder(Kind):
+    """A case or a sample is a source with a target, which transformers takes at once."""
+
+    # `wrap` sets these: the length of the decoder's cache, and the short trial's sources.
+    slots: int
+    sources: list[Tensor]
+
+    def _wrapped(
+        self, encoder: Exportable, decoder: nn.Module, encoded: Tensor, implied: dict[str, Implied]
+    ) -> Wrapped:
+        config, settings = self.model.config, self.model.generation_config
+        step = (some_tokens(config, 1), encoded, torch.zeros(1, dtype=torch.int64))
+        (rows,) = encoder.dynamic_shapes or (None,)
+        method = Exportable(decoder, step, ("logits",), (None, rows, None))
+        facts = {
+            "get_max_seq_len": self.slots,
+            "get_vocab_size": config.vocab_size,
+            "get_eos_ids": settings.eos_token_id,
+            "decoder_start_token_id": settings.decoder_start_token_id,
+        }
+        methods = {"encoder": encoder, "text_decoder": method}
+        # A planned input would be copied at every token.
+        borrowing = MemoryPlanningPass(alloc_graph_input=False)
+        backend_config = ExecutorchBackendConfig(memory_planning_pass=borrowing)
+        return Wrapped(methods, facts, implied, backend_config)
+
+    def trial(self) -> Trial:
+        target = self._some_target(STEPS)
+        pairs = {
+            f"source {number}, of length {source.shape[-1]}": (source, target)
+            for number, source in enumerate(self.sources, start=1)
+        }
+
+        def theirs(model: Any, pair: tuple[Tensor, Tensor]) -> Tensor:
+            return model(pair[0], decoder_input_ids=pair[1], return_dict=True).logits
+
+        return Trial(pairs, theirs, _our_logits)
+
+    def _some_target(self, most: int) -> Tensor:
+        """A speech model's text that starts with token 0 would get `generate`'s rules."""
+        config = self.model.config
+        tokens = some_tokens(config, min(self.slots, most))
+        return tokens.where(tokens > 0, 2 if getattr(config, "pad_token_id", None) == 1 else 1)
+
+    def _longest_target(self) -> tuple[Tensor, list[str]]:
+        """Tokens that fill the decoder's cache, or as many as are affordable and a note of that."""
+        affordable = limits.affordable_tokens(self.model.get_decoder(), 1) // _SHARES_OF_THE_WORK
+        target = self._some_target(max(STEPS, affordable))
+        count, slots = target.shape[1], self.slots
+        note = f"To save time, the decoder was tried up to {count:,} of its {slots:,} tokens."
+        return target, [note] * (count < slots)
+
+    @abstractmethod
+    def read_sources(self, path: Path, sampling: Sampling) -> list[Tensor]: ...
+
+    @abstractmethod
+    def float_inputs(self, model: Any, source: Tensor) -> dict[str, Tensor]:
+        """What the float model gets where the file gets `source`."""
+
+    def measuring(self) -> Measuring:
+        def theirs(model: Any, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
+            settings = {"decoder_input_ids": pair[1], "use_cache": False, "return_dict": True}
+            return [model(**self.float_inputs(model, pair[0]), **settings).logits]
+
+        return Measuring(KL, theirs, lambda run, pair: [_our_logits(run, pair)])
+
+    def read_samples(self, path: Path, sampling: Sampling) -> Parts:
+        """The decoder gets the float model's own answer, so equal top tokens mean equal text."""
+        sources = self.read_sources(path, sampling)[:_MOST_SOURCES]
+        return sampling.split([(one, self._answer(sampling.model, one)) for one in sources])
+
+    def _answer(self, model: Any, source: Tensor) -> Tensor:
+        given, most = self.float_inputs(model, source), min(self.slots, _ANSWER_TOKENS)
+        settings = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+        try:
+            answer = model.generate(**given, **settings, max_length=most)
+        except Exception as error:
+            raise UncloneError(f"The float model cannot answer a sample: {cause(error)}") from error
+        return answer.sequences[:, :-1][:, : self.slots]

@@ -18,11 +18,12 @@ from torch.overrides import TorchFunctionMode
 from unclone.backends.quantization.layers import Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.watching import with_rounded_weights
+from unclone.backends.quantization.workload import Run
 from unclone.backends.verify.closeness import distance, kind_mismatch
-from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface.trials import HubTrial, Results, Run
-from unclone.scripts.huggingface.wrapping import Unsupported, sharing_weights
+from unclone.scripts.huggingface.pretrained import sharing_weights
+from unclone.scripts.huggingface.refusals import Unsupported
+from unclone.scripts.huggingface.trials import Results, Trial
 
 # Errors are shares of a result's spread. This much is always put down to rounding.
 _TOLERANCE = 2e-3
@@ -48,10 +49,10 @@ class _Errors(NamedTuple):
 
 @dataclass
 class Expectation:
-    """What transformers gives in a trial. It holds no model, only a few results."""
+    """What transformers gives in a trial."""
 
     model_type: str
-    trial: HubTrial
+    trial: Trial
     expected: Results
     allowed: _Errors
     has_rounded_weights: bool = False
@@ -63,15 +64,9 @@ class Expectation:
 
     def check(self, run: Run) -> list[str]:
         """Raise unless `run`, which calls a method by name, agrees. Return lines for the user."""
-
-        def on_clones(method: str, *args: Tensor, **kwargs: Tensor) -> Any:
-            """An input may be donated."""
-            args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
-            return run(method, *args, **kwargs)
-
         try:
             with torch.no_grad():
-                actual = self.trial.ours(on_clones)
+                actual = self.trial.our_results(run)
             self._require_agreement(actual)
         except UncloneError as error:
             raise UncloneError(
@@ -134,7 +129,7 @@ def _require_within(subject: str, error: float, allowed: float) -> None:
         raise UncloneError(f"{subject} off by {size}, and rounding explains {allowed:.1%}.")
 
 
-def expect(original: Any, trial: HubTrial) -> Expectation:
+def expect(original: Any, trial: Trial) -> Expectation:
     """Run `trial` on `original`."""
     expected = _repeatable_results(original, trial)
     if not any(result.isfinite().any() for result in expected.values()):
@@ -144,7 +139,7 @@ def expect(original: Any, trial: HubTrial) -> Expectation:
     return Expectation(original.config.model_type, trial, expected, allowed)
 
 
-def _repeatable_results(original: Any, trial: HubTrial) -> Results:
+def _repeatable_results(original: Any, trial: Trial) -> Results:
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
         results = _own_results(original, trial)
@@ -158,10 +153,10 @@ def _repeatable_results(original: Any, trial: HubTrial) -> Results:
     return results
 
 
-def _own_results(original: nn.Module, trial: HubTrial) -> Results:
+def _own_results(original: nn.Module, trial: Trial) -> Results:
     with torch.no_grad():
         # On a copy, since a model may change itself: BigBird drops its sparse attention for good.
-        return trial.theirs(sharing_weights(original))
+        return trial.their_results(sharing_weights(original))
 
 
 def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:

@@ -46,6 +46,12 @@ def settings(name: str, file: str) -> Any:
         raise UncloneError(f"{file} of {name} is damaged: {cause(error)}") from error
 
 
+def later_steps(config: Any) -> list[str]:
+    """The modules that sentence-transformers runs after the model itself."""
+    modules = settings(config.name_or_path, "modules.json") or []
+    return [module["type"].rpartition(".")[2] for module in modules[1:]]
+
+
 def _has_any(name: str, files: tuple[str, ...]) -> bool:
     return any(_path(name, file) for file in files)
 
@@ -75,6 +81,12 @@ def image_processor(name: str) -> Any:
 def feature_extractor(name: str) -> Any:
     """None if the model has none."""
     return _loaded("AutoFeatureExtractor", name) if _has_any(name, _PROCESSOR_FILES) else None
+
+
+def features(extractor: Any, sound: np.ndarray, **more: Any) -> dict[str, Any]:
+    """For mono sound at the extractor's own rate."""
+    rate = extractor.sampling_rate
+    return dict(extractor(sound, sampling_rate=rate, return_tensors="pt", **more))
 
 
 def most_tokens(tokenizer: Any) -> int | None:

@@ -8,7 +8,8 @@ from unclone.fx_passes.core.errors import UncloneError
 
 FEATURES, SPEECH = "feature-extraction", "automatic-speech-recognition"
 SENTENCES, IMAGES_AND_TEXTS = "sentence-similarity", "zero-shot-image-classification"
-# Each task's class in transformers, and how the names of architectures for it end.
+GENERATION, TRANSLATION = "text-generation", "text2text-generation"
+# Each task's class in transformers, and the endings that mark an architecture's name as for it.
 TASKS = {
     FEATURES: ("AutoModel", ()),
     "fill-mask": ("AutoModelForMaskedLM", ("ForMaskedLM",)),
@@ -16,8 +17,8 @@ TASKS = {
     "token-classification": ("AutoModelForTokenClassification", ("ForTokenClassification",)),
     "question-answering": ("AutoModelForQuestionAnswering", ("ForQuestionAnswering",)),
     "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
-    "text-generation": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
-    "text2text-generation": ("AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "MTModel")),
+    GENERATION: ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    TRANSLATION: ("AutoModelForSeq2SeqLM", ()),
     SPEECH: ("AutoModelForCTC", ("ForCTC",)),
     "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),
     "object-detection": ("AutoModelForObjectDetection", ("ForObjectDetection",)),
@@ -50,3 +51,7 @@ class HuggingFaceOptions:
         for flag, most in LIMITS.items():
             if (value := getattr(self, flag) or 0) > most:
                 raise UncloneError(f"--{flag} is {value:,}, and the limit is {most:,}.")
+
+    def given(self) -> list[str]:
+        flags = vars(self).items()
+        return [name for name, value in flags if value is not None and value is not False]

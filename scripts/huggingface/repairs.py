@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unclone.scripts.huggingface.wrapping import Unsupported, sharing_weights
+from unclone.scripts.huggingface.pretrained import sharing_weights
+from unclone.scripts.huggingface.refusals import Unsupported
 
 
 class _NeoAttention(nn.Module):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
+from unclone.backends.quantization.workload import split
+from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_inputs
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.files import read_start
 from unclone.scripts.huggingface import library
@@ -21,6 +25,43 @@ _MOST = 256
 # What lies among samples to describe them. Any other file is read, or stops the run.
 _NOTES = frozenset(".csv .db .ini .json .jsonl .md .tsv .txt .xml .yaml .yml".split())
 _NOTE_NAMES = ("LICENSE", "README")
+
+# The samples that calibrate, and those that measure.
+Parts = tuple[Sequence[Any], Sequence[Any]]
+
+
+@dataclass
+class Sampling:
+    """What a kind is told when it is asked for samples."""
+
+    # In float32.
+    model: Any
+    programs: dict[str, ExportedProgram]
+    calibrates: bool
+    progress: Callable[[str], None]
+
+    @property
+    def name(self) -> str:
+        return self.model.config.name_or_path
+
+    def shape(self, method: str) -> list[int | None]:
+        """That of the method's first input, with None for a dynamic size."""
+        sizes = user_inputs(self.programs[method])[0].shape
+        return [size if isinstance(size, int) else None for size in sizes]
+
+    def lengths(self, method: str) -> tuple[int, int]:
+        """The least and the largest last size of the method's first input."""
+        program = self.programs[method]
+        size, ranges = user_inputs(program)[0].shape[-1], size_ranges(program)
+        least, most = ({symbol: own[end] for symbol, own in ranges.items()} for end in (0, 2))
+        return evaluate_size(size, least), evaluate_size(size, most)
+
+    def in_a_batch(self, method: str, text: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One text, repeated if the method takes a fixed number of them."""
+        return {name: one.repeat(self.shape(method)[0] or 1, 1) for name, one in text.items()}
+
+    def split(self, found: Sequence[Any]) -> Parts:
+        return split(found) if self.calibrates else ((), found)
 
 
 def _picked(items: list[Any]) -> list[Any]:
@@ -166,7 +207,6 @@ def sounds(path: Path, name: str, key: str) -> list[Tensor]:
         if not np.isfinite(channels).all():
             raise ValueError("it has NaN or infinity")
         wave = signal.resample_poly(channels.mean(1), prepare.sampling_rate, rate)
-        settings = {"sampling_rate": prepare.sampling_rate, "return_tensors": "pt"}
-        return prepare(wave.astype(np.float32), **settings)[key]
+        return library.features(prepare, wave.astype(np.float32))[key]
 
     return _files(path, "sound", read)

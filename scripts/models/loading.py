@@ -21,13 +21,13 @@ from unclone.backends.runtime.keywords import NAMES_METHOD, InputNames
 from unclone.fx_passes.control_flow.recurrence import recurrent_loops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import graph_modules
-from unclone.scripts.huggingface.expectation import Expectation
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
 from unclone.scripts.wording import cause, short_source
 
 if TYPE_CHECKING:
+    from unclone.scripts.huggingface.expectation import Expectation
     from unclone.scripts.huggingface.export import HubModel
 
 _CONTRACT = "(module, example_inputs) or (module, example_inputs, dynamic_shapes)"
@@ -40,16 +40,11 @@ class Model:
     module: nn.Module | None = None
     constant_methods: dict[str, Any] | None = None
     backend_config: Any = None
-    # A language model from `hf:`, for which --logits is a choice.
-    is_generator: bool = False
-    # For `hf:`: transformers' name for the architecture, and what its own forward gives.
-    model_type: str | None = None
+    # For `hf:`: what the model's own library gives.
     expectation: Expectation | None = None
     hub: HubModel | None = None
     # More methods for the file, which prepare the input and are never quantized.
     preprocessing: dict[str, ExportedProgram] = field(default_factory=dict)
-    # For each method, what its results are called, if that is known.
-    output_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether the module is in training mode, and would compute something else after `eval()`.
     is_training: bool = False
 
@@ -69,12 +64,7 @@ def load_model(
     if source.kind == "pt2":
         return Model({"forward": load_pt2(Path(source.location))})
     if source.kind == "hf":
-        from unclone.scripts.huggingface.export import export_model
-
-        exported = export_model(
-            source.location, options, progress=step, verified=verified, is_quantized=is_quantized
-        )
-        return Model(**vars(exported))
+        return _from_the_hub(source.location, options, step, verified, is_quantized)
 
     built = _call_function(source)
     if isinstance(built, ExportedProgram):
@@ -97,6 +87,33 @@ def load_model(
         )
     step("exporting")
     return _export(*built)
+
+
+def _from_the_hub(
+    name: str,
+    options: HuggingFaceOptions,
+    step: Callable[[str], None],
+    verified: bool,
+    is_quantized: bool,
+) -> Model:
+    from unclone.scripts.huggingface import export, kinds, refusals
+
+    model, task = kinds.load(name, options)
+    with refusals.naming_the_usual_cause(model):
+        hub, expectation = export.HubModel(model, task, options, is_quantized), None
+        if verified:
+            step("running the model's own library")
+            expectation = hub.expectation()
+        step("exporting")
+        programs = hub.programs(step)
+    return Model(
+        programs,
+        constant_methods=hub.wrapped.constant_methods(),
+        backend_config=hub.wrapped.backend_config,
+        expectation=expectation,
+        hub=hub,
+        preprocessing=export.export_all(hub.wrapped.preprocessing),
+    )
 
 
 def _call_function(source: Source) -> Any:

@@ -18,8 +18,8 @@ from hub_cases import GENERATION, REFUSED, RIGHT, SPEECH, TRANSLATION, HubCase, 
 from unclone.backends.quantization.layers import LINEAR, Layer
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.watching import with_rounded_weights
-from unclone.scripts.huggingface import decoders
-from unclone.scripts.huggingface.export import wrap_model
+from unclone.scripts.huggingface.export import HubModel
+from unclone.scripts.huggingface.kinds import decoders
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -92,7 +92,8 @@ def checker(model_type, task, qlinear=None, **flags):
     options = HuggingFaceOptions(**flags)
     model = build(HubCase(model_type, task)).to(getattr(torch, options.dtype or "float32"))
     original, rounded = copy.deepcopy(model), rounded_weights(model, qlinear) if qlinear else {}
-    wrapped, expectation = wrap_model(model, task, options, lambda _: None, verified=True)
+    hub = HubModel(model, task, options)
+    wrapped, expectation = hub.wrapped, hub.expectation()
     if rounded:
         expectation = expectation.with_rounded(original, rounded)
 

@@ -13,20 +13,16 @@ pytest.importorskip("transformers")
 
 import tiny_libraries as tiny
 
-from unclone.scripts.huggingface import (
-    caches,
+from unclone.scripts.huggingface import caches, encoder_decoders, kinds, limits, repairs
+from unclone.scripts.huggingface.export import HubModel
+from unclone.scripts.huggingface.kinds import (
     decoders,
     images,
-    limits,
-    repairs,
     sentences,
-    speech,
-    tasks,
     text_encoders,
     translators,
     whisper,
 )
-from unclone.scripts.huggingface.export import wrap_model
 from unclone.scripts.huggingface.options import FEATURES, HuggingFaceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
@@ -37,9 +33,8 @@ PROMPTED = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
 def check(is_quantized=False, **flags):
     """Only the wrapper is run, which spares a lowering."""
     options = HuggingFaceOptions(**flags)
-    model, task = tasks.load(tiny.FOLDER, options, {})
-    wrapped, expectation = wrap_model(model, task, options, lambda _: None, True, is_quantized)
-    return "\n".join(expectation.check(wrapped.run))
+    hub = HubModel(*kinds.load(tiny.FOLDER, options), options, is_quantized)
+    return "\n".join(hub.expectation().check(hub.wrapped.run))
 
 
 def lower_casing():
@@ -68,7 +63,7 @@ def _only_the_models_logits(self, input_ids, cache_position):
     return self.decoder(input_ids, cache_position)
 
 
-ONLY_FEATURES = replacing(tasks, "own_task", lambda config: FEATURES)
+ONLY_FEATURES = replacing(kinds, "own_task", lambda config: FEATURES)
 NO_PROMPT = replacing(sentences, "_set_prompt", lambda model, given: None)
 # The model, the fix taken out, what the check then says, and flags.
 FAULTS = {
@@ -76,7 +71,7 @@ FAULTS = {
     "no_pooling": (tiny.sentence_model, ONLY_FEATURES, "sentence-transformers' Pooling"),
     "truncate_dim": (
         lambda: tiny.sentence_model(truncate_dim=5),
-        replacing(sentences.SentenceModel, "forward", _all_dimensions),
+        replacing(sentences.LibraryModel, "forward", _all_dimensions),
         r"encode from raw text.*has shape \[1, 16\], expected \[1, 5\]",
     ),
     "default_prompt": (lambda: tiny.sentence_model(**PROMPTED), NO_PROMPT, "encode.*is off by"),
@@ -103,7 +98,7 @@ FAULTS = {
     ),
     "start_token": (
         tiny.whisper,
-        replacing(speech.Transcriber, "forward", speech.encoder_decoders.TextDecoder.forward),
+        replacing(whisper.Transcriber, "forward", encoder_decoders.TextDecoder.forward),
         "generate from raw sound",
     ),
     "forced_tokens": (
@@ -138,9 +133,8 @@ class TestTheCheckFinds:
 
     def test_segments_that_the_file_does_not_take(self):
         tiny.classifier()
-        one_segment = text_encoders.wrap_sized
         with (
-            mock.patch.object(text_encoders, "wrap_sized", lambda *given: one_segment(*given[:4])),
+            mock.patch.object(text_encoders.TextModel, "_reads_segments", lambda _: False),
             pytest.raises(UncloneError, match="token_type_ids would change the result"),
         ):
             check()

@@ -21,7 +21,7 @@ import transformers
 from tiny_architectures import tiny_model
 
 from unclone.scripts.huggingface import Decoder
-from unclone.scripts.huggingface.images import pixel_statistics
+from unclone.scripts.huggingface.kinds.images import pixel_statistics
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 

@@ -64,7 +64,10 @@ class TestRefusals:
             ("--max_seq_len 17", "16 positions"),
             ("--qlinear 8da4w --qlinear_group_size 48 --backend xnnpack", "do not divide"),
             ("--qlinear_group_size 32", "without --qlinear"),
-            ("--image_size 8", "text model"),
+            (
+                "--image_size 8",
+                "--image_size applies only to CLIP and its like, image models, and not",
+            ),
         ]
     )
     def test_flags(self, flags, cause):

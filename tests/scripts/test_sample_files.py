@@ -21,8 +21,8 @@ import tokenizers  # noqa: E402
 from PIL import Image  # noqa: E402
 
 from unclone.scripts.huggingface import samples  # noqa: E402
-from unclone.scripts.huggingface.trials import Pairing  # noqa: E402
-from unclone.scripts.huggingface.workloads import FloatModel  # noqa: E402
+from unclone.scripts.huggingface.kinds.dual_encoders import DualEncoder  # noqa: E402
+from unclone.scripts.huggingface.options import HuggingFaceOptions  # noqa: E402
 
 # The manual's scripts read files too, and are copied into apps.
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -166,14 +166,17 @@ def test_no_image_both_calibrates_and_measures_a_dual_encoder(count, fitted, mea
         Image.fromarray(GREY + number).save(f"samples/{number}.png")
     Path("samples/texts.TXT").write_text("\n".join(a + b for a in "abcd" for b in "ab"))
     images(), lines(b"ab")
-    first, last = (
-        torch.export.export(torch.nn.Identity(), (torch.zeros(shape),))
-        for shape in ((1, 3, 16, 24), (1, 2))
-    )
-    model = FloatModel("model", torch.nn.Identity(), "", Pairing({}), first, last)
-    workload = model.workload(Path("samples"), True, print)
-    assert (len(workload.calibration), len(workload.held_out)) == (fitted, measured)
-    for seen, unseen in itertools.product(workload.calibration, workload.held_out):
+    programs = {
+        name: torch.export.export(torch.nn.Identity(), (torch.zeros(shape),))
+        for name, shape in (("image_encoder", (1, 3, 16, 24)), ("text_encoder", (1, 2)))
+    }
+    model = torch.nn.Identity()
+    model.config = transformers.PreTrainedConfig(name_or_path="model")
+    sampling = samples.Sampling(model, programs, True, print)
+    kind = DualEncoder(model, "", HuggingFaceOptions())
+    calibration, held_out = kind.read_samples(Path("samples"), sampling)
+    assert (len(calibration), len(held_out)) == (fitted, measured)
+    for seen, unseen in itertools.product(calibration, held_out):
         assert not any(torch.equal(seen[key], unseen[key]) for key in ("pixel_values", "input_ids"))
 
 

@@ -176,9 +176,9 @@ def _through_the_command(model, options, case):
 
 
 def _through_the_wrapper(model, options):
-    wrapped, expectation = export.wrap_model(model, options.task, options, lambda _: None, True)
-    expectation.check(run := wrapped.run)
-    first = next(iter(wrapped.methods.values()))
+    hub = export.HubModel(model, options.task, options)
+    hub.expectation().check(run := hub.wrapped.run)
+    first = next(iter(hub.wrapped.methods.values()))
     if options.task == GENERATION and first.dynamic_shapes:
         return run, [(1, options.max_seq_len)]
     return run, [example.shape for example in first.inputs]

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import library, limits
+from unclone.scripts.huggingface import library, limits, samples, single_calls
+from unclone.scripts.huggingface.kind import Exportable, Wrapped, Wrapper, is_encoder_decoder
 from unclone.scripts.huggingface.options import HuggingFaceOptions
-from unclone.scripts.huggingface.trials import (
-    KeywordCalls,
-    Results,
-    SingleCalls,
-    main_result,
-    result_names,
-    some_floats,
-)
-from unclone.scripts.huggingface.wrapping import Exportable, Unsupported, Wrapped
+from unclone.scripts.huggingface.refusals import Unsupported
+from unclone.scripts.huggingface.samples import Parts, Sampling
+from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, main_result
+from unclone.scripts.huggingface.trials import Trial, some_floats
 
 IMPLIED = {"pixel_mask": Implied("constant", 1)}
 # For a model that says nothing of its size.
@@ -33,11 +30,7 @@ _LEAST_SIDE = 33
 _SQUARE, _PHOTOGRAPH, _PANORAMA, _WIDER = (300, 300), (360, 640), (100, 800), (100, 1600)
 
 
-class ImageModel(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
+class ImageEncoder(Wrapper):
     def forward(self, pixel_values: Tensor) -> Any:
         return main_result(self.model(pixel_values=pixel_values, return_dict=True))
 
@@ -97,32 +90,6 @@ class ImageInputs:
         return given
 
 
-def is_timm_classifier(config: Any) -> bool:
-    return hasattr(config, "pretrained_cfg") and bool(config.num_labels)
-
-
-def drop_repeated_setting(config: Any) -> None:
-    """timm saves a fine-tuned model's number of classes twice, and transformers fails on that."""
-    if hasattr(config, "pretrained_cfg") and config.model_args:
-        config.model_args.pop("num_classes", None)
-
-
-@dataclass
-class TimmCalls(KeywordCalls):
-    """The reference is timm's own model behind timm's own transform."""
-
-    image: Any = None
-
-    def theirs(self, model: Any) -> Results:
-        import timm
-
-        name = model.config.name_or_path
-        source = f"{'local-dir' if os.path.isdir(name) else 'hf-hub'}:{name}"
-        own = timm.create_model(source, pretrained=True).eval()
-        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(own))
-        return self._results(lambda _: own(transform(self.image)[None]).to(model.dtype))
-
-
 def pixel_statistics(config: Any) -> dict[str, Any]:
     """What the processor does to a pixel, for `Quantization`. It is measured, and not read from
     the processor's settings, of which each kind has its own."""
@@ -154,18 +121,57 @@ def pixel_statistics(config: Any) -> dict[str, Any]:
     raise Unsupported(config, reason, "Leave --uint8-image out.")
 
 
-def wrap(model: Any, options: HuggingFaceOptions, task: str) -> Wrapped:
-    if options.max_seq_len:
-        raise UncloneError("This is an image model. Leave --max_seq_len out.")
-    inputs = ImageInputs(model, options)
-    image, given = inputs.example, inputs.from_raw(options)
-    method = Exportable(ImageModel(model), (image,), result_names(task), inputs.dynamic_shapes)
-    calls = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
-    if isinstance(given, str):
-        return Wrapped({"forward": method}, SingleCalls(calls, [given]), None, implied=IMPLIED)
-    raw, sides = {"a raw image": given}, "×".join(map(str, given["pixel_values"].shape[2:]))
-    whole = KeywordCalls(raw, subject=f"transformers from a raw image, at {sides} pixels")
-    if is_timm_classifier(model.config) and options.task in (None, "image-classification"):
-        subject = f"timm from a raw image, at {sides} pixels"
-        whole = TimmCalls(raw, subject=subject, image=inputs.raw)
-    return Wrapped({"forward": method}, SingleCalls(calls), whole, implied=IMPLIED)
+class ImageModel(SingleCallModel):
+    called = "image models"
+    flags = ("image_size",)
+
+    @staticmethod
+    def own_task(config: Any) -> str | None:
+        return "image-classification" if _is_timm_classifier(config) else None
+
+    @staticmethod
+    def matches(model: Any, task: str) -> bool:
+        # A detector's decoder runs once, inside its forward.
+        is_one_call = task == "object-detection" or not is_encoder_decoder(model)
+        return model.main_input_name == "pixel_values" and is_one_call
+
+    def wrap(self) -> Wrapped:
+        self.inputs = ImageInputs(self.model, self.options)
+        image, shapes = self.inputs.example, self.inputs.dynamic_shapes
+        self.calls = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
+        method = Exportable(ImageEncoder(self.model), (image,), self.outputs, shapes)
+        return Wrapped({"forward": method}, implied=IMPLIED)
+
+    def trial(self) -> Trial:
+        given = self.inputs.from_raw(self.options)
+        return replace(super().trial(), notes=[given] if isinstance(given, str) else [])
+
+    def whole_trial(self) -> Trial | None:
+        if isinstance(given := self.inputs.from_raw(self.options), str):
+            return None
+        sides = "×".join(map(str, given["pixel_values"].shape[2:]))
+        calls, where = {"a raw image": given}, f"from a raw image, at {sides} pixels"
+        if _is_timm_classifier(self.model.config) and self.task == "image-classification":
+            return Trial(calls, self._timms_call, single_calls.by_keyword, f"timm {where}")
+        return single_calls.from_raw_input(calls, f"transformers {where}")
+
+    def _timms_call(self, model: Any, _: Call) -> list[Tensor]:
+        """timm's own model, behind timm's own transform."""
+        import timm
+
+        name = model.config.name_or_path
+        source = f"{'local-dir' if os.path.isdir(name) else 'hf-hub'}:{name}"
+        own = timm.create_model(source, pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(own))
+        return [own(transform(self.inputs.raw)[None]).to(model.dtype)]
+
+    def read_samples(self, path: Path, sampling: Sampling) -> Parts:
+        found = samples.images(path, sampling.name, sampling.shape("forward"))
+        return sampling.split([{"pixel_values": image} for image in found])
+
+    def pixel_statistics(self) -> dict[str, Any]:
+        return pixel_statistics(self.model.config)
+
+
+def _is_timm_classifier(config: Any) -> bool:
+    return hasattr(config, "pretrained_cfg") and bool(config.num_labels)

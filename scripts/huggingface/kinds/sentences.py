@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import library, limits, text_encoders
+from unclone.scripts.huggingface import library, limits, pretrained
+from unclone.scripts.huggingface.kind import Wrapped, is_encoder_decoder
+from unclone.scripts.huggingface.kinds import text_encoders
 from unclone.scripts.huggingface.options import FEATURES, SENTENCES, HuggingFaceOptions
-from unclone.scripts.huggingface.trials import Results, Run
-from unclone.scripts.huggingface.wrapping import Unsupported, Wrapped
+from unclone.scripts.huggingface.refusals import Unsupported
+from unclone.scripts.huggingface.trials import Trial
 
 _TEXTS_IN_A_BATCH = 8
 # A prompt's last token may merge with any of these, or with none.
 _STARTS = ("a", "The", "12", "(a")
 
 
-class SentenceModel(nn.Module):
+class LibraryModel(nn.Module):
     """The library's own modules, called as a model of transformers is, and what `encode` adds."""
 
     main_input_name = "input_ids"
@@ -56,34 +58,7 @@ class SentenceModel(nn.Module):
         return BaseModelOutput(embeddings[..., : self.library.truncate_dim])
 
 
-def later_steps(config: Any) -> list[str]:
-    """The modules that sentence-transformers runs after the model itself."""
-    modules = library.settings(config.name_or_path, "modules.json") or []
-    return [module["type"].rpartition(".")[2] for module in modules[1:]]
-
-
-def is_sentence_model(config: Any) -> bool:
-    """That library also saves rerankers and sparse encoders."""
-    if not later_steps(config):
-        return False
-    saved = library.settings(config.name_or_path, "config_sentence_transformers.json") or {}
-    return saved.get("model_type", "SentenceTransformer") == "SentenceTransformer"
-
-
-def load(name: str, body: Any, prompt: str | None, overrides: dict[str, Any]) -> SentenceModel:
-    """`body` is the same model as transformers loads it."""
-    if importlib.util.find_spec("sentence_transformers") is None:
-        raise UncloneError(f"{SENTENCES} needs a library: pip install sentence-transformers")
-    from sentence_transformers import SentenceTransformer
-
-    settings: Any = {"model_kwargs": {"dtype": body.dtype}, "config_kwargs": overrides}
-    whole: Any = SentenceTransformer(name, device="cpu", trust_remote_code=False, **settings)
-    model = SentenceModel(whole.to(body.dtype), whole[0].auto_model.config)
-    _set_prompt(model, prompt)
-    return model
-
-
-def _set_prompt(model: SentenceModel, given: str | None) -> None:
+def _set_prompt(model: LibraryModel, given: str | None) -> None:
     """Make the model take what its plain tokenizer gives, or refuse if that cannot be done."""
     whole, config = model.library, model.config
     prompt = whole.prompts.get(whole.default_prompt_name, "") if given is None else given
@@ -118,35 +93,57 @@ def _set_prompt(model: SentenceModel, given: str | None) -> None:
         raise Unsupported(config, reason, 'Give --prompt "", and put it before each text yourself.')
 
 
-@dataclass
-class Encoding:
-    """Texts through the library's `encode`, and through the tokenizer and the file."""
+class SentenceModel(text_encoders.TextModel):
+    called = "sentence models"
+    flags = (*text_encoders.TextModel.flags, "prompt")
 
-    calls: dict[str, tuple[list[str], dict[str, Tensor]]]
-    options: HuggingFaceOptions
-    subject: str
-    notes: tuple[str, ...] = ()
+    @staticmethod
+    def own_task(config: Any) -> str | None:
+        if not library.later_steps(config):
+            return None
+        # That library also saves rerankers and sparse encoders.
+        saved = library.settings(config.name_or_path, "config_sentence_transformers.json") or {}
+        embeds = saved.get("model_type", "SentenceTransformer") == "SentenceTransformer"
+        return SENTENCES if embeds else None
 
-    def theirs(self, model: Any) -> Results:
-        whole, settings = model.library, {"prompt": self.options.prompt, "convert_to_tensor": True}
+    @staticmethod
+    def load(config: Any, task: str, options: HuggingFaceOptions) -> LibraryModel | None:
+        if task != SENTENCES:
+            return None
+        # Loaded alone first, since the library does not say whether weights are missing.
+        dtype = pretrained.load("AutoModel", config, task, replace(options, task=task)).dtype
+        if importlib.util.find_spec("sentence_transformers") is None:
+            raise UncloneError(f"{SENTENCES} needs a library: pip install sentence-transformers")
+        from sentence_transformers import SentenceTransformer
+
+        settings: Any = {"model_kwargs": {"dtype": dtype}, "trust_remote_code": False}
+        whole: Any = SentenceTransformer(config.name_or_path, device="cpu", **settings)
+        model = LibraryModel(whole.to(dtype), whole[0].auto_model.config)
+        _set_prompt(model, options.prompt)
+        return model
+
+    @staticmethod
+    def matches(model: Any, task: str) -> bool:
+        return task == SENTENCES and not is_encoder_decoder(model)
+
+    def wrap(self) -> Wrapped:
+        model, options = self.model, self.options
+        self.length = limits.library_length(model, options, model.library.max_seq_length)
+        if (room := self.length - len(model.prompt)) <= model.prompt_at:
+            raise UncloneError(f"The prompt leaves no room for a text in {self.length} tokens.")
+        batch = options.max_batch_size or _TEXTS_IN_A_BATCH
+        self.sizes = replace(options, max_seq_len=room, max_batch_size=batch)
+        keywords = text_encoders.implied(model.library[0].auto_model)
+        return self._wrap_sized(self.sizes, keywords, segmented=False)
+
+    def whole_trial(self) -> Trial:
+        """Texts through the library's `encode`, and through the tokenizer and the file."""
+        longest = self.options.max_seq_len or self.model.library.max_seq_length or self.length
+        cases = text_encoders.raw_texts(self.tokenizer, self.sizes, longer_than=longest)
+        subject = f"sentence-transformers' encode from raw text, at {self.length:,} tokens"
+        return Trial(cases, self._encoded, lambda run, case: run("forward", **case[1]), subject)
+
+    def _encoded(self, model: Any, case: tuple[list[str], Any]) -> Tensor:
+        whole = model.library
         whole.max_seq_length = self.options.max_seq_len or whole.max_seq_length
-        return {name: whole.encode(texts, **settings) for name, (texts, _) in self.calls.items()}
-
-    def ours(self, run: Run) -> Results:
-        return {name: run("forward", **given) for name, (_, given) in self.calls.items()}
-
-
-def wrap(model: SentenceModel, options: HuggingFaceOptions) -> Wrapped:
-    length = limits.library_length(model, options, model.library.max_seq_length)
-    if (room := length - len(model.prompt)) <= model.prompt_at:
-        raise UncloneError(f"The prompt leaves no room for a text in {length} tokens.")
-    sizes = replace(
-        options, max_seq_len=room, max_batch_size=options.max_batch_size or _TEXTS_IN_A_BATCH
-    )
-    body = model.library[0].auto_model
-    wrapped = text_encoders.wrap_sized(model, SENTENCES, sizes, text_encoders.implied(body))
-    tokenizer = library.tokenizer(model.config.name_or_path)
-    longest = options.max_seq_len or model.library.max_seq_length or length
-    calls = text_encoders.raw_texts(tokenizer, sizes, longer_than=longest)
-    subject = f"sentence-transformers' encode from raw text, at {length:,} tokens"
-    return replace(wrapped, whole_trial=Encoding(calls, options, subject))
+        return whole.encode(case[0], prompt=self.options.prompt, convert_to_tensor=True)

@@ -1,0 +1,69 @@
+"""Loads a model with all the weights that its task needs, and none left over."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.huggingface import library
+from unclone.scripts.huggingface.options import HuggingFaceOptions
+from unclone.scripts.huggingface.refusals import Unsupported
+
+
+def configuration(name: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
+        raise Unsupported(config, "joins an encoder and a decoder of any kind")
+    # timm saves a fine-tuned model's number of classes twice, and transformers fails on that.
+    if hasattr(config, "pretrained_cfg") and config.model_args:
+        config.model_args.pop("num_classes", None)
+    return config
+
+
+def architecture(config: Any) -> str:
+    """The name of the class that the model was saved from, if it says."""
+    return (config.architectures or [""])[0]
+
+
+def load(auto_class: str, config: Any, task: str, options: HuggingFaceOptions) -> Any:
+    model, loading = getattr(transformers, auto_class).from_pretrained(
+        config.name_or_path,
+        config=config,
+        dtype=getattr(torch, options.dtype or "float32"),
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    # transformers fills missing weights with random ones, and says so only in its log.
+    # wav2vec2 masks frames only in training, and only a head reads a pooler.
+    unused = ("masked_spec_embed", *["pooler."] * (auto_class == "AutoModel"))
+    missing = [key for key in loading["missing_keys"] if not any(part in key for part in unused)]
+    if missing:
+        raise UncloneError(
+            f"{config.name_or_path} has no weights for {', '.join(sorted(missing)[:3])}, which the "
+            f"task {task} needs. Choose the --task that it was trained for."
+        )
+    if not options.task:
+        _require_nothing_left_out(model, task, loading["unexpected_keys"])
+    return model
+
+
+def _require_nothing_left_out(model: Any, task: str, unused: Collection[str]) -> None:
+    """A task that the user did not choose must not drop a head, or steps that follow the model."""
+    config = model.config
+    remedy = f"For the model without that, give --task {task}."
+    if unused and type(model).__name__ not in (config.architectures or ()):
+        reason = f"has a head that no task of hf: uses ({', '.join(sorted(unused)[:3])})"
+        raise Unsupported(config, reason, remedy)
+    if steps := library.later_steps(config):
+        raise Unsupported(config, f"goes on with sentence-transformers' {steps[0]}", remedy)
+
+
+def sharing_weights(model: nn.Module) -> Any:
+    """A copy of `model` whose layers can be changed, and which takes no memory for parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})

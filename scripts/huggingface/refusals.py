@@ -1,0 +1,77 @@
+"""Models that hf: cannot export, with what a user can do about each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+
+from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts.wording import cause
+
+EXPORT_IT_YOURSELF = "Export it in a function of your own, and give FILE.py:NAME."
+
+
+class Unsupported(UncloneError):
+    """A model that hf: does not cover. `reason` ends a sentence that starts with its type."""
+
+    def __init__(self, config: Any, reason: str, remedy: str = EXPORT_IT_YOURSELF) -> None:
+        super().__init__(f"hf: cannot export this {config.model_type} model: it {reason}. {remedy}")
+        self.remedy = remedy
+
+
+@contextlib.contextmanager
+def refusing(model: Any, reason: str) -> Iterator[None]:
+    """Turns any other error into a refusal."""
+    try:
+        yield
+    except UncloneError:
+        raise
+    except Exception as error:
+        raise Unsupported(model.config, f"{reason}{place_and_cause(error)}") from error
+
+
+def place_and_cause(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "modeling_" in frame.filename]
+    place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    return f"{place} ({cause(error).rstrip('.')})"
+
+
+@contextlib.contextmanager
+def naming_the_usual_cause(model: Any) -> Iterator[None]:
+    """Most models that have one fail, each in a way of its own that would not help the user."""
+    try:
+        yield
+    except Unsupported as error:
+        if error.remedy == EXPORT_IT_YOURSELF and (refusal := usual_cause(model)):
+            raise refusal from error
+        raise
+
+
+def usual_cause(model: Any) -> Unsupported | None:
+    """For a model that has failed."""
+    config = model.config
+    if any(name.rpartition(".")[2] == "experts" for name, _ in model.named_modules()):
+        reason = (
+            "is a mixture of experts, and ExecuTorch has no kernel that picks an expert's weights "
+            "for each token"
+        )
+        return Unsupported(config, reason, "Choose a dense model.")
+    return vision_language(config) if is_vision_language(config) else None
+
+
+def vision_language(config: Any) -> Unsupported:
+    reason = "is a vision-language model, and hf: cannot put an image into a text"
+    remedy = "Choose a model of text alone, or one such as CLIP that embeds images and texts apart."
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        remedy = "For its language model alone, give --task text-generation."
+    return Unsupported(config, reason, remedy)
+
+
+def is_vision_language(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
