@@ -25,7 +25,7 @@ from unclone.fx_passes.copies.permuted_stretches import cancel_permutes_across
 from unclone.fx_passes.copies.repeats import share_masks, share_repeats
 from unclone.fx_passes.copies.updates import rewrite_updates
 from unclone.fx_passes.copies.vector_products import multiply_vectors_as_matrices
-from unclone.fx_passes.core import collector, origin, programs, values
+from unclone.fx_passes.core import collector, compat, origin, programs, values
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.rule import Rule, until_stable
@@ -66,10 +66,11 @@ _BROADCASTS = (scale_apart, remove_broadcasts)
 
 
 @collector.paused()
+@compat.unset_fake_temporarily()
 def run_rules(
     program: ExportedProgram, rules: Sequence[Rule], record: Record, options: Options
 ) -> None:
-    """Edit `program`, which must be our own copy."""
+    """Edit `program`, which must be our own copy. Rules may compute with its real weights."""
     modules = list(programs.graph_modules(program.graph_module))
     origin.stamp(program.graph_module)
     for module in modules:

@@ -25,7 +25,7 @@ from unclone.fx_passes.conditions import declared_sizes, preconditions, size_con
 from unclone.fx_passes.control_flow import body_literals, counted_loops, open_loops
 from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.builder import Builder, Host, aten
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
@@ -276,7 +276,7 @@ def _separate_masks_for_bodies(program: ExportedProgram) -> None:
         for node in [n for n in module.graph.nodes if ops.kind(n) in ops.CONTROL_FLOW]:
             for operand in filter(shapes.is_tensor, node.all_input_nodes):
                 if shapes.value(operand).dtype == torch.bool and aliases.is_mutated(operand):
-                    clone = Builder(node, added=aliases.add)(aten.clone.default, operand)
+                    clone = Builder(node, host=Host(added=aliases.add))(aten.clone.default, operand)
                     origin.mark_as_added(clone)
                     node.replace_input_with(operand, clone)
     programs.sync_outputs(program)

@@ -36,4 +36,4 @@ def undo_portable_converts(rewriter: Rewriter) -> None:
         source, dtype = ops.first(node), shapes.value(node).dtype
         if dtype == torch.int8:
             source = rewriter.before(node)(aten.round.default, source)
-        rewriter.swap(node, rewriter.as_tensor(source, dtype, node))
+        rewriter.swap(node, rewriter.before(node).cast(source, dtype))

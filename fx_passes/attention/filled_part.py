@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.attention import masks
 from unclone.fx_passes.attention.operands import Operands, operands_of, scaled
-from unclone.fx_passes.attention.visible_slots import Visible, visible_slots
+from unclone.fx_passes.attention.visible_slots import visible_slots
 from unclone.fx_passes.copies import indexing, regions
 from unclone.fx_passes.copies.broadcasts import broadcast_source
 from unclone.fx_passes.core import filled_attention, ops, programs, shapes
-from unclone.fx_passes.core.builder import Builder, Extent, aten
+from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -25,8 +26,9 @@ _SHUT = -1e30
 _REASON = "attention over the filled part of the cache only"
 
 
-@dataclass(frozen=True)
-class _Visibility:
+class _Visibility(NamedTuple):
+    """Up to `gate`, these are arguments of `filled_attention`."""
+
     last: Node
     first: Node | None
     window: int
@@ -52,9 +54,8 @@ def attend_over_filled_part(rewriter: Rewriter) -> None:
         key = (mask, str(shapes.value(operands.query).shape[:-1]), operands.group)
         if key not in visibilities or not rewriter.stays_valid(mask, mask):
             visibilities[key] = _visibility_of(rewriter, build, mask, operands)
-        result = build.cast(
-            _attend(build, node, operands, visibilities[key]), shapes.value(node).dtype
-        )
+        result = _attend(build, node, operands, visibilities[key])
+        result = build.cast(result, shapes.value(node).dtype)
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
     # Drop constants that are now unused, such as a full mask. ExecuTorch would still store them.
     for node in filter(lambda node: not node.users, stored):
@@ -90,51 +91,49 @@ def _visibility_of(
 ) -> _Visibility:
     tokens, slots = build.size(operands.query, -2), shapes.value(operands.key).shape[-2]
     if visible := visible_slots(rewriter, build, mask, slots):
-        return _from_ends(build, visible, tokens, slots)
-    return _from_values(build, mask, operands, tokens, slots)
-
-
-def _from_ends(build: Builder, visible: Visible, tokens: Extent, slots: int) -> _Visibility:
-    """A query that sees nothing is given some slot, and then its result is zeroed."""
-    last, first = build(aten.clamp.default, visible.last, 0, slots - 1), None
-    if visible.first is None:
-        sees = build(aten.ge.Scalar, visible.last, 0)
-    else:
-        start = build(aten.clamp.default, visible.first, 0)
-        sees = build(aten.le.Tensor, start, build(aten.minimum.default, visible.last, last))
-        first = build.expand(build(aten.minimum.default, start, last), [tokens])
-    gate = build(aten.unsqueeze.default, build.cast(sees, torch.float32), 1)
-    return _Visibility(build.expand(last, [tokens]), first, visible.window, None, gate)
-
-
-def _from_values(
-    build: Builder, mask: Node, operands: Operands, tokens: Extent, slots: int
-) -> _Visibility:
-    """Any other mask is computed whole, and searched for each query's last open slot."""
+        last, first, gate = build.trace(
+            _within_the_cache, visible.last, visible.first, tokens, slots
+        )
+        return _Visibility(last, first, visible.window, None, gate)
+    # Any other mask is computed whole, and searched for each query's last open slot.
     *outer, _, _ = shapes.value(operands.query).shape
-    ranked = build.with_rank(mask, len(outer) + 2)
-    prepared = masks.from_tensor(build, ranked, torch.float32)
-    bias, is_open = prepared.bias, ranked
+    mask = build.with_rank(mask, len(outer) + 2)
+    bias, gate = build.trace(masks.bias_and_gate, mask, torch.float32)
     if shapes.value(mask).dtype != torch.bool:
-        below = build(aten.sub.Tensor, bias, build(aten.amax.default, bias, [-1], True))
-        is_open = build(aten.gt.Scalar, below, _SHUT)
-    numbers = build.cast(indexing.arange(build, slots), torch.float32)
-    marked = build(aten.mul.Tensor, build.cast(is_open, torch.float32), numbers)
-    last = build(aten.amax.default, marked, [*range(len(outer)), -1])
+        mask = build.trace(lambda bias: bias - bias.amax(-1, keepdim=True) > _SHUT, bias)
+    last = build.trace(_last_open, mask, indexing.arange(build, slots))
     heads = [1, 1]
     if any(size != 1 for size in shapes.value(bias).shape[:-2]):
         heads = [math.prod(outer) // operands.group, operands.group]
     else:
         outer = [1] * len(outer)
-    bias = _tokens_first(build, build.expand(bias, [*outer, tokens, slots]))
+    bias = build.trace(_tokens_first, build.expand(bias, [*outer, tokens, slots]))
     bias = build.view(bias, [tokens, *heads, slots])
-    last = build.expand(build.cast(last, torch.int64), [tokens])
-    return _Visibility(last, None, 0, bias, prepared.gate)
+    return _Visibility(build.expand(build.cast(last, torch.int64), [tokens]), None, 0, bias, gate)
 
 
-def _tokens_first(build: Builder, node: Node) -> Node:
-    rank = shapes.value(node).dim()
-    return build.permute(node, [rank - 2, *range(rank - 2), rank - 1])
+def _within_the_cache(
+    end: Tensor, start: Tensor | None, tokens: int, slots: int
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The last slots, the first ones and the gate. A query that sees nothing is given some slot."""
+    last, first = end.clamp(0, slots - 1), None
+    if start is None:
+        sees = end >= 0
+    else:
+        start = start.clamp(min=0)
+        sees = start <= end.minimum(last)
+        first = start.minimum(last).expand(tokens)
+    gate = sees.to(torch.float32)[:, None]
+    return last.expand(tokens), first, gate
+
+
+def _last_open(is_open: Tensor, slots: Tensor) -> Tensor:
+    numbers = slots.to(torch.float32)
+    return (is_open.to(torch.float32) * numbers).amax([*range(is_open.dim() - 2), -1])
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    return x.permute(x.dim() - 2, *range(x.dim() - 2), x.dim() - 1)
 
 
 def _as_stored(build: Builder, cache: Node) -> Node:
@@ -155,7 +154,7 @@ def _as_stored(build: Builder, cache: Node) -> Node:
 def _attend(build: Builder, node: Node, operands: Operands, visibility: _Visibility) -> Node:
     *outer, tokens, width = build.sizes(operands.query)
     heads = math.prod(shapes.value(operands.key).shape[:-2])
-    query = _tokens_first(build, scaled(build, node, operands.query))
+    query = build.trace(_tokens_first, scaled(build, node, operands.query))
     query = build.view(query, [tokens, heads, operands.group, width])
     keys, values = (_as_stored(build, cache) for cache in (operands.key, operands.value))
     if shapes.value(keys).dim() != shapes.value(values).dim():
@@ -163,13 +162,13 @@ def _attend(build: Builder, node: Node, operands: Operands, visibility: _Visibil
             build.view(cache, [heads, *shapes.value(cache).shape[-2:]])
             for cache in (operands.key, operands.value)
         )
-    limits = (visibility.last, visibility.first, visibility.window, visibility.bias)
+    *limits, gate = visibility
     slots = shapes.value(operands.key).shape[-2]
     result = build(filled_attention.operator(), query, keys, values, *limits, None, None, slots)
     result = build.view(result, [tokens, *outer, shapes.value(result).shape[-1]])
     order = [*range(1, len(outer) + 1), 0, len(outer) + 1]
-    if visibility.gate is None:
+    if gate is None:
         return build.permute(result, order)
     # Multiply before permuting, so that this permute can cancel against the model's own.
-    gate = _tokens_first(build, build.with_rank(visibility.gate, len(order)))
+    gate = build.trace(_tokens_first, build.with_rank(gate, len(order)))
     return build.permute(build(aten.mul.Tensor, result, gate), order)

@@ -6,9 +6,10 @@ So such a row's bias is set to 0, and its gate to 0. The arithmetic is what XNNP
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.copies import indexing
@@ -18,8 +19,7 @@ from unclone.fx_passes.core.builder import Builder, Extent, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 
 
-@dataclass(frozen=True)
-class Mask:
+class Mask(NamedTuple):
     bias: Node
     # 1 for each row with something to attend to, else 0. None if all rows have.
     gate: Node | None
@@ -61,9 +61,9 @@ def _is_all_true(rewriter: Rewriter, flags: Node) -> bool:
     return known is not None and bool(known.all())
 
 
-def _bias(build: Builder, allowed: Node) -> Node:
+def _bias(allowed: Tensor) -> Tensor:
     """0 for 1 and -inf for 0."""
-    return build(aten.div.Tensor, build(aten.sub.Scalar, allowed, 1), allowed)
+    return (allowed - 1) / allowed
 
 
 def lower_triangle(build: Builder, queries: Extent, keys: Extent) -> Node:
@@ -72,19 +72,16 @@ def lower_triangle(build: Builder, queries: Extent, keys: Extent) -> Node:
 
 
 def causal(build: Builder, queries: Extent, keys: Extent, dtype: torch.dtype) -> Mask:
-    return Mask(_bias(build, build.cast(lower_triangle(build, queries, keys), dtype)), None)
+    return Mask(build.trace(_bias, build.cast(lower_triangle(build, queries, keys), dtype)), None)
 
 
-def from_tensor(build: Builder, mask: Node, dtype: torch.dtype) -> Mask:
-    if shapes.value(mask).dtype == torch.bool:
-        allowed = build.cast(mask, dtype)
-        gate = build(aten.amax.default, allowed, [-1], True)
-        opened = build(aten.add.Tensor, allowed, build(aten.rsub.Scalar, gate, 1))
-        return Mask(_bias(build, opened), gate)
-    mask = build.cast(mask, dtype)
-    highest = build(aten.amax.default, mask, [-1], True)
-    empty = build.cast(build(aten.eq.Scalar, highest, -torch.inf), dtype)
+def bias_and_gate(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values = mask.to(dtype)
+    highest = values.amax(-1, keepdim=True)
+    if mask.dtype == torch.bool:
+        return _bias(values + (1 - highest)), highest
+    empty = (highest == -torch.inf).to(dtype)
     # `maximum` may drop a NaN of the mask, so the gate carries it: NaN * 0 is NaN.
-    poison = build(aten.mul.Scalar, build(aten.clamp.default, highest, -1), 0)
-    gate = build(aten.add.Tensor, build(aten.rsub.Scalar, empty, 1), poison)
-    return Mask(build(aten.maximum.default, mask, _bias(build, empty)), gate)
+    poison = highest.clamp(min=-1) * 0
+    gate = 1 - empty + poison
+    return values.maximum(_bias(empty)), gate

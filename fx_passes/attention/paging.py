@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,8 +49,9 @@ def page_caches(
     """`rewriters` are those of all methods. Each method's `inputs` may be paged like its state."""
     is_asked = bool(options.dtype or options.is_callers)
     groups, reasons = find_caches(rewriters, inputs, any_length=is_asked)
-    for cache, reason in reasons.items() if is_asked or options.rolls else ():
-        _note(cache, "declined", f"it is stored as the model has it: {reason}")
+    if is_asked or options.rolls:
+        for cache, reason in reasons.items():
+            _note(cache, "declined", f"it is stored as the model has it: {reason}")
     kept: dict[FoundCache, int] = {}
     dtypes: dict[FoundCache, torch.dtype | None] = {}
     for group in groups:
@@ -114,11 +114,8 @@ class _Pager:
         if dtype and dtype.itemsize >= own_dtype.itemsize:
             dtype = None
         names = cache.name, *[f"{cache.name}_unclone_scales"] * (dtype == torch.int8)
-        rounded_for = tuple(
-            (use.method, origin.of(node).node, at)
-            for use in cache.uses
-            for node, at in (use.reads if dtype else ())
-        )
+        reads = ((use.method, origin.of(n).node, at) for use in cache.uses for n, at in use.reads)
+        rounded_for = tuple(reads) if dtype else ()
         _note(cache, "rewritten", _REASON)
         for use in cache.uses:
             states = (
@@ -163,9 +160,8 @@ class _Pager:
             build = rewriter.before(use.new_state)
             # The new value of state must be a tensor of its own, even where nothing changes.
             part = build(aten.clone.default, part) if part is state else part
-            programs.write_back(
-                rewriter.program, state, build.view(part, shapes.value(state).shape)
-            )
+            part = build.view(part, shapes.value(state).shape)
+            programs.write_back(rewriter.program, state, part)
         for version in reversed(old):
             rewriter.graph.erase_node(version)
 
@@ -196,10 +192,10 @@ class _Pager:
         build = rewriter.before(update)
         order = [dim, *(other for other in range(shapes.value(update).dim()) if other != dim)]
         new = build(aten.reshape.default, build.permute(given, order), [-1, layout.width])
-        parts = narrowed(build, new, layout.width, dtype) if dtype else [new]
+        parts = build.trace(narrowed, new, dtype) if dtype else [new]
         if dtype == torch.float16:
-            overflows = build(aten.any.default, build(aten.isinf.default, parts[0]))
-            preconditions.require(build, build(aten.logical_not.default, overflows), _FITS_FLOAT16)
+            fits = build.trace(lambda rows: rows.isinf().any().logical_not(), parts[0])
+            preconditions.require(build, fits, _FITS_FLOAT16)
         return parts
 
     def _zeros_for(self, rewriter: Rewriter, rows: Node, width: int, dtype: torch.dtype) -> Node:
@@ -219,7 +215,7 @@ def _store(
     with compat.unset_fake_temporarily():
         if values.bytes_of(first).any():
             rows = layout.in_pages(first)[: paged[0]].view(-1, layout.width)
-            parts = narrowed(_compute, rows, layout.width, dtype) if dtype else [rows.clone()]
+            parts = narrowed(rows, dtype) if dtype else [rows.clone()]
             parts = list(map(Tensor.view, parts, (paged, of_scales)))
             if (parts[0].isinf().flatten() & rows.isfinite().flatten()).any():
                 raise UncloneError(f"The first values of {names[0]!r} do not fit in {dtype}.")
@@ -240,10 +236,6 @@ def _shapes(layout: Layout, kept: int) -> tuple[list[int], list[int]]:
     return paged, [pages, heads, 1, page]
 
 
-def _compute(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return operator(*args, **kwargs)
-
-
 def _put(build: Builder, part: Node, rows: Node, new: Node, accumulates: bool) -> Node:
     width = shapes.value(new).shape[1]
     base = build.view(part, [shapes.value(part).numel() // width, width])
@@ -253,8 +245,6 @@ def _put(build: Builder, part: Node, rows: Node, new: Node, accumulates: bool) -
 def _rows(build: Builder, slots: Node, heads: int, page: int) -> Node:
     """The row of each head of each slot. A negative or too large slot gives a row that is, too."""
     slots = build.cast(slots, torch.int64)
-    pages = build(aten.div.Scalar_mode, slots, page, rounding_mode="floor")
-    starts = build(aten.add.Tensor, slots, build(aten.mul.Scalar, pages, (heads - 1) * page))
+    starts = build.trace(lambda slots: slots + slots // page * ((heads - 1) * page), slots)
     steps = indexing.arange(build, heads, 0, page)
-    table = build(aten.add.Tensor, build(aten.unsqueeze.default, starts, 1), steps)
-    return build(aten.reshape.default, table, [-1])
+    return build.trace(lambda starts, steps: (starts[:, None] + steps).reshape(-1), starts, steps)

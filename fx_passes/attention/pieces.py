@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.attention.masks import Mask
@@ -95,26 +97,29 @@ def head_by_head(
     """The mask must have no dimension for the heads."""
     flat = [ops.first(ops.first(n)) for n in (operands.query, operands.key, operands.value)]
     batch, heads, rows, _ = build.sizes(operands.query)
-    assert isinstance(heads, int)
-    queries = scale(flat[0])
-    keys, values = (build.cast(node, shapes.value(queries).dtype) for node in flat[1:])
-
-    def part(whole: Node, head: int, group: int) -> Node:
-        width = shapes.value(whole).shape[-1] * group // heads
-        return build(
-            aten.slice.Tensor, whole, 2, head // group * width, (head // group + 1) * width
-        )
-
-    results = []
-    for head in range(heads):
-        own_keys = build.permute(part(keys, head, operands.group), [0, 2, 1])
-        scores = build(aten.bmm.default, part(queries, head, 1), own_keys)
-        scores = build(aten.add.Tensor, scores, mask.bias) if mask else scores
-        weights = build(aten._softmax.default, scores, -1, False)
-        results.append(build(aten.bmm.default, weights, part(values, head, operands.group)))
-    merged = build(aten.cat.default, results, 2)
-    if mask and mask.gate:
-        merged = build(aten.mul.Tensor, merged, mask.gate)
+    merged = build.trace(_each_head, scale(flat[0]), *flat[1:], heads, operands.group, *mask or ())
     merged = build.cast(merged, shapes.value(operands.query).dtype)
     width = shapes.value(operands.value).shape[-1]
     return build.permute(build.view(merged, [batch, rows, heads, width]), _HEADS_FIRST)
+
+
+def _each_head(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    heads: int,
+    group: int,
+    bias: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    def part(whole: Tensor, number: int, count: int) -> Tensor:
+        width = whole.shape[-1] // count
+        return whole[..., number * width : (number + 1) * width]
+
+    keys, values, results = keys.to(queries.dtype), values.to(queries.dtype), []
+    for head in range(heads):
+        own_keys = part(keys, head // group, heads // group).mT
+        scores = part(queries, head, heads) @ own_keys
+        weights = (scores if bias is None else scores + bias).softmax(-1)
+        results.append(weights @ part(values, head // group, heads // group))
+    return torch.cat(results, 2) if gate is None else torch.cat(results, 2) * gate

@@ -10,25 +10,22 @@ from __future__ import annotations
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.attention import masks
 from unclone.fx_passes.attention.masks import Mask
-from unclone.fx_passes.attention.operands import (
-    Operands,
-    operands_of,
-    scaled,
-    working_dtype,
-)
+from unclone.fx_passes.attention.operands import Operands, operands_of, scaled, working_dtype
 from unclone.fx_passes.attention.pieces import head_by_head, in_pieces, needs_sliced_heads
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.alias import Refusal
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 # With so few query rows, transposing the scores is cheaper than transposing the keys.
 FEW_ROWS = 16
+_REASON = "attention without copies of the scores, keys or values"
 
 
 @rule(Dialect.ANY, exact=False, forgoes=("scaled_dot_product_attention",))
@@ -43,10 +40,8 @@ def rewrite_attention(rewriter: Rewriter) -> None:
         given = ops.arguments(node)["attn_mask"]
         given = given and masks.smallest(rewriter, given)
         is_sliced = rewriter.options.cuts_scores and needs_sliced_heads(operands, given)
-        attend, mask = (
-            partial(_attend, build, node),
-            _mask(rewriter, node, given, is_sliced, prepared),
-        )
+        attend = partial(_attend, build, node)
+        mask = _mask(rewriter, node, given, is_sliced, prepared)
         if is_sliced:
             result = head_by_head(build, operands, mask, partial(scaled, build, node))
         elif rewriter.options.cuts_scores:
@@ -55,9 +50,6 @@ def rewrite_attention(rewriter: Rewriter) -> None:
             result = attend(operands, mask)
         result = build.cast(result, shapes.value(node).dtype)
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
-
-
-_REASON = "attention without copies of the scores, keys or values"
 
 
 def _mask(
@@ -87,13 +79,8 @@ def _mask(
         if drops_heads:
             sizes = build.sizes(ranked)
             ranked = build.view(ranked, [*sizes[:-3], *sizes[-2:]])
-        prepared[variant] = masks.from_tensor(build, ranked, dtype)
+        prepared[variant] = Mask(*build.trace(masks.bias_and_gate, ranked, dtype))
     return prepared[variant]
-
-
-def _swap_last(build: Builder, node: Node) -> Node:
-    rank = shapes.value(node).dim()
-    return build.permute(node, [*range(rank - 2), rank - 1, rank - 2])
 
 
 def _is_transposed(node: Node) -> bool:
@@ -112,30 +99,30 @@ def _attend(build: Builder, node: Node, operands: Operands, mask: Mask | None) -
     *shared, slots, value_width = build.sizes(operands.value)
     batch, stacked = build.product(shared), build.product([operands.group, rows])
     key, value = (build.cast(n, working_dtype(node)) for n in (operands.key, operands.value))
-
     query = build.view(scaled(build, node, operands.query), [batch, stacked, width])
     has_few_rows = isinstance(stacked, int) and stacked <= FEW_ROWS
-    if has_few_rows:
-        keys = build.view(key, [batch, slots, width])
-        scores = _swap_last(build, build(aten.bmm.default, keys, _swap_last(build, query)))
-    else:
-        keys = build.view(_swap_last(build, key), [batch, width, slots])
-        scores = build(aten.bmm.default, query, keys)
+    swaps_values = has_few_rows and _is_transposed(value)
 
-    if mask is not None:
-        *mask_outer, mask_rows, _ = shapes.value(mask.bias).shape
-        for_all = all(shapes.equal(size, 1) for size in mask_outer)
-        if for_all and (operands.group == 1 or shapes.equal(mask_rows, 1)):
-            scores = build(aten.add.Tensor, scores, build.with_rank(mask.bias, 3))
+    def biased(scores: Tensor, bias: Tensor) -> Tensor:
+        for_all = all(shapes.equal(size, 1) for size in bias.shape[:-2])
+        if for_all and (operands.group == 1 or shapes.equal(bias.shape[-2], 1)):
+            return scores + (bias if bias.dim() == 3 else bias.reshape(1, *bias.size()[-2:]))
+        return scores.reshape(*outer, rows, slots) + bias
+
+    def attention(
+        q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, gate: Tensor | None
+    ) -> Tensor:
+        if has_few_rows:
+            scores = (k.reshape(batch, slots, width) @ q.mT).mT
         else:
-            scores = build(aten.add.Tensor, build.view(scores, [*outer, rows, slots]), mask.bias)
-    weights = build.view(build(aten._softmax.default, scores, -1, False), [batch, stacked, slots])
-    if has_few_rows and _is_transposed(value):
-        values = build.view(_swap_last(build, value), [batch, value_width, slots])
-        result = _swap_last(build, build(aten.bmm.default, values, _swap_last(build, weights)))
-    else:
-        result = build(aten.bmm.default, weights, build.view(value, [batch, slots, value_width]))
-    result = build.view(result, [*outer, rows, value_width])
-    if mask is None or mask.gate is None:
-        return result
-    return build(aten.mul.Tensor, result, mask.gate)
+            scores = q @ k.mT.reshape(batch, width, slots)
+        scores = scores if bias is None else biased(scores, bias)
+        weights = scores.softmax(-1).reshape(batch, stacked, slots)
+        if swaps_values:
+            result = (v.mT.reshape(batch, value_width, slots) @ weights.mT).mT
+        else:
+            result = weights @ v.reshape(batch, slots, value_width)
+        result = result.reshape(*outer, rows, value_width)
+        return result if gate is None else result * gate
+
+    return build.trace(attention, query, key, value, *mask or (None, None))

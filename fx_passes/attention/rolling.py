@@ -13,13 +13,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.attention.cache_uses import FoundCache, Use, why_fixed, written_slots
 from unclone.fx_passes.conditions import preconditions
 from unclone.fx_passes.copies import indexing
 from unclone.fx_passes.core import filled_attention, ops, programs, shapes
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.reachability import reachable
 
 REASON = "it keeps only its window and one call's tokens"
@@ -84,45 +85,42 @@ def guard(rings: Mapping[str, Ring]) -> dict[str, dict[Node, Node]]:
     any_use = next(iter(rings.values())).use
     rewriter, model = any_use.rewriter, any_use.new_state
     # After everything else, since the masks may come late.
-    build = rewriter.at_the_end(model)
+    build = rewriter.before(rewriter.graph.output_node(), model)
     places: dict[str, dict[Node, Node]] = {name: {} for name in rings}
     faults = []
     for name, (use, slots, kept) in rings.items():
         # A slot's entry is its position less its own number, so that the table starts at zero.
         updated = table = rewriter.add_state(name, torch.zeros(kept, dtype=torch.int64), model)
         for index in map(written_slots, use.updates):
-            places[name][index], entries = _wrapped(rewriter.after(index), index, slots, kept)
-            faults.append(_outside(build, index, slots))
+            places[name][index], entries = rewriter.after(index).trace(_wrapped, index, slots, kept)
+            faults.append(build.trace(_outside, index, slots))
             updated = build(aten.index_put.default, updated, [places[name][index]], entries)
         programs.write_back(rewriter.program, table, updated)
         held = build(aten.add.Tensor, updated, indexing.arange(build, kept))
-        faults += [_missing(build, held, first, last) for first, last in _masks(use)]
-    total = functools.reduce(functools.partial(build, aten.add.Tensor), faults)
-    preconditions.require(build, build(aten.eq.Scalar, total, 0), _HOLDS_ALL)
+        faults += [build.trace(_missing, held, first, last) for first, last in _masks(use)]
+    holds = build.trace(lambda counts: functools.reduce(torch.add, counts) == 0, faults)
+    preconditions.require(build, holds, _HOLDS_ALL)
     return places
 
 
-def _wrapped(build: Builder, index: Node, slots: int, kept: int) -> tuple[Node, Node]:
+def _wrapped(index: Tensor, slots: int, kept: int) -> tuple[Tensor, Tensor]:
     """The slots for these positions, and their entries in the table."""
-    positions = build(aten.remainder.Scalar, build.cast(index, torch.int64), slots)
-    places = build(aten.remainder.Scalar, positions, kept)
-    return places, build(aten.sub.Tensor, positions, places)
+    positions = index.to(torch.int64) % slots
+    places = positions % kept
+    return places, positions - places
 
 
-def _count(build: Builder, flags: Node) -> Node:
-    return build(aten.sum.dim_IntList, build.cast(flags, torch.int64), [0], True)
+def _count(flags: Tensor) -> Tensor:
+    return flags.to(torch.int64).sum(0, keepdim=True)
 
 
-def _outside(build: Builder, index: Node, slots: int) -> Node:
+def _outside(index: Tensor, slots: int) -> Tensor:
     """How many of the positions the model's own cache would refuse. Negative ones count back."""
-    sides = build(aten.lt.Scalar, index, -slots), build(aten.ge.Scalar, index, slots)
-    return _count(build, build(aten.logical_or.default, *sides))
+    return _count(torch.logical_or(index < -slots, index >= slots))
 
 
-def _missing(build: Builder, held: Node, first: Node, last: Node) -> Node:
+def _missing(held: Tensor, first: Tensor, last: Tensor) -> Tensor:
     """How many of the positions that the tokens see are in no slot."""
-    low = build(aten.amin.default, first, [0], True)
-    high = build(aten.amax.default, last, [0], True)
-    sides = build(aten.ge.Tensor, held, low), build(aten.le.Tensor, held, high)
-    wanted = build(aten.add.Scalar, build(aten.sub.Tensor, high, low), 1)
-    return build(aten.sub.Tensor, wanted, _count(build, build(aten.logical_and.default, *sides)))
+    low, high = first.amin(0, keepdim=True), last.amax(0, keepdim=True)
+    sides = held >= low, held <= high
+    return high - low + 1 - _count(torch.logical_and(*sides))

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from unclone.fx_passes.copies import indexing, regions
 from unclone.fx_passes.copies.broadcasts import FILLS, broadcast_source, fill_of
-from unclone.fx_passes.core import alias, compat, ops, shapes, values
+from unclone.fx_passes.core import alias, ops, shapes, values
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 
@@ -156,9 +156,8 @@ class _MaskReader:
             if ops.kind(operand) in FILLS:
                 operand = fill_of(operand)
         known = self._rewriter.known.peek(operand)
-        with compat.unset_fake_temporarily():
-            is_uniform = known is not None and known.numel() and known.min() == known.max()
-            return known.max().item() if known is not None and is_uniform else None
+        is_uniform = known is not None and known.numel() and known.min() == known.max()
+        return known.max().item() if known is not None and is_uniform else None
 
     def _sum(self, operand: object) -> _Sum | None:
         if not isinstance(operand, Node):

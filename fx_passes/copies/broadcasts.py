@@ -48,7 +48,7 @@ def broadcast_source(rewriter: Rewriter, node: Node) -> Node:
 
 
 def _compact(rewriter: Rewriter, operand: Node, user: Node) -> Node:
-    """A small stand-in for `operand`, of the same rank so that type promotion is unchanged."""
+    """A smaller value for `operand`, of the same rank so that type promotion is unchanged."""
     if not shapes.is_tensor(operand) or shapes.equal(shapes.value(operand).numel(), 1):
         return operand
     tensor, build = shapes.value(operand), rewriter.before(user)
@@ -71,7 +71,7 @@ def spell_out_copies(rewriter: Rewriter) -> None:
         if not shapes.is_static(result) or shapes.value(source).dim() > result.dim():
             continue
         build = rewriter.before(node)
-        new = build.expand(rewriter.as_tensor(source, result.dtype, node), result.shape)
+        new = build.expand(build.cast(source, result.dtype), result.shape)
         if new is not source:
             rewriter.replace(node, new, "rewritten", "it does not need to read its target")
 

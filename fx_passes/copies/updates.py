@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from unclone.fx_passes.copies import indexing, regions
@@ -145,10 +144,7 @@ def _is_whole(view: Region, root: Node) -> bool:
 
 def _on_its_own(build: Builder, scatter: Node) -> Node | None:
     """A scatter that is no part of a nest. The kernel needs its base contiguous."""
-    base = ops.first(scatter)
-    tensor = shapes.value(base)
-    if not shapes.is_contiguous(tensor):
-        base = build(aten.clone.default, base, memory_format=torch.contiguous_format)
+    base, tensor = build.contiguous(ops.first(scatter)), shapes.value(scatter)
     updated = _along_one_dim(build, scatter, base)
     if updated is None and shapes.is_static(tensor) and tensor.numel():
         region = _target(scatter, Region.whole(tensor.shape))

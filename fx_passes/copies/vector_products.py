@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from unclone.fx_passes.core import ops, shapes
-from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -14,12 +13,13 @@ from unclone.fx_passes.core.rule import Dialect, rule
 def multiply_vectors_as_matrices(rewriter: Rewriter) -> None:
     for node in rewriter.calls("mv", "matmul"):
         matrix, vector = ops.nodes_in(node.args)
-        rank = shapes.value(matrix).dim()
-        if rank < 2 or shapes.value(vector).dim() != 1 or ops.written(node):
+        if shapes.value(matrix).dim() < 2 or shapes.value(vector).dim() != 1 or ops.written(node):
             continue
         if shapes.value(node).dtype not in (torch.float32, torch.float64):
             continue
         build = rewriter.before(node)
-        product = build(aten.matmul.default, matrix, build(aten.unsqueeze.default, vector, 1))
-        result = build.laid_out_like(build(aten.squeeze.dim, product, rank - 1), node)
+        product = build.trace(
+            lambda m, v: m.matmul(v[:, None]).squeeze(m.dim() - 1), matrix, vector
+        )
+        result = build.laid_out_like(product, node)
         rewriter.replace(node, result, "rewritten", "a matrix product needs no temporary")

@@ -82,7 +82,7 @@ _SINCE_1_6 = versions.series(EXECUTORCH_VERSION) >= (1, 6)
 # Before 1.6, `index_put_` rejects negative indices and `accumulate`.
 INDEX_PUT_IS_COMPLETE = _SINCE_1_6
 # Before 1.6, several portable kernels add up float16 and bfloat16 in those dtypes.
-KERNELS_SUM_HALVES_IN_FLOAT32 = _SINCE_1_6
+KERNELS_ADD_UP_IN_FLOAT32 = _SINCE_1_6
 # Before 1.6, the Python bindings give new storage even to an output that is an unplanned input.
 BINDINGS_REDIRECT_RETURNED_INPUTS = not _SINCE_1_6
 # Before 1.6, XNNPACK's backend computes every GELU with `erf`.

@@ -16,11 +16,11 @@ from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import builder, compat, labels, ops, origin, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis, Refusal
-from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core.builder import Builder, Host
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Decision, Record
-from unclone.fx_passes.core.values import WEIGHTS_AND_BUFFERS, KnownValues
+from unclone.fx_passes.core.values import WEIGHTS_AND_BUFFERS, KnownValues, digest
 
 LAYOUT_CHANGE = Refusal("it changes the memory layout", "use one memory format throughout")
 SEEN_BY_AS_STRIDED = Refusal("`as_strided` may see where its elements lie")
@@ -71,6 +71,7 @@ class Rewriter:
         self.is_body = module is not program.graph_module
         self.aliases = AliasAnalysis(self.graph, None if self.is_body else program.graph_signature)
         self.known = KnownValues(None if self.is_body else program, self.aliases, options.constants)
+        self._uses_dim_order = self.edge and compat.uses_dim_order(program)
 
     def calls(self, *kinds: str) -> Iterator[Node]:
         """The operators in use, in order. Those that a rewrite adds meanwhile are left out."""
@@ -90,20 +91,21 @@ class Rewriter:
             going += [n for n in operands if n not in going and set(n.users) <= set(going)]
         return any(map(self.leaves_alone, going))
 
-    def before(self, anchor: Node) -> Builder:
-        return Builder(anchor, self.edge, self.aliases.add)
+    def before(self, position: Node, model: Node | None = None) -> Builder:
+        host = Host(self.edge, self._uses_dim_order, self.aliases.add, self.constant)
+        return Builder(position, model, host)
 
     def after(self, node: Node) -> Builder:
         """Inserts as early as `node` allows."""
         anchor = node.next
         while anchor.op == "placeholder":
             anchor = anchor.next
-        return Builder(
-            anchor if anchor.op != "output" else node, self.edge, self.aliases.add, anchor
-        )
+        return self.before(anchor, anchor if anchor.op != "output" else node)
 
-    def at_the_end(self, model: Node) -> Builder:
-        return Builder(model, self.edge, self.aliases.add, self.graph.output_node())
+    def constant(self, tensor: torch.Tensor, model: Node) -> Node:
+        # Named by content, since all methods' constants meet by name in a `.ptd` file.
+        packed = tensor.clone(memory_format=torch.contiguous_format)
+        return self.add_constant(f"c_form_{digest(packed)}", packed, model)
 
     def add_constant(self, stem: str, tensor: torch.Tensor, model: Node) -> Node:
         """A new input of the program that holds `tensor`, on behalf of `model`."""
@@ -214,8 +216,11 @@ class Rewriter:
         return not self.edge and bool(ops.aliased(node)) and self._reaches_as_strided(node)
 
     def _reaches_as_strided(self, node: Node) -> bool:
-        aliases = self.aliases.aliases(node) if self.observes_strides else ()
-        return any(ops.kind(user).startswith("as_strided") for n in aliases for user in n.users)
+        return self.observes_strides and any(
+            ops.kind(user).startswith("as_strided")
+            for alias in self.aliases.aliases(node)
+            for user in alias.users
+        )
 
     def forward(self, node: Node, source: Node, reason: str) -> bool:
         """Let `node`'s users read `source`, which holds the same elements, if that is safe."""
@@ -232,27 +237,12 @@ class Rewriter:
             return SEEN_BY_AS_STRIDED
         return self.aliases.why_not_share(node, source)
 
-    def clone(self, source: Node, model: Node, order: list[int] | None = None) -> Node:
-        """A copy of `source` in `model`'s place, and in its dim order unless one is given."""
+    def clone(self, source: Node, model: Node) -> Node:
+        """A copy of `source` in `model`'s place and dim order."""
         build = self.before(model)
         if not self.edge:
             return build.laid_out_like(build(torch.ops.aten.clone.default, source), model)
-        order = shapes.dim_order(shapes.value(model)) if order is None else order
-        if compat.uses_dim_order(self.program):
-            return build(torch.ops.dim_order_ops._clone_dim_order.default, source, dim_order=order)
-        layout = torch.contiguous_format if order == sorted(order) else torch.channels_last
-        return build(torch.ops.aten.clone.default, source, memory_format=layout)
-
-    def as_tensor(self, operand: Any, dtype: torch.dtype, model: Node) -> Node:
-        """A tensor or a number as a tensor of `dtype`, in `model`'s place."""
-        build = self.before(model)
-        if not shapes.is_tensor(operand):
-            return build.full([], operand, dtype)
-        tensor = shapes.value(operand)
-        if tensor.dtype != dtype and self.edge and compat.uses_dim_order(self.program):
-            convert = torch.ops.dim_order_ops._to_dim_order_copy.default
-            return build(convert, operand, dtype=dtype, dim_order=shapes.dim_order(tensor))
-        return build.cast(operand, dtype)
+        return build.clone(source, shapes.dim_order(shapes.value(model)))
 
     def keeps_layouts(self, node: Node, source: Node) -> bool:
         """Whether every later value keeps its layout with `source` for `node`. Updates them."""

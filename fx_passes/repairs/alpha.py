@@ -6,7 +6,6 @@ The optimized `add` kernel wrongly applies `alpha` to its first operand if that 
 from __future__ import annotations
 
 from unclone.fx_passes.core import ops, shapes
-from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -24,6 +23,5 @@ def scale_apart(rewriter: Rewriter) -> None:
             continue
         small, large = shapes.value(first), shapes.value(second)
         if small.dtype == large.dtype and not shapes.same_sizes(small.shape, large.shape):
-            build = rewriter.before(node)
-            total = build(aten.add.Tensor, first, build(aten.mul.Scalar, second, alpha))
+            total = rewriter.before(node).trace(lambda a, b, k: a + b * k, first, second, alpha)
             rewriter.replace(node, total, "rewritten", "the runtime misapplies its `alpha`")

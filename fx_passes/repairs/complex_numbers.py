@@ -61,7 +61,7 @@ def _cast_through_floats(rewriter: Rewriter, node: Node) -> None:
     # A cast to bool looks at the imaginary part too.
     if real_side in (torch.float16, torch.float32, torch.float64) or new == torch.bool:
         return
-    node.update_arg(0, rewriter.as_tensor(source, complex_side.to_real(), node))
+    node.update_arg(0, rewriter.before(node).cast(source, complex_side.to_real()))
 
 
 def _expand_operands(rewriter: Rewriter, node: Node) -> None:

@@ -18,9 +18,8 @@ def drop_padding_indices(rewriter: Rewriter) -> None:
         args = ops.arguments(node)
         if args["padding_idx"] != -1 and quantization.is_dequantize(args["weight"]):
             plain = rewriter.before(node)(node.target, args["weight"], args["indices"])
-            rewriter.replace(
-                node, plain, "rewritten", "it has a kernel only without a padding index"
-            )
+            reason = "it has a kernel only without a padding index"
+            rewriter.replace(node, plain, "rewritten", reason)
 
 
 @rule(Dialect.ATEN, exact=True)
@@ -41,9 +40,8 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
         build, working = rewriter.before(node), dtype if are_alike else torch.float32
         integers = args["input"], args["block_size"]
         scaling = build.cast(args["scale"], working), args["zero_point"], args["input_dtype"]
-        rows = build(
-            node.target, build(table.target, *integers, *scaling, *bounds, working), node.args[1]
-        )
+        fitted = build(table.target, *integers, *scaling, *bounds, working)
+        rows = build(node.target, fitted, node.args[1])
         reason = "its kernel takes 2, 4 or 8 bits, and scales of the result's dtype, not bfloat16"
         rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops, quantization
+from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -26,9 +26,7 @@ def freeze_scales(rewriter: Rewriter) -> None:
         is_chosen = ops.kind(choice) == quantization.CHOOSE_PER_TENSOR
         if not is_chosen or ops.first(choice) not in rewriter.known:
             continue
-        with compat.unset_fake_temporarily():
-            exact = rewriter.known.compute(ops.first(choice))
-            step, zero = choice.target(exact, *choice.args[1:])  # type: ignore[operator]
+        step, zero = rewriter.known.compute(choice)
         dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
         args = integers, float(step), int(zero), *rest
         frozen = rewriter.before(node)(dequantize, *args, **node.kwargs)

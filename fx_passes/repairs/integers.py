@@ -10,6 +10,7 @@ import functools
 import operator
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.core import ops, shapes
@@ -29,47 +30,34 @@ def divide_by_flooring(rewriter: Rewriter) -> None:
     for node in rewriter.calls("remainder", "fmod", "div"):
         if not shapes.is_tensor(node):
             continue
-        dtype = shapes.value(node).dtype
+        build, dtype, divisor = rewriter.before(node), shapes.value(node).dtype, node.args[1]
         if ops.kind(node) == "remainder" and dtype in _SIGNED:
-            rewriter.repair(node, _remainder(rewriter, node), _WRONG_SIGN)
+            if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+                new = build(aten.bitwise_and.Scalar, build.cast(node.args[0], dtype), divisor - 1)
+            else:
+                new = build.trace(lambda a, b: a - a // b * b, *_operands(build, node))
+            rewriter.repair(node, new, _WRONG_SIGN)
         elif dtype == torch.int64 and ops.arguments(node).get("rounding_mode") != "floor":
-            rewriter.repair(node, _truncated(rewriter, node), _ROUNDED)
+            function = _truncated if ops.kind(node) == "div" else _fmod
+            rewriter.repair(node, build.trace(function, *_operands(build, node)), _ROUNDED)
     for node in rewriter.calls("mod"):
         _remainder_of_numbers(rewriter, node)
 
 
-def _operands(rewriter: Rewriter, node: Node) -> list[Node]:
+def _operands(build: Builder, node: Node) -> list[Node]:
     """As tensors of the result's dtype."""
-    dtype = shapes.value(node).dtype
-    return [rewriter.as_tensor(operand, dtype, node) for operand in node.args[:2]]
+    return [build.cast(operand, shapes.value(node).dtype) for operand in node.args[:2]]
 
 
-def _left_over(build: Builder, dividend: Node, divisor: Node, quotient: Node) -> Node:
-    return build(aten.sub.Tensor, dividend, build(aten.mul.Tensor, quotient, divisor))
-
-
-def _floored(build: Builder, dividend: Node, divisor: Node) -> Node:
-    return build(aten.div.Tensor_mode, dividend, divisor, rounding_mode="floor")
-
-
-def _remainder(rewriter: Rewriter, node: Node) -> Node:
-    build, number = rewriter.before(node), node.args[1]
-    if isinstance(number, int) and number > 0 and number.bit_count() == 1:
-        dividend = rewriter.as_tensor(node.args[0], shapes.value(node).dtype, node)
-        return build(aten.bitwise_and.Scalar, dividend, number - 1)
-    dividend, divisor = _operands(rewriter, node)
-    return _left_over(build, dividend, divisor, _floored(build, dividend, divisor))
-
-
-def _truncated(rewriter: Rewriter, node: Node) -> Node:
+def _truncated(a: Tensor, b: Tensor) -> Tensor:
     """Truncating gives one more than flooring where the quotient is negative and not whole."""
-    build = rewriter.before(node)
-    dividend, divisor = _operands(rewriter, node)
-    floored = _floored(build, dividend, divisor)
-    is_inexact = build(aten.ne.Tensor, build(aten.mul.Tensor, floored, divisor), dividend)
-    is_low = build(aten.logical_and.default, build(aten.lt.Scalar, floored, 0), is_inexact)
-    quotient = build(aten.add.Tensor, floored, rewriter.as_tensor(is_low, torch.int64, node))
-    return quotient if ops.kind(node) == "div" else _left_over(build, dividend, divisor, quotient)
+    floored = a // b
+    is_inexact = floored * b != a
+    return floored + (floored < 0).logical_and(is_inexact).to(torch.int64)
+
+
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    return a - _truncated(a, b) * b
 
 
 def _remainder_of_numbers(rewriter: Rewriter, node: Node) -> None:
@@ -102,7 +90,7 @@ def count_in_whole_steps(rewriter: Rewriter) -> None:
             continue
         build = rewriter.before(node)
         counted = build(aten.arange.start_step, 0, result.shape[0], dtype=result.dtype)
-        whole = build(aten.add.Scalar, build(aten.mul.Scalar, counted, int(step)), int(start))
+        whole = build.trace(lambda n, a, b: a + n * b, counted, int(start), int(step))
         rewriter.repair(node, whole, "the runtime's kernel would step by fractions")
 
 
@@ -114,27 +102,24 @@ def multiply_out_powers(rewriter: Rewriter) -> None:
         base, exponent = node.args
         # A double holds every power of two.
         if not (isinstance(base, int) and base.bit_count() == 1) and exponent not in (0, 1):
-            rewriter.repair(node, _power(rewriter, node), _ROUNDED)
+            build, number = rewriter.before(node), exponent if isinstance(exponent, int) else None
+            rewriter.repair(node, build.trace(_power, *_operands(build, node), number), _ROUNDED)
 
 
-def _power(rewriter: Rewriter, node: Node) -> Node:
-    """The product of the base's repeated squares, one for each set bit of the exponent."""
-    build, number = rewriter.before(node), node.args[1]
-    multiply = functools.partial(build, aten.mul.Tensor)
-    base, exponent = _operands(rewriter, node)
+def _power(base: Tensor, exponent: Tensor, number: int | None) -> Tensor:
+    """The product of the base's repeated squares, one for each set bit of the exponent.
+
+    `number` is the exponent, if that is known at export.
+    """
     squares = [base]
-    while len(squares) < (number.bit_length() if isinstance(number, int) else _EXPONENT_BITS):
-        squares.append(multiply(squares[-1], squares[-1]))
-    if isinstance(number, int):
-        return functools.reduce(multiply, (x for bit, x in enumerate(squares) if number >> bit & 1))
-
-    def has_none_of(bits: int) -> Node:
-        return build(aten.eq.Scalar, build(aten.bitwise_and.Scalar, exponent, bits), 0)
-
-    one = build.full([], 1, shapes.value(node).dtype)
-    factors = [build(aten.where.self, has_none_of(1 << n), one, x) for n, x in enumerate(squares)]
+    while len(squares) < (_EXPONENT_BITS if number is None else number.bit_length()):
+        squares.append(squares[-1] * squares[-1])
+    if number is not None:
+        return functools.reduce(torch.mul, (x for n, x in enumerate(squares) if number >> n & 1))
+    one = base.new_full([], 1)
+    factors = [torch.where((exponent & 1 << n) == 0, one, x) for n, x in enumerate(squares)]
     # With a negative or a larger exponent, a result that fits is -1, 0 or 1.
-    others = build(aten.pow.Tensor_Tensor, base, exponent)
-    others = build(aten.where.self, build(aten.eq.Scalar, base, 0), base, others)
-    product = functools.reduce(multiply, factors)
-    return build(aten.where.self, has_none_of(-1 << _EXPONENT_BITS), product, others)
+    others = base**exponent
+    others = torch.where(base == 0, base, others)
+    product = functools.reduce(torch.mul, factors)
+    return torch.where((exponent & -1 << _EXPONENT_BITS) == 0, product, others)

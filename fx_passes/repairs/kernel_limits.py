@@ -58,7 +58,7 @@ def cast_for_kernels(rewriter: Rewriter) -> None:
             # The optimized kernel does not promote a tensor to the kind of the number it adds.
             wanted = shapes.value(node).dtype
         if wanted != given:
-            node.update_arg(0, rewriter.as_tensor(node.args[0], wanted, node))
+            node.update_arg(0, rewriter.before(node).cast(node.args[0], wanted))
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -84,8 +84,7 @@ def sum_on_the_general_path(rewriter: Rewriter) -> None:
             node.update_arg(1, [])
         elif tensor.dtype in _WIDER_THAN_FLOAT32:
             build, dim = rewriter.before(node), dims[0] % tensor.dim()
-            total = build(
-                node.target, build(aten.unsqueeze.default, x, dim), [dim, dim + 1], dtype=dtype
-            )
+            x = build(aten.unsqueeze.default, x, dim)
+            total = build(node.target, x, [dim, dim + 1], dtype=dtype)
             total = build(aten.unsqueeze.default, total, dim) if keepdim else total
             rewriter.repair(node, total, "over one dimension, the kernel would add in float32")

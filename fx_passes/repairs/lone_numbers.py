@@ -18,13 +18,16 @@ _SCALINGS = "mul multiply div divide true_divide floor_divide".split()
 _NOT_OUTRANKED = (torch.float32, torch.float64, torch.int64)
 
 
+def _computes_from_a_tensor(node: Node) -> bool:
+    return (
+        bool(node.args)
+        and all(map(shapes.is_tensor, (node, node.args[0])))
+        and not ops.written(node)
+    )
+
+
 def _is_at_risk(node: Node) -> bool:
-    if (
-        not node.args
-        or not shapes.is_tensor(node.args[0])
-        or not shapes.is_tensor(node)
-        or ops.written(node)
-    ):
+    if not _computes_from_a_tensor(node):
         return False
     result = shapes.value(node)
     if result.dim() or result.dtype in _NOT_OUTRANKED:
@@ -43,7 +46,7 @@ def keep_narrow_dtypes(rewriter: Rewriter) -> None:
     """The number would widen a 0-d operand, such as a float16 one. A 1-D operand's dtype wins."""
     for node in filter(_is_at_risk, rewriter.calls()):
         build = rewriter.before(node)
-        row = build(node.target, build.view(ops.first(node), [1]), *node.args[1:], **node.kwargs)
+        row = build.again(node, build.view(ops.first(node), [1]))
         rewriter.replace(node, build.view(row, []), "rewritten", "`to_edge` would widen its dtype")
 
 
@@ -59,25 +62,18 @@ def keep_numbers_double(rewriter: Rewriter) -> None:
             node.target, node.kwargs = aten.rsub.Tensor, {"alpha": ops.arguments(node)["alpha"]}
             node.args, takes_tensors = node.args[:2], True
         if takes_tensors and not shapes.is_tensor(number := node.args[1]):
-            node.update_arg(1, rewriter.as_tensor(number, torch.float64, node))
+            node.update_arg(1, rewriter.before(node).cast(number, torch.float64))
 
 
 @rule(Dialect.ATEN, exact=True)
 def widen_extreme_scalings(rewriter: Rewriter) -> None:
     """PyTorch scales float16 in float32. In Edge, `x / 1e5` would divide by infinity."""
-    for node in rewriter.calls(*_SCALINGS):
-        if not shapes.is_tensor(node) or not shapes.is_tensor(node.args[0]) or ops.written(node):
-            continue
-        is_half = {shapes.value(n).dtype for n in (node, ops.first(node))} == {torch.float16}
-        if is_half and _may_not_fit_float16(rewriter, ops.arguments(node)["other"]):
-            build = rewriter.before(node)
-            wide = build.cast(ops.first(node), torch.float32)
-            scaled = build.cast(
-                build(node.target, wide, *node.args[1:], **node.kwargs), torch.float16
-            )
-            rewriter.replace(
-                node, scaled, "rewritten", "`to_edge` would round its number to float16"
-            )
+    for node in filter(_computes_from_a_tensor, rewriter.calls(*_SCALINGS)):
+        in_float16 = {shapes.value(n).dtype for n in (node, ops.first(node))} == {torch.float16}
+        if in_float16 and _may_not_fit_float16(rewriter, ops.arguments(node)["other"]):
+            build, reason = rewriter.before(node), "`to_edge` would round its number to float16"
+            scaled = build.again(node, build.cast(ops.first(node), torch.float32))
+            rewriter.replace(node, build.cast(scaled, torch.float16), "rewritten", reason)
 
 
 def _may_not_fit_float16(rewriter: Rewriter, factor: Node | float) -> bool:
@@ -87,6 +83,5 @@ def _may_not_fit_float16(rewriter: Rewriter, factor: Node | float) -> bool:
             return False
     if (known := rewriter.known.peek(factor)) is None:
         return shapes.is_tensor(factor)
-    with compat.unset_fake_temporarily():
-        size, limits = abs(float(known)), torch.finfo(torch.float16)
+    size, limits = abs(float(known)), torch.finfo(torch.float16)
     return 0 < size < limits.tiny or limits.max < size < math.inf

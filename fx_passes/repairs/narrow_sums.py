@@ -6,10 +6,12 @@ In bfloat16, 256 + 1 is 256 again, so such a kernel's sum of 500 ones is 256.
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -21,7 +23,7 @@ _BEFORE_1_6 = frozenset("cumsum var avg_pool2d convolution addmm".split())
 
 
 def is_narrow_portable_sum(node: Node) -> bool:
-    is_affected = not compat.KERNELS_SUM_HALVES_IN_FLOAT32 and ops.kind(node) in _BEFORE_1_6
+    is_affected = not compat.KERNELS_ADD_UP_IN_FLOAT32 and ops.kind(node) in _BEFORE_1_6
     return is_affected and _is_narrow(node)
 
 
@@ -47,21 +49,30 @@ def _is_narrow(node: Node) -> bool:
 
 def widen(rewriter: Rewriter, node: Node, dtype: torch.dtype, reason: str) -> None:
     """Compute `node` in a wider dtype, between casts."""
-    build = rewriter.before(node)
-    arguments = [_widened(rewriter, node, argument, dtype) for argument in node.args]
-    keywords = {key: _widened(rewriter, node, value, dtype) for key, value in node.kwargs.items()}
-    wide = build(node.target, *arguments, **keywords)
+    build, narrower = rewriter.before(node), (*_NARROW, torch.float32)
+
+    def widened(argument: Any) -> Any:
+        if shapes.is_tensor(argument) and shapes.value(argument).dtype in narrower:
+            return build.cast(argument, dtype)
+        return dtype if argument in narrower else argument
+
+    args, kwargs = map_aggregate((node.args, node.kwargs), widened)
+    compute_anew(rewriter, node, build(node.target, *args, **kwargs), reason)
+
+
+def compute_anew(
+    rewriter: Rewriter,
+    node: Node,
+    call: Node,
+    reason: str,
+    mend: Callable[[Node], Node] = lambda n: n,
+) -> None:
+    """Put each result of `call`, once mended, in the place and dtype of the same one of `node`."""
     # This has the reason why no delegate took it.
-    wide.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
-    results = {node: wide}
+    call.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
+    build = rewriter.before(node)
+    results = {node: call}
     if not shapes.is_tensor(node):
-        results = {user: build(operator.getitem, wide, user.args[1]) for user in node.users}
+        results = {old: mend(build(operator.getitem, call, old.args[1])) for old in node.users}
     for old, new in results.items():
-        rewriter.repair(old, rewriter.as_tensor(new, shapes.value(old).dtype, old), reason)
-
-
-def _widened(rewriter: Rewriter, node: Node, argument: Any, dtype: torch.dtype) -> Any:
-    narrower = (*_NARROW, torch.float32)
-    if shapes.is_tensor(argument) and shapes.value(argument).dtype in narrower:
-        return rewriter.as_tensor(argument, dtype, node)
-    return dtype if argument in narrower else argument
+        rewriter.repair(old, rewriter.before(old).cast(new, shapes.value(old).dtype), reason)

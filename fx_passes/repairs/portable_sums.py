@@ -6,17 +6,19 @@ after partitioning, so that they touch nothing that a delegate takes.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-from unclone.fx_passes.repairs.narrow_sums import widen
+from unclone.fx_passes.repairs.narrow_sums import compute_anew, widen
 
 # Up to this many terms, a sum stays within the tolerance of 1e-4 even if all round the same way.
 _MOST_TERMS = 2048
@@ -53,11 +55,10 @@ def widen_long_sums(rewriter: Rewriter) -> None:
         reason = "the kernel would lose accuracy in so long a sum"
         if ops.kind(node) == "var" or "dtype" in node.kwargs:
             widen(rewriter, node, torch.float64, reason)
-            continue
-        # The kernel widens each term as it reads it.
-        wide = rewriter.before(node)(node.target, *node.args, dtype=torch.float64)
-        wide.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
-        rewriter.repair(node, rewriter.as_tensor(wide, shapes.value(node).dtype, node), reason)
+        else:
+            # The kernel widens each term as it reads it.
+            wide = rewriter.before(node)(node.target, *node.args, dtype=torch.float64)
+            compute_anew(rewriter, node, wide, reason)
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -71,28 +72,19 @@ def centre_before_norms(rewriter: Rewriter) -> None:
         x, build = ops.first(node), rewriter.before(node)
         if shapes.equal(shapes.value(x).numel(), 0):
             continue
-        if shapes.value(x).dtype in (torch.float16, torch.bfloat16):
-            x = rewriter.as_tensor(x, torch.float32, node)
-        rows = _by_rows(rewriter, node, x)
+        dtype = torch.promote_types(shapes.value(x).dtype, torch.float32)
+        x = build.cast(x, dtype)
+        rows = _by_rows(build, build.contiguous(x), ops.arguments(node))
         firsts = build(aten.slice.Tensor, rows, shapes.value(rows).dim() - 1, 0, 1)
         centred = build.view(build(aten.sub.Tensor, rows, firsts), build.sizes(x))
-        others = [
-            rewriter.as_tensor(one, shapes.value(x).dtype, node) if shapes.is_tensor(one) else one
-            for one in node.args[1:]
-        ]
-        norm = build(node.target, centred, *others)
-        norm.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
-        for old in list(node.users):
-            new = _with_the_mean_back(build, build(operator.getitem, norm, old.args[1]), firsts)
-            new = rewriter.as_tensor(new, shapes.value(old).dtype, old)
-            rewriter.repair(old, new, "the kernel would lose the variance beside a large mean")
+        others = [build.cast(one, dtype) if shapes.is_tensor(one) else one for one in node.args[1:]]
+        reason = "the kernel would lose the variance beside a large mean"
+        mend = functools.partial(_with_the_mean_back, build, firsts)
+        compute_anew(rewriter, node, build(node.target, centred, *others), reason, mend)
 
 
-def _by_rows(rewriter: Rewriter, norm: Node, x: Node) -> Node:
+def _by_rows(build: Builder, x: Node, args: dict[str, Any]) -> Node:
     """With the elements that share a mean along the last dimension."""
-    build, args = rewriter.before(norm), ops.arguments(norm)
-    if not shapes.is_contiguous(shapes.value(x)):
-        x = rewriter.clone(x, norm, list(range(shapes.value(x).dim())))
     sizes = build.sizes(x)
     if "group" not in args:
         count = len(args["normalized_shape"])
@@ -103,7 +95,7 @@ def _by_rows(rewriter: Rewriter, norm: Node, x: Node) -> Node:
     return build.view(x, [sizes[0], groups, row])
 
 
-def _with_the_mean_back(build: Builder, result: Node, firsts: Node) -> Node:
+def _with_the_mean_back(build: Builder, firsts: Node, result: Node) -> Node:
     if result.args[1] != 1:
         return result
     return build(aten.add.Tensor, result, build.view(firsts, build.sizes(result)))

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import torch
-from torch.fx import Node
 
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-
-
-def _again(rewriter: Rewriter, node: Node) -> Node:
-    return rewriter.before(node)(node.target, *node.args, **node.kwargs)
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -25,7 +20,7 @@ def place_nans(rewriter: Rewriter) -> None:
         value = 0 if ops.kind(node) == "sign" else build.size(ops.nodes_in(node.args)[1], 0)
         for_nans = build.full([], value, shapes.value(node).dtype)
         is_nan = build(aten.isnan.default, x)
-        mended = build(aten.where.self, is_nan, for_nans, _again(rewriter, node))
+        mended = build(aten.where.self, is_nan, for_nans, build.again(node, x))
         rewriter.repair(node, mended, "the kernel treats a NaN otherwise")
 
 
@@ -48,6 +43,8 @@ def scale_what_dropout_keeps(rewriter: Rewriter) -> None:
             continue
         for result in [user for user in node.users if user.args[1] == 0]:
             build = rewriter.before(result)
-            kept = rewriter.as_tensor(build(result.target, node, 1), shapes.value(x).dtype, result)
-            scaled = build(aten.mul.Tensor, x, build(aten.div.Scalar, kept, 1 - share))
+            kept = build(result.target, node, 1)
+            scaled = build.trace(
+                lambda x, kept, p: x * (kept.to(x.dtype) / (1 - p)), x, kept, share
+            )
             rewriter.repair(result, scaled, "the kernel does not scale what it keeps")

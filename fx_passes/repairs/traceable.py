@@ -42,8 +42,9 @@ def make_traceable(rewriter: Rewriter) -> None:
 
 
 def _compute_with_the_tensor(rewriter: Rewriter, scalar: Node) -> None:
-    source = regions.index_source(scalar)
-    for user in list(scalar.users) if source is not scalar else ():
+    if (source := regions.index_source(scalar)) is scalar:
+        return
+    for user in list(scalar.users):
         overload = getattr(getattr(aten, ops.kind(user), None), "Tensor", None)
         is_plain = shapes.is_tensor(user) and user.args[1:] == (scalar,) and not user.kwargs
         if overload and is_plain and ops.kind(user) in ops.BROADCASTING:
@@ -117,10 +118,7 @@ def split_into_slices(rewriter: Rewriter, node: Node, reason: str) -> None:
 def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
     """The runtime takes each step's slice with a kernel that knows one dim order."""
     for sequence in ops.nodes_in(loop.args[2 if ops.kind(loop) == "scan" else 1]):
-        if not shapes.is_contiguous(shapes.value(sequence)):
-            build = rewriter.before(loop)
-            packed = build(aten.clone.default, sequence, memory_format=torch.contiguous_format)
-            loop.replace_input_with(sequence, packed)
+        loop.replace_input_with(sequence, rewriter.before(loop).contiguous(sequence))
 
 
 def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:

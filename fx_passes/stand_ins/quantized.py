@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.core import compat, ops, quantization, shapes
-from unclone.fx_passes.core.builder import Builder, Extent, aten
+from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -30,17 +31,17 @@ def is_unfused(node: Node) -> bool:
 @rule(Dialect.EDGE, exact=True)
 def spell_out_quantization(rewriter: Rewriter) -> None:
     for node in filter(is_unfused, rewriter.calls()):
+        build, args = rewriter.before(node), ops.arguments(node)
         if ops.kind(node) == quantization.CHOOSE_AFFINE:
             rewriter.note(node, "rewritten", _REASON)
-            chosen = _chosen(rewriter, node)
+            chosen = build.trace(_scales_and_zero_points, **args)
             for result in list(node.users):
-                new = chosen[result.args[1]]  # type: ignore[index]
-                rewriter.swap(result, _like(rewriter, new, result))
+                rewriter.swap(result, _like(rewriter, chosen[result.args[1]], result))
         elif ops.kind(node) == quantization.QUANTIZE_AFFINE:
-            rewriter.repair(node, _like(rewriter, _quantized(rewriter, node), node), _REASON)
+            rewriter.repair(node, _like(rewriter, build.trace(_quantized, **args), node), _REASON)
         else:
             weight = _widened_weight(rewriter, node)
-            new = _like(rewriter, weight or _dequantized(rewriter, node), node)
+            new = _like(rewriter, weight or build.trace(_dequantized, **args), node)
             rewriter.note(node, "rewritten", _WIDENED if weight else _REASON, new)
             # A table that is also a layer's weight keeps its kernel for the lookup.
             for user in [user for user in node.users if ops.kind(user) != "embedding"]:
@@ -53,85 +54,63 @@ def _like(rewriter: Rewriter, new: Node, model: Node) -> Node:
     if sizes.count(-1) > 1:
         dynamic = iter(size for size in build.sizes(new) if isinstance(size, Node))
         sizes = [next(dynamic) if size == -1 else size for size in sizes]  # type: ignore[misc]
-    shaped = new if shapes.same_sizes(shapes.value(new).shape, value.shape) else None
-    shaped = shaped or build(aten.reshape.default, new, sizes)
-    result = rewriter.as_tensor(shaped, value.dtype, model)
-    is_laid_out = shapes.same_layout(shapes.value(result), value)
-    return result if is_laid_out else rewriter.clone(result, model)
+    if not shapes.same_sizes(shapes.value(new).shape, value.shape):
+        new = build(aten.reshape.default, new, sizes)
+    new = build.cast(new, value.dtype)
+    return new if shapes.same_layout(shapes.value(new), value) else rewriter.clone(new, model)
 
 
-class _Groups:
-    """The operand with a dimension for the blocks and one within them, wherever it has both."""
+def _in_blocks(x: Tensor, block_size: list[Any]) -> tuple[Tensor, list[int], list[Any]]:
+    """`x` with a dimension for the blocks and one within them, wherever it has both.
 
-    def __init__(self, rewriter: Rewriter, node: Node) -> None:
-        self.build = build = rewriter.before(node)
-        source, sizes = ops.first(node), list[Extent]()
-        self.inner: list[int] = []
-        for size, block in zip(build.sizes(source), ops.arguments(node)["block_size"], strict=True):
-            if block != 1 and not shapes.equal(shapes.scalar(size), shapes.scalar(block)):
-                sizes.append(size // block)
-            self.inner += [len(sizes)] * (block != 1)
-            sizes.append(size if block == 1 else block)
-        self._outer = [1 if dim in self.inner else size for dim, size in enumerate(sizes)]
-        order = list(range(shapes.value(source).dim()))
-        if not shapes.is_contiguous(shapes.value(source)):
-            source = rewriter.clone(source, node, order)
-        self.values = build.view(source, sizes)
-
-    def spread(self, for_each_block: Node) -> Node:
-        return self.build.view(for_each_block, self._outer)
+    Then the dimensions within the blocks, and the shape of a tensor with one value for each block.
+    """
+    sizes, inner = list[Any](), list[int]()
+    for size, block in zip(x.size(), block_size, strict=True):
+        if block != 1 and not shapes.equal(shapes.scalar(size), shapes.scalar(block)):
+            sizes.append(size // block)
+        inner += [len(sizes)] * (block != 1)
+        sizes.append(size if block == 1 else block)
+    outer = [1 if dim in inner else size for dim, size in enumerate(sizes)]
+    return x.contiguous().reshape(sizes), inner, outer
 
 
-def _bounds(node: Node, dtype: torch.dtype) -> tuple[int, int]:
-    low, high = (ops.arguments(node)[name] for name in ("quant_min", "quant_max"))
+def _bounds(args: dict[str, Any], dtype: torch.dtype) -> tuple[int, int]:
+    low, high = args["quant_min"], args["quant_max"]
     return (torch.iinfo(dtype).min, torch.iinfo(dtype).max) if None in (low, high) else (low, high)
 
 
-def _chosen(rewriter: Rewriter, node: Node) -> Sequence[Node]:
-    """The scales and the zero points."""
-    args, blocks = ops.arguments(node), _Groups(rewriter, node)
-    build, dtype = blocks.build, shapes.value(blocks.values).dtype
-    low, high = _bounds(node, args["target_dtype"])
-    least, largest = (
-        build(op, blocks.values, blocks.inner, True) if blocks.inner else blocks.values
-        for op in (aten.amin.default, aten.amax.default)
-    )
-    least = build(aten.clamp.default, least, None, 0)
-    largest = build(aten.clamp.default, largest, 0)
-    if args["mapping_type"] == "ASYMMETRIC":
-        scales = build(aten.div.Scalar, build(aten.sub.Tensor, largest, least), high - low)
+def _scales_and_zero_points(mapping_type: str, eps: float | None, **args: Any) -> list[Tensor]:
+    x, inner, _ = _in_blocks(args["input"], args["block_size"])
+    low, high = _bounds(args, args["target_dtype"])
+    least, largest = (x.amin(inner, True), x.amax(inner, True)) if inner else (x, x)
+    least, largest = least.clamp(max=0), largest.clamp(min=0)
+    if mapping_type == "ASYMMETRIC":
+        scales = (largest - least) / (high - low)
+    elif mapping_type == "SYMMETRIC":
+        scales = torch.maximum(least / ((low - high) / 2), largest / ((high - low) / 2))
     else:
-        ends = (low, high) if args["mapping_type"] != "SYMMETRIC" else ()
-        below, above = ends or ((low - high) / 2, (high - low) / 2)
-        sides = build(aten.div.Scalar, least, below), build(aten.div.Scalar, largest, above)
-        scales = build(aten.maximum.default, *sides)
-    eps = torch.finfo(dtype).smallest_normal if args["eps"] is None else args["eps"]
-    scales = build(aten.clamp.default, scales, eps)
-    if args["mapping_type"] != "ASYMMETRIC":
-        return scales, build(aten.full_like.default, scales, int((high + low + 1) / 2))
-    steps = build(aten.round.default, build(aten.div.Tensor, least, scales))
-    return scales, build(aten.clamp.default, build(aten.rsub.Scalar, steps, low), low, high)
+        scales = torch.maximum(least / low, largest / high)
+    scales = scales.clamp(min=torch.finfo(x.dtype).smallest_normal if eps is None else eps)
+    if mapping_type == "ASYMMETRIC":
+        return [scales, (low - (least / scales).round()).clamp(low, high)]
+    return [scales, torch.full_like(scales, int((high + low + 1) / 2))]
 
 
-def _quantized(rewriter: Rewriter, node: Node) -> Node:
-    args, blocks = ops.arguments(node), _Groups(rewriter, node)
-    build = blocks.build
-    factors = build(aten.reciprocal.default, blocks.spread(args["scale"]))
-    steps = build(aten.round.default, build(aten.mul.Tensor, blocks.values, factors))
-    if args["zero_point"]:
-        zeros = rewriter.as_tensor(args["zero_point"], shapes.value(steps).dtype, node)
-        steps = build(aten.add.Tensor, steps, blocks.spread(zeros))
-    return build(aten.clamp.default, steps, *_bounds(node, args["output_dtype"]))
+def _quantized(scale: Tensor, zero_point: Tensor | None, **args: Any) -> Tensor:
+    x, _, outer = _in_blocks(args["input"], args["block_size"])
+    steps = (x * scale.reshape(outer).reciprocal()).round()
+    if zero_point is not None:
+        steps = steps + zero_point.to(steps.dtype).reshape(outer)
+    return steps.clamp(*_bounds(args, args["output_dtype"]))
 
 
-def _dequantized(rewriter: Rewriter, node: Node) -> Node:
-    args, blocks = ops.arguments(node), _Groups(rewriter, node)
-    build, dtype = blocks.build, shapes.value(node).dtype
-    steps = rewriter.as_tensor(blocks.values, dtype, node)
-    if args["zero_point"]:
-        zeros = rewriter.as_tensor(args["zero_point"], dtype, node)
-        steps = build(aten.sub.Tensor, steps, blocks.spread(zeros))
-    return build(aten.mul.Tensor, steps, blocks.spread(args["scale"]))
+def _dequantized(scale: Tensor, zero_point: Tensor | None, **args: Any) -> Tensor:
+    integers, _, outer = _in_blocks(args["input"], args["block_size"])
+    steps = integers.to(args["output_dtype"])
+    if zero_point is not None:
+        steps = steps - zero_point.to(steps.dtype).reshape(outer)
+    return steps * scale.reshape(outer)
 
 
 def _widened_weight(rewriter: Rewriter, node: Node) -> Node | None:
@@ -146,18 +125,14 @@ def _widened_weight(rewriter: Rewriter, node: Node) -> Node | None:
     if not (are_runs and is_packed and integers.dtype == torch.int8):
         return None
     importlib.import_module(compat.QUANTIZED_OPERATORS)
-    build: Builder = rewriter.before(node)
-    count, zeros = integers.numel() // math.prod(block), args["zero_point"]
-
-    def for_each_run(given: Node, dtype: torch.dtype) -> Node:
-        return build.view(rewriter.as_tensor(given, dtype, node), [count])
-
+    build, count = rewriter.before(node), integers.numel() // math.prod(block)
+    zeros = args["zero_point"]
     if zeros and zeros in rewriter.known and not rewriter.known.compute(zeros).any():
         zeros = None
     return build(
         torch.ops.quantized_decomposed.dequantize_per_channel.default,
         build.view(args["input"], [count, math.prod(block)]),
-        for_each_run(args["scale"], torch.float32),
-        zeros and for_each_run(zeros, torch.int64),
+        build.view(build.cast(args["scale"], torch.float32), [count]),
+        zeros and build.view(build.cast(zeros, torch.int64), [count]),
         *(0, *quantization.range_of(8), torch.int8),
     )

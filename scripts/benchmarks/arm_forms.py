@@ -119,7 +119,7 @@ CASES = {
         sampling.sample_whole_pixels, lambda: _on_images(_warped), _IMAGE, ("fp32",)
     ),
     "gelu": Case(
-        casts.compute_halves_in_float32, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)
+        casts.widen_float16_operators, lambda: _on_rows(nn.GELU(), 384), (128, 8), ("fp16",)
     ),
     "7×7 depthwise": Case(
         convolutions.split_large_depthwise,

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.common import STAYS_INSIDE
 from unclone.backends.xnnpack.partitioning import linears
 from unclone.fx_passes.core import alias, ops, quantization, shapes
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.repairs.traceable import split_into_slices
 
-_WITH_TENSOR = {
-    "add": aten.add.Tensor,
-    "sub": aten.sub.Tensor,
-    "mul": aten.mul.Tensor,
-    "div": aten.div.Tensor,
+# Each takes the operand, and the operator's number as a tensor.
+_WITH_TENSOR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "rsub": lambda x, number: number - x,
+    "reciprocal": lambda x, one: one / x,
 }
-_REVERSED = {"rsub": aten.sub.Tensor, "reciprocal": aten.div.Tensor}
 
 
 def _can_compute(rewriter: Rewriter, node: Node) -> bool:
@@ -38,32 +43,28 @@ def _number(node: Node) -> float | None:
     return None if kind == "pow" and (number not in (2, 3) or is_own_square) else number
 
 
-def _arithmetic(build: Builder, kind: str, operand: Node, number: float) -> Node:
+def _arithmetic(kind: str, x: Tensor, number: float) -> Tensor:
     if kind == "pow":
-        square = build(aten.mul.Tensor, operand, operand)
-        return square if number == 2 else build(aten.mul.Tensor, square, operand)
-    constant = build.full([], number, shapes.value(operand).dtype)
-    if kind in _REVERSED:
-        return build(_REVERSED[kind], constant, operand)
-    return build(_WITH_TENSOR[kind], operand, constant)
+        return x * x if number == 2 else x * x * x
+    return _WITH_TENSOR[kind](x, x.new_full([], number))
 
 
 @rule(Dialect.EDGE, exact=True)
 def scalars_to_tensors(rewriter: Rewriter) -> None:
-    for node in rewriter.calls(*_WITH_TENSOR, *_REVERSED, "pow"):
+    for node in rewriter.calls(*_WITH_TENSOR, "pow"):
         if not ops.is_edge(node) or not shapes.is_tensor(node.args[0]):
             continue
         if (number := _number(node)) is None or not _can_compute(rewriter, node):
             continue
         operand = ops.first(node)
         # PyTorch does not round a number to float16.
-        if not _is_half(number):
+        if not _fits_float16(number):
             operand = common.widened(rewriter, operand, node)
-        new = _arithmetic(rewriter.before(node), ops.kind(node), operand, number)
+        new = rewriter.before(node).trace(_arithmetic, ops.kind(node), operand, number)
         common.replace_narrowed(rewriter, node, new)
 
 
-def _is_half(number: float) -> bool:
+def _fits_float16(number: float) -> bool:
     """Whether it is a normal float16. XNNPACK takes a subnormal one for zero."""
     limits = numpy.finfo(numpy.float16)
     return bool(limits.tiny <= abs(number) <= limits.max and float(numpy.float16(number)) == number)
@@ -83,9 +84,8 @@ def parts_to_slices(rewriter: Rewriter) -> None:
         if ops.kind(node) == "select":
             build, start = rewriter.before(node), args["index"] % tensor.shape[dim]
             part = build(aten.slice.Tensor, source, dim, start, start + 1)
-            rewriter.replace(
-                node, build.view(part, shapes.value(node).shape), "rewritten", STAYS_INSIDE
-            )
+            part = build.view(part, shapes.value(node).shape)
+            rewriter.replace(node, part, "rewritten", STAYS_INSIDE)
         else:
             split_into_slices(rewriter, node, STAYS_INSIDE)
 
@@ -109,9 +109,8 @@ def mean_squares_to_linears(rewriter: Rewriter) -> None:
         is_plain_row = isinstance(width, int) and 0 < width <= common.WIDEST_SUM
         if is_plain_row and args["keepdim"] and shapes.is_contiguous(tensor):
             # Each norm gets a constant of its own, so that equal layers make equal partitions.
-            mean = rewriter.add_constant(
-                f"c_mean_of_{width}", torch.full([1, width], 1 / width), node
-            )
+            averaging = torch.full([1, width], 1 / width)
+            mean = rewriter.add_constant(f"c_mean_of_{width}", averaging, node)
             result, epsilon = _with_its_epsilon(rewriter, node)
             product = rewriter.before(result)(aten.linear.default, square, mean, *epsilon)
             rewriter.replace(result, product, "rewritten", STAYS_INSIDE)
@@ -123,7 +122,7 @@ def _with_its_epsilon(rewriter: Rewriter, mean: Node) -> tuple[Node, list[Node]]
     is_sum = ops.kind(reader) == "add" and not others and not rewriter.leaves_alone(reader)
     if not is_sum or (number := _number(reader)) is None:
         return mean, []
-    return reader, [common.constant(rewriter, torch.full([1], number), mean, torch.float32)]
+    return reader, [rewriter.constant(torch.full([1], number, dtype=torch.float32), mean)]
 
 
 @rule(Dialect.EDGE, exact=False)
@@ -138,11 +137,12 @@ def row_means_to_pooling(rewriter: Rewriter) -> None:
             continue
         if not isinstance(tensor.shape[-1], int) or shapes.equal(tensor.numel(), 0):
             continue
-        build = rewriter.before(node)
         wide = common.widened(rewriter, source, node)
-        images = build(aten.reshape.default, wide, [-1, 1, 1, tensor.shape[-1]])
-        means = build(aten.mean.dim, images, [2, 3], True)
-        common.replace_narrowed(rewriter, node, build(aten.reshape.default, means, sizes))
+        common.replace_narrowed(rewriter, node, rewriter.before(node).trace(_pooled, wide, sizes))
+
+
+def _pooled(rows: Tensor, sizes: list[int]) -> Tensor:
+    return rows.reshape(-1, 1, 1, rows.shape[-1]).mean([2, 3], keepdim=True).reshape(sizes)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)

@@ -14,11 +14,11 @@ from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-_LONGEST_HALF_SOFTMAX = 2048
+_LONGEST_FLOAT16_SOFTMAX = 2048
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
-def compute_halves_in_float32(rewriter: Rewriter) -> None:
+def widen_float16_operators(rewriter: Rewriter) -> None:
     """In float16, XNNPACK's `gelu` and `log` are coarse, the sum of a pool may overflow, and a
     long softmax loses its smallest terms.
     """
@@ -28,15 +28,14 @@ def compute_halves_in_float32(rewriter: Rewriter) -> None:
             continue
         if shapes.value(node).dtype == torch.float16 and common.can_compute(rewriter, source, node):
             wide = common.widened(rewriter, source, node)
-            new = rewriter.before(node)(node.target, wide, *node.args[1:], **node.kwargs)
-            common.replace_narrowed(rewriter, node, new)
+            common.replace_narrowed(rewriter, node, rewriter.before(node).again(node, wide))
 
 
 def _is_a_short_softmax(node: Node) -> bool:
     if ops.kind(node) != "_softmax":
         return False
     row = (shapes.value(node).shape or [1])[ops.arguments(node)["dim"]]
-    return shapes.upper_bound(row) <= _LONGEST_HALF_SOFTMAX
+    return shapes.upper_bound(row) <= _LONGEST_FLOAT16_SOFTMAX
 
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)

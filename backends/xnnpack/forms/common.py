@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -16,7 +17,6 @@ from unclone.backends.xnnpack.partitioning import delegate_calls
 from unclone.fx_passes.core import alias, compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
-from unclone.fx_passes.core.values import digest
 
 FLOATS = (torch.float32, torch.float16)
 # A product adds up in one run, so its rounding grows with the width.
@@ -109,19 +109,17 @@ def can_compute(rewriter: Rewriter, *tensors: Node) -> bool:
 def widened(rewriter: Rewriter, source: Node, model: Node) -> Node:
     """`source` in float32, for use in `model`'s place."""
     if shapes.value(source).dtype != torch.float32 and source in rewriter.known:
-        return constant(rewriter, rewriter.known.compute(source), model, torch.float32)
-    return rewriter.as_tensor(source, torch.float32, model)
+        return rewriter.constant(rewriter.known.compute(source).float(), model)
+    return rewriter.before(model).cast(source, torch.float32)
 
 
 def replace_narrowed(rewriter: Rewriter, result: Node, wide: Node) -> None:
-    narrowed = rewriter.as_tensor(wide, shapes.value(result).dtype, result)
+    narrowed = rewriter.before(result).cast(wide, shapes.value(result).dtype)
     rewriter.replace(result, narrowed, "rewritten", STAYS_INSIDE)
 
 
-def constant(rewriter: Rewriter, tensor: torch.Tensor, model: Node, dtype: torch.dtype) -> Node:
-    # Named by content, since all methods' constants meet by name in a `.ptd` file.
-    packed = tensor.to(dtype).clone(memory_format=torch.contiguous_format)
-    return rewriter.add_constant(f"c_form_{digest(packed)}", packed, model)
+def padded(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
+    return torch.constant_pad_nd(x, pads, 0.0) if any(pads) else x
 
 
 def range_along(node: Node, dim: int) -> range | None:
@@ -144,12 +142,12 @@ def replace(
     rewriter: Rewriter,
     source: Node,
     result: Node,
-    form: Callable[[Builder, Node], Node],
+    form: Callable[..., torch.Tensor],
+    *others: Any,
     reason: str = STAYS_INSIDE,
 ) -> None:
-    """Replace `result` by what `form` builds from `source`, which it is given contiguous."""
-    build = rewriter.before(result)
-    new = form(build, in_order(build, source, list(range(shapes.value(source).dim()))))
-    new = rewriter.as_tensor(new, shapes.value(result).dtype, result)
-    new = in_order(build, new, shapes.dim_order(shapes.value(result)))
-    rewriter.replace(result, new, "rewritten", reason)
+    """Replace `result` by `form(source, *others)`, where `source` is contiguous."""
+    build, wanted = rewriter.before(result), shapes.value(result)
+    source = in_order(build, source, list(range(shapes.value(source).dim())))
+    new = build.cast(build.trace(form, source, *others), wanted.dtype)
+    rewriter.replace(result, in_order(build, new, shapes.dim_order(wanted)), "rewritten", reason)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch.fx import Node
+from torch import Tensor
 
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import common, gathers
@@ -19,12 +19,12 @@ from unclone.backends.xnnpack.forms.layers import (
     with_its_norm,
 )
 from unclone.fx_passes.core import ops, shapes
-from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
 # XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
 _DEPTHWISE_TAPS = (3, 4, 9, 25)
+_AS_PRODUCT = "a product is faster than this convolution"
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -53,7 +53,7 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
             continue
         result, conv = with_its_norm(rewriter, node, whole)
         terms = [
-            _every_nth_tap(rewriter, result, ops.first(node), conv, firsts, steps)
+            rewriter.before(result).trace(_every_nth_tap, ops.first(node), conv, firsts, steps)
             for firsts in itertools.product(*map(range, steps))
         ]
         replace_by_sum(rewriter, result, terms, "XNNPACK's depthwise kernels end at 25 taps")
@@ -68,26 +68,18 @@ def _depthwise_cost(costs: Costs, kernel: Sequence[int], steps: Sequence[int]) -
 
 
 def _every_nth_tap(
-    rewriter: Rewriter,
-    model: Node,
-    image: Node,
-    conv: Convolution,
-    firsts: Sequence[int],
-    steps: Sequence[int],
-) -> Node:
-    build = rewriter.before(model)
+    image: Tensor, conv: Convolution, firsts: Sequence[int], steps: Sequence[int]
+) -> Tensor:
     pads: list[int] = []
     both_sides = []
     for dim, (first, step) in enumerate(zip(firsts, steps, strict=True)):
         left_out = first, (conv.kernel[dim] - 1 - first) % step
         before, after = (conv.padding[dim] - taps * conv.dilation[dim] for taps in left_out)
         if min(before, after) < 0:
-            end = shapes.value(image).shape[2 + dim] + min(after, 0)
-            image = build(aten.slice.Tensor, image, 2 + dim, max(-before, 0), end)
+            start, end = max(-before, 0), image.shape[2 + dim] + min(after, 0)
+            image = image.narrow(2 + dim, start, end - start)
         both_sides.append(max(min(before, after), 0))
         pads[:0] = [max(side - both_sides[-1], 0) for side in (before, after)]
-    if any(pads):
-        image = build(aten.constant_pad_nd.default, image, pads, 0.0)
     part = replace(
         conv,
         weight=conv.weight[tuple(map(slice, [0, 0, *firsts], conv.weight.shape, [1, 1, *steps]))],
@@ -95,7 +87,7 @@ def _every_nth_tap(
         padding=both_sides,
         dilation=[old * step for old, step in zip(conv.dilation, steps, strict=True)],
     )
-    return part.apply(rewriter, model, image)
+    return part(common.padded(image, pads))
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -123,8 +115,9 @@ def convolve_as_product(rewriter: Rewriter) -> None:
             ones, zeros = [1] * len(kernel), [0] * len(kernel)
             weight = conv.weight.movedim(1, channel).reshape(len(conv.weight), -1, *ones)
             product = Convolution(weight, conv.bias, ones, zeros, ones, 1)
-            form = functools.partial(_multiply_windows, rewriter, node, pads, windows, product)
-            common.replace(rewriter, image, node, form, "a product is faster than this convolution")
+            columns = [sizes[0], weight.shape[1], *shapes.value(node).shape[2:]]
+            form = functools.partial(_multiply_windows, pads, windows, columns, product)
+            common.replace(rewriter, image, node, form, reason=_AS_PRODUCT)
 
 
 def _windows(
@@ -141,16 +134,6 @@ def _windows(
 
 
 def _multiply_windows(
-    rewriter: Rewriter,
-    node: Node,
-    pads: list[int],
-    windows: gathers.Gather,
-    product: Convolution,
-    build: Builder,
-    image: Node,
-) -> Node:
-    if any(pads):
-        image = build(aten.constant_pad_nd.default, image, pads, 0.0)
-    batch, _, *positions = shapes.value(node).shape
-    columns = build.view(windows.apply(build, image), [batch, product.weight.shape[1], *positions])
-    return product.apply(rewriter, node, columns)
+    pads: list[int], windows: gathers.Gather, shape: list[int], product: Convolution, image: Tensor
+) -> Tensor:
+    return product(windows.apply(common.padded(image, pads)).reshape(shape))

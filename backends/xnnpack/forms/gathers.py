@@ -23,8 +23,7 @@ from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms import common, takes
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.backends.xnnpack.guards.faults import MOST_DIMS
-from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
-from unclone.fx_passes.core.builder import Builder
+from unclone.fx_passes.core import ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -48,14 +47,14 @@ class Gather(NamedTuple):
     shape: list[int]
     cost: float
 
-    def apply(self, build: Builder, source: Node) -> Node:
-        taken = build.view(source, self.source_shape)
+    def apply(self, source: Tensor) -> Tensor:
+        taken = source.reshape(self.source_shape)
         for dim, plan in self.plans:
-            taken = plan.step(build, taken, dim)
+            taken = plan.step(taken, dim)
         if self.dims != sorted(self.dims):
-            taken = build.view(taken, [self.shape[dim] for dim in self.dims])
-            taken = build.permute(taken, [self.dims.index(dim) for dim in sorted(self.dims)])
-        return build.view(taken, self.shape)
+            taken = taken.reshape([self.shape[dim] for dim in self.dims])
+            taken = taken.permute([self.dims.index(dim) for dim in sorted(self.dims)])
+        return taken.reshape(self.shape)
 
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
@@ -136,13 +135,12 @@ def numbered(shape: Sequence[int]) -> Tensor:
 
 def _element_numbers(rewriter: Rewriter, node: Node) -> Tensor | None:
     rest, kwargs = map_arg((node.args[1:], node.kwargs), rewriter.known.compute)
-    with compat.unset_fake_temporarily():
-        try:
-            numbers = numbered(_fixed_part(shapes.value(ops.first(node)).shape))
-            return node.target(numbers, *rest, **kwargs)  # type: ignore[operator]
-        except (IndexError, RuntimeError):
-            # An index is out of range, which the runtime will report.
-            return None
+    try:
+        numbers = numbered(_fixed_part(shapes.value(ops.first(node)).shape))
+        return node.target(numbers, *rest, **kwargs)  # type: ignore[operator]
+    except (IndexError, RuntimeError):
+        # An index is out of range, which the runtime will report.
+        return None
 
 
 def _portable_cost(costs: Costs, node: Node, gather: Gather) -> float:
@@ -157,10 +155,9 @@ def plan_gather(
     costs: Costs, numbers: Tensor, source_shape: list[int], may_multiply: bool
 ) -> Gather | None:
     """Plan a gather. `numbers` holds, for each element of the result, its index in the source."""
-    with compat.unset_fake_temporarily():
-        for shape in (source_shape, [math.prod(source_shape)]):
-            if found := _indices_by_dim(numbers.int(), shape):
-                return _plan(costs, shape, *found, list(numbers.shape), may_multiply)
+    for shape in (source_shape, [math.prod(source_shape)]):
+        if found := _indices_by_dim(numbers.int(), shape):
+            return _plan(costs, shape, *found, list(numbers.shape), may_multiply)
     return None
 
 
@@ -169,8 +166,7 @@ def _plan_beside_dynamic_sizes(
 ) -> Gather | None:
     """For dynamic sizes, which count as 1 in `numbers`. Each dimension stays where it is."""
     fixed = _fixed_part(source_shape)
-    with compat.unset_fake_temporarily():
-        indices = [_line(numbers.int(), dim) // step % fixed[dim] for dim, step in _strides(fixed)]
+    indices = [_line(numbers.int(), dim) // step % fixed[dim] for dim, step in _strides(fixed)]
     shape = list(source_shape)
     for dim, size in enumerate(source_shape):
         if isinstance(size, int):

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
-from unclone.fx_passes.core import compat, ops, quantization, shapes
-from unclone.fx_passes.core.builder import aten
+from unclone.fx_passes.core import ops, quantization, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 
 _BATCH_NORM = "_native_batch_norm_legit_no_training"
@@ -32,13 +31,10 @@ class Convolution:
     def kernel(self) -> list[int]:
         return list(self.weight.shape[2:])
 
-    def apply(self, rewriter: Rewriter, model: Node, image: Node) -> Node:
-        dtype = shapes.value(image).dtype
-        weight = common.constant(rewriter, self.weight, model, dtype)
-        bias = None if self.bias is None else common.constant(rewriter, self.bias, model, dtype)
-        build, output_padding = rewriter.before(model), [0] * len(self.kernel)
-        geometry = self.stride, self.padding, self.dilation, self.transposed, output_padding
-        return build(aten.convolution.default, image, weight, bias, *geometry, self.groups)
+    def __call__(self, image: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(image.dtype)
+        geometry = self.stride, self.padding, self.dilation, self.transposed, [0] * len(self.kernel)
+        return torch.convolution(image, self.weight.to(image.dtype), bias, *geometry, self.groups)
 
 
 def convolutions_of(
@@ -50,14 +46,14 @@ def convolutions_of(
         if (
             args["transposed"]
             or rank not in ranks
-            or not common.is_fit(rewriter, args["input"], node)
+            or quantization.dynamically_quantized_source(node)
         ):
             continue
-        if quantization.dynamically_quantized_source(node):
+        if not common.is_fit(rewriter, args["input"], node):
             continue
         stored = ops.nodes_in(node.args[1:])
         if all(n in rewriter.known or (quantized_too and _is_stored(rewriter, n)) for n in stored):
-            weight, bias = (args[n] and _value(rewriter, args[n]) for n in ("weight", "bias"))
+            weight, bias = (args[n] and rewriter.known.compute(args[n]) for n in ("weight", "bias"))
             geometry = {n: (args[n] * rank)[:rank] for n in ("stride", "padding", "dilation")}
             yield node, Convolution(weight, bias, groups=args["groups"], **geometry)
 
@@ -65,14 +61,6 @@ def convolutions_of(
 def _is_stored(rewriter: Rewriter, weight: Node) -> bool:
     are_known = all(operand in rewriter.known for operand in weight.all_input_nodes)
     return quantization.is_dequantize(weight) and are_known
-
-
-def _value(rewriter: Rewriter, weight: Node) -> Tensor:
-    if weight in rewriter.known:
-        return rewriter.known.compute(weight)
-    args, kwargs = torch.fx.map_arg((weight.args, weight.kwargs), rewriter.known.compute)
-    with compat.unset_fake_temporarily():
-        return weight.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def norm_after(rewriter: Rewriter, node: Node) -> Node | None:
@@ -103,6 +91,6 @@ def with_its_norm(rewriter: Rewriter, node: Node, conv: Convolution) -> tuple[No
 
 def replace_by_sum(rewriter: Rewriter, result: Node, terms: list[Node], reason: str) -> None:
     build = rewriter.before(result)
-    total = functools.reduce(functools.partial(build, aten.add.Tensor), terms)
+    total = build.trace(functools.reduce, torch.add, terms)
     total = common.in_order(build, total, shapes.dim_order(shapes.value(result)))
     rewriter.replace(result, total, "rewritten", reason)

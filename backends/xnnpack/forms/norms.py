@@ -5,24 +5,21 @@ The variance is taken of centred values, so a large mean costs no accuracy.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
+from torch.nn.functional import linear
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.fx_passes.core import axes, ops, origin, quantization, shapes
-from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-
-# Takes the node to build before, the norm's arguments by name, and its input.
-Form = Callable[[Rewriter, Node, dict[str, Any], Node], Node]
 
 # How many operators each norm becomes, with the transposes that the backend adds.
 _GROUP_OPERATORS = 24
@@ -45,14 +42,12 @@ def _results(rewriter: Rewriter, *kinds: str) -> Iterator[tuple[Node, Node]]:
             yield node, result
 
 
-def _replace(rewriter: Rewriter, norm: Node, result: Node, form: Form) -> None:
-    def in_float32(_: Builder, source: Node) -> Node:
-        args = ops.arguments(norm)
-        for name in ("weight", "bias"):
-            args[name] = args[name] and common.widened(rewriter, args[name], result)
-        return form(rewriter, result, args, common.widened(rewriter, source, result))
-
-    common.replace(rewriter, ops.first(norm), result, in_float32)
+def _replace(
+    rewriter: Rewriter, norm: Node, result: Node, form: Callable[..., Tensor], *settings: Any
+) -> None:
+    args = ops.arguments(norm)
+    affine = (args[n] and common.widened(rewriter, args[n], result) for n in ("weight", "bias"))
+    common.replace(rewriter, ops.first(norm), result, form, *affine, args["eps"], *settings)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -71,58 +66,46 @@ def spell_out_group_norms(rewriter: Rewriter) -> None:
         costs = common.costs(rewriter)
         saved = costs.portable_group_norm_element * common.elements(source)
         spent = _GROUP_OPERATORS * costs.operator
-        is_coarse = shapes.value(source).dtype != torch.float32 or quantization.is_dequantize(
-            source
-        )
         if common.is_worthwhile(rewriter, node, result, saved, spent, limit):
-            _replace(rewriter, node, result, functools.partial(_group_norm, is_coarse))
+            is_quantized = quantization.is_dequantize(source)
+            _replace(rewriter, node, result, _group_norm, args.get("group", channels), is_quantized)
 
 
 def _group_norm(
-    is_coarse: bool, rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node
-) -> Node:
-    build = rewriter.before(result)
-    batch, channels, *image = shape = shapes.value(source).shape
-    groups = args.get("group", channels)
-    x = source if len(image) == 2 else _view(build, source, [batch, channels, math.prod(image), 1])
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, groups: int, quantized: bool
+) -> Tensor:
+    batch, channels, *image = shape = x.shape
 
-    def within_groups(weight: torch.Tensor, values: Node) -> Node:
+    def within_groups(kernel: Tensor, values: Tensor) -> Tensor:
         """A grouped convolution needs no reshape, so it takes any dynamic size."""
-        layer = Convolution(weight, None, [1, 1], [0, 0], [1, 1], groups)
-        return values if groups == channels else layer.apply(rewriter, result, values)
+        layer = Convolution(kernel, None, [1, 1], [0, 0], [1, 1], groups)
+        return values if groups == channels else layer(values)
 
-    def group_means(images: Node) -> Node:
+    def group_means(images: Tensor) -> Tensor:
         averaging = torch.full([groups, channels // groups, 1, 1], groups / channels)
-        return within_groups(averaging, build(aten.mean.dim, images, [2, 3], True))
+        return within_groups(averaging, images.mean([2, 3], keepdim=True))
 
-    def by_channel(values: Node) -> Node:
+    def by_channel(values: Tensor) -> Tensor:
         return within_groups(torch.ones(channels, 1, 1, 1), values)
 
-    centred = build(aten.sub.Tensor, x, by_channel(group_means(x)))
-    variance, rest = group_means(build(aten.mul.Tensor, centred, centred)), None
+    is_coarse, x = quantized or x.dtype != torch.float32, x.to(torch.float32)
+    x = x if len(image) == 2 else x.reshape(batch, channels, math.prod(image), 1)
+    centred = x - by_channel(group_means(x))
+    variance = group_means(centred * centred)
     # A long sum of large values is rounded. The mean of what is left corrects that, which an input
     # of 8 or 16 bits is too coarse to need.
     if not is_coarse:
         rest = group_means(centred)
-        variance = build(aten.sub.Tensor, variance, build(aten.mul.Tensor, rest, rest))
-        variance = build(aten.abs.default, variance)
-    weight, shift = (
-        args[n] and build.view(args[n], [1, channels, 1, 1]) for n in ("weight", "bias")
+        variance = (variance - rest * rest).abs()
+    weight, bias = (
+        one if one is None else one.reshape(1, channels, 1, 1) for one in (weight, bias)
     )
-    variance = build(aten.add.Tensor, variance, build.full([], args["eps"], torch.float32))
-    scale = by_channel(build(aten.rsqrt.default, variance))
-    scale = build(aten.mul.Tensor, scale, weight) if weight else scale
-    if rest:
-        excess = build(aten.mul.Tensor, by_channel(rest), scale)
-        shift = build(aten.sub.Tensor, shift, excess) if shift else build(aten.neg.default, excess)
-    scaled = build(aten.mul.Tensor, centred, scale)
-    return _view(build, build(aten.add.Tensor, scaled, shift) if shift else scaled, list(shape))
-
-
-def _view(build: Builder, node: Node, shape: Sequence[shapes.Size]) -> Node:
-    if shapes.same_sizes(shapes.value(node).shape, shape):
-        return node
-    return build(aten.reshape.default, node, shapes.view_sizes(shape))
+    scale = by_channel((variance + x.new_full([], eps)).rsqrt())
+    scale = scale if weight is None else scale * weight
+    if not is_coarse:
+        excess = by_channel(rest) * scale
+        bias = -excess if bias is None else bias - excess
+    return (centred * scale if bias is None else centred * scale + bias).reshape(shape)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -145,34 +128,24 @@ def spell_out_layer_norms(rewriter: Rewriter) -> None:
             origin.note_objection(node, "XNNPACK would lose accuracy in summing rows of this width")
         elif common.is_worthwhile(rewriter, node, result, saved, spent, limit):
             _move_affine_into(rewriter, node, linears)
-            _replace(rewriter, node, result, _layer_norm)
+            _replace(rewriter, node, result, _layer_norm, row)
 
 
-def _layer_norm(rewriter: Rewriter, result: Node, args: dict[str, Any], source: Node) -> Node:
+def _layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, row: list[int]
+) -> Tensor:
     """A row's mean is a product, which needs no reshape, unlike XNNPACK's pooling."""
-    build, shape = rewriter.before(result), list(shapes.value(source).shape)
-    width = math.prod(args["normalized_shape"])
-
-    def product(rows: Node, *weights: torch.Tensor) -> Node:
-        stored = (common.constant(rewriter, weight, result, torch.float32) for weight in weights)
-        return build(aten.linear.default, rows, *stored)
-
-    rows = _view(build, source, [*shape[: -len(args["normalized_shape"])], width])
+    width = math.prod(row)
+    averaging = torch.full([1, width], 1 / width).float()
+    rows = x.to(torch.float32).reshape(*x.shape[: -len(row)], width)
     # Less its first element, a row of equal values is exactly zero, and no row has a large mean.
-    if (rank := shapes.value(rows).dim()) == 4:
-        # Around a slice of an image, the backend would change the layout.
-        firsts = product(rows, torch.eye(1, width))
-    else:
-        firsts = build(aten.slice.Tensor, rows, rank - 1, 0, 1)
-    rows = build(aten.sub.Tensor, rows, firsts)
-    centred = build(aten.sub.Tensor, rows, product(rows, torch.full([1, width], 1 / width)))
-    squares = build(aten.mul.Tensor, centred, centred)
-    variance = product(squares, torch.full([1, width], 1 / width), torch.full([1], args["eps"]))
-    normed = build(aten.mul.Tensor, centred, build(aten.rsqrt.default, variance))
-    normed = _view(build, normed, shape)
-    for operator, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
-        normed = normed if args[name] is None else build(operator, normed, args[name])
-    return normed
+    # Around a slice of an image, the backend would change the layout.
+    rows = rows - (linear(rows, torch.eye(1, width).float()) if rows.dim() == 4 else rows[..., :1])
+    centred = rows - linear(rows, averaging)
+    variance = linear(centred * centred, averaging, torch.full([1], eps).float())
+    normed = (centred * variance.rsqrt()).reshape(x.shape)
+    normed = normed if weight is None else normed * weight
+    return normed if bias is None else normed + bias
 
 
 def _takers_of_affine(rewriter: Rewriter, node: Node, result: Node) -> list[Node]:
@@ -182,11 +155,11 @@ def _takers_of_affine(rewriter: Rewriter, node: Node, result: Node) -> list[Node
     # In float16, a product of two weights could fall out of range.
     if not linears or args["weight"] is None or shapes.value(result).dtype != torch.float32:
         return []
-    weights = [args["weight"], args["bias"], *(linear.args[1:] for linear in linears)]
+    weights = [args["weight"], args["bias"], *(layer.args[1:] for layer in linears)]
     if not all(weight in rewriter.known for weight in ops.nodes_in(weights)):
         return []
     # A weight that is read elsewhere too would be stored twice.
-    is_shared = any(len(ops.arguments(linear)["weight"].users) > 1 for linear in linears)
+    is_shared = any(len(ops.arguments(layer)["weight"].users) > 1 for layer in linears)
     return [] if is_shared else linears
 
 
@@ -195,15 +168,15 @@ def _move_affine_into(rewriter: Rewriter, node: Node, linears: list[Node]) -> No
         return
     scale, shift = ops.arguments(node)["weight"], ops.arguments(node)["bias"]
     value = rewriter.known.compute
-    for linear in linears:
-        rows, weight, bias = ops.arguments(linear).values()
+    for layer in linears:
+        rows, weight, bias = ops.arguments(layer).values()
         if shift is not None:
             moved = value(weight).double() @ value(shift).double()
             moved = moved if bias is None else moved + value(bias)
-            bias = common.constant(rewriter, moved, linear, torch.float32)
-        weight = common.constant(rewriter, value(weight) * value(scale), linear, torch.float32)
-        linear.args = tuple(ops.nodes_in([rows, weight, bias]))
-        linear.kwargs = {}
+            bias = rewriter.constant(moved.float(), layer)
+        weight = rewriter.constant((value(weight) * value(scale)).float(), layer)
+        layer.args = tuple(ops.nodes_in([rows, weight, bias]))
+        layer.kwargs = {}
     node.update_arg(2, None)
     node.update_arg(3, None)
 

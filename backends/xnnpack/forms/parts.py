@@ -35,10 +35,7 @@ def convolve_parts(rewriter: Rewriter) -> None:
     """Convolve each part of a concatenation on its own, and an upsampled one before upsampling."""
     for node, whole in convolutions_of(rewriter):
         image = ops.first(node)
-        is_join = (
-            ops.kind(image) == "cat"
-            and ops.arguments(image)["dim"] % shapes.value(image).dim() == 1
-        )
+        is_join = _is_join(image, 1)
         parts = ops.nodes_in(image.args[0]) if is_join else [image]
         if whole.groups != 1 or len(image.users) != 1 or len(parts) != len(set(parts)):
             continue
@@ -50,17 +47,20 @@ def convolve_parts(rewriter: Rewriter) -> None:
         for width, scale in zip(widths, scales, strict=True):
             taps = math.prod(whole.kernel) - _taps_before_upsampling(whole, scale) if scale else 0
             saved += common.elements(node) * width * taps / common.costs(rewriter).products_per_copy
-        if not (is_join or any(scales)) or not common.pays(
-            saved, _cost_of_sums(rewriter, parts, node)
-        ):
+        spent = _cost_of_sums(rewriter, parts, node)
+        if not (is_join or any(scales)) or not common.pays(saved, spent):
             continue
         result, conv = with_its_norm(rewriter, node, whole)
         terms: list[Node] = []
         for part, scale, weight in zip(parts, scales, conv.weight.split(widths, 1), strict=True):
             own = replace(conv, weight=weight, bias=None if terms else conv.bias)
             own, part = (_before_upsampling(own, scale), ops.first(part)) if scale else (own, part)
-            terms.append(own.apply(rewriter, result, part))
+            terms.append(rewriter.before(result).trace(own, part))
         replace_by_sum(rewriter, result, terms, _INTO_WEIGHTS)
+
+
+def _is_join(node: Node, dim: int) -> bool:
+    return ops.kind(node) == "cat" and ops.arguments(node)["dim"] % shapes.value(node).dim() == dim
 
 
 def _upsampling(part: Node, conv: Convolution) -> list[int] | None:
@@ -76,10 +76,8 @@ def _upsampling(part: Node, conv: Convolution) -> list[int] | None:
     if not shapes.same_sizes([size * n for size, n in zip(old, scale, strict=True)], new):
         return None
     # With other factors, rounding decides which pixel is the nearest.
-    if not set(scale) <= {1, 2, 4, 8} or ops.arguments(part).get("scale_factors") not in (
-        None,
-        scale,
-    ):
+    given = ops.arguments(part).get("scale_factors")
+    if not set(scale) <= {1, 2, 4, 8} or given not in (None, scale):
         return None
     # The kernel grows, which the tensor that is spared has to outweigh.
     weights = len(conv.weight) * shapes.value(part).shape[1]
@@ -112,11 +110,12 @@ def _linears(rewriter: Rewriter) -> Iterator[tuple[Node, Tensor, Tensor | None]]
 
 
 def _linear(
-    rewriter: Rewriter, model: Node, rows: Node, weight: Tensor, bias: Tensor | None
+    rewriter: Rewriter, model: Node, rows: Node, weight: Tensor, bias: Tensor | None, some: slice
 ) -> Node:
+    """A layer for some of the outputs."""
     # The backend fails on a bias that is given as None.
     dtype = shapes.value(rows).dtype
-    stored = [common.constant(rewriter, t, model, dtype) for t in (weight, bias) if t is not None]
+    stored = [one[some].to(dtype) for one in (weight, bias) if one is not None]
     return rewriter.before(model)(aten.linear.default, rows, *stored)
 
 
@@ -124,17 +123,19 @@ def _linear(
 def multiply_parts(rewriter: Rewriter) -> None:
     for node, weight, bias in _linears(rewriter):
         rows, rank = ops.first(node), shapes.value(node).dim()
-        if ops.kind(rows) != "cat" or len(rows.users) != 1:
+        if not _is_join(rows, rank - 1) or len(rows.users) != 1:
             continue
         parts = ops.nodes_in(rows.args[0])
-        if ops.arguments(rows)["dim"] % rank != rank - 1 or not _are_plain(rewriter, parts, node):
-            continue
-        if not all(shapes.is_contiguous(shapes.value(part)) for part in parts):
+        are_packed = all(shapes.is_contiguous(shapes.value(part)) for part in parts)
+        if not are_packed or not _are_plain(rewriter, parts, node):
             continue
         if common.pays(common.elements(rows), _cost_of_sums(rewriter, parts, node)):
             weights = weight.split([shapes.value(part).shape[-1] for part in parts], 1)
-            biases = [bias, *[None] * (len(parts) - 1)]
-            terms = list(map(functools.partial(_linear, rewriter, node), parts, weights, biases))
+            terms: list[Node] = []
+            for part, own in zip(parts, weights, strict=True):
+                terms.append(
+                    _linear(rewriter, node, part, own, None if terms else bias, slice(None))
+                )
             replace_by_sum(rewriter, node, terms, _INTO_WEIGHTS)
 
 
@@ -160,24 +161,15 @@ def slice_weights(rewriter: Rewriter) -> None:
             part = functools.partial(_some_channels, rewriter, node, conv)
             _split(rewriter, node, result, 1, conv.weight, part)
     for node, weight, bias in _linears(rewriter):
-        part = functools.partial(_some_columns, rewriter, node, weight, bias)
+        part = functools.partial(_linear, rewriter, node, ops.first(node), weight, bias)
         _split(rewriter, node, node, shapes.value(node).dim() - 1, weight, part)
 
 
 def _some_channels(rewriter: Rewriter, node: Node, conv: Convolution, some: slice) -> Node:
     _, conv = with_its_norm(rewriter, node, conv)
-    own = replace(
-        conv, weight=conv.weight[some], bias=None if conv.bias is None else conv.bias[some]
-    )
-    return own.apply(rewriter, node, ops.first(node))
-
-
-def _some_columns(
-    rewriter: Rewriter, node: Node, weight: Tensor, bias: Tensor | None, some: slice
-) -> Node:
-    return _linear(
-        rewriter, node, ops.first(node), weight[some], None if bias is None else bias[some]
-    )
+    bias = None if conv.bias is None else conv.bias[some]
+    own = replace(conv, weight=conv.weight[some], bias=bias)
+    return rewriter.before(node).trace(own, ops.first(node))
 
 
 def _split(

@@ -61,7 +61,7 @@ class JoinPartitions(CopyPass):
         norms.spell_out_group_norms,
         gathers.spell_out_gathers,
         arithmetic.row_means_to_pooling,
-        casts.compute_halves_in_float32,
+        casts.widen_float16_operators,
         arithmetic.scalars_to_tensors,
         arithmetic.products_to_batches,
         repairs.pack_convolution_weights,

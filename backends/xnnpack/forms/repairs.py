@@ -24,8 +24,8 @@ def pack_convolution_weights(rewriter: Rewriter) -> None:
         assert isinstance(weight, Node)
         if shapes.is_contiguous(shapes.value(weight)) or weight not in rewriter.known:
             continue
-        packed = rewriter.clone(weight, node, order=list(range(shapes.value(weight).dim())))
-        result = rewriter.before(node)(node.target, image, packed, *rest)
+        build = rewriter.before(node)
+        result = build(node.target, image, build.contiguous(weight), *rest)
         if not shapes.same_layout(shapes.value(result), shapes.value(node)):
             result = rewriter.clone(result, node)
         rewriter.replace(node, result, "rewritten", STAYS_INSIDE)
@@ -38,13 +38,15 @@ def pass_infinity_through_logs(rewriter: Rewriter) -> None:
     So the input is added to it, scaled down until any finite one is lost in rounding.
     """
     for node in rewriter.calls("log"):
-        x, build = ops.first(node), rewriter.before(node)
-        if (dtype := shapes.value(x).dtype) not in FLOATS:
-            continue
-        tiny = build.full([], torch.finfo(dtype).tiny, dtype)
-        vanishing = build(aten.mul.Tensor, build(aten.mul.Tensor, x, tiny), tiny)
-        mended = build(aten.add.Tensor, build(node.target, x), vanishing)
-        rewriter.replace(node, mended, "rewritten", "XNNPACK's own would turn a NaN into a number")
+        if shapes.value(x := ops.first(node)).dtype in FLOATS:
+            reason = "XNNPACK's own would turn a NaN into a number"
+            rewriter.replace(node, rewriter.before(node).trace(_log, x), "rewritten", reason)
+
+
+def _log(x: torch.Tensor) -> torch.Tensor:
+    tiny = x.new_full([], torch.finfo(x.dtype).tiny)
+    vanishing = x * tiny * tiny
+    return x.log() + vanishing
 
 
 @rule(Dialect.EDGE, exact=True)
@@ -64,7 +66,7 @@ def restore_nchw_before_quantizing(rewriter: Rewriter) -> None:
         if sizes := shapes.view_sizes(tensor.shape):
             restored = build(aten.reshape.default, source, sizes)
         else:
-            restored = rewriter.clone(source, readers[0], list(range(tensor.dim())))
+            restored = build.clone(source, list(range(tensor.dim())))
         for reader in readers:
             reader.replace_input_with(source, restored)
 
@@ -91,5 +93,6 @@ def name_constants_for_each_reader(rewriter: Rewriter) -> None:
         return
     for node, spec, tensor in list(programs.stored(rewriter.program)):
         is_weight = any(node in faults.packed_operands(user) for user in node.users)
-        for user in list(node.users)[1:] if is_weight and spec.kind in LITERALS else ():
-            rewriter.rewire(user, node, rewriter.add_constant(node.name, tensor, node))
+        if is_weight and spec.kind in LITERALS:
+            for user in list(node.users)[1:]:
+                rewriter.rewire(user, node, rewriter.add_constant(node.name, tensor, node))

@@ -11,12 +11,12 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.guards.faults import MOST_DIMS
-from unclone.fx_passes.core import compat, ops, shapes
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -39,10 +39,8 @@ def rotate_by_halves(rewriter: Rewriter) -> None:
             continue
         result, scale = _with_its_scale(rewriter, node)
         build, key = rewriter.before(result), (rotation.cos, rotation.sin, scale)
-        own = tables.get(key) or _tables(build, rotation, scale)
-        factors = zip(_halves(build, rotation.x), own, strict=True)
-        rotated = build(aten.add.Tensor, *(build(aten.mul.Tensor, *pair) for pair in factors))
-        rotated = build.view(rotated, shapes.value(node).shape)
+        own = tables.get(key) or build.trace(_tables, rotation.cos, rotation.sin, scale)
+        rotated = build.trace(_rotated, rotation.x, *own)
         if rewriter.replace(result, rotated, "rewritten", _REASON):
             tables[key] = own
 
@@ -54,26 +52,26 @@ def _with_its_scale(rewriter: Rewriter, node: Node) -> tuple[Node, float]:
         return node, 1
     scale = rewriter.known.peek(reader.args[1])
     is_usable = shapes.value(reader).dtype == torch.float32 and not rewriter.leaves_alone(reader)
-    with compat.unset_fake_temporarily():
-        return (
-            (reader, float(scale))
-            if is_usable and scale is not None and not scale.dim()
-            else (node, 1)
-        )
+    return (
+        (reader, float(scale)) if is_usable and scale is not None and not scale.dim() else (node, 1)
+    )
 
 
-def _tables(build: Builder, rotation: _Rotation, scale: float) -> list[Node]:
-    cos, sin = _halves(build, rotation.cos), _halves(build, rotation.sin)
-    pairs = [cos[0], sin[1]], [build(aten.neg.default, sin[0]), cos[1]]
-    tables = [build(aten.cat.default, pair, -2) for pair in pairs]
-    return tables if scale == 1 else [build(aten.mul.Scalar, table, scale) for table in tables]
+def _rotated(x: Tensor, for_low: Tensor, for_high: Tensor) -> Tensor:
+    low, high = _halves(x)
+    return (low * for_low + high * for_high).reshape(x.shape)
 
 
-def _halves(build: Builder, node: Node) -> list[Node]:
+def _tables(cos: Tensor, sin: Tensor, scale: float) -> list[Tensor]:
+    (cos_low, cos_high), (sin_low, sin_high) = _halves(cos), _halves(sin)
+    tables = [torch.cat(pair, -2) for pair in ([cos_low, sin_high], [-sin_low, cos_high])]
+    return tables if scale == 1 else [table * scale for table in tables]
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each as [..., 1, half]."""
-    *outer, width = shapes.value(node).shape
-    split = build.view(node, [*outer, 2, width // 2])
-    return [build(aten.slice.Tensor, split, len(outer), half, half + 1) for half in (0, 1)]
+    split = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+    return split[..., 0:1, :], split[..., 1:2, :]
 
 
 def _is_usable(rewriter: Rewriter, rotation: _Rotation, result: Node) -> bool:

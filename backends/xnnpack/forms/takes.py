@@ -15,14 +15,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.fx import Node
+import torch
+from torch import Tensor
 
 from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.forms import common
 from unclone.fx_passes.core import shapes
-from unclone.fx_passes.core.builder import Builder, aten
 
 # Takes along the given dimension.
-Emit = Callable[[Builder, Node, int], Node]
+Step = Callable[[Tensor, int], Tensor]
 
 _MOST_PIECES = 12
 _MOST_OPERATORS = 48
@@ -33,7 +34,7 @@ _MOST_JOINED_AT_ONCE = 5
 class Take(NamedTuple):
     cost: float
     operators: int
-    step: Emit
+    step: Step
 
 
 class _Job(NamedTuple):
@@ -64,25 +65,24 @@ def plan_take(
     if may_turn and (turned := search.best(indices, 1, size, outer * inner, _MOST_LEVELS)):
 
         @_in_three_dimensions
-        def as_outermost(build: Builder, x: Node, *_: shapes.Size) -> Node:
-            return build.permute(turned.step(build, build.permute(x, [1, 0, 2]), 0), [1, 0, 2])
+        def as_outermost(x: Tensor, *_: shapes.Size) -> Tensor:
+            return turned.step(x.permute(1, 0, 2), 0).permute(1, 0, 2)
 
         moved = costs.transposed * (size + len(indices)) * outer * inner + 2 * costs.operator
         plans.append(Take(turned.cost + moved, turned.operators + 2, as_outermost))
     return _cheapest(plans)
 
 
-def _in_three_dimensions(step: Callable[[Builder, Node, Any, Any], Node]) -> Emit:
+def _in_three_dimensions(step: Callable[[Tensor, Any, Any], Tensor]) -> Step:
     """For a step that takes along the middle one of three dimensions, given the other two."""
 
-    def emit(build: Builder, x: Node, dim: int) -> Node:
-        shape = list(shapes.value(x).shape)
-        before, after = shape[:dim], shape[dim + 1 :]
+    def along(x: Tensor, dim: int) -> Tensor:
+        before, after = x.shape[:dim], x.shape[dim + 1 :]
         outer, inner = math.prod(before), math.prod(after)
-        taken = step(build, build.view(x, [outer, shape[dim], inner]), outer, inner)
-        return build.view(taken, [*before, shapes.value(taken).shape[1], *after])
+        taken = step(x.reshape(outer, x.shape[dim], inner), outer, inner)
+        return taken.reshape(*before, taken.shape[1], *after)
 
-    return emit
+    return along
 
 
 def _cheapest(plans: Iterable[Take | None]) -> Take | None:
@@ -99,10 +99,9 @@ def _part(job: _Job, start: int, stop: int) -> Take:
     excess, stop = max(stop - job.size, 0), min(stop, job.size)
     steps = [(start, stop) != (0, job.size), excess > 0]
 
-    def step(build: Builder, x: Node, dim: int) -> Node:
-        x = build(aten.slice.Tensor, x, dim, start, stop) if steps[0] else x
-        pads = [0, 0] * (shapes.value(x).dim() - 1 - dim) + [0, excess]
-        return build(aten.constant_pad_nd.default, x, pads, 0.0) if excess else x
+    def step(x: Tensor, dim: int) -> Tensor:
+        x = x.narrow(dim, start, stop - start) if steps[0] else x
+        return common.padded(x, [0, 0] * (x.dim() - 1 - dim) + [0, excess])
 
     return Take(sum(steps) * _copy(job, stop - start, stop - start), sum(steps), step)
 
@@ -128,13 +127,17 @@ class _Search:
             return
         if not job.levels:
             return
-        for width in _periods(indices) if self._may_reshape else ():
+        if self._may_reshape:
+            yield from self._by_rows(job, indices)
+        yield self._joined(job, indices)
+
+    def _by_rows(self, job: _Job, indices: np.ndarray) -> Iterator[Take | None]:
+        for width in _periods(indices):
             rows = indices.reshape(-1, width)
             yield self._by_blocks(job, rows)
             if width > 1 and np.ptp(rows[0]) >= np.gcd.reduce(rows[:, 0] - rows[0, 0]) > 0:
                 yield self._swapped(job, rows)
                 yield self._side_by_side(job, rows)
-        yield self._joined(job, indices)
 
     def _by_blocks(self, job: _Job, rows: np.ndarray) -> Take | None:
         """Plan for `rows` of indices that each take the same places in a block of equal size."""
@@ -153,11 +156,10 @@ class _Search:
             return None
 
         @_in_three_dimensions
-        def step(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
-            x = build.view(part.step(build, x, 1), [outer * count, width, inner])
-            x = build.view(inside.step(build, x, 1), [outer, count, len(within) * inner])
-            x = across.step(build, x, 1)
-            return build.view(x, [outer, rows.size, inner])
+        def step(x: Tensor, outer: Any, inner: Any) -> Tensor:
+            x = part.step(x, 1).reshape(outer * count, width, inner)
+            x = inside.step(x, 1).reshape(outer, count, len(within) * inner)
+            return across.step(x, 1).reshape(outer, rows.size, inner)
 
         return _together([part, inside, across], step)
 
@@ -170,9 +172,9 @@ class _Search:
             return None
 
         @_in_three_dimensions
-        def step(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
-            x = build.view(columns.step(build, x, 1), [outer, *rows.T.shape, inner])
-            return build.view(build.permute(x, [0, 2, 1, 3]), [outer, rows.size, inner])
+        def step(x: Tensor, outer: Any, inner: Any) -> Tensor:
+            x = columns.step(x, 1).reshape(outer, *rows.T.shape, inner)
+            return x.permute(0, 2, 1, 3).reshape(outer, rows.size, inner)
 
         own = min(_copy(job, rows.size, 1), job.costs.transposed * _copy(job, rows.size, rows.size))
         return Take(columns.cost + own, columns.operators + 1, step)
@@ -195,18 +197,14 @@ class _Search:
         if len(plans) < len(strips):
             return None
 
-        def end_to_end(build: Builder, x: Node, dim: int) -> Node:
-            return build(aten.cat.default, [plan.step(build, x, dim) for plan in plans], dim)
+        def end_to_end(x: Tensor, dim: int) -> Tensor:
+            return torch.cat([plan.step(x, dim) for plan in plans], dim)
 
         @_in_three_dimensions
-        def row_by_row(build: Builder, x: Node, outer: Any, inner: Any) -> Node:
-            taken = [plan.step(build, x, 1) for plan in plans]
-            parts = [
-                build.view(t, [outer * rows, s.shape[1], inner])
-                for t, s in zip(taken, strips, strict=True)
-            ]
-            joined = build(aten.cat.default, parts, 1)
-            return build.view(joined, [outer, sum(strip.size for strip in strips), inner])
+        def row_by_row(x: Tensor, outer: Any, inner: Any) -> Tensor:
+            taken = [plan.step(x, 1) for plan in plans]
+            parts = [one.reshape(outer * rows, one.shape[1] // rows, inner) for one in taken]
+            return torch.cat(parts, 1).reshape(outer, sum(strip.size for strip in strips), inner)
 
         passes = 1 + (len(strips) > _MOST_JOINED_AT_ONCE)
         own = passes * sum(_copy(job, strip.size, strip.shape[1]) for strip in strips)
@@ -229,17 +227,16 @@ def _periods(indices: np.ndarray) -> list[int]:
     return periods
 
 
-def _together(plans: list[Take], step: Emit) -> Take:
+def _together(plans: list[Take], step: Step) -> Take:
     return Take(sum(plan.cost for plan in plans), sum(plan.operators for plan in plans), step)
 
 
 def _repeated(job: _Job, index: int, count: int) -> Take:
     part = _part(job, index, index + 1)
 
-    def step(build: Builder, x: Node, dim: int) -> Node:
-        tensor = shapes.value(x)
-        ones = build.full([count, *[1] * (tensor.dim() - 1 - dim)], 1, tensor.dtype)
-        return build(aten.mul.Tensor, part.step(build, x, dim), ones)
+    def step(x: Tensor, dim: int) -> Tensor:
+        ones = x.new_full([count, *[1] * (x.dim() - 1 - dim)], 1)
+        return part.step(x, dim) * ones
 
     run = count if job.inner == 1 else 1
     return Take(part.cost + _copy(job, count, run), part.operators + 1, step)

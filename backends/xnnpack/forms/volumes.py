@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from torch.fx import Node
+import torch
+from torch import Tensor
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.layers import Convolution, convolutions_of, with_its_norm
-from unclone.fx_passes.core import ops, shapes
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core import ops
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -22,32 +22,20 @@ def convolve_planes(rewriter: Rewriter) -> None:
     """Each tap along the depth is one convolution, whose batch is the planes that it reads."""
     for node, whole in convolutions_of(rewriter, ranks=(3,)):
         result, conv = with_its_norm(rewriter, node, whole)
-        form = functools.partial(_by_planes, rewriter, result, conv)
-        common.replace(rewriter, ops.first(node), result, form)
+        common.replace(rewriter, ops.first(node), result, _by_planes, conv)
 
 
-def _by_planes(
-    rewriter: Rewriter, result: Node, conv: Convolution, build: Builder, volume: Node
-) -> Node:
-    batch, channels, _, *plane = build.sizes(volume)
-    planes = build.permute(volume, _SWAP_CHANNELS_AND_DEPTH)
-    if conv.padding[0]:
-        planes = build(aten.constant_pad_nd.default, planes, [0] * 6 + [conv.padding[0]] * 2, 0.0)
+def _by_planes(volume: Tensor, conv: Convolution) -> Tensor:
+    batch, channels, _, *plane = volume.size()
+    planes = common.padded(
+        volume.permute(_SWAP_CHANNELS_AND_DEPTH), [0] * 6 + [conv.padding[0]] * 2
+    )
     flat = replace(conv, **{n: getattr(conv, n)[1:] for n in ("stride", "padding", "dilation")})
     terms = []
     for tap in range(conv.kernel[0]):
         start, behind = (taps * conv.dilation[0] for taps in (tap, conv.kernel[0] - 1 - tap))
-        read = planes
-        if start or behind or conv.stride[0] > 1:
-            read = build(aten.slice.Tensor, planes, 1, start, -behind or None, conv.stride[0])
+        read = planes[:, start : -behind or None : conv.stride[0]]
         part = replace(flat, weight=conv.weight[:, :, tap], bias=None if tap else conv.bias)
-        images = build(aten.reshape.default, read, [-1, channels, *plane])
-        terms.append(part.apply(rewriter, result, images))
-    total = functools.reduce(functools.partial(build, aten.add.Tensor), terms)
-    depth = shapes.value(result).shape[2]
-    sizes = [
-        batch,
-        depth if isinstance(depth, int) else build.size(read, 1),
-        *build.sizes(total)[1:],
-    ]
-    return build.permute(build.view(total, sizes), _SWAP_CHANNELS_AND_DEPTH)
+        terms.append(part(read.reshape(-1, channels, *plane)))
+    total = functools.reduce(torch.add, terms)
+    return total.reshape(batch, read.size(1), *total.size()[1:]).permute(_SWAP_CHANNELS_AND_DEPTH)

@@ -133,7 +133,7 @@ def product_of_inputs(x):
     return x @ x[:2].T.contiguous()
 
 
-@case((N,), "compute_halves_in_float32 casts_to_converts scalars_to_tensors", dtypes=HALF_FIRST)
+@case((N,), "widen_float16_operators casts_to_converts scalars_to_tensors", dtypes=HALF_FIRST)
 def arithmetic_with_numbers(x):
     return F.gelu(x), 1 - x * 0.3, x**3, x.reciprocal(), x / 1e5, x.float().half()
 

@@ -60,14 +60,14 @@ def _widened(lowered):
 def test_a_long_sum_is_right(name, function):
     lowered = checked(pure(function), _calls(torch.bfloat16), backend="portable")
     if name in NARROW_BEFORE_1_6:
-        assert bool(_widened(lowered)) != compat.KERNELS_SUM_HALVES_IN_FLOAT32
+        assert bool(_widened(lowered)) != compat.KERNELS_ADD_UP_IN_FLOAT32
 
 
 @parameterized.expand((NARROW_BEFORE_1_6 | ALWAYS_NARROW).items())
 def test_stock_is_wrong_where_compat_says(name, function):
     model, all_calls = pure(function), _calls(torch.bfloat16)
     buffer = lower_stock(export(model, all_calls[0]), backend="portable").buffer
-    if name in NARROW_BEFORE_1_6 and compat.KERNELS_SUM_HALVES_IN_FLOAT32:
+    if name in NARROW_BEFORE_1_6 and compat.KERNELS_ADD_UP_IN_FLOAT32:
         assert_file_matches(buffer, model, all_calls, rtol=0.02, atol=0.02)
     else:
         with pytest.raises(AssertionError, match="not close"):

@@ -128,32 +128,8 @@ def test_exact_forms_keep_every_bit():
     assert torch.equal(Runner(lowered)(x).view(torch.int32), model(x).view(torch.int32))
 
 
-class _OnTensors:
-    """Stands in for a `Builder`, and computes at once."""
-
-    def __call__(self, operator, *args):
-        return self._node(operator(*torch.fx.node.map_aggregate(args, self._value)))
-
-    def view(self, node, sizes):
-        return self._node(node.meta["val"].reshape(sizes))
-
-    def permute(self, node, order):
-        return self._node(node.meta["val"].permute(order))
-
-    def full(self, sizes, fill, dtype):
-        return self._node(torch.full(sizes, fill, dtype=dtype))
-
-    @staticmethod
-    def _value(item):
-        return item.meta["val"] if hasattr(item, "meta") else item
-
-    @staticmethod
-    def _node(tensor):
-        return type("Node", (), {"meta": {"val": tensor}})
-
-
 def test_a_plan_takes_the_indices_that_it_was_made_for():
-    rng, build, planned = random.Random(0), _OnTensors(), 0
+    rng, planned = random.Random(0), 0
     for _ in range(400):
         size = rng.randint(1, 40)
         lattices = [
@@ -174,7 +150,7 @@ def test_a_plan_takes_the_indices_that_it_was_made_for():
         x = torch.randn(rng.choice([1, 3]), size, rng.choice([1, 2, 64]))
         if plan := takes.plan_take(Costs(), indices, x.shape, may_multiply=rng.random() < 0.5):
             planned += 1
-            assert torch.equal(plan.step(build, build._node(x), 1).meta["val"], x[:, indices])
+            assert torch.equal(plan.step(x, 1), x[:, indices])
     assert planned > 250
 
 
