@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from unclone.backends.runtime.cache import Cache
     from unclone.backends.runtime.runner import Runner
     from unclone.backends.verify.diagnosis import lower_verified
+    from unclone.backends.xnnpack.backend import separate_packed_weights
     from unclone.backends.xnnpack.copy_config import PARTITIONER_CONFIGS, AtenCopyConfig, CopyConfig
-    from unclone.backends.xnnpack.delegates.weight_cache import separate_packed_weights
     from unclone.backends.xnnpack.forms.passes import JoinPartitions
     from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner
 
@@ -73,7 +73,7 @@ _MODULES = {
     "lower_quantized": "quantization.entry",
     "lower_verified": "verify.diagnosis",
     "measure_loss": "quantization.loss",
-    "separate_packed_weights": "xnnpack.delegates.weight_cache",
+    "separate_packed_weights": "xnnpack.backend",
 }
 
 

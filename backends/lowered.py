@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
@@ -36,3 +37,11 @@ class Lowered:
     # Set by `lower_verified`.
     verification: Verification | None = None
     caches: tuple[PagedCache, ...] = dataclasses.field(default=(), repr=False)
+    # The backends in the file that cannot run on this machine, and what lowers it without them.
+    absent_backends: tuple[str, ...] = ()
+    rehearse: Callable[[], Lowered] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def runnable(self) -> Lowered:
+        """This, or the same rewritten program on the kernels that this machine has."""
+        return self.rehearse() if self.rehearse else self

@@ -59,35 +59,45 @@ def prepare(
     Give all methods of one `.pte` together: a buffer that none of them updates is a constant.
     With `share_state`, the memory planner needs `share_mutable_buffers=True`.
     """
-    record = Record() if record is None else record
-    several = isinstance(program, Mapping)
-    given = by_method(program)
-    methods = functional_methods(given, record, share_state, allow_training)
-    for method in methods.values():
-        rewrite_method(method, record, Options(exact))
-    return methods if several else methods["forward"]
+    record, given = Record() if record is None else record, by_method(program)
+    stand_ins, inputs = state.StandIns(record), input_names(given)
+    methods = {
+        name: make_functional(method, inputs, stand_ins, allow_training)
+        for name, method in given.items()
+    }
+    rewrite_methods(methods, given, dict.fromkeys(given, (record, Options(exact))), share_state)
+    return methods if isinstance(program, Mapping) else methods["forward"]
+
+
+def make_functional(
+    program: ExportedProgram,
+    input_names: Collection[str],
+    stand_ins: state.StandIns,
+    allow_training: bool,
+    prefers_loops: bool = False,
+) -> ExportedProgram:
+    """The first half of `prepare`. It gives a copy."""
+    if not allow_training:
+        refuse_training_mode(program)
+    return state.functionalize(program, input_names, prefers_loops, stand_ins)
+
+
+def rewrite_methods(
+    methods: Mapping[str, ExportedProgram],
+    exported: Mapping[str, ExportedProgram],
+    settings: Mapping[str, tuple[Record, Options]],
+    share_state: bool,
+    app_provides_state: bool = False,
+) -> None:
+    """The second half of `prepare`, which needs all methods at once."""
+    _join_state(methods, exported, share_state, app_provides_state)
+    for name, method in methods.items():
+        passes.run_rules(method, passes.BEFORE_DECOMPOSITION, *settings[name])
+        state.separate_lookalike_views(method)
 
 
 def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
     return {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
-
-
-def functional_methods(
-    programs: Mapping[str, ExportedProgram],
-    record: Record,
-    share_state: bool = False,
-    allow_training: bool = False,
-) -> dict[str, ExportedProgram]:
-    for program in programs.values():
-        if not allow_training:
-            refuse_training_mode(program)
-    inputs = input_names(programs)
-    methods = {
-        name: state.functionalize(program, inputs, stand_ins=state.StandIns(record))
-        for name, program in programs.items()
-    }
-    join_state(methods, programs, is_asked=share_state)
-    return methods
 
 
 def updated_buffers(methods: Mapping[str, ExportedProgram]) -> Counter[str]:
@@ -96,11 +106,11 @@ def updated_buffers(methods: Mapping[str, ExportedProgram]) -> Counter[str]:
     return Counter(name for one in signatures for name in one.buffers_to_mutate.values())
 
 
-def join_state(
+def _join_state(
     methods: Mapping[str, ExportedProgram],
     exported: Mapping[str, ExportedProgram],
     is_asked: bool,
-    app_provides_it: bool = False,
+    app_provides_it: bool,
 ) -> None:
     """Make a buffer that one of these functional methods updates state in all of them.
 
@@ -128,11 +138,6 @@ def join_state(
             )
 
 
-def rewrite_method(method: ExportedProgram, record: Record, options: Options) -> None:
-    passes.run_rules(method, passes.BEFORE_DECOMPOSITION, record, options)
-    state.separate_lookalike_views(method)
-
-
 def page_state(
     methods: Mapping[str, ExportedProgram],
     records: Mapping[str, Record],
@@ -140,7 +145,7 @@ def page_state(
     storage: CacheOptions,
     inputs: Mapping[str, Collection[str]],
 ) -> list[PagedCache]:
-    """Store caches in pages. Run it after `rewrite_method`, and only where the app agrees."""
+    """Store caches in pages. Run it after `rewrite_methods`, and only where the app agrees."""
     if all(ops.kind(n) != filled_attention.KIND for m in methods.values() for n in m.graph.nodes):
         return []
     rewriters = {n: Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from unclone.backends.xnnpack import own_operators
-from unclone.backends.xnnpack.forms.passes import JoinPartitions
+from unclone.backends.backend import Backend, rewrite_edge
+from unclone.backends.lowering.user_passes import ProgramPass
 from unclone.fx_passes.attention.products import FEW_ROWS
 from unclone.fx_passes.core import compat, filled_attention
-from unclone.fx_passes.passes import RemoveCopies
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options
 
 # Slot numbers are multiplied by this power of two, without rounding. A slot just past the last
 # visible one then gets a bias of -2**100, which the softmax turns into a weight of zero.
@@ -79,11 +79,12 @@ def block_for(operands: dict[str, Tensor], slots: int, tokens: int) -> Block:
 class _Attention(nn.Module):
     """The block as a module. It must hold no constant, and no reshape of two dynamic sizes."""
 
-    def __init__(self, block: Block, uses_own_operators: bool) -> None:
+    def __init__(self, block: Block, backend: Backend) -> None:
         super().__init__()
         self.block = block
-        self.matmul = own_operators.matmul() if uses_own_operators else torch.matmul
-        self.convert = own_operators.convert() if uses_own_operators else Tensor.to
+        own = backend.attention_operators
+        operators: tuple[Any, Any] = own() if own else (torch.matmul, Tensor.to)
+        self.matmul, self.convert = operators
 
     def forward(self, given: dict[str, Tensor]) -> Tensor:
         block = self.block
@@ -151,7 +152,7 @@ def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
     return shapes | {"slots": [slots]} | {end: [block.tokens, 1, 1] for end in ends}
 
 
-def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
+def lower_block(block: Block, backend: Backend) -> ExportedProgram:
     page = block.page
     pages = Dim("pages", min=1, max=block.most_pages)
     declared = input_shapes(block, pages, page * pages if page > 1 else pages)
@@ -165,10 +166,11 @@ def lower_block(block: Block, partitioners: Sequence[Any]) -> ExportedProgram:
             name: torch.empty(shape, dtype=dtypes.get(name))
             for name, shape in input_shapes(block, EXAMPLE_PAGES, page * EXAMPLE_PAGES).items()
         }
-        is_taken = any(one.takes_own_operators for one in partitioners)
-        module = _Attention(block, is_taken)
+        module = _Attention(block, backend)
         program = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
-        passes = [RemoveCopies(), *[JoinPartitions()] * bool(partitioners)]
+        # Nothing here undoes a cast that no delegate takes, so the rules get no partitioner.
+        plain = [replace(backend, partitioners=())]
+        rewrite = ProgramPass(lambda edge: rewrite_edge(edge, plain, Record(), Options()))
         return to_edge_transform_and_lower(
-            program, passes, list(partitioners), compile_config=compat.without_verifier(None)
+            program, [rewrite], backend.partitioners, compile_config=compat.without_verifier(None)
         ).exported_program()

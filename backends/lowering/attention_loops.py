@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from unclone.backends import registry
+from unclone.backends.backend import Backend
 from unclone.backends.lowering import attention_block
 from unclone.backends.lowering.attention_block import STEEPNESS, Block
 from unclone.backends.memory.late_graphs import LateGraph, NamedNodes
@@ -31,16 +32,17 @@ _MASK = ("last", "first", "bias")
 _STORED = ("keys", "values", "key_scales", "value_scales")
 
 
-def expand_attention(module: GraphModule, partitioners: Sequence[Any]) -> None:
+def expand_attention(module: GraphModule, backend: Backend) -> None:
     """Replace each of these operators in `module`, which is in out-variant form."""
-    lowered: dict[tuple[Block, bool], ExportedProgram] = {}
+    lowered: dict[tuple[Block, Backend], ExportedProgram] = {}
     sights: dict[object, NamedNodes] = {}
     for node in [n for n in module.graph.nodes if ops.kind(n) == filled_attention.KIND]:
-        spared = any(origin.of(node).node in one.keep_portable for one in partitioners)
+        spared = origin.of(node).node in backend.keep_portable
         arguments = ops.arguments(node)
         out, *sizes = map(arguments.pop, ("out", "window", "slots"))
         operands = {name: operand for name, operand in arguments.items() if operand is not None}
-        expansion = _Expansion(operands, () if spared else partitioners, lowered, *sizes)
+        own = registry.named("portable") if spared else backend
+        expansion = _Expansion(operands, own, lowered, *sizes)
         node.replace_all_uses_with(expansion.result(LateGraph(module, node), sights))
         module.graph.erase_node(node)
         module.graph.erase_node(out)
@@ -51,12 +53,12 @@ class _Expansion:
     def __init__(
         self,
         operands: NamedNodes,
-        partitioners: Sequence[Any],
-        lowered: dict[tuple[Block, bool], ExportedProgram],
+        backend: Backend,
+        lowered: dict[tuple[Block, Backend], ExportedProgram],
         window: int,
         slots: int,
     ) -> None:
-        self._operands, self._partitioners, self._lowered = operands, partitioners, lowered
+        self._operands, self._backend, self._lowered = operands, backend, lowered
         self._fakes = {name: shapes.value(operand) for name, operand in operands.items()}
         self._one = one = attention_block.block_for(self._fakes, slots, 1)
         # Skipping the first pages means copying the rest, which pays only for a narrow window.
@@ -181,9 +183,9 @@ class _Expansion:
                 continue
             part = [given[name], int(block.heads_first), given.get("start", 0), given["stop"]]
             inputs[name] = graph.call(aten.slice_copy.Tensor_out, part, wanted[name])
-        key = block, bool(self._partitioners)
+        key = block, self._backend
         if key not in self._lowered:
-            self._lowered[key] = attention_block.lower_block(block, self._partitioners)
+            self._lowered[key] = attention_block.lower_block(block, self._backend)
         result = graph.inline(
             self._lowered[key],
             [inputs[name] for name in wanted],

@@ -6,17 +6,15 @@ The state stays buffers without memory until it has been planned, so that it is 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec
 from torch.fx import GraphModule
 
 from unclone.backends.runtime import cache_layout as cache
-from unclone.backends.xnnpack.delegates.delegate_data import delegates_of
 from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core import compat, programs, values
 from unclone.fx_passes.core.errors import UncloneError
@@ -116,7 +114,9 @@ def pass_state_in(module: GraphModule, signature: ExportGraphSignature) -> None:
     for node in order:
         body.prepend(node)
     module.recompile()
-    # The emitter reads the program's signature, whose list of inputs this one shares.
+    # The planner must still see state here, and the emitter must see inputs. The emitter reads
+    # another signature, which holds the same list as this one. So the planner gets a new list, and
+    # the old one is changed in place.
     for_the_emitter, signature.input_specs = signature.input_specs, [specs[n] for n in order]
     for_the_emitter[:] = [
         InputSpec(InputKind.USER_INPUT, specs[n].arg, None) if n in state else specs[n]
@@ -124,8 +124,9 @@ def pass_state_in(module: GraphModule, signature: ExportGraphSignature) -> None:
     ]
 
 
-def has_data_file(edge: EdgeProgramManager, emitted: Iterable[ExportedProgram]) -> bool:
-    stores = (delegate.named_data_store_output for delegate in delegates_of(edge))
+def has_data_file(emitted: Collection[ExportedProgram]) -> bool:
+    modules = (module for method in emitted for module in method.graph_module.modules())
+    stores: Any = (getattr(module, "named_data_store_output", None) for module in modules)
     nodes = (node for method in emitted for node in programs.inputs(method))
     return any(store and store.external_data for store in stores) or any(
         node.meta.get(compat.DATA_FILE) for node in nodes

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
 
+from unclone.backends.backend import When, rewrite_edge
 from unclone.backends.lowering import (
     caller_cache,
     donation,
     edge_check,
-    partitioners,
     planners,
     quantized_io,
     refusals,
@@ -19,17 +18,12 @@ from unclone.backends.lowering import (
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.runtime.runner import load_kernels
-from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
-from unclone.backends.xnnpack.partitioning.bodies import BodyDelegation
 from unclone.fx_passes import preparation, state
-from unclone.fx_passes.conditions.training_mode import refuse_training_mode
 from unclone.fx_passes.control_flow import recurrence
 from unclone.fx_passes.core import ops, programs, quantization
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
-from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import Options, decision
-from unclone.fx_passes.core.rule import Rule
-from unclone.fx_passes.passes import RemoveCopies, run_rules
+from unclone.fx_passes.core.record import Decision
+from unclone.fx_passes.core.rewriter import decision
 
 
 def use_integer_ends(build: Build) -> None:
@@ -41,32 +35,43 @@ def use_integer_ends(build: Build) -> None:
 
 
 def make_functional(work: Work) -> None:
-    target = work.target
-    if not target.allow_training:
-        refuse_training_mode(work.exported)
+    target, delegation = work.target, work.target.delegation
     refusals.refuse_what_cannot_run(work.exported)
     layers = [node for node in work.exported.graph.nodes if node.target in recurrence.CELLS]
-    if obstacle := target.why_not_ours(list(map(ops.kind, layers))):
+    if obstacle := delegation.why_no_loops(list(map(ops.kind, layers))):
         for layer in layers:
             work.record.add(decision(layer, "declined", f"it is not made a loop: {obstacle}"))
+    stand_ins = state.StandIns(work.record, delegation.spared_kinds, not target.is_recipe)
     prefers_loops = not target.exact and not obstacle
-    spared = partitioners.spared_kinds(work.exported, target.partitioners)
-    spared.update(target.taken_by_others.values())
-    stand_ins = state.StandIns(work.record, spared, not target.is_recipe)
-    work.program = state.functionalize(work.exported, target.input_names, prefers_loops, stand_ins)
+    work.program = preparation.make_functional(
+        work.exported, target.input_names, stand_ins, target.allow_training, prefers_loops
+    )
     refusals.refuse_uncounted_loops(work.program)
     work.copied_outputs = donation.copied_outputs(work.program)
     work.model_order = ModelOrder.of(work.exported, work.program)
 
 
-def share_state(build: Build) -> None:
-    targets = [work.target for work in build.methods.values()]
-    preparation.join_state(
+def rewrite(build: Build) -> None:
+    works, targets = build.methods.items(), [work.target for work in build.methods.values()]
+    preparation.rewrite_methods(
         build.programs,
-        {name: work.exported for name, work in build.methods.items()},
-        is_asked=all(target.is_asked_to_share for target in targets),
-        app_provides_it=not any(target.places_state for target in targets),
+        {name: work.exported for name, work in works},
+        {name: (work.record, work.target.options) for name, work in works},
+        share_state=all(target.is_asked_to_share for target in targets),
+        app_provides_state=not any(target.places_state for target in targets),
     )
+
+
+def note_obstacles(work: Work) -> None:
+    for backend in work.target.backends:
+        if backend.obstacle:
+            what = f"rewrite operators and delegates for {backend.title}"
+            work.record.add(Decision(what, "declined", backend.obstacle, 0))
+
+
+def apply_rules(when: When, work: Work) -> None:
+    for backend in work.target.backends:
+        backend.rewrite(when, work.program, work.record, work.target.options)
 
 
 def note_state(build: Build) -> None:
@@ -105,10 +110,6 @@ def choose_planners(build: Build) -> None:
         do_quant_fusion_and_const_prop=config.do_quant_fusion_and_const_prop
         or any(map(quantization.needs_fusion, modules)),
     )
-
-
-def rewrite(work: Work) -> None:
-    preparation.rewrite_method(work.program, work.record, work.target.options)
 
 
 def page_caches(build: Build) -> None:
@@ -150,35 +151,10 @@ def describe_callers_cache(build: Build) -> None:
         )
 
 
-def remove_copies(work: Work) -> None:
-    run_rules(work.program, RemoveCopies.rules, work.record, work.target.options)
-
-
-def _run_for_xnnpack(work: Work, rules: Sequence[Rule]) -> None:
-    options = dataclasses.replace(work.target.options, left_alone=work.target.left_alone)
-    run_rules(work.program, rules, work.record, options)
-
-
-def apply_aten_forms(work: Work) -> None:
-    _run_for_xnnpack(work, BEFORE_EDGE)
-
-
-def apply_forms(work: Work) -> None:
-    _run_for_xnnpack(work, JoinPartitions.rules)
-
-
-def delegate_bodies(work: Work) -> None:
-    _run_for_xnnpack(work, BodyDelegation(work.target.xnnpack_partitioners).rules)
-
-
-def hold_linears(work: Work) -> None:
-    run_rules(work.program, [work.held_linears.hold], Record(), Options())
-
-
-def release_linears(work: Work) -> None:
-    run_rules(work.program, [work.held_linears.release], Record(), Options())
+def rewrite_on_edge(work: Work) -> None:
+    rewrite_edge(work.program, work.target.backends, work.record, work.target.options)
 
 
 def ask_verifier(work: Work) -> None:
     target = work.target
-    work.objection = edge_check.objection(work.program, target.compile_config, target.partitioners)
+    work.objection = edge_check.objection(work.program, target.compile_config, target.backends)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from unclone.backends import registry
 from unclone.backends.lowered import Lowered, Signature
 from unclone.backends.lowering import (
     donation,
@@ -27,7 +29,6 @@ from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.report import Donation, Report, StoredCache
-from unclone.backends.xnnpack.partitioning.alike_partitions import sharing_passes
 from unclone.fx_passes import preparation
 from unclone.fx_passes.attention.cache_storage import PagedCache
 from unclone.fx_passes.core import collector, compat, versions
@@ -35,11 +36,11 @@ from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.core.programs import by_method
 
 
-@collector.slowed()
 def lower(
     program: ExportedProgram | Mapping[str, ExportedProgram],
     *,
     backend: str = "xnnpack",
+    fallback: str | None = None,
     donate: Iterable[str | int] = (),
     strict_donation: bool = False,
     exact: bool = False,
@@ -63,37 +64,47 @@ def lower(
 ) -> Lowered:
     """Lower one program, or several methods by name. The programs are left unchanged.
 
-    `partitioners` replace the backend's own. `transform_passes` run before ours.
+    `fallback` takes what `backend` leaves. `partitioners` replace their own.
+    `transform_passes` run before ours.
     `fit` is a budget for the arena, in bytes.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
-    own_partitioners = partitioning.of_backend(backend)
-    programs = by_method(program)
+    programs, named = by_method(program), registry.chosen(backend, fallback)
     refusals.refuse_bad_budget(fit)
     cache = refusals.cache_options(cache_dtype, rolling_cache, caller_cache)
-    theirs = user_passes.by_method(transform_passes, programs)
-    if any(map(user_passes.target_cortex_m, theirs.values())):
-        own_partitioners, backend = [], "portable"
-        compile_config = compile_config or user_passes.cortex_m_config()
+    by_name = isinstance(transform_passes, Mapping)
+    theirs = {
+        name: user_passes.as_list(transform_passes.get(name) if by_name else transform_passes)
+        for name in programs
+    }
+    # The pass manager of a backend stands for that backend.
+    implied = user_passes.backends_of(one for listed in theirs.values() for one in listed)
+    passes = {
+        name: [*theirs[name], *user_passes.of_backends(() if implied else named)]
+        for name in programs
+    }
+    named = implied or named
+    named[0].require_suitable(
+        {"cache_dtype": cache_dtype, "fit": fit, "keep_portable": keep_portable}
+    )
+    compile_config = compile_config or named[0].edge_config
     donated = donation.resolve(programs, donate)
     spared = partitioning.nodes_by_method(programs, keep_portable)
-    given = own_partitioners if partitioners is None else partitioners
-
+    if partitioners is None:
+        partitioners = partitioning.of_backends(named)
     config = backend_config or ExecutorchBackendConfig()
     if caller_cache:
         config = planners.leaving_state_to_the_caller(config, programs)
-    build = Build({}, config)
-    for name, method in programs.items():
-        chosen = partitioning.sparing(partitioning.for_method(given, name), spared[name])
-        target = Target(
+    targets = [
+        Target(
             name,
-            chosen,
-            build.config,
+            partitioning.delegation(name, method, named, partitioners, spared[name]),
+            config,
             exact,
-            partitioning.taken_before_xnnpack(method, chosen),
             share_state=share_state,
             allow_training=allow_training,
             compile_config=compile_config,
+            passes=passes[name],
             input_names=preparation.input_names(programs),
             donated=donated[name],
             budget=fit,
@@ -101,11 +112,34 @@ def lower(
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
             cache=cache,
-            is_watched=bool(theirs[name]) or generate_etrecord,
+            has_etrecord=generate_etrecord,
         )
-        build.methods[name] = Work(target, method)
+        for name, method in programs.items()
+    ]
+    build = functools.partial(_lowered, named[0].name, programs, constant_methods)
+    lowered = build(targets, progress or (lambda _: None))
+    refusals.refuse_overrun(lowered.report.stats.arena, fit)
+    _tell_of_unusable(lowered.report.donations, strict_donation)
+    absent = {one.title: None for target in targets for one in target.backends if not one.runs_here}
+    if not absent:
+        return lowered
+    rehearse = functools.partial(build, [one.rehearsed() for one in targets], lambda _: None)
+    return dataclasses.replace(
+        lowered, absent_backends=tuple(absent), rehearse=functools.cache(rehearse)
+    )
 
-    announce = progress or (lambda _: None)
+
+@collector.slowed()
+def _lowered(
+    backend: str,
+    programs: dict[str, ExportedProgram],
+    constant_methods: dict[str, Any] | None,
+    targets: Sequence[Target],
+    announce: Callable[[str], None],
+) -> Lowered:
+    first = targets[0]
+    build = Build({one.method: Work(one, programs[one.method]) for one in targets}, first.config)
+    works = build.methods.items()
     with refusals.with_all_other_operators(build.methods.values()):
         announce("Rewriting updates and attention")
         with refusals.explained("making the program functional"):
@@ -115,29 +149,36 @@ def lower(
         announce("Removing copies and partitioning")
         if build.constant_methods:
             constant_methods = build.constant_methods | (constant_methods or {})
-        works = build.methods.items()
         with refusals.explained("lowering to Edge"):
             build.edge = to_edge_transform_and_lower(
                 build.programs,
-                {name: [*theirs[name], hooks.EdgePhase(build, work)] for name, work in works},
-                {name: list(map(sharing_passes, work.target.partitioners)) for name, work in works},
+                {
+                    name: [*work.target.passes, hooks.edge_phase(build, work)]
+                    for name, work in works
+                },
+                {
+                    name: list(map(_hastened, work.target.delegation.partitioners))
+                    for name, work in works
+                },
                 constant_methods,
-                compat.without_verifier(copy.deepcopy(compile_config)),
-                generate_etrecord,
+                compat.without_verifier(copy.deepcopy(first.compile_config)),
+                first.has_etrecord,
             )
             pipeline.run(pipeline.PARTITIONED, build)
 
-        announce("Planning memory" if fit is None else "Tiling and planning memory")
+        announce("Planning memory" if first.budget is None else "Tiling and planning memory")
         with refusals.explained("emitting the program", map(build.edge.exported_program, programs)):
             build.manager = build.edge.to_executorch(hooks.backend_config(build))
 
         announce("Checking")
         pipeline.run(pipeline.FILE, build)
-    report = _report(backend, build)
-    refusals.refuse_overrun(report.stats.arena, fit)
-    _tell_of_unusable(report.donations, strict_donation)
     signatures = {name: _signature(programs[name], build, name) for name in programs}
+    report = _report(backend, build)
     return Lowered(build.buffer, report, build.manager, signatures, caches=tuple(build.caches))
+
+
+def _hastened(partitioner: Any) -> Any:
+    return registry.of_partitioner(partitioner).hasten(partitioner)
 
 
 def _report(backend: str, build: Build) -> Report:
@@ -151,11 +192,11 @@ def _report(backend: str, build: Build) -> Report:
         [
             outcome
             for name, work in works
-            if work.plan
-            for outcome in donation.outcomes(name, emitted[name], work.plan, work.target.donated)
+            if (plan := work.request.plan)
+            for outcome in donation.outcomes(name, emitted[name], plan, work.target.donated)
         ],
         build.requirements,
-        [work.fit for _, work in works if work.fit],
+        [work.request.fit for _, work in works if work.request.fit],
         build.integer_ends,
         caches=list(map(_described, build.caches)),
     )
@@ -175,7 +216,7 @@ def _tell_of_unusable(donations: list[Donation], strict: bool) -> None:
             )
             if strict:
                 raise UncloneError(message)
-            warnings.warn(message, DonationWarning, stacklevel=4)
+            warnings.warn(message, DonationWarning, stacklevel=3)
 
 
 def _signature(original: ExportedProgram, build: Build, method: str) -> Signature:

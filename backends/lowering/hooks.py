@@ -3,37 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from unclone.backends.lowering import pipeline
+from unclone.backends.lowering.user_passes import ProgramPass
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory import clearing
 from unclone.fx_passes.conditions import preconditions
-from unclone.fx_passes.core import compat, programs
 
 
-class EdgePhase(ExportedProgramPassBase):
-    def __init__(self, build: Build, work: Work) -> None:
-        self._build, self._work = build, work
+def edge_phase(build: Build, work: Work) -> ProgramPass:
+    def run(program: ExportedProgram) -> None:
+        work.program = program
+        pipeline.run(pipeline.EDGE, build, work)
 
-    def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        return self.call(exported_program)
-
-    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        programs.require_program(exported_program)
-        self._work.program = compat.copy_program(exported_program)
-        pipeline.run(pipeline.EDGE, self._build, self._work)
-        return ExportedProgramPassResult(self._work.program, True)
+    return ProgramPass(run)
 
 
-class LatePhases:
+class LatePhase:
     """A memory planning pass: the last hook that may edit the graph before it is emitted."""
 
     # `to_executorch` sets this from its config.
@@ -47,14 +39,7 @@ class LatePhases:
         work.planner.enable_non_cpu_memory_planning = self.enable_non_cpu_memory_planning
         work.module, work.signature = module, signature
         pipeline.run(pipeline.LATE, self._build, work)
-        if work.target.has_our_planner:
-            return work.planner.run_with(self._plan, module, signature)
-        self._plan(module, signature)
         return PassResult(work.module, True)
-
-    def _plan(self, module: GraphModule, signature: Any) -> None:
-        self._work.module, self._work.signature = module, signature
-        pipeline.run(pipeline.PLANNING, self._build, self._work)
 
     def run_multimethod(self) -> None:
         """A planner that serves several methods finishes once, with the last of them."""
@@ -62,17 +47,16 @@ class LatePhases:
         works = [work for work in self._build.methods.values() if work.planner is planner]
         if works[-1] is self._work:
             planner.run_multimethod()
-            planned = [clearing.Planned(work.module.graph, work.signature) for work in works]
-            clearing.clear_marked_state(planned, planner)
+            if not self._work.target.has_our_planner:
+                planned = [clearing.Planned(work.module.graph, work.signature) for work in works]
+                clearing.clear_marked_state(planned, planner)
 
 
 def backend_config(build: Build) -> ExecutorchBackendConfig:
-    late = {name: LatePhases(build, work) for name, work in build.methods.items()}
-    exported = (work.exported.graph_module for work in build.methods.values())
-    has_boxes = any("torchvision" in programs.operator_namespaces(one) for one in exported)
+    late = {name: LatePhase(build, work) for name, work in build.methods.items()}
 
     def keep_assertions(module: GraphModule) -> PassResult:
-        preconditions.keep(module, has_boxes)
+        preconditions.keep(module, [work.exported for work in build.methods.values()])
         return PassResult(module, True)
 
     given = [*build.config.passes, keep_assertions]

@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unclone.backends.backend import When
 from unclone.backends.lowering import early_stages as early
 from unclone.backends.lowering import late_stages as late
 from unclone.backends.lowering.target import Target
@@ -23,7 +25,6 @@ class Phase(enum.Enum):
     EDGE = "the Edge program, after the user's passes and before partitioning"
     PARTITIONED = "the Edge programs with their finished delegates"
     LATE = "the graph in out-variant form, inside `to_executorch`"
-    PLANNING = "the same graph, inside the `run` of the memory planning pass"
     FILE = "the finished file"
 
 
@@ -44,32 +45,32 @@ def _in_lower(target: Target) -> bool:
     return not target.is_recipe
 
 
-def _may_hold_linears(target: Target) -> bool:
-    """Only where nothing of the user's would see the operator that stands in for them."""
-    is_hidden = target.has_only_our_partitioners and not target.is_watched
-    return _in_lower(target) and target.has_xnnpack and is_hidden
+def _may_hide_operators(target: Target) -> bool:
+    """Only where nothing of the user's, and no other backend, would see what stands for them."""
+    is_watched = target.passes or target.has_etrecord
+    return _in_lower(target) and len(target.backends) == 1 and not is_watched
+
+
+def _backends_rules(when: When) -> Callable[[Work], None]:
+    return functools.partial(early.apply_rules, when)
 
 
 def _has_callers_cache(target: Target) -> bool:
     return target.cache.is_callers
 
 
-EXPORTED, ATEN, EDGE, PARTITIONED, LATE, PLANNING, FILE = Phase
-FOR_XNNPACK: dict[str, Any] = {
-    "when": lambda target: target.has_xnnpack,
-    "unless": lambda target: target.why_no_xnnpack_rewrites,
-}
+EXPORTED, ATEN, EDGE, PARTITIONED, LATE, FILE = Phase
 
 # fmt: off
 STAGES = (
     Stage("take and return integers", EXPORTED, early.use_integer_ends, together=True,
           when=lambda target: target.quantized_io),
     Stage("make it functional", EXPORTED, early.make_functional),
+    Stage("say which backends get no rewrites", EXPORTED, early.note_obstacles),
 
-    Stage("share state between methods", ATEN, early.share_state, together=True),
     Stage("choose the memory planner", ATEN, early.choose_planners, together=True),
-    Stage("rewrite updates, attention and constants", ATEN, early.rewrite),
-    Stage("rewrite means and folds for XNNPACK", ATEN, early.apply_aten_forms, **FOR_XNNPACK),
+    Stage("rewrite state, updates, attention and constants", ATEN, early.rewrite, together=True),
+    Stage("apply the backends' rules", ATEN, _backends_rules(When.ATEN)),
     Stage("store caches in pages", ATEN, early.page_caches, together=True,
           when=lambda target: not target.why_no_pages),
     Stage("require that a cache was narrowed", ATEN, early.require_narrow_cache, together=True,
@@ -77,46 +78,29 @@ STAGES = (
     Stage("describe the caller's cache", ATEN, early.describe_callers_cache, together=True,
           when=_has_callers_cache),
     Stage("note what state needs of the app", ATEN, early.note_state, together=True),
-    Stage("hide quantized linears from tracing", ATEN, early.hold_linears, when=_may_hold_linears),
+    Stage("hide what is slow to trace", ATEN, _backends_rules(When.BEFORE_TRACING),
+          when=_may_hide_operators),
 
-    Stage("remove copies", EDGE, early.remove_copies),
-    Stage("rewrite operators for XNNPACK", EDGE, early.apply_forms, **FOR_XNNPACK),
-    Stage("delegate the bodies of loops and branches", EDGE, early.delegate_bodies, **FOR_XNNPACK),
+    Stage("remove copies, and apply the backends' rules", EDGE, early.rewrite_on_edge),
     Stage("ask Edge's verifier", EDGE, early.ask_verifier, when=_in_lower),
-    Stage("bring the quantized linears back", EDGE, early.release_linears, when=_may_hold_linears),
+    Stage("bring back what was hidden", EDGE, _backends_rules(When.AFTER_TRACING),
+          when=_may_hide_operators),
 
-    Stage("name the delegates that shared their passes", PARTITIONED, late.name_delegates,
-          together=True, when=_in_lower),
-    Stage("undo the converts that no delegate took", PARTITIONED, late.undo_converts,
-          together=True),
-    Stage("write out the quantization that none took", PARTITIONED, late.spell_out_quantization,
-          together=True),
-    Stage("keep portable sums accurate", PARTITIONED, late.widen_sums, together=True),
-    Stage("convolve int8 pixels in blocks", PARTITIONED, late.block_pixels, together=True),
-    Stage("merge linears that read the same few rows", PARTITIONED, late.merge_linears,
-          together=True, when=lambda target: not target.exact),
-    Stage("store float16 convolutions in float16", PARTITIONED, late.narrow_weights, together=True),
-    Stage("keep packed weights apart", PARTITIONED, late.separate_weights, together=True),
+    Stage("take the partitioned programs", PARTITIONED, late.take_partitioned, together=True),
+    Stage("undo what no delegate took", PARTITIONED, _backends_rules(When.PARTITIONED)),
+    Stage("repair portable operators", PARTITIONED, late.repair_portable_operators),
+    Stage("edit the delegates", PARTITIONED, late.edit_finished_delegates, together=True),
     Stage("protect bodies from ExecuTorch's fusion", PARTITIONED, late.protect_bodies,
           together=True),
 
     Stage("fail calls that break a precondition", LATE, late.check_preconditions),
-    Stage("cancel transposes inside delegates", LATE, late.relayout, **FOR_XNNPACK),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,
           unless=lambda target: target.why_no_cached_attention),
     Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
-
-    Stage("store the first values of state", PLANNING, late.store_first_values,
-          when=lambda target: target.places_state),
-    Stage("make copies and layouts explicit", PLANNING, late.legalize,
-          when=lambda target: target.has_our_planner),
-    Stage("tile", PLANNING, late.tile, when=lambda target: target.budget),
-    Stage("split large poolings", PLANNING, late.split_pools),
-    Stage("note what the graph means", PLANNING, late.capture_intent),
-    Stage("schedule, share and place", PLANNING, late.place),
-    Stage("say why operators stay portable", PLANNING, late.record_why_portable),
-    Stage("hold inputs to their declared sizes", PLANNING, late.require_declared_sizes),
-    Stage("refuse an arena that no device has", PLANNING, late.require_a_possible_arena),
+    Stage("plan memory", LATE, late.plan),
+    Stage("say why operators stay portable", LATE, late.record_why_portable),
+    Stage("hold inputs to their declared sizes", LATE, late.require_declared_sizes),
+    Stage("refuse an arena that no device has", LATE, late.require_a_possible_arena),
 
     Stage("let while loops stop on their condition", FILE, late.finish_open_loops, together=True),
     Stage("reset counters at a loop's start", FILE, late.clear_loop_counters, together=True),

@@ -13,11 +13,12 @@ from executorch.export import ExportRecipe, LoweringRecipe, QuantizationRecipe, 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from unclone.backends import registry
+from unclone.backends.backend import Backend
 from unclone.backends.lowering import hooks, late_stages, pipeline, refusals, user_passes
 from unclone.backends.lowering import partitioners as partitioning
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
-from unclone.backends.xnnpack.partitioning.partitioner import made_copy_aware
 from unclone.fx_passes import preparation
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -29,13 +30,12 @@ _LOST_PLANNER = (
     "and use the result as it is."
 )
 
-Partitioners = list[Any] | dict[str, list[Any]]
-
 
 def export_recipe(
     base: ExportRecipe | None = None,
     *,
     backend: str = "xnnpack",
+    fallback: str | None = None,
     exact: bool = False,
     share_state: bool = False,
     allow_training: bool = False,
@@ -47,12 +47,12 @@ def export_recipe(
     becomes a `CopyAwarePartitioner` with the same settings. Put all settings in `base`, and
     combine recipes there too: `ExportRecipe.combine` keeps only the first backend config.
     """
-    own = partitioning.of_backend(backend)
+    named = registry.chosen(backend, fallback)
     if base is None:
         base = ExportRecipe()
     _require_usable(base)
     lowering = base.lowering_recipe or LoweringRecipe()
-    partitioners = _made_copy_aware(lowering.partitioners) if lowering.partitioners else own
+    partitioners = _adopted(lowering.partitioners or partitioning.of_backends(named))
     stages, their_late_passes = base.pipeline_stages, lowering.edge_manager_transform_passes or []
     runs_late_stage = _LATE_STAGE in stages if stages else bool(their_late_passes)
     if stages and not runs_late_stage:
@@ -61,6 +61,7 @@ def export_recipe(
     ours = _Hooks(
         base.executorch_backend_config or ExecutorchBackendConfig(),
         lowering.edge_transform_passes or [],
+        named,
         partitioners,
         {"exact": exact, "share_state": share_state, "allow_training": allow_training},
         runs_late_stage,
@@ -73,6 +74,7 @@ def export_recipe(
         lowering_recipe=dataclasses.replace(
             lowering,
             partitioners=partitioners,
+            edge_compile_config=lowering.edge_compile_config or named[0].edge_config,
             edge_transform_passes=[ours.edge_passes],
             edge_manager_transform_passes=[
                 *map(_checked, their_late_passes),
@@ -114,16 +116,17 @@ def _require_usable(base: object) -> None:
 
 def _checked(make_passes: Callable[[EdgeProgramManager], Any]) -> Callable[..., Any]:
     def make(edge: EdgeProgramManager) -> Any:
-        user_passes.require_named_processor(passes := make_passes(edge))
+        # It refuses a manager whose processor is not named.
+        registry.of_pass_manager(passes := make_passes(edge))
         return passes
 
     return make
 
 
-def _made_copy_aware(given: Partitioners) -> Partitioners:
+def _adopted(given: Any) -> Any:
     if isinstance(given, dict):
-        return {name: list(map(made_copy_aware, listed)) for name, listed in given.items()}
-    return list(map(made_copy_aware, given))
+        return {name: _adopted(listed) for name, listed in given.items()}
+    return [registry.of_partitioner(one).adopt(one) for one in given]
 
 
 class _SharedConfig(ExecutorchBackendConfig):
@@ -184,14 +187,15 @@ class _Hooks:
         self,
         config: ExecutorchBackendConfig,
         their_passes: Sequence[Callable[[str, ExportedProgram], Any]],
-        partitioners: Partitioners,
+        named: Sequence[Backend],
+        partitioners: partitioning.Partitioners,
         settings: dict[str, Any],
         repeats_their_passes: bool,
     ) -> None:
         self._repeats_their_passes = repeats_their_passes
         self._their_config = config
         self._their_passes = their_passes
-        self._partitioners = partitioners
+        self._named, self._partitioners = named, partitioners
         self.folds = _FoldWatch()
         self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": {}})
         self._settings = settings
@@ -199,16 +203,8 @@ class _Hooks:
         self._prepared: dict[str, ExportedProgram] = {}
 
     def collect(self, name: str, program: ExportedProgram) -> ExportedProgram:
-        chosen = partitioning.for_method(self._partitioners, name)
-        taken = partitioning.taken_before_xnnpack(program, chosen)
-        target = Target(
-            name,
-            chosen,
-            self._their_config,
-            taken_by_others=taken,
-            is_recipe=True,
-            **self._settings,
-        )
+        delegation = partitioning.delegation(name, program, self._named, self._partitioners)
+        target = Target(name, delegation, self._their_config, is_recipe=True, **self._settings)
         work = Work(target, program)
         with refusals.explained("making the program functional"):
             pipeline.run(pipeline.EXPORTED, Build({name: work}, self._their_config))
@@ -232,8 +228,12 @@ class _Hooks:
                 "Give `export` a module, such as `program.module()`, or call `lower`. "
                 "Put your own passes in the recipe that you give to `export_recipe`."
             )
-        ours = hooks.EdgePhase(self._build, self._build.methods[name])
-        return [*self._their_edge_passes(name, program), ours]
+        ours = hooks.edge_phase(self._build, self._build.methods[name])
+        return [
+            *self._their_edge_passes(name, program),
+            *user_passes.of_backends(self._named),
+            ours,
+        ]
 
     def after_partitioning(self, edge: EdgeProgramManager) -> None:
         self._build.edge = edge

@@ -77,9 +77,7 @@ def _without_kernels(work: Work) -> list[Node]:
     program = declared_sizes.independent_copy(work.exported)
     origin.stamp(program.graph_module)
     try:
-        program, missing = table.left_without_kernels(
-            program, [*work.target.taken_by_others.values()]
-        )
+        program, missing = table.left_without_kernels(program, work.target.delegation.spared_kinds)
     except Exception:
         # The refusal at hand says more than a second failure would.
         return []
@@ -127,7 +125,7 @@ def refuse_huge_tensors(program: ExportedProgram) -> None:
     for node in (*programs.user_inputs(program), *ops.nodes_in(programs.user_outputs(program))):
         # A size that depends on data may get its bound only from a stand-in.
         is_known = not any(map(shapes.is_data_dependent, shapes.results(node)))
-        if is_known and shapes.nbytes(node) > MOST_ARENA:
+        if is_known and shapes.is_tensor(node):
             shape = list(map(shapes.upper_bound, shapes.results(node)[0].shape))
             refuse_huge_arena(shapes.nbytes(node), f"{node.name!r}, of shape {shape},")
 

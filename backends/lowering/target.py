@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 
-from unclone.backends.lowering import planners
+from unclone.backends import registry
+from unclone.backends.backend import Backend
+from unclone.backends.lowering import planners, user_passes
+from unclone.backends.lowering.partitioners import Delegation
 from unclone.backends.memory.tiling.fitting import ArenaLimit
-from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.partitioning import linears
-from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner
 from unclone.fx_passes.attention.cache_storage import CacheOptions
-from unclone.fx_passes.core import values
+from unclone.fx_passes.core import labels, values
 from unclone.fx_passes.core.rewriter import Options
 
 
 @dataclass(frozen=True)
 class Target:
     method: str
-    partitioners: Sequence[Any]
+    delegation: Delegation
     config: ExecutorchBackendConfig
     exact: bool
-    # The nodes of the exported program that an earlier partitioner takes, with their kinds.
-    taken_by_others: Mapping[str, str]
-    costs: Costs = field(default_factory=Costs)
     share_state: bool = False
     allow_training: bool = False
     # A recipe has none of the settings below.
@@ -42,30 +38,31 @@ class Target:
     store_zero_state: bool = False
     in_place_kernels: bool = True
     cache: CacheOptions = field(default_factory=CacheOptions)
-    # Whether a pass of the user's, or an ETRecord, sees the Edge program before our stages do.
-    is_watched: bool = False
+    # The Edge passes that run before our stages.
+    passes: Sequence[Any] = ()
+    has_etrecord: bool = False
+
+    def rehearsed(self) -> Target:
+        """The same rewrites, but what cannot run here is left to the kernels that can."""
+        delegation = self.delegation
+        here = [one for one in delegation.partitioners if registry.of_partitioner(one).runs_here]
+        kernels_are_absent = any(one.edge_pass and not one.runs_here for one in self.backends)
+        return replace(
+            self,
+            delegation=replace(delegation, partitioners=here, spared_kinds=()),
+            passes=[one for one in self.passes if not user_passes.backends_of([one])],
+            compile_config=None if kernels_are_absent else self.compile_config,
+            budget=None,
+        )
 
     @property
-    def has_xnnpack(self) -> bool:
-        return any(isinstance(one, XnnpackPartitioner) for one in self.partitioners)
+    def backends(self) -> Sequence[Backend]:
+        return self.delegation.backends
 
     @property
-    def why_no_xnnpack_rewrites(self) -> str | None:
-        """Why our rewrites for XNNPACK are off. Only our partitioner avoids its faults."""
-        for one in self.partitioners:
-            if isinstance(one, XnnpackPartitioner) and not isinstance(one, CopyAwarePartitioner):
-                return f"it needs CopyAwarePartitioner in place of {type(one).__name__}"
-        return None
-
-    @property
-    def xnnpack_partitioners(self) -> list[CopyAwarePartitioner]:
-        """The partitioners that may delegate what our rewrites for XNNPACK make."""
-        ours = [one for one in self.partitioners if isinstance(one, CopyAwarePartitioner)]
-        return [] if self.why_no_xnnpack_rewrites else ours
-
-    @property
-    def has_only_our_partitioners(self) -> bool:
-        return len(self.xnnpack_partitioners) == len(self.partitioners)
+    def runs_here(self) -> bool:
+        used = map(registry.of_partitioner, self.delegation.partitioners)
+        return all(one.runs_here for one in (*used, *user_passes.backends_of(self.passes)))
 
     @property
     def has_our_planner(self) -> bool:
@@ -88,36 +85,20 @@ class Target:
         is_hidden = self.places_state and not self.config.emit_mutable_buffer_names
         return None if is_hidden or self.cache.is_callers else "the app can see the state"
 
-    def why_not_ours(self, kinds: Collection[str]) -> str | None:
-        """Why operators of these kinds must not be written as loops of ours."""
-        if self.partitioners and not self.xnnpack_partitioners:
-            return self.why_no_xnnpack_rewrites or "other backends cannot run its loops"
-        if any(kind in kinds for kind in self.taken_by_others.values()):
-            return "another partitioner takes these operators"
-        return None
-
     @property
     def why_no_cached_attention(self) -> str | None:
         if not planners.all_become_ours(self.config):
             return "it needs unclone's memory planner"
-        return self.why_not_ours(["scaled_dot_product_attention"])
+        return self.delegation.why_no_loops(["scaled_dot_product_attention"])
 
     @cached_property
     def options(self) -> Options:
         """The rules' settings. Weights in a separate file may be swapped, so none is folded."""
-        delegates_attention = not self.why_not_ours(["scaled_dot_product_attention"])
+        instead = {k: v for one in reversed(self.backends) for k, v in one.instead.items()}
         return Options(
             self.exact,
             values.LITERALS if self.config.external_constants else values.WEIGHTS_AND_BUFFERS,
-            matched_by_label=linears.SOURCES if self.partitioners else (),
+            matched_by_label=labels.LINEARS if self.delegation.partitioners else (),
             expands_attention=not self.why_no_cached_attention,
-            cuts_scores=bool(self.xnnpack_partitioners) and delegates_attention,
-            delegates_casts=any(one.takes_own_operators for one in self.xnnpack_partitioners),
-            costs=self.costs,
+            instead=instead,
         )
-
-    @property
-    def left_alone(self) -> frozenset[str]:
-        """The nodes that are not meant for XNNPACK, which its rewrites must not touch."""
-        kept_portable = (one.keep_portable for one in self.xnnpack_partitioners)
-        return frozenset(self.taken_by_others).union(*kept_portable)

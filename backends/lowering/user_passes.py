@@ -1,92 +1,54 @@
-"""The user's own Edge passes as a list, in whichever form ExecuTorch takes them."""
+"""The Edge passes that run before ours, as a list: the user's, and those of a backend."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from unclone.fx_passes.core import compat, ops, origin, shapes
+from unclone.backends import registry
+from unclone.backends.backend import Backend
+from unclone.fx_passes.core import compat, programs
 from unclone.fx_passes.core.errors import UncloneError
 
-_CORTEX_M = "executorch.backends.cortex_m."
-# These are right on raw integers: operands and result share one scale, and bounds are converted.
-_NEED_NO_SCALES = frozenset(
-    """clamp hardtanh minimum maximum amin amax max_pool2d max_pool2d_with_indices
-    upsample_nearest2d""".split()
-)
 
+class ProgramPass(ExportedProgramPassBase):
+    """A function as a pass. It gets a copy, which it edits or replaces."""
 
-class _RunManager(ExportedProgramPassBase):
-    """Runs a pass manager as one pass. Given a manager, ExecuTorch would drop all other passes."""
+    def __init__(
+        self,
+        edit: Callable[[ExportedProgram], ExportedProgram | None],
+        backend: Backend | None = None,
+    ) -> None:
+        self._edit, self.backend = edit, backend
 
-    def __init__(self, manager: Any) -> None:
-        require_named_processor(manager)
-        self.manager = manager
+    def __call__(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        return self.call(exported_program)
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        program = self._run(exported_program)
-        if _is_cortex_m(self.manager):
-            _refuse_unconverted(program)
-        return ExportedProgramPassResult(program, True)
-
-    def _run(self, program: ExportedProgram) -> ExportedProgram:
-        if isinstance(self.manager, ExportedProgramPassManager):
-            return self.manager(program).exported_program
-        if not _is_cortex_m(self.manager):
-            return compat.transform(program, self.manager)
-        # Before 1.6, the Cortex-M manager transforms only the program that it holds.
-        holder = copy.copy(self.manager)
-        holder.exported_program = program
-        return holder.transform()
+        programs.require_program(exported_program)
+        program = compat.copy_program(exported_program)
+        return ExportedProgramPassResult(self._edit(program) or program, True)
 
 
-def _refuse_unconverted(program: ExportedProgram) -> None:
-    """Raise if the Cortex-M passes took an operator's scales, but gave it no integer kernel."""
-    for node in program.graph.nodes:
-        kind = ops.kind(node)
-        if not node.meta.get(compat.FOLDED_QUANTIZATION) or not ops.schema(node) or "::" in kind:
-            continue
-        operands = map(shapes.value, filter(shapes.is_tensor, node.all_input_nodes))
-        is_on_integers = not all(operand.is_floating_point() for operand in operands)
-        if is_on_integers and kind not in _NEED_NO_SCALES and not ops.is_copy(node):
-            raise UncloneError(
-                f"The Cortex-M passes have no kernel for {origin.describe(node)} as it is "
-                "quantized, and leave it to compute on the raw integers, which is wrong. Keep that "
-                "layer in float, or write it with other operators."
-            )
-
-
-def require_named_processor(manager: Any) -> None:
-    """Given no target, the Cortex-M passes assume an M55, whose scratch is too small for an M4.
-
-    The manager does not remember whether it was given one. So an M55 counts as named only with
-    its instruction set, which the default leaves out.
-    """
-    if _is_cortex_m(manager):
-        target = manager.target_config
-        if target.cpu.name == "M55" and target.isa is None:
-            raise UncloneError(
-                "Name your Cortex-M, since a file for one is wrong on another. Give the pass "
-                "manager `target_config=CortexMTargetConfig(cpu=CortexM.M4)`, or the like. An M55 "
-                "looks like ExecuTorch's default, so for that add `isa=cmsis_nn.Backend.MVE`."
-            )
-
-
-def _is_cortex_m(manager: object) -> bool:
-    return any(base.__module__.startswith(_CORTEX_M) for base in type(manager).__mro__)
+def _run_manager(manager: Any, program: ExportedProgram) -> ExportedProgram:
+    if isinstance(manager, ExportedProgramPassManager):
+        return manager(program).exported_program
+    return compat.transform(program, manager)
 
 
 def as_list(given: Any) -> list[Any]:
     """A flat list of passes, from a pass manager, a pass, or a list of either."""
     if isinstance(given, PassManager):
-        return [_RunManager(given)]
+        if backend := registry.of_pass_manager(given):
+            return of_backends([backend])
+        # Given a manager, ExecuTorch would drop all other passes.
+        return [ProgramPass(functools.partial(_run_manager, given))]
     if isinstance(given, (list, tuple)):
         return [one for item in given for one in as_list(item)]
     if isinstance(given, type) or not (given is None or callable(given)):
@@ -97,17 +59,9 @@ def as_list(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def by_method(given: Any, methods: Iterable[str]) -> dict[str, list[Any]]:
-    is_named = isinstance(given, Mapping)
-    return {name: as_list(given.get(name) if is_named else given) for name in methods}
+def backends_of(passes: Iterable[Any]) -> list[Backend]:
+    return [one.backend for one in passes if isinstance(one, ProgramPass) and one.backend]
 
 
-def target_cortex_m(passes: Iterable[Any]) -> bool:
-    return any(isinstance(one, _RunManager) and _is_cortex_m(one.manager) for one in passes)
-
-
-def cortex_m_config() -> EdgeCompileConfig:
-    """The Cortex-M compile config. Without it, linear layers silently stay on float kernels."""
-    from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
-
-    return cortex_m_edge_compile_config()
+def of_backends(backends: Iterable[Backend]) -> list[ProgramPass]:
+    return [ProgramPass(one.edge_pass, one) for one in backends if one.edge_pass]

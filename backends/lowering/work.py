@@ -13,10 +13,8 @@ from torch.fx import GraphModule
 from unclone.backends import checker
 from unclone.backends.lowering.target import Target
 from unclone.backends.memory.failures import ModelOrder
-from unclone.backends.memory.plan import Plan
-from unclone.backends.memory.planner import Planning
-from unclone.backends.report import Fit, QuantizedTensor, Requirement
-from unclone.backends.xnnpack.partitioning.held_linears import HeldLinears
+from unclone.backends.memory.planner import Request
+from unclone.backends.report import QuantizedTensor, Requirement
 from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core.record import Record
 
@@ -40,7 +38,6 @@ class Work:
     model_order: ModelOrder = field(default_factory=ModelOrder)
     # The donated inputs that are stored in pages, by position.
     paged_inputs: dict[int, Layout] = field(default_factory=dict)
-    held_linears: HeldLinears = field(default_factory=HeldLinears)
     # What Edge's verifier has against the program.
     objection: Exception | None = None
 
@@ -48,11 +45,8 @@ class Work:
     module: GraphModule = field(init=False)
     signature: ExportGraphSignature = field(init=False)
     planner: Any = None
-    # None if the user's planner, or ExecuTorch's, places the tensors.
-    planning: Planning | None = None
+    request: Request = field(init=False)
     intent: checker.Intent | None = None
-    fit: Fit | None = None
-    plan: Plan | None = None
 
 
 @dataclass

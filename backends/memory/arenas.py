@@ -17,7 +17,6 @@ from unclone.backends.memory.packing.packer import Item, most_live
 from unclone.backends.memory.packing.spaces import Placement, place
 from unclone.backends.memory.plan import Plan, best_plan, plain_plan
 from unclone.backends.memory.sharing import Storage
-from unclone.backends.xnnpack.delegates import overlap
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Packed:
 
 def _padding(body: Body) -> int:
     nested = (_padding(inner) for step in body.steps for inner in step.bodies)
-    return overlap.PADDING if any(step.blob for step in body.steps) or any(nested) else 0
+    return max([0, *nested, *(step.backend.over_read for step in body.steps if step.backend)])
 
 
 def pack_body(

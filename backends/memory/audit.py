@@ -12,7 +12,6 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
-from unclone.backends.xnnpack.delegates import copies as lowered_calls
 from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.facts import Copy
@@ -83,7 +82,7 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
             reason = f"it overwrites {origin.of(in_place.node).node}, which is not needed again"
             yield decision(node, "reused", reason, bytes=in_place.nbytes)
         if kind == "executorch_call_delegate":
-            yield from _inside_delegate(plan, step, earlier)
+            yield from _inside_delegate(step, earlier)
         elif kind in ("map_impl", "scan"):
             yield _kept(node, shapes.nbytes(node), _TURNS, {})
         elif ops.is_copy(node) and not (step.moves and all(map(sharing.is_elided, step.moves))):
@@ -137,17 +136,8 @@ def _hint(node: Node, why: Refusal) -> str | None:
     return why.hint
 
 
-def _inside_delegate(
-    plan: Plan, step: Step, earlier: dict[str | None, Decision]
-) -> Iterator[Decision]:
-    module = plan.sharing.body.module
-    lowered = getattr(module, str(ops.first(step.node).target))
-    calls = filter(ops.is_copy, lowered.original_module.graph.nodes)
-    copies: Iterable[tuple[Node, int, Refusal | None]] = (
-        lowered_calls.copies(lowered)
-        if lowered_calls.delegate_of(module, step.node)
-        else [(n, shapes.nbytes(n), None) for n in calls if ops.kind(n) not in ops.RESHAPES]
-    )
-    for node, size, why in copies:
+def _inside_delegate(step: Step, earlier: dict[str | None, Decision]) -> Iterator[Decision]:
+    assert step.backend
+    for node, size, why in step.backend.copies_in(step.delegate):
         kept = _kept(node, size, why, {} if why else earlier)
-        yield replace(kept, reason=f"{kept.reason} (inside {lowered.backend_id})")
+        yield replace(kept, reason=f"{kept.reason} (inside {step.delegate.backend_id})")

@@ -10,6 +10,8 @@ from executorch.exir.tensor import TensorSpec
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from unclone.backends.backend import Backend
+
 
 class Home(enum.Enum):
     """Storage that exists before planning. Each kind limits what else may be put into it."""
@@ -100,8 +102,9 @@ class Step:
     after_nodes: list[Node] = field(default_factory=list)
     bodies: list[Body] = field(default_factory=list)
     is_write_back: bool = False
-    # The serialized graph of an XNNPACK delegate.
-    blob: bytes | None = None
+    # The lowered module that it calls, and that module's backend.
+    delegate: Any = None
+    backend: Backend | None = None
 
 
 @dataclass(eq=False)

@@ -33,11 +33,8 @@ from unclone.backends.memory.shared_state import SharedState
 from unclone.backends.memory.tiling.fitting import Fitter, Goal
 from unclone.backends.report import Fit
 from unclone.fx_passes.core import collector, compat, ops, origin, programs
-from unclone.fx_passes.core.errors import PlannerWarning
+from unclone.fx_passes.core.errors import PlannerWarning, UncloneError
 from unclone.fx_passes.core.record import Decision, Record
-
-# What `ArenaPlanner.run` does with a graph.
-Steps = Callable[[GraphModule, ExportGraphSignature | None], None]
 
 
 class ArenaPlanner(MemoryPlanningPass):
@@ -74,7 +71,8 @@ class ArenaPlanner(MemoryPlanningPass):
         self.in_place_kernels = in_place_kernels
         self.record = Record() if record is None else record
         self.shared_state = SharedState(alignment, memory_map)
-        self._steps: Steps | None = None
+        # `lower` sets this before it calls `run`, which a subclass may wrap.
+        self.request: Request | None = None
         self._to_clear: list[clearing.Planned] = []
 
     @collector.paused()
@@ -82,39 +80,29 @@ class ArenaPlanner(MemoryPlanningPass):
         self, graph_module: GraphModule, graph_signature: ExportGraphSignature | None = None
     ) -> PassResult:
         programs.require_size(graph_module)
-        (self._steps or self._usual_steps)(graph_module, graph_signature)
+        request, self.request = self.request, None
+        if request is None:
+            request = Request(self.record)
+            if graph_signature is not None:
+                write_checks(graph_module, graph_signature)
+        if graph_signature is not None:
+            request.store_first_values(self, graph_module, graph_signature)
+        if obstacle := why_stock_must_plan(graph_module, graph_signature):
+            self._leave_to_stock(graph_module, graph_signature, request, obstacle)
+        else:
+            assert graph_signature is not None
+            _Planning(self, graph_module, graph_signature, request).run()
+            self._to_clear.append(clearing.Planned(graph_module.graph, graph_signature))
         return PassResult(graph_module, True)
 
-    def run_with(self, steps: Steps, module: GraphModule, signature: Any) -> PassResult:
-        """For `lower`, which has stages of its own among ours. A subclass's `run` wraps them."""
-        self._steps = steps
-        try:
-            return self.run(module, signature)
-        finally:
-            self._steps = None
-
-    def _usual_steps(self, module: GraphModule, signature: ExportGraphSignature | None) -> None:
-        if signature is not None:
-            write_checks(module, signature)
-        if signature is not None and self.alloc_mutable_buffers:
-            # Alone, the planner cannot know which state later methods will use.
-            shared = signature.buffers if self.share_mutable_buffers else ()
-            stores_zeros = self.store_zero_state or bool(why_stock_must_plan(module, signature))
-            keep_initial_state(module, signature, stores_zeros, shared)
-        if why_stock_must_plan(module, signature):
-            self.leave_to_stock(module, signature, self.record)
-            return
-        assert signature is not None
-        planning = Planning(self, module, signature)
-        planning.legalize()
-        planning.split_pools()
-        planning.place(self.record)
-        self._to_clear.append(clearing.Planned(module.graph, signature))
-
-    def leave_to_stock(self, module: GraphModule, signature: Any, record: Record) -> None:
-        obstacle = why_stock_must_plan(module, signature)
+    def _leave_to_stock(
+        self, module: GraphModule, signature: Any, request: Request, obstacle: str
+    ) -> None:
+        if request.donated or request.goal:
+            what = "Donation" if request.donated else "`fit`"
+            raise UncloneError(f"{what} needs an inference program with tensors on the CPU.")
         reason = f"{obstacle}, so ExecuTorch's own planner places its tensors"
-        record.add(Decision("arena", "left to stock", reason, 0))
+        request.record.add(Decision("arena", "left to stock", reason, 0))
         warnings.warn(f"In this program {reason}.", PlannerWarning, stacklevel=2)
         super().run(module, signature)
 
@@ -127,39 +115,77 @@ class ArenaPlanner(MemoryPlanningPass):
 
 
 @dataclass
-class Planning:
-    """The planning of one graph, which is in out-variant form. Each step edits it."""
+class Request:
+    """What `lower` knows of one method beyond its graph, and what it learns from planning."""
 
-    planner: ArenaPlanner
-    module: GraphModule
-    signature: ExportGraphSignature
+    record: Record
     # Positions among the user's inputs, and among the user's outputs.
     donated: Collection[int] = ()
     copied_outputs: Collection[int] = ()
     in_place_kernels: bool = True
     order: ModelOrder = field(default_factory=ModelOrder)
+    goal: Goal | None = None
+    has_external_constants: bool = False
+    store_zero_state: bool = False
+    # None if it is not known which state later methods will use.
+    shared_state: Collection[str] | None = None
+    names_state: bool = False
+    # Called once what the graph computes is final.
+    before_placing: Callable[[GraphModule], None] = lambda module: None
 
-    def legalize(self, has_external_constants: bool = False) -> None:
+    fit: Fit | None = None
+    plan: Plan | None = None
+
+    def store_first_values(
+        self, planner: Any, module: GraphModule, signature: ExportGraphSignature
+    ) -> None:
+        """A planner of the user's needs this step too."""
+        if not getattr(planner, "alloc_mutable_buffers", True):
+            return
+        shared = self.shared_state
+        if shared is None:
+            shared = signature.buffers if planner.share_mutable_buffers else ()
+        is_asked = self.store_zero_state or getattr(planner, "store_zero_state", False)
+        stores_zeros = is_asked or bool(why_stock_must_plan(module, signature))
+        keep_initial_state(module, signature, stores_zeros, shared, self.names_state)
+
+
+@dataclass
+class _Planning:
+    """The planning of one graph, which is in out-variant form. Each step edits it."""
+
+    planner: ArenaPlanner
+    module: GraphModule
+    signature: ExportGraphSignature
+    request: Request
+
+    def run(self) -> None:
+        request = self.request
+        self._legalize()
+        if request.goal:
+            request.fit = self._tile(request.goal)
+        split_pools(self.module, self.planner.alignment)
+        origin.verify_if_asked(self.module)
+        request.before_placing(self.module)
+        request.plan = self._place(request.record)
+
+    def _legalize(self) -> None:
         """Make every copy an instruction, and give every kernel a layout that it reads rightly."""
         compat.bind_allocations(self.planner, self.module)
         origin.stamp(self.module)
         normalize.restore_output_order(self.module, self.signature)
-        if has_external_constants:
+        if self.request.has_external_constants:
             normalize.separate_returned_constants(self.module)
         self._normalize(self.module, is_body=False, is_branch=False)
 
-    def tile(self, goal: Goal) -> Fit:
+    def _tile(self, goal: Goal) -> Fit:
         planner = self.planner
         if not planner.share_mutable_buffers:
             goal = replace(goal, shared_state=(), reserved=clearing.room_for_flag(self.module))
         memory_map = planner.shared_state.remaining_map()
         return Fitter(self.module, goal, self._read, planner.alignment, memory_map).fit()
 
-    def split_pools(self) -> None:
-        split_pools(self.module, self.planner.alignment)
-        origin.verify_if_asked(self.module)
-
-    def place(self, record: Record) -> Plan:
+    def _place(self, record: Record) -> Plan:
         planner, body, shared = self.planner, self._read(self.module), {}
         if planner.share_mutable_buffers:
             shared = planner.shared_state.admit(self.module, self.signature, body)
@@ -177,7 +203,7 @@ class Planning:
         return packed.plan
 
     def _read(self, module: GraphModule) -> Body:
-        in_place_kernels = self.planner.in_place_kernels and self.in_place_kernels
+        in_place_kernels = self.planner.in_place_kernels and self.request.in_place_kernels
         return read_body(module, self._boundary(module), in_place_kernels)
 
     def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
@@ -203,7 +229,7 @@ class Planning:
         planner, signature = self.planner, self.signature
         specs = programs.specs_of(module.graph, signature)
         inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-        donated = [inputs[position] for position in self.donated]
+        donated = [inputs[position] for position in self.request.donated]
         mutated = {
             spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT
         }
@@ -228,10 +254,10 @@ class Planning:
             homes,
             None if planner.alloc_graph_output else Home.CALLER,
             donated,
-            {first_output + position for position in self.copied_outputs},
+            {first_output + position for position in self.request.copied_outputs},
             [node for node in inputs if planner.alloc_graph_input and node not in donated],
             {n: name for n, s in specs.items() if (name := s.target or s.arg.name) in mutated},
-            self.order,
+            self.request.order,
         )
 
 

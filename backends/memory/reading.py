@@ -11,11 +11,11 @@ import torch
 from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
 
+from unclone.backends import registry
 from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import find_moves
-from unclone.backends.xnnpack.delegates import copies as lowered_calls
 from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.core import compat, facts, ops, shapes
 
@@ -146,8 +146,8 @@ class _Reader:
         for module in normalize.bodies(self._module, step.node):
             boundary = _body_boundary(bodies.ControlFlow(step.node, self._module), module)
             step.bodies.append(read_body(module, boundary, self._in_place_kernels))
-        if delegate := lowered_calls.delegate_of(self._module, step.node):
-            step.blob = delegate.processed_bytes
+        if delegate := ops.delegate_of(self._module, step.node):
+            step.delegate, step.backend = delegate, registry.of_delegate(delegate.backend_id)
 
     def _order_effects(self, step: Step) -> None:
         """Random numbers and custom operators may depend on the order of calls."""

@@ -9,11 +9,11 @@ from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import GraphModule
 
+from unclone.backends.backend import MOST_OVER_READ
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.commit import Address
 from unclone.backends.memory.model import Body, Home, Value
 from unclone.backends.memory.packing.geometry import align_up
-from unclone.backends.xnnpack.delegates import overlap
 from unclone.fx_passes.core import compat, programs
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -25,7 +25,7 @@ _PENDING = -1
 
 def room_for(sizes: Collection[int], alignment: int) -> int:
     """The size of the arena that holds state of these sizes."""
-    return sum(align_up(size, alignment) for size in sizes) + overlap.PADDING if sizes else 0
+    return sum(align_up(size, alignment) for size in sizes) + MOST_OVER_READ if sizes else 0
 
 
 class SharedState:
@@ -71,7 +71,7 @@ class SharedState:
         if self._map is None or self._bank is None or not self._size:
             return self._map
         self._require_room(0)
-        room = (self._bank.size - self._size - overlap.PADDING) // self._alignment * self._alignment
+        room = (self._bank.size - self._size - MOST_OVER_READ) // self._alignment * self._alignment
         # A bank cannot be empty, and one byte holds no aligned tensor.
         smaller = replace(self._bank, size=max(room, 1))
         return TargetMemoryMap([smaller if b is self._bank else b for b in self._map.banks])
@@ -93,7 +93,7 @@ class SharedState:
         start = align_up(max(sizes[_MEM_ID] for sizes in tables), self._alignment)
         self._require_room(start)
         for sizes in tables:
-            sizes[_MEM_ID] = start + self._size + overlap.PADDING
+            sizes[_MEM_ID] = start + self._size + MOST_OVER_READ
         for module in self._modules:
             for spec in (s for node in programs.all_nodes(module) for s in outgraph.specs(node)):
                 if spec.mem_id == _PENDING:
@@ -109,7 +109,7 @@ class SharedState:
         return self._mem_id, offset
 
     def _require_room(self, taken: int) -> None:
-        needed = taken + self._size + overlap.PADDING
+        needed = taken + self._size + MOST_OVER_READ
         if self._bank and needed > self._bank.size:
             raise UncloneError(
                 f"Bank {self._bank.name!r} (mem_id {_MEM_ID}) is {needed - self._bank.size:,} "

@@ -18,7 +18,6 @@ from functools import partial
 from unclone.backends.memory import failures, outgraph
 from unclone.backends.memory.model import Body, Home, Move, Step, Value
 from unclone.backends.memory.moves import is_interchangeable
-from unclone.backends.xnnpack.delegates import overlap
 from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 
@@ -311,7 +310,7 @@ class Sharing:
         step = written.producer
         if step is None or step.moves or time != end or spans != [(low, high)]:
             return True
-        if step.blob is not None and storage.anchor:
+        if step.backend and storage.anchor:
             return not (
                 _fits_exactly(needed, written) and _delegate_may_overwrite(step, needed, written)
             )
@@ -340,12 +339,12 @@ def _fits_exactly(operand: Value, result: Value) -> bool:
 
 
 def _delegate_may_overwrite(step: Step, operand: Value, result: Value) -> bool:
-    assert step.blob is not None
+    assert step.backend
     # A literal in a body has no spec, but takes its place among the arguments.
     given = [node.meta.get(compat.SPEC) for node in ops.nodes_in(step.node.args[1:])]
     given += outgraph.specs(step.node)
     inputs, outputs = ([i for i, s in enumerate(given) if s is v.spec] for v in (operand, result))
-    return overlap.may_overwrite(step.blob, inputs, outputs)
+    return step.backend.may_overwrite(step.delegate.processed_bytes, inputs, outputs)
 
 
 def _towards_state_first(moves: list[Move]) -> list[Move]:

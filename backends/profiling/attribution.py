@@ -16,8 +16,8 @@ from unclone.backends.pte import calls as instructions
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.etdump import Event
 from unclone.backends.xnnpack.delegates import provenance
-from unclone.backends.xnnpack.partitioning.reasons import why_portable
 from unclone.fx_passes.core import facts, origin
+from unclone.fx_passes.core.origin import why_portable
 
 PORTABLE = "portable"
 _BOOKKEEPING = ("sym_size", "sym_numel", "empty", "_empty_dim_order", "_local_scalar_dense")

@@ -7,6 +7,8 @@ rows of one product, and the mask stays as small as it was made. Only rounding d
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,8 +17,12 @@ from torch.fx import Node
 
 from unclone.fx_passes.attention import masks
 from unclone.fx_passes.attention.masks import Mask
-from unclone.fx_passes.attention.operands import Operands, operands_of, scaled, working_dtype
-from unclone.fx_passes.attention.pieces import head_by_head, in_pieces, needs_sliced_heads
+from unclone.fx_passes.attention.operands import (
+    Operands,
+    operands_of,
+    scaled,
+    working_dtype,
+)
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.builder import Builder
@@ -28,8 +34,27 @@ FEW_ROWS = 16
 _REASON = "attention without copies of the scores, keys or values"
 
 
+@dataclass(frozen=True)
+class Attention:
+    """One call that is being rewritten. A backend may compute it in pieces."""
+
+    build: Builder
+    node: Node
+    operands: Operands
+    given_mask: Node | None
+    # Builds the bias and the gate. Its argument says whether to drop the dimension of the heads.
+    mask: Callable[[bool], Mask | None]
+
+    def attend(self, operands: Operands, mask: Mask | None) -> Node:
+        return _attend(self.build, self.node, operands, mask)
+
+
 @rule(Dialect.ANY, exact=False, forgoes=("scaled_dot_product_attention",))
 def rewrite_attention(rewriter: Rewriter) -> None:
+    rewrite_each(rewriter, lambda whole: whole.attend(whole.operands, whole.mask(False)))
+
+
+def rewrite_each(rewriter: Rewriter, compute: Callable[[Attention], Node]) -> None:
     prepared: dict[object, Mask] = {}
     for node in rewriter.calls("scaled_dot_product_attention"):
         operands = operands_of(rewriter, node)
@@ -39,15 +64,8 @@ def rewrite_attention(rewriter: Rewriter) -> None:
         build = rewriter.before(node)
         given = ops.arguments(node)["attn_mask"]
         given = given and masks.smallest(rewriter, given)
-        is_sliced = rewriter.options.cuts_scores and needs_sliced_heads(operands, given)
-        attend = partial(_attend, build, node)
-        mask = _mask(rewriter, node, given, is_sliced, prepared)
-        if is_sliced:
-            result = head_by_head(build, operands, mask, partial(scaled, build, node))
-        elif rewriter.options.cuts_scores:
-            result = in_pieces(build, operands, mask, attend)
-        else:
-            result = attend(operands, mask)
+        mask = partial(_mask, rewriter, node, given, prepared=prepared)
+        result = compute(Attention(build, node, operands, given, mask))
         result = build.cast(result, shapes.value(node).dtype)
         rewriter.replace(node, build.laid_out_like(result, node), "rewritten", _REASON)
 

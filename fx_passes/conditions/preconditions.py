@@ -8,10 +8,12 @@ planner changes no state before one has passed.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
@@ -20,6 +22,7 @@ from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _NOTE = "unclone_precondition"
+_NMS = "torchvision::nms"
 
 
 class Precondition(NamedTuple):
@@ -54,13 +57,15 @@ def give_messages(root: GraphModule) -> None:
             node.target, node.args = compat.ASSERT_TENSOR, (*node.args, "without a message")
 
 
-def keep(root: GraphModule, has_box_operators: bool) -> None:
+def keep(root: GraphModule, exported: Iterable[ExportedProgram]) -> None:
     """Give each assertion a copy of its flag onto itself, which no pass takes for unused."""
+    nodes = (node for method in exported for node in programs.all_nodes(method.graph_module))
+    kept_boxes = {origin.of(node).node for node in nodes if ops.kind(node) == _NMS}
     for module in programs.graph_modules(root):
         asserted = (n.args[0] for n in module.graph.nodes if ops.kind(n) == "_assert_scalar")
         tests = [test for test in asserted if isinstance(test, Node)]
         with_sizes = [test for test in tests if _sizes_in(test)]
-        needed = {test for test in tests if _needs_a_check(test, with_sizes, has_box_operators)}
+        needed = {test for test in tests if _needs_a_check(test, with_sizes, kept_boxes)}
         for node in list(module.graph.nodes):
             build, kind = Builder(node), ops.kind(node)
             if kind == "_assert_async":
@@ -77,7 +82,7 @@ def keep(root: GraphModule, has_box_operators: bool) -> None:
         module.recompile()
 
 
-def _needs_a_check(test: Node, with_sizes: list[Node], has_box_operators: bool) -> bool:
+def _needs_a_check(test: Node, with_sizes: list[Node], kept_boxes: set[str]) -> bool:
     """Export also asserts the range that it has worked out for each number that depends on data."""
     if any(_follows_from(other, test) for other in with_sizes):
         return False
@@ -90,7 +95,7 @@ def _needs_a_check(test: Node, with_sizes: list[Node], has_box_operators: bool) 
             return ops.kind(size) != "sym_size"
         case "ge", (Node() as size, int(least)) if ops.kind(size) == "sym_size":
             # torchvision claims that `nms` keeps at least two boxes.
-            return least > 0 and not (least == 2 and has_box_operators)
+            return least > 0 and not (least == 2 and origin.of(ops.first(size)).node in kept_boxes)
     return True
 
 

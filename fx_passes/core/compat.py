@@ -309,12 +309,8 @@ def rename_backend(delegate: Any, name: str) -> None:
     delegate._backend_id = name
 
 
-def replace_blob(delegate: Any, blob: bytes) -> None:
-    delegate._processed_bytes = blob
-
-
-def replace_named_data(delegate: Any, store: Any) -> None:
-    delegate._named_data_store_output = store
+def replace_delegate(delegate: Any, blob: bytes, named_data: Any) -> None:
+    delegate._processed_bytes, delegate._named_data_store_output = blob, named_data
 
 
 def collect_named_data_again(edge: Any) -> None:

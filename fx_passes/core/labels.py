@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from unclone.fx_passes.core import compat, ops
 
 # Classes of modules, and functions.
 Sources = Collection[Any]
+LINEARS = (torch.nn.Linear, torch.nn.functional.linear)
 
 
 def _is_among(kind: Any, sources: Sources) -> bool:

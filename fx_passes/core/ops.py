@@ -180,3 +180,9 @@ def overwritable(node: Node) -> list[Node]:
     if facts_of(node).in_place is InPlace.FIRST and operands.count(first(node)) == 1:
         return [first(node)]
     return []
+
+
+def delegate_of(module: torch.fx.GraphModule, node: Node) -> Any:
+    """The lowered module that `node` calls, or None if it is no call of a delegate."""
+    is_call = kind(node) == "executorch_call_delegate"
+    return getattr(module, str(first(node).target)) if is_call else None

@@ -182,3 +182,8 @@ def verify(root: GraphModule) -> None:
 def verify_if_asked(root: GraphModule) -> None:
     if os.environ.get("UNCLONE_VERIFY_ORIGINS"):
         verify(root)
+
+
+def why_portable(node: Node) -> str | None:
+    """Why `node` is not delegated. None if nothing turned it down, as when the planner added it."""
+    return guard_of(node) or "; ".join(objections_to(node)) or None

@@ -162,3 +162,8 @@ def sync_outputs(program: ExportedProgram) -> None:
             spec.arg = type(spec.arg)(name=result.name)  # type: ignore[call-arg]
     for module in graph_modules(program.graph_module):
         module.recompile()
+
+
+def is_stepwise(program: ExportedProgram) -> bool:
+    """Whether it updates state. A dynamic number of tokens is then taken to be mostly one."""
+    return bool(write_backs(program.graph, program.graph_signature))

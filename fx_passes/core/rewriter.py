@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -43,17 +43,15 @@ class Options:
     constants: frozenset[InputKind] = WEIGHTS_AND_BUFFERS
     # The modules and functions whose decomposed nodes the backend matches by their label. A pass
     # that is not told the backend has to allow for ExecuTorch's usual ones.
-    matched_by_label: labels.Sources = (torch.nn.Linear, torch.nn.functional.linear)
+    matched_by_label: labels.Sources = labels.LINEARS
     # Whether the pipeline writes out the operator of `filled_attention` before it plans.
     expands_attention: bool = False
-    # Whether large attention runs in pieces. Outside a delegate, that is left to `fit`.
-    cuts_scores: bool = False
-    # Whether the pipeline can put casts into a delegate, and undoes those that it does not.
-    delegates_casts: bool = False
     # Nodes of the exported program that the rules must neither rewrite nor absorb into a rewrite.
     left_alone: frozenset[str] = frozenset()
-    # The backend's model of its own speed, for the rules that it brings.
-    costs: Any = None
+    # The rules that a backend replaces with its own, or with None turns off.
+    instead: Mapping[Any, Any] = field(default_factory=dict)
+    # For the rules that a backend brings. No rule here looks at it.
+    backend: Any = None
 
 
 class Rewriter:

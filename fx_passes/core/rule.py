@@ -38,6 +38,10 @@ class Rule:
     forgoes: tuple[str, ...] = ()
 
     def __call__(self, rewriter: Rewriter) -> None:
+        if self in rewriter.options.instead:
+            if other := rewriter.options.instead[self]:
+                other(rewriter)
+            return
         if (Dialect.EDGE if rewriter.edge else Dialect.ATEN) not in self.dialect:
             return
         if rewriter.is_body and not self.in_bodies:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
 from executorch.runtime import Runtime
 
 # isort: split
+from dataclasses import replace
+
 import torch
 from arm_model import CORES, ModelledCall, model_call
 from models import Workload, in_precision, random_floats
@@ -18,10 +20,11 @@ from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor, nn
 
 from unclone.backends import lower
-from unclone.backends.lowering import late_stages
 from unclone.backends.stock import lower_stock
+from unclone.backends.xnnpack import backend as xnnpack
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.delegates import merged_linears
+from unclone.backends.xnnpack.delegates.merged_linears import merge_linears
+from unclone.backends.xnnpack.delegates.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.forms import (
     casts,
     convolutions,
@@ -32,9 +35,7 @@ from unclone.backends.xnnpack.forms import (
     sampling,
     volumes,
 )
-from unclone.backends.xnnpack.forms.passes import JoinPartitions
-from unclone.backends.xnnpack.relayout import search as delegates
-from unclone.fx_passes.core.rule import Rule
+from unclone.backends.xnnpack.relayout import search
 
 
 class _Function(nn.Module):
@@ -83,7 +84,7 @@ class _Projections(nn.Module):
 
 class Case(NamedTuple):
     # A rule of `JoinPartitions`, or a module with the name of a function in it.
-    form: Rule | tuple[Any, str]
+    form: Any
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]
     precisions: tuple[str, ...] = ("fp32", "fp16", "int8")
@@ -144,28 +145,29 @@ CASES = {
     "rotary embedding": Case(
         rotations.rotate_by_halves, lambda: _on_rows(_rotated, 576), (1, 8), _FLOATS
     ),
-    "merged linears": Case((merged_linears, "merge_linears"), _Projections, (1, 576), _FLOATS),
+    "merged linears": Case(merge_linears, _Projections, (1, 576), _FLOATS),
     "pixels in blocks": Case(
-        (late_stages, "convolve_in_blocks"),
+        convolve_in_blocks,
         lambda: nn.Conv2d(1, 64, 5, 1, 2),
         (1, 1, 64, 64),
         ("int8",),
     ),
     "moves in the narrow type": Case(
-        (delegates, "narrow_moves"), lambda: _on_images(_UP), _IMAGE, ("int8",)
+        (search, "narrow_moves"), lambda: _on_images(_UP), _IMAGE, ("int8",)
     ),
 }
 
 
-@contextlib.contextmanager
-def _without(form: Rule | tuple[Any, str]) -> Iterator[None]:
-    if isinstance(form, Rule):
-        others = tuple(rule for rule in JoinPartitions.rules if rule is not form)
-        with mock.patch.object(JoinPartitions, "rules", others):
-            yield
-    else:
-        with mock.patch.object(*form, return_value=False):
-            yield
+def _without(form: Any) -> contextlib.AbstractContextManager[Any]:
+    """A rule, a pass over delegates, or a module with the name of a step inside such a pass."""
+    if isinstance(form, tuple):
+        return mock.patch.object(*form, return_value=False)
+    usual = xnnpack.BACKEND
+    rules = {when: [r for r in listed if r is not form] for when, listed in usual.rules.items()}
+    passes = [one for one in usual.delegate_passes if one is not form]
+    return mock.patch.object(
+        xnnpack, "BACKEND", replace(usual, rules=rules, delegate_passes=passes)
+    )
 
 
 def _gains(case: Case, precision: str) -> str:

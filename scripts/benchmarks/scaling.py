@@ -14,11 +14,9 @@ from unclone.backends import ArenaPlanner, checker
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from timing import print_table, quiet
-from torch.fx.passes.infra.pass_base import PassResult
 
-from unclone.backends.memory.planner import Planning
-from unclone.fx_passes import Record, RemoveCopies, preparation
-from unclone.fx_passes.core import collector
+from unclone.backends.memory.planner import Request
+from unclone.fx_passes import Record, RemoveCopies, passes
 from unclone.fx_passes.core.rewriter import Options
 
 _NODES_PER_BLOCK = 10
@@ -53,17 +51,17 @@ def measure(nodes: int) -> dict[str, float]:
 
     class Timed(ArenaPlanner):
         def run(self, module: Any, signature: Any = None) -> Any:
-            with timed("planner, with capture"), collector.paused():
-                planning = Planning(self, module, signature)
-                planning.legalize()
-                intents["forward"] = checker.capture_intent(module, signature)
-                planning.place(Record())
-            return PassResult(module, True)
+            def capture(final: Any) -> None:
+                intents["forward"] = checker.capture_intent(final, signature)
+
+            self.request = Request(Record(), before_placing=capture)
+            with timed("planner, with capture"):
+                return super().run(module, signature)
 
     # The model changes nothing in place, so it is functional as exported.
     program = torch.export.export(Deep(nodes), (torch.ones(8, 8),))
     with timed("ATen passes"):
-        preparation.rewrite_method(program, Record(), Options())
+        passes.run_rules(program, passes.BEFORE_DECOMPOSITION, Record(), Options())
     edge = to_edge(program)
     with timed("Edge passes"):
         result = RemoveCopies()(edge.exported_program())

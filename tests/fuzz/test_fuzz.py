@@ -174,8 +174,8 @@ def test_an_outcome_names_the_rules_that_fired():
     assert outcome.status == "passed", outcome.symptom
     assert outcome.reached >= {
         "one weight packed in two ways",
-        "relayout, of a dynamic delegate",
-        "relayout, of a quantized delegate",
+        "relayout, of a dynamic program",
+        "relayout, of a quantized program",
     }
 
 

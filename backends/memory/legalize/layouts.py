@@ -9,20 +9,20 @@ from __future__ import annotations
 import operator
 
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
-from unclone.backends.xnnpack.delegates import copies as lowered_calls
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, programs, shapes
 from unclone.fx_passes.core.compat import pytree
 
 
 def legalize_layouts(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         _use_standard_labels(node)
-        if delegate := lowered_calls.delegate_of(module, node):
-            _relabel_for_delegate(node, *lowered_calls.dim_orders(delegate))
+        if delegate := ops.delegate_of(module, node):
+            _relabel_for_delegate(node, delegate.original_module)
         elif ops.kind(node) == "copy_":
             _convert_operand(node, ops.nodes_in(node.args)[1], outgraph.label(ops.first(node)))
         elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
@@ -109,7 +109,15 @@ def _forget_memory_format(node: Node) -> None:
         node.update_kwarg("memory_format", None)
 
 
-def _relabel_for_delegate(node: Node, inputs: list[list[int]], outputs: list[list[int]]) -> None:
+def _relabel_for_delegate(node: Node, compiled: ExportedProgram) -> None:
+    """A delegate expects the dim orders that it was compiled for.
+
+    Where dimensions of size 1 allow two orders, a later trace may have chosen the other.
+    """
+    inputs, outputs = (
+        [shapes.dim_order(shapes.value(end)) if shapes.is_tensor(end) else [] for end in ends]
+        for ends in (programs.user_inputs(compiled), programs.user_outputs(compiled))
+    )
     for position, order in enumerate(inputs, start=1):
         if isinstance(operand := node.args[position], Node) and shapes.is_tensor(operand):
             node.update_arg(position, Inserter(node).reorder(operand, order))

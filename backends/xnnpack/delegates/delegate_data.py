@@ -4,63 +4,75 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from executorch.exir import EdgeProgramManager
 
+from unclone.backends.backend import Backend, Owner
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.backends.pte.xnnpack_operators import XnnTensor
+from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
+from unclone.backends.xnnpack.delegates import provenance
 from unclone.backends.xnnpack.delegates.writing import serialize
 from unclone.fx_passes.core import compat
+from unclone.fx_passes.core.rewriter import decision
 
 _IN_NAMED_DATA = 2**64 - 1
 
 
-def delegates_of(edge: EdgeProgramManager, *methods: str) -> Iterator[Any]:
-    """Those of the given methods, or of all."""
-    graphs = (edge.exported_program(name).graph_module for name in methods or edge.methods)
-    modules = dict.fromkeys(module for graph in graphs for module in graph.modules())
-    return (module for module in modules if getattr(module, "backend_id", None) == xnn.BACKEND)
-
-
-def name_for(described: list[Any]) -> str:
-    """A name as long as ExecuTorch's own, so that it can replace one in a finished blob."""
-    return hashlib.sha256(repr(described).encode()).hexdigest()
-
-
-def renamed_store(store: Any, names: dict[str, str]) -> Any:
-    """A copy whose tables can be edited. The data is shared."""
-
-    def renamed(table: dict[str, Any]) -> dict[str, Any]:
-        # Scales are named by their hash too, after a prefix.
-        parts = ((key.rpartition("_"), entry) for key, entry in table.items())
-        return {prefix + bar + names.get(old, old): entry for (prefix, bar, old), entry in parts}
-
-    return dataclasses.replace(
-        store,
-        buffers=list(store.buffers),
-        pte_data=renamed(store.pte_data),
-        external_data={file: renamed(table) for file, table in store.external_data.items()},
-    )
-
-
 class DelegateData:
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    """A pass edits `graph`, and then calls `note`. `close` writes all edits back."""
+
+    def __init__(self, module: Any, backend: Backend, owner: Owner) -> None:
+        self.module, self.costs, self.owner = module, backend.costs, owner
+        self._is_edited = False
         self.graph = xnn.XnnGraph(module.processed_bytes)
         self.constants: list[dict[str, Any]] = self.graph.fields.get("constant_data", [])
         # Delegates may share a store, so this is a copy.
         store = module.named_data_store_output
-        self.store = store and renamed_store(store, {})
+        self.store = store and dataclasses.replace(
+            store,
+            buffers=list(store.buffers),
+            pte_data=dict(store.pte_data),
+            external_data={file: dict(table) for file, table in store.external_data.items()},
+        )
+
+    def note(self, operators: Iterable[Operator], reason: str, action: str = "rewritten") -> None:
+        """Record what has become of these operators, which must still be in the graph."""
+        causes = provenance.of_operators(self.module, self.graph)
+        for node in dict.fromkeys(map(causes.__getitem__, operators)):
+            self.owner.record.add(decision(node, action, reason))
+        self._is_edited |= action != "declined"
+
+    def replace(self, new: Mapping[Operator, list[Operator]], reason: str) -> None:
+        if new:
+            self.note(new, reason)
+            edited = [one for old in self.graph.operators for one in new.get(old, [old])]
+            self.graph.operators = xnn.without_unused(edited)
 
     def name(self, constant: XnnTensor) -> str:
         return str(self.constants[constant.fields["constant_buffer_idx"]].get("named_key", ""))
 
     def table_of(self, name: str) -> dict[str, Any]:
-        tables = (self.store.pte_data, *self.store.external_data.values())
-        return next(table for table in tables if name in table)
+        return next(table for table in self._tables if name in table)
+
+    @property
+    def _tables(self) -> list[dict[str, Any]]:
+        return [self.store.pte_data, *self.store.external_data.values()] if self.store else []
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Also the scales that have a weight's bytes, and so its name after a prefix."""
+
+        def renamed(key: str) -> str:
+            prefix, bar, old = key.rpartition("_")
+            return prefix + bar + names.get(old, old)
+
+        for constant in self.constants:
+            constant["named_key"] = renamed(constant.get("named_key", ""))
+        for table in self._tables:
+            entries = {renamed(key): entry for key, entry in table.items()}
+            table.clear()
+            table.update(entries)
 
     def data(self, name: str) -> bytes:
         return self.store.buffers[self.table_of(name)[name].buffer_index]
@@ -107,19 +119,22 @@ class DelegateData:
             tensor.quantization = model.quantization | {"quant_params": old | new}
         return tensor
 
-    def store_edits(self) -> None:
-        """Write the graph back, and drop the constants that it no longer reads."""
-        old, new = self.graph.tensors, xnn.readers_of(self.graph.operators)
-        self.graph.tensors = [tensor for tensor in old if tensor.is_external]
-        for name in self._names(old) - self._names(new):
-            del self.table_of(name)[name]
-        tables = (self.store.pte_data, *self.store.external_data.values())
-        needed = {entry.buffer_index for table in tables for entry in table.values()}
-        self.store.buffers[:] = [
-            b if at in needed else b"" for at, b in enumerate(self.store.buffers)
-        ]
-        compat.replace_blob(self.module, serialize(self.graph, self.module.processed_bytes))
-        compat.replace_named_data(self.module, self.store)
+    def close(self) -> bool:
+        """Whether it was edited. The constants that the graph no longer reads are dropped."""
+        if not self._is_edited:
+            return False
+        listed = {constant.get("named_key", "") for constant in self.constants}
+        unread = listed - self._names(xnn.readers_of(self.graph.operators))
+        for table in self._tables:
+            for name in unread & table.keys():
+                del table[name]
+        if self.store:
+            needed = {entry.buffer_index for table in self._tables for entry in table.values()}
+            buffers = self.store.buffers
+            buffers[:] = [data if at in needed else b"" for at, data in enumerate(buffers)]
+        blob = serialize(self.graph, self.module.processed_bytes)
+        compat.replace_delegate(self.module, blob, self.store)
+        return True
 
     def _names(self, tensors: Iterable[XnnTensor]) -> set[str]:
         constants = [tensor for tensor in tensors if tensor.is_constant]

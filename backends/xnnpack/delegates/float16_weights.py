@@ -6,21 +6,16 @@ float16 just as well, so rounding them here halves the file and changes no resul
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
-from executorch.exir import EdgeProgramManager
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack.delegates.delegate_data import DelegateData, delegates_of
-from unclone.fx_passes.core import compat
+from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 
 # For a transposed convolution, XNNPACK takes only float32 weights.
 _CONVOLUTIONS = ("Conv2d", "DepthwiseConv2d")
-
-
-def narrow_convolution_weights(edge: EdgeProgramManager) -> None:
-    if [module for module in delegates_of(edge) if _narrow(DelegateData(module))]:
-        compat.collect_named_data_again(edge)
 
 
 def _widened(layer: Operator) -> list[XnnTensor]:
@@ -31,20 +26,18 @@ def _widened(layer: Operator) -> list[XnnTensor]:
     return stored if all(t.is_constant and t.dtype == "fp32" for t in stored) else []
 
 
-def _narrow(delegate: DelegateData) -> bool:
-    graph = delegate.graph
-    readers = xnn.readers_of(graph.operators)
-    widened = dict.fromkeys(tensor for layer in graph.operators for tensor in _widened(layer))
-    # A weight and its bias must have one dtype, so it is all of them or none.
-    if any(tensor not in _widened(reader) for tensor in widened for reader in readers[tensor]):
-        return False
-    if not widened:
-        return False
-    halves = {}
-    for tensor in widened:
-        data = delegate.array(tensor, np.float32).astype(np.float16).tobytes()
-        halves[tensor] = delegate.constant(tensor, tensor.dims, data)
-        halves[tensor].fields["datatype"] = "xnn_datatype_fp16"
-    graph.operators = [operator.reading(halves) for operator in graph.operators]
-    delegate.store_edits()
-    return True
+def narrow_convolution_weights(delegates: Sequence[DelegateData]) -> None:
+    for delegate in delegates:
+        operators = delegate.graph.operators
+        readers = xnn.readers_of(operators)
+        widened = dict.fromkeys(tensor for layer in operators for tensor in _widened(layer))
+        # A weight and its bias must have one dtype, so it is all of them or none.
+        if any(tensor not in _widened(reader) for tensor in widened for reader in readers[tensor]):
+            continue
+        narrow = {}
+        for tensor in widened:
+            data = delegate.array(tensor, np.float32).astype(np.float16).tobytes()
+            narrow[tensor] = delegate.constant(tensor, tensor.dims, data)
+            narrow[tensor].fields["datatype"] = "xnn_datatype_fp16"
+        new = {layer: [layer.reading(narrow)] for layer in filter(_widened, operators)}
+        delegate.replace(new, "its weights are stored in float16")

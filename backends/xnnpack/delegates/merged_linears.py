@@ -14,11 +14,8 @@ from typing import NamedTuple
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack.delegates import provenance
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 from unclone.backends.xnnpack.relayout.sizes import shapes_in
-from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import decision
 
 _FEW_ROWS = 4
 # A narrower layer gets a kernel of its own, and for a heavier one the gain is lost in its time.
@@ -26,51 +23,31 @@ _FEWEST_OUTPUTS, _MOST_BYTES = 16, 4 << 20
 _REASON = "it is merged with the other linear layers that read its input"
 
 
-class MethodDelegates(NamedTuple):
-    delegates: list[DelegateData]
-    is_stepwise: bool
-    record: Record
-
-
 class _Siblings(NamedTuple):
     delegate: DelegateData
     layers: list[Operator]
     has_few_rows: bool
-    record: Record
 
     @property
     def weights(self) -> tuple[str, ...]:
         return tuple(self.delegate.name(layer.inputs["filter_id"]) for layer in self.layers)
 
 
-def merge_linears(methods: Sequence[MethodDelegates]) -> bool:
-    """Whether anything changed. All uses of a weight are merged alike, or the file would grow."""
-    found = [
-        one for method in methods for own in method.delegates for one in _siblings(own, method)
-    ]
+def merge_linears(delegates: Sequence[DelegateData]) -> None:
+    """All uses of a weight are merged alike, or the file would grow."""
+    found = [one for own in delegates if not own.owner.exact for one in _siblings(own)]
     company: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for siblings in found:
         for weight in siblings.weights:
             company[weight].add(siblings.weights)
     wanted = {one.weights for one in found if one.has_few_rows and len(one.layers) > 1}
     wanted = {weights for weights in wanted if all(len(company[name]) == 1 for name in weights)}
-    chosen: dict[DelegateData, list[_Siblings]] = defaultdict(list)
-    for siblings in (one for one in found if one.weights in wanted):
-        chosen[siblings.delegate].append(siblings)
-    for delegate, groups in chosen.items():
-        causes, graph = provenance.of_operators(delegate.module, delegate.graph), delegate.graph
-        new: dict[Operator, list[Operator]] = {}
-        for _, layers, _, record in groups:
-            new |= {layer: [] for layer in layers} | {layers[0]: _merged(delegate, layers)}
-            for layer in layers:
-                record.add(decision(causes[layer], "rewritten", _REASON))
-        edited = [one for old in graph.operators for one in new.get(old, [old])]
-        graph.operators = xnn.without_unused(edited)
-        delegate.store_edits()
-    return bool(chosen)
+    for delegate, layers, _ in (one for one in found if one.weights in wanted):
+        new: dict[Operator, list[Operator]] = {layer: [] for layer in layers}
+        delegate.replace(new | {layers[0]: _merged(delegate, layers)}, _REASON)
 
 
-def _siblings(delegate: DelegateData, method: MethodDelegates) -> list[_Siblings]:
+def _siblings(delegate: DelegateData) -> list[_Siblings]:
     """Every linear layer with a stored weight, in groups that could be merged."""
     operators = delegate.graph.operators
     layers = [
@@ -85,12 +62,11 @@ def _siblings(delegate: DelegateData, method: MethodDelegates) -> list[_Siblings
 
     def has_few_rows(result: XnnTensor) -> bool:
         rows = known.get(result, ())[:-1]
-        fixed = (size.bound for size in rows if not (size.is_dynamic and method.is_stepwise))
+        is_stepwise = delegate.owner.is_stepwise
+        fixed = (size.bound for size in rows if not (size.is_dynamic and is_stepwise))
         return math.prod(fixed) <= _FEW_ROWS
 
-    return [
-        _Siblings(delegate, g, has_few_rows(g[0].result), method.record) for g in groups.values()
-    ]
+    return [_Siblings(delegate, g, has_few_rows(g[0].result)) for g in groups.values()]
 
 
 def _is_fit(delegate: DelegateData, layer: Operator) -> bool:

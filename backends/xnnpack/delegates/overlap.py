@@ -14,9 +14,6 @@ from functools import lru_cache
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.fx_passes.core.reachability import reachable
 
-# XNNPACK reads a little past the end of its inputs.
-PADDING = 64
-
 ELEMENTWISE = frozenset(
     """Abs Add ApproxGelu Ceiling Clamp Cos Div ELU Exp Floor Gelu Hardswish LeakyReLU Log Maximum
     Minimum Multiply Negate ReciprocalSquareRoot Sigmoid Sin Square SquareRoot Subtract Tanh

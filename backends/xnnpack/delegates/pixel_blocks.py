@@ -9,6 +9,7 @@ them. No data moves, and the sums are the same integers. In float, a zero could 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,9 @@ import numpy as np
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.delegates import provenance
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.relayout.sizes import shapes_in
-from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import decision
 
 # The backend writes any convolution of one input channel as this.
 _DEPTHWISE = "DepthwiseConv2d"
@@ -52,9 +50,13 @@ class _Blocks(NamedTuple):
     after: int
 
 
-def convolve_in_blocks(delegate: DelegateData, costs: Costs, record: Record) -> bool:
-    """Whether anything changed."""
-    graph = delegate.graph
+def convolve_in_blocks(delegates: Sequence[DelegateData]) -> None:
+    for delegate in delegates:
+        delegate.replace(_layers_in_blocks(delegate), _REASON)
+
+
+def _layers_in_blocks(delegate: DelegateData) -> dict[Operator, list[Operator]]:
+    graph, costs = delegate.graph, delegate.costs
     layers = [one for one in graph.operators if _is_plain_int8_convolution(delegate, one)]
     known = shapes_in(delegate.module, graph) if layers else {}
     new: dict[Operator, list[Operator]] = {}
@@ -65,13 +67,7 @@ def convolve_in_blocks(delegate: DelegateData, costs: Costs, record: Record) -> 
         if marks[axis.dim] or sum(marks) > 1 or not (blocks := _best_blocks(layer, axis, costs)):
             continue
         new[layer] = _in_blocks(delegate, layer, axis, blocks, marks)
-    causes = provenance.of_operators(delegate.module, graph) if new else {}
-    for layer in new:
-        record.add(decision(causes[layer], "rewritten", _REASON))
-    if new:
-        graph.operators = [one for old in graph.operators for one in new.get(old, [old])]
-        delegate.store_edits()
-    return bool(new)
+    return new
 
 
 def _is_plain_int8_convolution(delegate: DelegateData, layer: Operator) -> bool:

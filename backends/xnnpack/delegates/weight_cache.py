@@ -12,20 +12,13 @@ have two names. A second layer on them gets a bias of its own, or failing that a
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from executorch.exir import EdgeProgramManager
-
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
-from unclone.backends.xnnpack.delegates.delegate_data import (
-    DelegateData,
-    delegates_of,
-    name_for,
-    renamed_store,
-)
-from unclone.backends.xnnpack.delegates.writing import serialize
-from unclone.fx_passes.core import compat
+from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 
 _TRANSPOSED, _PRODUCT = "ConvTranspose2d", "BatchMatrixMultiply"
 _LAYOUT_SETTINGS = ("flags", "groups", "group_input_channels", "group_output_channels")
@@ -38,21 +31,22 @@ _TRANSPOSED_SETTINGS = (
 )
 # A trained weight has more different values than this among its first.
 _FEW_VALUES, _SAMPLE_BYTES = 16, 256
+_AT_RISK = "its weight has a name of its own in XNNPACK's weight cache"
+_CONTESTED = f"{_AT_RISK}, since another layer packs the same bytes in another way"
 
 
-def separate_packed_weights(edge: EdgeProgramManager) -> None:
-    """Keep XNNPACK's weight cache from giving one layer what it packed for another.
-
-    Call it between partitioning and `to_executorch`. `lower` and the recipe do that themselves.
-    """
-    delegates = list(map(_DelegateWeights, delegates_of(edge)))
+def name_packed_weights(delegates: Sequence[DelegateData]) -> None:
+    found = list(map(_PackedWeights, delegates))
     packings: dict[str, set[str]] = defaultdict(set)
-    for delegate in delegates:
-        for weight, layers in delegate.layers.items():
+    for own in found:
+        for weight, layers in own.layers.items():
             packings[weight].update(layers)
-    contested = {weight for weight, names in packings.items() if len(names) > 1}
-    if [delegate for delegate in delegates if delegate.separate(contested)]:
-        compat.collect_named_data_again(edge)
+    for own in found:
+        own.separate({weight for weight in own.layers if len(packings[weight]) > 1})
+
+
+def _name_for(described: list[Any]) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
 def _weight_of(layer: Operator) -> XnnTensor | None:
@@ -75,37 +69,30 @@ def _type_of_keyed_bias(layer: Operator, weight: XnnTensor) -> str | None:
     return "fp32" if layer.inputs["input1_id"].dtype == weight.dtype == "fp32" else None
 
 
-class _DelegateWeights(DelegateData):
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+class _PackedWeights:
+    def __init__(self, delegate: DelegateData) -> None:
+        self._delegate, self.name, self.data = delegate, delegate.name, delegate.data
         # By the weight's name, and then by the name that covers how it is packed.
         self.layers: dict[str, dict[str, list[Operator]]] = defaultdict(lambda: defaultdict(list))
-        for layer in self.graph.operators:
+        for layer in delegate.graph.operators:
             if (weight := _weight_of(layer)) and self.name(weight):
                 self.layers[self.name(weight)][self._packed_name(layer, weight)].append(layer)
 
-    def separate(self, contested: set[str]) -> bool:
-        """Whether anything changed. The file packs the `contested` weights in several ways."""
-        at_risk = {
-            weight: packings
-            for weight, packings in self.layers.items()
-            if weight in contested or self._another_file_may_differ(weight)
-        }
-        if not at_risk:
-            return False
-        others = [packing for packings in at_risk.values() for packing in [*packings.items()][1:]]
-        for name, layers in others:
-            for layer in layers:
-                self._set_apart(layer, name)
-        blob = self.module.processed_bytes
-        blob = serialize(self.graph, blob) if others else blob
+    def separate(self, contested: set[str]) -> None:
+        """The file packs the `contested` weights in several ways."""
+        names = {}
+        reasons: dict[str, list[Operator]] = defaultdict(list)
+        for weight, packings in self.layers.items():
+            if weight in contested or self._another_file_may_differ(weight):
+                (names[weight], first), *others = packings.items()
+                reasons[_CONTESTED if weight in contested else _AT_RISK] += first
+                for name, layers in others:
+                    for layer in layers:
+                        self._set_apart(layer, name)
         # Rename every use, since another constant with these bytes may lie at the same address.
-        names = {weight: next(iter(packings)) for weight, packings in at_risk.items()}
-        for old, new in names.items():
-            blob = blob.replace(old.encode(), new.encode())
-        compat.replace_blob(self.module, blob)
-        compat.replace_named_data(self.module, renamed_store(self.store, names))
-        return True
+        self._delegate.rename(names)
+        for reason, layers in reasons.items():
+            self._delegate.note(layers, reason)
 
     def _packed_name(self, layer: Operator, weight: XnnTensor) -> str:
         """A hash of all that affects the packed data, except a bias that is in the key anyway."""
@@ -119,12 +106,12 @@ class _DelegateWeights(DelegateData):
         described += map(self._quantization, (layer.inputs["input1_id"], weight, layer.result))
         if _key_leaves_out_bias(layer, weight):
             described.append(self.name(layer.inputs["bias_id"]))
-        return name_for(described)
+        return _name_for(described)
 
     def _quantization(self, tensor: XnnTensor) -> object:
         parameters = dict(tensor.quantization.get("quant_params", {}))
         if index := parameters.pop("scale_buffer_idx", 0):
-            parameters["scale"] = self.constants[index]["named_key"]
+            parameters["scale"] = self._delegate.constants[index]["named_key"]
         return tensor.dtype, sorted(parameters.items())
 
     def _another_file_may_differ(self, name: str) -> bool:
@@ -161,9 +148,9 @@ class _DelegateWeights(DelegateData):
 
     def _copy(self, model: XnnTensor, data: bytes, packed_name: str) -> XnnTensor:
         """A constant that goes into the same file as `model`, at an address of its own."""
-        name = name_for([packed_name, self.name(model)])
+        name = _name_for([packed_name, self.name(model)])
         # ExecuTorch stores equal bytes once. Appending the name, which nothing reads, stops that.
-        index = self.add(name, self.name(model), data, name.encode())
+        index = self._delegate.add(name, self.name(model), data, name.encode())
         fields = {**model.fields, "id_out": None, "constant_buffer_idx": index}
         return XnnTensor(fields, model.quantization)
 

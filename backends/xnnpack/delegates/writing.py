@@ -18,7 +18,7 @@ from unclone.backends.pte.xnnpack_operators import Operator, XnnGraph, XnnTensor
 def serialize(graph: XnnGraph, old_blob: bytes) -> bytes:
     """The blob for `graph`, with `old_blob`'s constants. New tensors get their ids here."""
     used = (t for one in graph.operators for t in (*one.operands, *one.outputs.values()))
-    tensors = list(dict.fromkeys([*graph.tensors, *used]))
+    tensors = list(dict.fromkeys([*(t for t in graph.tensors if t.is_external), *used]))
     unused_ids = itertools.count(1 + max(tensor.fields["id_out"] or 0 for tensor in tensors))
     for tensor in tensors:
         if tensor.fields["id_out"] is None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack import converts
@@ -14,7 +13,7 @@ from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
 from unclone.backends.xnnpack.costs import Costs
 from unclone.backends.xnnpack.forms.load_limit import LoadLimit
 from unclone.backends.xnnpack.partitioning import delegate_calls
-from unclone.fx_passes.core import alias, compat, ops, origin, programs, quantization, shapes
+from unclone.fx_passes.core import alias, compat, ops, origin, quantization, shapes
 from unclone.fx_passes.core.builder import Builder
 from unclone.fx_passes.core.rewriter import Rewriter
 
@@ -32,7 +31,12 @@ def pays(saved: float, spent: float) -> bool:
 
 
 def costs(rewriter: Rewriter) -> Costs:
-    return rewriter.options.costs
+    return rewriter.options.backend.costs
+
+
+def delegates_casts(rewriter: Rewriter) -> bool:
+    """Whether the pipeline can put casts into a delegate, and undoes those that it does not."""
+    return any(one.takes_own_operators for one in rewriter.options.backend.partitioners)
 
 
 def is_worthwhile(
@@ -47,7 +51,7 @@ def is_worthwhile(
         reason = "at this size, writing it with XNNPACK's operators would be slower"
     elif limit.joins_at(node):
         return True
-    elif rewriter.options.delegates_casts and pays(saved, spent):
+    elif delegates_casts(rewriter) and pays(saved, spent):
         start = converts.fence(rewriter.before(node), source)
         delegate_calls.start_a_call_at(start)
         node.update_arg(0, start)
@@ -56,11 +60,6 @@ def is_worthwhile(
         reason = "delegating it would join two large calls, which need more memory to load"
     origin.note_objection(node, reason)
     return False
-
-
-def is_stepwise(program: ExportedProgram) -> bool:
-    """Whether it updates state. A dynamic number of tokens is then taken to be mostly one."""
-    return bool(programs.write_backs(program.graph, program.graph_signature))
 
 
 def elements(node: Node) -> int:
@@ -102,7 +101,7 @@ def is_fit(rewriter: Rewriter, source: Node, result: Node) -> bool:
 
 def can_compute(rewriter: Rewriter, *tensors: Node) -> bool:
     """Whether a delegate can compute with these in float32, if need be after a cast."""
-    dtypes = FLOATS if rewriter.options.delegates_casts else (torch.float32,)
+    dtypes = FLOATS if delegates_casts(rewriter) else (torch.float32,)
     return all(shapes.is_tensor(node) and shapes.value(node).dtype in dtypes for node in tensors)
 
 

@@ -19,7 +19,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def fence_quantization(rewriter: Rewriter) -> None:
     """Run it after each quantized operator has got a dequantize of its own."""
-    if not rewriter.options.delegates_casts:
+    if not common.delegates_casts(rewriter):
         return
     for node in rewriter.calls(quantization.DEQUANTIZE_PER_TENSOR):
         if _misleads_the_backend(node):
@@ -36,7 +36,7 @@ def fence_quantization(rewriter: Rewriter) -> None:
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def fence_repeated_parts(rewriter: Rewriter) -> None:
     """XNNPACK's partitioner takes a join only of two or more different tensors."""
-    for node in rewriter.calls("cat") if rewriter.options.delegates_casts else ():
+    for node in rewriter.calls("cat") if common.delegates_casts(rewriter) else ():
         first, *others = ops.nodes_in(node.args[0])
         if set(others) == {first} and common.is_fit(rewriter, first, node):
             again = converts.fence(rewriter.before(node), first)

@@ -67,7 +67,7 @@ def spell_out_gathers(rewriter: Rewriter) -> None:
         source, numbers = ops.first(node), _element_numbers(rewriter, node)
         costs, shape = common.costs(rewriter), list(shapes.value(source).shape)
         # A join can move integers too.
-        prefers_joins = rewriter.options.delegates_casts and _ends_quantized(node)
+        prefers_joins = common.delegates_casts(rewriter) and _ends_quantized(node)
         may_multiply = not rewriter.options.exact and not prefers_joins
         planner = (
             plan_gather if shapes.is_static(shapes.value(source)) else _plan_beside_dynamic_sizes

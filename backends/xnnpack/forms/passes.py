@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from unclone.backends.xnnpack.costs import Costs
+from unclone.backends import registry
 from unclone.backends.xnnpack.forms import (
     arithmetic,
     casts,
@@ -45,7 +45,9 @@ class JoinPartitions(CopyPass):
 
     def __init__(self, *, keep_portable: Iterable[str] = (), **settings: Any) -> None:
         super().__init__(**settings)
-        self.options = replace(self.options, left_alone=frozenset(keep_portable), costs=Costs())
+        # Without a partitioner, the forms use none of our own operators.
+        backend = registry.named("xnnpack")
+        self.options = replace(self.options, left_alone=frozenset(keep_portable), backend=backend)
 
     rules = (
         volumes.convolve_planes,

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.guards.faults import MOST_DIMS
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, programs, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -75,7 +75,7 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_usable(rewriter: Rewriter, rotation: _Rotation, result: Node) -> bool:
-    whole, is_stepwise = shapes.value(result), common.is_stepwise(rewriter.program)
+    whole, is_stepwise = shapes.value(result), programs.is_stepwise(rewriter.program)
     if whole.dim() >= MOST_DIMS or not shapes.same_sizes(
         shapes.value(rotation.x).shape, whole.shape
     ):

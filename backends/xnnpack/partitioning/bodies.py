@@ -6,7 +6,6 @@ In a body a weight is just an operand, and XNNPACK takes a layer only if it can 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,11 +23,9 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
+from unclone.backends.backend import rewrite_edge
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS, CopyConfig
-from unclone.backends.xnnpack.forms.passes import JoinPartitions
-from unclone.backends.xnnpack.partitioning import linears
 from unclone.fx_passes.control_flow import bodies
-from unclone.fx_passes.copies.constants import drop_unused_weights
 from unclone.fx_passes.core import (
     alias,
     builder,
@@ -43,70 +40,60 @@ from unclone.fx_passes.core import (
 )
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.rewriter import Rewriter
-from unclone.fx_passes.core.rule import Dialect, Rule, rule
-from unclone.fx_passes.passes import RemoveCopies, run_rules
+from unclone.fx_passes.core.rule import Dialect, rule
+from unclone.fx_passes.passes import run_rules
 
 Weights = dict[Node, tuple[InputSpec, Any]]
 
 
-class BodyDelegation:
-    """Holds the `rules` that delegate bodies. Run them after those of `JoinPartitions`."""
+@rule(Dialect.EDGE, exact=True, in_bodies=False)
+def delegate_bodies(rewriter: Rewriter) -> None:
+    for node in rewriter.calls(*bodies.KINDS):
+        call = bodies.ControlFlow(node, rewriter.module)
+        if not call.is_editable:
+            rewriter.note(
+                node, "declined", "its body is shared or writes in place, so it stays portable"
+            )
+            continue
+        weights = _weights(rewriter, call)
+        for position in range(len(call.bodies)):
+            if _may_gain(call.bodies[position]):
+                _delegate(rewriter, call, position, weights)
+            else:
+                for inner in call.bodies[position].graph.nodes:
+                    origin.note_objection(inner, "its loop or branch has no work for XNNPACK")
+        call.drop_unused()
 
-    def __init__(self, partitioners: Sequence[Any]) -> None:
-        self._partitioners = list(map(_without_copy_nodes, partitioners))
-        delegate = Rule(self._delegate_all, Dialect.EDGE, exact=True, in_bodies=False)
-        self.rules = (delegate, drop_unused_weights)
 
-    def _delegate_all(self, rewriter: Rewriter) -> None:
-        for node in rewriter.calls(*bodies.KINDS):
-            call = bodies.ControlFlow(node, rewriter.module)
-            if not call.is_editable:
-                rewriter.note(
-                    node, "declined", "its body is shared or writes in place, so it stays portable"
-                )
-                continue
-            weights = _weights(rewriter, call)
-            for position in range(len(call.bodies)):
-                if _may_gain(call.bodies[position]):
-                    self._delegate(rewriter, call, position, weights)
-                else:
-                    for inner in call.bodies[position].graph.nodes:
-                        origin.note_objection(inner, "its loop or branch has no work for XNNPACK")
-            call.drop_unused()
+def _delegate(
+    rewriter: Rewriter, call: bodies.ControlFlow, position: int, weights: Weights
+) -> None:
+    body = call.bodies[position]
+    stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
+    program = _as_program(rewriter.program, body, stored, weights)
+    backend = rewriter.options.backend
+    run_rules(program, [_rebuild_quantized_linears], rewriter.record, rewriter.options)
+    rewrite_edge(program, [backend], rewriter.record, rewriter.options)
+    for partitioner in map(_without_copy_nodes, backend.partitioners):
+        program = to_backend(program, partitioner)
 
-    def _delegate(
-        self, rewriter: Rewriter, call: bodies.ControlFlow, position: int, weights: Weights
-    ) -> None:
-        body = call.bodies[position]
-        stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
-        program = _as_program(rewriter.program, body, stored, weights)
-        for rules in (
-            [_rebuild_quantized_linears],
-            RemoveCopies.rules,
-            JoinPartitions.rules,
-            self.rules,
-        ):
-            run_rules(program, rules, rewriter.record, rewriter.options)
-        for partitioner in self._partitioners:
-            program = to_backend(program, partitioner)
-
-        free = (at for at, formal in enumerate(bodies.inputs(body)) if formal not in stored)
-        places = dict(zip(programs.user_inputs(program), free, strict=True))
-        result = next(iter(call.node.users))
-        outer = {id(tensor): node for node, (_, tensor) in weights.items()}
-        for node, _, tensor in programs.stored(program):
-            if node.users:
-                held = outer.get(id(tensor)) or rewriter.add_constant(node.name, tensor, result)
-                places[node] = call.add_operand(held)
-        graph = Graph()
-        formals = [graph.node_copy(formal) for formal in bodies.inputs(body)]
-        for formal in formals:
-            formal.target = formal.name
-        copies: dict[Node, Any] = dict.fromkeys(programs.inputs(program))
-        copies |= {node: formals[at] for node, at in places.items()}
-        results = graph.graph_copy(program.graph, copies)
-        graph.output(results).meta.update(body.graph.output_node().meta)
-        call.set_body(position, GraphModule(program.graph_module, graph))
+    free = (at for at, formal in enumerate(bodies.inputs(body)) if formal not in stored)
+    places = dict(zip(programs.user_inputs(program), free, strict=True))
+    result = next(iter(call.node.users))
+    outer = {id(tensor): node for node, (_, tensor) in weights.items()}
+    for node, _, tensor in programs.stored(program):
+        if node.users:
+            held = outer.get(id(tensor)) or rewriter.add_constant(node.name, tensor, result)
+            places[node] = call.add_operand(held)
+    graph = Graph()
+    formals = [graph.node_copy(formal) for formal in bodies.inputs(body)]
+    for formal in formals:
+        formal.target = formal.name
+    copies: dict[Node, Any] = dict.fromkeys(programs.inputs(program))
+    copies |= {node: formals[at] for node, at in places.items()}
+    results = graph.graph_copy(program.graph, copies)
+    graph.output(results).meta.update(body.graph.output_node().meta)
+    call.set_body(position, GraphModule(program.graph_module, graph))
 
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
@@ -196,7 +183,7 @@ def _as_program(
         node.target = node.name
     results: Any = graph.graph_copy(body.graph, copies)
     graph.output(tuple(results)).meta.update(body.graph.output_node().meta)
-    labels.unlabel(graph, graph.nodes, linears.SOURCES)
+    labels.unlabel(graph, graph.nodes, labels.LINEARS)
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in results]
     signature = ExportGraphSignature(specs, outputs)
     in_spec, out_spec = map(

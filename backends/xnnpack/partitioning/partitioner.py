@@ -64,6 +64,10 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         configs = map(self.target_partitioner_configs.get, own_operators.configs())
         return all(one and one.enabled_precision_types for one in configs) and not self.per_op_mode
 
+    def all_kept_whole(self, ep: ExportedProgram) -> list[compat.OpOverload]:
+        """`ops_to_not_decompose` lists only those that it finds, in the ATen dialect."""
+        return XnnpackPartitioner.ops_to_not_decompose(self, ep)[0]
+
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[compat.OpOverload], Callable[[Node], bool] | None]:

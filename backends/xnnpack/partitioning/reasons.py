@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS
-from unclone.fx_passes.core import compat, ops, origin, programs, shapes
-from unclone.fx_passes.core.record import Decision
-from unclone.fx_passes.core.rewriter import decision
+from unclone.fx_passes.core import compat, ops, shapes
 
 # What ExecuTorch's configs say of a wrong dtype, of mixed ones, and of a tensor that may be empty.
 _VAGUE = "invalid dtype"
@@ -33,17 +29,3 @@ def of_a_config(node: Node) -> str:
         return "XNNPACK takes no tensor that may be empty, and no operand that is a size"
     names = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)
     return f"XNNPACK does not take it in {' with '.join(names)}"
-
-
-def why_portable(node: Node) -> str | None:
-    """Why `node` is not delegated. None if nothing turned it down, as when the planner added it."""
-    return origin.guard_of(node) or "; ".join(origin.objections_to(node)) or None
-
-
-def decisions(module: GraphModule) -> Iterator[Decision]:
-    """A decision for each operator that stays portable, except copies, which the planner lists."""
-    nodes = programs.all_nodes(module)
-    working = (n for n in nodes if ops.schema(n) and not ops.is_copy(n) and shapes.nbytes(n))
-    for node in {(origin.of(node).node, ops.name(node)): node for node in working}.values():
-        if reason := why_portable(node):
-            yield decision(node, "declined", reason)

@@ -5,41 +5,33 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
-
-from torch.fx import GraphModule
 
 from unclone.backends.pte import xnnpack_operators as xnn
 from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
 from unclone.backends.xnnpack.costs import POINTWISE, Costs
-from unclone.backends.xnnpack.delegates import provenance
-from unclone.backends.xnnpack.delegates.writing import serialize
+from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 from unclone.backends.xnnpack.relayout.narrowing import narrow_moves
 from unclone.backends.xnnpack.relayout.padding import merge_padding
 from unclone.backends.xnnpack.relayout.region import VIEWS, Infeasible, Policy, Rewrite
 from unclone.backends.xnnpack.relayout.sizes import Shapes, shapes_in
-from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.reachability import reachable
-from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import decision
 
 _SIZES_UNKNOWN = "the transposes after it stay, since its sizes inside XNNPACK cannot be followed"
 
 
-def relayout_delegates(module: GraphModule, costs: Costs, record: Record) -> None:
-    delegate: Any
-    for delegate in module.modules():
-        if getattr(delegate, "backend_id", None) == xnn.BACKEND:
-            graph = xnn.XnnGraph(delegate.processed_bytes)
-            is_narrowed = narrow_moves(graph, costs)
-            known = shapes_in(delegate, graph)
-            unknown = [operator for operator in graph.operators if operator.result not in known]
-            if any(operator.kind == xnn.TRANSPOSE for operator in unknown):
-                cause = provenance.of_operators(delegate, graph)[unknown[0]]
-                record.add(decision(cause, "declined", _SIZES_UNKNOWN))
-            if is_narrowed | relayout(graph, known, costs) | merge_padding(graph):
-                graph.tensors = [tensor for tensor in graph.tensors if tensor.is_external]
-                compat.replace_blob(delegate, serialize(graph, delegate.processed_bytes))
+def cancel_transposes(delegates: Sequence[DelegateData]) -> None:
+    for delegate in delegates:
+        graph, costs = delegate.graph, delegate.costs
+        if narrow_moves(graph, costs):
+            delegate.note(graph.operators[:1], "its delegate call moves data in a narrow type")
+        known = shapes_in(delegate.module, graph)
+        unknown = [operator for operator in graph.operators if operator.result not in known]
+        if any(operator.kind == xnn.TRANSPOSE for operator in unknown):
+            delegate.note(unknown[:1], _SIZES_UNKNOWN, "declined")
+        if relayout(graph, known, costs):
+            delegate.note(graph.operators[:1], "its delegate call has fewer transposes")
+        if merge_padding(graph):
+            delegate.note(graph.operators[:1], "its delegate call pads inside a convolution")
 
 
 def relayout(graph: xnn.XnnGraph, known: Shapes, costs: Costs) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import re
 from unittest import mock
 
 import pytest
@@ -54,6 +56,13 @@ def test_the_phases_are_listed_in_the_order_in_which_they_run():
     assert phases == sorted(phases, key=list(pipeline.Phase).index)
 
 
+def test_the_stages_name_no_backend():
+    modules = pipeline, pipeline.early, pipeline.late
+    assert not re.search(
+        "xnnpack|cortex|vulkan|core.?ml|openvino", "".join(map(inspect.getsource, modules)), re.I
+    )
+
+
 @pytest.mark.quick
 def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
     model = nn.Sequential(nn.Linear(32, 8)).eval()
@@ -68,11 +77,9 @@ def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
     # The manual lists these.
     assert set(by_lower) - set(by_recipe) == {
         "take and return integers",
-        "tile",
-        "name the delegates that shared their passes",
         "ask Edge's verifier",
-        "hide quantized linears from tracing",
-        "bring the quantized linears back",
+        "hide what is slow to trace",
+        "bring back what was hidden",
     }
     assert by_recipe == [name for name in by_lower if name in by_recipe]
 
@@ -195,8 +202,8 @@ def test_an_operator_without_a_kernel_is_left_to_a_backend_that_takes_it(kind, i
 def test_a_stage_that_cannot_run_says_why():
     lowered = checked(_normed(), ROWS, partitioners=[XnnpackPartitioner()])
     reasons = {one.op: one.reason for one in decisions(lowered, "declined")}
-    for stage in ("rewrite operators for XNNPACK", "cancel transposes inside delegates"):
-        assert reasons[stage] == "it needs CopyAwarePartitioner in place of XnnpackPartitioner"
+    reason = reasons["rewrite operators and delegates for XNNPACK"]
+    assert reason == "it needs CopyAwarePartitioner in place of XnnpackPartitioner"
 
 
 @parameterized.expand(

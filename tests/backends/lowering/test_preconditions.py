@@ -9,6 +9,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from arm_host import ArmModule, arm_runners, why_unavailable
 from attention_cases import attending, causal, steps
 from executorch.exir import ExecutorchBackendConfig, to_edge
@@ -282,6 +283,20 @@ def test_a_guard_survives_quantization():
         assert Runner(lowered.buffer)(ramp(7, 32)).shape == (6, 8)
         with pytest.raises(CallFailed):
             Runner(lowered.buffer)(ramp(6, 32))
+
+
+def test_a_check_of_two_rows_is_kept_beside_nms():
+    """torchvision claims that of its own result, where it is untrue."""
+
+    def forward(boxes, scores):
+        good = scores[scores > 0]
+        torch._check(good.shape[0] >= 2)
+        return good.sum(), torchvision.ops.nms(boxes, scores, 0.5)
+
+    boxes, scores = torch.tensor([[0.0, 0, 4, 4]] * 3), torch.tensor([3.0, 2, 1])
+    lowered = checked(pure(forward), [(boxes, scores)])
+    with pytest.raises(UncloneError):
+        Runner(lowered)(boxes, scores - 2.5)
 
 
 def _signal(spectra, window):

@@ -24,11 +24,9 @@ from harness import (
 from parameterized import parameterized
 from torch import nn
 from torch.export.experimental import _export_forward_backward
-from torch.fx.passes.infra.pass_base import PassResult
 
 from unclone.backends import ArenaPlanner, PlannerWarning, UncloneError, checker, pte
-from unclone.backends.memory.initial_state import keep_initial_state
-from unclone.backends.memory.planner import Planning
+from unclone.backends.memory.planner import Request
 from unclone.backends.memory.sharing import Sharing
 from unclone.backends.pte.stats import inspect_pte
 from unclone.fx_passes import Record, prepare
@@ -362,12 +360,11 @@ def test_any_order_of_the_sharing_decisions_is_safe(name):
 
     class Observed(ArenaPlanner):
         def run(self, graph_module, graph_signature=None):
-            keep_initial_state(graph_module, graph_signature, False, ())
-            planning = Planning(self, graph_module, graph_signature)
-            planning.legalize()
-            intents["forward"] = checker.capture_intent(graph_module, graph_signature)
-            planning.place(Record())
-            return PassResult(graph_module, True)
+            def capture(final):
+                intents["forward"] = checker.capture_intent(final, graph_signature)
+
+            self.request = Request(Record(), before_placing=capture)
+            return super().run(graph_module, graph_signature)
 
     for _ in range(4):
         config = ExecutorchBackendConfig(memory_planning_pass=Observed(), remove_view_copy=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fuzzer.oracle import Refused, WrongResult
 from fuzzer.program import Method, Output, Program
-from fuzzer.reach import reached_by, watching_delegates
+from fuzzer.reach import reached_by
 from fuzzer.reference import Discarded
 from unclone.backends import Lowered
 from unclone.backends.pte.stats import list_instructions
@@ -37,8 +37,7 @@ class Outcome:
 
 def judge(program: Program) -> Outcome:
     try:
-        with watching_delegates() as in_delegates:
-            lowered = program.check()
+        lowered = program.check()
     except Discarded as error:
         return Outcome("discarded", _one_line(str(error)))
     except WrongResult as error:
@@ -55,7 +54,7 @@ def judge(program: Program) -> Outcome:
         "a cache made to roll": any(cache.rolls for cache in lowered.caches),
         "state passed in": any(one.kind == "callers_cache" for one in lowered.report.requirements),
     }
-    reached = reached_by(program, lowered, in_delegates)
+    reached = reached_by(program, lowered)
     return Outcome("passed", "", reached | {name for name in done if done[name]})
 
 

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator
-from unittest import mock
 
 from fuzzer.features import features
 from fuzzer.hosts import NATIVE, allowed_arena
 from fuzzer.program import Program
 from unclone.backends import Lowered
-from unclone.backends.xnnpack.delegates import weight_cache
-from unclone.backends.xnnpack.relayout import search as delegates
-from unclone.backends.xnnpack.relayout import sizes
 
 FILLED_PART = "attention over the filled part"
 # Each form, and what the report says of it.
@@ -27,47 +21,25 @@ _FORMS = {
     "a rotary embedding": "rotary",
     "merged linears": "merged with",
 }
+_EDITS = {
+    "relayout": "fewer transposes",
+    "moves in a narrow type": "in a narrow type",
+    "one weight packed in two ways": "packs the same bytes in another way",
+}
 _KINDS_OF_CACHE = ("batched cache", "windowed cache", "ring cache", "cache with dynamic tokens")
 
 
-@contextlib.contextmanager
-def watching_delegates() -> Iterator[set[str]]:
-    """Collects the edits of finished delegates, which the report does not list."""
-    reached: set[str] = set()
-    serialize, separate = delegates.serialize, weight_cache._DelegateWeights.separate
-    narrow_moves = delegates.narrow_moves
-
-    def narrowed(graph, costs):
-        if is_changed := narrow_moves(graph, costs):
-            reached.add("moves in a narrow type")
-        return is_changed
-
-    def relaid(graph, blob):
-        reached.add("relayout")
-        if any(operator.result.quantization for operator in graph.operators):
-            reached.add("relayout, of a quantized delegate")
-        dynamic_sizes = max(map(sum, shapes_of.call_args.args[1]), default=0)
-        if dynamic_sizes:
-            reached.add(f"relayout, of a {'twice ' * (dynamic_sizes > 1)}dynamic delegate")
-        return serialize(graph, blob)
-
-    def separated(delegate, contested):
-        if contested:
-            reached.add("one weight packed in two ways")
-        return separate(delegate, contested)
-
-    with (
-        mock.patch.object(sizes, "shapes_of", wraps=sizes.shapes_of) as shapes_of,
-        mock.patch.object(delegates, "narrow_moves", narrowed),
-        mock.patch.object(delegates, "serialize", relaid),
-        mock.patch.object(weight_cache._DelegateWeights, "separate", separated),
-    ):
-        yield reached
-
-
-def reached_by(program: Program, lowered: Lowered, in_delegates: set[str]) -> frozenset[str]:
-    reached, found = set(in_delegates), features(program)
+def reached_by(program: Program, lowered: Lowered) -> frozenset[str]:
+    found = features(program)
     rewritten = " ".join(d.reason for d in lowered.report.decisions if d.action == "rewritten")
+    reached = {edit for edit, mark in _EDITS.items() if mark in rewritten}
+    if "relayout" in reached:
+        kinds = {
+            "quantized": program.quantization,
+            "dynamic": any(one.dynamic_dims for one in program.inputs),
+            "twice dynamic": any(one.other_dims for one in program.inputs),
+        }
+        reached |= {f"relayout, of a {kind} program" for kind in kinds if kinds[kind]}
     if "filled part" in rewritten:
         reached |= {FILLED_PART, *(f"{FILLED_PART}, {k}" for k in _KINDS_OF_CACHE if k in found)}
     precision = "int8" if program.quantization else "float16" if program.is_half else "float32"

@@ -7,8 +7,8 @@ from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from unclone.backends import Runner, lower
+from unclone.backends.xnnpack.forms import attention as pieces
 from unclone.fx_passes import RewriteAttention
-from unclone.fx_passes.attention import pieces
 
 HEADS, WIDTH = 4, 8
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from harness import module
 from parameterized import parameterized
 
-from unclone.fx_passes import preparation
+from unclone.fx_passes import preparation, state
 from unclone.fx_passes.core import filled_attention, ops
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options
@@ -22,8 +22,9 @@ SLOTS = 128
 def rewritten(model, example):
     """The program with our operator and paged caches, and that operator's arguments."""
     program = torch.export.export(model, example)
-    methods = preparation.functional_methods({"forward": program}, Record())
-    preparation.rewrite_method(methods["forward"], Record(), Options(expands_attention=True))
+    methods = {"forward": state.functionalize(program)}
+    settings = {"forward": (Record(), Options(expands_attention=True))}
+    preparation.rewrite_methods(methods, {"forward": program}, settings, share_state=False)
     preparation.page_state(
         methods, {"forward": Record()}, Options(), preparation.CacheOptions(), {"forward": []}
     )

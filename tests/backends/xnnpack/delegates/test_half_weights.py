@@ -10,7 +10,7 @@ from quantizable import seeded
 from torch import nn
 
 from unclone.backends import Runner, lower
-from unclone.backends.lowering import late_stages
+from unclone.backends.xnnpack.delegates import float16_weights
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def test_the_file_shrinks_and_no_result_changes(_, make, dtype, share):
     model = seeded(make).to(dtype)
     given = [(x.to(dtype),) for (x,) in calls((1, 64, 6, 6), count=2)]
     lowered = lower(export(model, given[0]))
-    with mock.patch.object(late_stages, "narrow_convolution_weights"):
+    with mock.patch.object(float16_weights, "_widened", lambda layer: []):
         wide = lower(export(model, given[0]))
     if share is None:
         assert lowered.buffer == wide.buffer

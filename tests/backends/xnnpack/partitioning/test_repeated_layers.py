@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from every_form import with_xnnpack
 from harness import calls, checked, export, in_four_bits, module, xnnpack_nodes
 from parameterized import parameterized
 from torch import nn
@@ -12,7 +13,7 @@ from torch.export import Dim
 from unclone.backends import lower
 from unclone.backends.pte import read_program
 from unclone.backends.pte.delegate_blobs import xnnpack_graph
-from unclone.backends.xnnpack.partitioning import alike_partitions, held_linears
+from unclone.backends.xnnpack.partitioning import held_linears
 from unclone.fx_passes.core import compat
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ def test_equal_layers_are_passed_once_and_keep_their_own_weights():
     with mock.patch.object(compat, "run_xnnpack_passes", wraps=compat.run_xnnpack_passes) as passes:
         quick = lower(program)
     with (
-        mock.patch.object(alike_partitions, "sharing_passes", lambda partitioner: partitioner),
+        with_xnnpack(hasten=lambda partitioner: partitioner),
         mock.patch.object(held_linears, "_members", lambda _: []),
     ):
         plain = lower(program)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.attention.masks import Mask
-from unclone.fx_passes.attention.operands import Operands
+from unclone.fx_passes.attention.operands import Operands, scaled
+from unclone.fx_passes.attention.products import Attention, rewrite_each
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.rewriter import Rewriter
+from unclone.fx_passes.core.rule import Dialect, rule
 
 MOST_SCORES = 4 << 20
 # XNNPACK packs the keys and values again for each block of queries, so blocks stay large.
@@ -22,6 +26,19 @@ FEWEST_ROWS = 512
 MOST_PIECES = 32
 _ROWS = -2
 _HEADS_FIRST = [0, 2, 1, 3]
+
+
+@rule(Dialect.ANY, exact=False, forgoes=("scaled_dot_product_attention",))
+def attend_in_pieces(rewriter: Rewriter) -> None:
+    rewrite_each(rewriter, _whole_or_in_pieces)
+
+
+def _whole_or_in_pieces(attention: Attention) -> Node:
+    build, operands = attention.build, attention.operands
+    if needs_sliced_heads(operands, attention.given_mask):
+        scale = partial(scaled, build, attention.node)
+        return head_by_head(build, operands, attention.mask(True), scale)
+    return in_pieces(build, operands, attention.mask(False), attention.attend)
 
 
 def in_pieces(
