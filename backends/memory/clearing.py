@@ -26,8 +26,8 @@ from executorch.exir.tensor import ALIGNMENT, TensorSpec
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node
 
-from unclone.backends.memory import outgraph
-from unclone.backends.memory.late_graphs import LateGraph
+from unclone.backends.memory import late_graphs, outgraph
+from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.backends.memory.packing.geometry import align_up
 from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
@@ -59,10 +59,8 @@ class Planned(NamedTuple):
     @property
     def buffers(self) -> dict[str, Node]:
         """Those in an arena, by name."""
-        names, placeholders = (
-            self.signature.inputs_to_buffers,
-            self.graph.find_nodes(op="placeholder"),
-        )
+        names = self.signature.inputs_to_buffers
+        placeholders = self.graph.find_nodes(op="placeholder")
         named = {names[node.target]: node for node in placeholders if node.target in names}
         return {name: node for name, node in named.items() if _spec(node).mem_id is not None}
 
@@ -163,18 +161,19 @@ def _clear_at_first_call(
     own = _ArenaRange(flags.mem_id, flags.start + number, flags.start + number + 1)
     own_flag = _tensor_at(own, torch.bool, first_value=True)
 
-    def clear(body: LateGraph) -> None:
+    def clear(body: Inserter) -> None:
         for run in _pieces(runs, _LONGEST_RUN):
             # The kernel stores one element at a time.
             dtype = torch.uint8 if run.start % 8 or run.stop % 8 else torch.int64
-            body.fill_with_zeros(_tensor_at(run, dtype))
+            _fill_with_zeros(body, _tensor_at(run, dtype))
         if own == flags:
-            body.fill_with_zeros(own_flag)
+            _fill_with_zeros(body, own_flag)
 
-    start = LateGraph(module, state, _first_instruction(module))
-    start.only_if(start.placed(own_flag if own == flags else _tensor_at(flags, torch.bool)), clear)
+    start = Inserter(_first_instruction(module), state)
+    all_flags = own_flag if own == flags else _tensor_at(flags, torch.bool)
+    late_graphs.only_if(start, _placed(start, all_flags), clear)
     if own != flags:
-        start.fill_with_zeros(own_flag)
+        _fill_with_zeros(start, own_flag)
     module.recompile()
 
 
@@ -183,10 +182,20 @@ def _clear_at_load(module: GraphModule, state: Node, runs: list[_ArenaRange]) ->
     total = sum(run.stop - run.start for run in runs)
     # This makes the zeros and the tensors, together, as small as they can be.
     block = align_up(math.isqrt(total * _TENSOR_BYTES), ALIGNMENT)
-    start = LateGraph(module, state, _first_instruction(module))
+    start = Inserter(_first_instruction(module), state)
     for run in _pieces(runs, block):
-        start.placed(_tensor_at(run, torch.uint8, first_value=0))
+        _placed(start, _tensor_at(run, torch.uint8, first_value=0))
     module.recompile()
+
+
+def _placed(add: Inserter, spec: TensorSpec) -> Node:
+    """A tensor whose address is settled already."""
+    return add.alloc(add.fake(spec.shape, spec.dtype), spec)
+
+
+def _fill_with_zeros(add: Inserter, spec: TensorSpec) -> None:
+    out = _placed(add, spec)
+    add.raw(aten.full.out, [list(spec.shape), 0], {"out": out}, shapes.value(out), spec)
 
 
 def _first_instruction(module: GraphModule) -> Node:

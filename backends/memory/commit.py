@@ -52,10 +52,6 @@ def _size_loop_results(step: Step) -> None:
             add.raw(aten.empty.out, [sizes], {"out": out}, result.fake, result.spec)
 
 
-def _sizes_of(add: Inserter, node: Node) -> list[int | Node]:
-    return [add.size(node, dim) for dim in range(shapes.value(node).dim())]
-
-
 class _Writer:
     def __init__(self, plan: Plan, addresses: dict[Storage, Address]) -> None:
         self._plan = plan
@@ -213,7 +209,7 @@ class _Writer:
         for position, node in enumerate(results):
             if isinstance(node, Node) and id(node.meta.get(compat.SPEC)) in inputs:
                 add, fake = Inserter(self._output, node), shapes.value(node)
-                sizes = shapes.view_sizes(fake.shape) or _sizes_of(add, node)
+                sizes = shapes.view_sizes(fake.shape) or add.sizes(node)
                 spec = outgraph.new_spec(fake, outgraph.label(node))
                 results[position] = add.view(node, sizes, fake, spec)
         self._output.args = (tuple(results),)

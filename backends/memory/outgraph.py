@@ -13,7 +13,8 @@ from executorch.exir.tensor import TensorSpec
 from torch import Tensor
 from torch.fx import Node
 
-from unclone.fx_passes.core import compat, ops, origin, shapes
+from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core.builder import Cursor, Extent
 
 aten = torch.ops.aten
 
@@ -108,36 +109,39 @@ def relabel(spec: TensorSpec, order: Sequence[int]) -> None:
     spec.stride = tuple(strides)
 
 
-class Inserter:
-    """Adds nodes before `position` on behalf of `model`, whose origin they take."""
+class Inserter(Cursor):
+    """A cursor in out-variant form. It is told each result's shape, and gives it a spec."""
 
     def __init__(self, position: Node, model: Node | None = None, is_piece: bool = False) -> None:
-        self._position = position
+        super().__init__(position, model)
         self._marks = {_PIECE: True} if is_piece else {}
-        self._model = model or position
 
-    def raw(self, op: Any, args: Any, kwargs: Any, fake: Any, spec: Any) -> Node:
-        with self._position.graph.inserting_before(self._position):
-            node = self._position.graph.call_function(op, tuple(args), kwargs)
-        node.meta.update({"val": fake, compat.SPEC: spec, **self._marks})
-        origin.inherit(node, self._model)
+    def raw(self, op: Any, args: Any, kwargs: Any, fake: Any, spec: Any = None) -> Node:
+        node = super().raw(op, args, kwargs, fake)
+        node.meta.update({compat.SPEC: spec, **self._marks})
         return node
+
+    def fake(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        sizes = list(map(shapes.scalar, shape))
+        return fake_like(shapes.results(self.model)[0], sizes, range(len(sizes)), dtype)
 
     def alloc(self, fake: Tensor, spec: TensorSpec) -> Node:
         return self.raw(memory.alloc, [(tuple(spec.shape), spec.dtype)], {}, fake, spec)
-
-    def size(self, node: Node, dim: int) -> int | Node:
-        """A fixed size as it is, and a dynamic one as the instruction that reads it."""
-        size = shapes.value(node).shape[dim]
-        if isinstance(size, int):
-            return size
-        return self.raw(aten.sym_size.int, [node, dim], {}, size, None)
 
     def view(self, base: Node, sizes: Sequence[Any], fake: Tensor, spec: TensorSpec) -> Node:
         """A tensor that is pointed at `base`'s data at run time."""
         return self.raw(memory.view, [base, list(sizes)], {}, fake, spec)
 
-    def call(
+    def reshape(self, node: Node, shape: Sequence[Extent]) -> Node:
+        if shapes.same_sizes(shapes.value(node).shape, list(map(shapes.scalar, shape))):
+            return node
+        return self.call(aten.view_copy.out, [node, list(shape)], shape)
+
+    def call(self, op: Any, args: Any, shape: Sequence[Any], dtype: Any = None) -> Node:
+        """The result is contiguous, and has the first argument's dtype unless one is given."""
+        return self.call_like(op, args, self.fake(shape, dtype or shapes.value(args[0]).dtype))
+
+    def call_like(
         self, op: Any, args: Any, fake: Tensor, order: Sequence[int] | None = None, **kwargs: Any
     ) -> Node:
         spec = new_spec(fake, order)
@@ -152,7 +156,7 @@ class Inserter:
         named = {formal.name: args[formal.name] for formal in formals if formal.kwarg_only}
         if len(fakes) == 1:
             return self.raw(call.target, positional, named, fakes[0], specs[0])
-        return self.item(self.raw(call.target, positional, named, fakes, specs), 0)
+        return self.result(self.raw(call.target, positional, named, fakes, specs), 0)
 
     def copy_into(self, source: Node, target: Node) -> Node:
         """Copy between tensors of one shape and dim order."""
@@ -160,7 +164,7 @@ class Inserter:
         return self.raw(aten.clone.out, [source], {"out": target}, fake, spec)
 
     def clone(self, source: Node) -> Node:
-        return self.call(aten.clone.out, [source], shapes.value(source), label(source))
+        return self.call_like(aten.clone.out, [source], shapes.value(source), label(source))
 
     def reorder(self, source: Node, order: Sequence[int]) -> Node:
         if label(source) == list(order):
@@ -168,8 +172,26 @@ class Inserter:
         tensor = shapes.value(source)
         op = compat.edge_operator("dim_order_ops", "_to_dim_order_copy", "").to_out_variant()
         fake = fake_like(tensor, tensor.shape, order)
-        return self.call(op, [source], fake, order, dim_order=list(order))
+        return self.call_like(op, [source], fake, order, dim_order=list(order))
 
-    def item(self, container: Node, position: int) -> Node:
+    def result(self, container: Node, position: int) -> Node:
         fake, spec = container.meta["val"][position], container.meta[compat.SPEC][position]
         return self.raw(operator.getitem, [container, position], {}, fake, spec)
+
+    def scalar(self, name: str, left: Any, right: Any) -> Any:
+        value = getattr(operator, name)(shapes.scalar(left), shapes.scalar(right))
+        if not ops.nodes_in([left, right]):
+            return value
+        if (name, right) in (("mul", 1), ("floordiv", 1), ("add", 0)):
+            return left
+        return self.raw(compat.scalar_operator(name), [left, right], {}, value)
+
+    def item(self, tensor: Node, most: int) -> Node:
+        return self.raw(
+            compat.READ_SCALAR, [tensor], {}, compat.new_size(shapes.value(tensor), 0, most)
+        )
+
+    def within(self, scalar: Node, most: int) -> Node:
+        """Declare that a computed size lies between 1 and `most`."""
+        scalar.meta["val"] = compat.new_size(shapes.value(self.model), 1, most)
+        return scalar

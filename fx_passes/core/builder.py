@@ -57,10 +57,6 @@ class Cursor:
     def __init__(self, position: Node, model: Node | None = None) -> None:
         self.position, self.model = position, model or position
 
-    @functools.cached_property
-    def fake_mode(self) -> Any:
-        return _fake_mode(self.model)
-
     def raw(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Node:
         """Exactly this call, with this value."""
         with self.position.graph.inserting_before(self.position):
@@ -98,6 +94,10 @@ class Builder(Cursor):
         super().__init__(position, model)
         self._host = host or Host()
 
+    @functools.cached_property
+    def _mode(self) -> Any:
+        return _fake_mode(self.model)
+
     def raw(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Node:
         node = super().raw(op, args, kwargs, fake)
         self._host.added(node, self.position)
@@ -110,7 +110,7 @@ class Builder(Cursor):
         args = map_aggregate(args, self._stored)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
         is_on_numbers = getattr(op, "__module__", None) in (operator.add.__module__, "torch")
-        with contextlib.nullcontext() if is_on_numbers else compat.faking(self.fake_mode):
+        with contextlib.nullcontext() if is_on_numbers else compat.faking(self._mode):
             fake = op(*fake_args, **fake_kwargs)
         return self.raw(op, args, kwargs, fake)
 
@@ -122,7 +122,7 @@ class Builder(Cursor):
 
     def trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The nodes of a plain PyTorch function, which gets a tensor for each node given here."""
-        guards = getattr(self.fake_mode.shape_env, "guards", ())
+        guards = getattr(self._mode.shape_env, "guards", ())
         count = len(guards)
         results = traced.call(self, function, *args, **kwargs)
         assert len(guards) == count, f"{function} branches on a dynamic size"

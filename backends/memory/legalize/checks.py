@@ -38,7 +38,7 @@ def _check_flag(kept: Node, precondition: Precondition) -> None:
     test = flag.args[0] if is_a_number else _number(add, compat.READ_SCALAR, flag)
     if shapes.value(flag).dtype != torch.bool:
         test = _call(add, "sym_not", _call(add, "eq", test, 0))
-    _fail_unless(add, [test], flag, precondition)
+    _fail_unless(add, [test], precondition)
     kept.graph.erase_node(kept)
     if is_a_number:
         outgraph.erase(flag)
@@ -61,12 +61,12 @@ def _check_sizes(module: GraphModule, signature: ExportGraphSignature) -> None:
     tests = [size_conditions.evaluate(condition, size, call) for condition in conditions]
     names = [node.name for node in inputs]
     message = " and ".join(size_conditions.in_words(one, names) for one in conditions)
-    _fail_unless(add, tests, model, Precondition(message, comes_first=True))
+    _fail_unless(add, tests, Precondition(message, comes_first=True))
 
 
 def _number(add: Inserter, op: Any, *args: Any) -> Node:
     """It gets no fake value, since what tracing knows of it is what is being checked."""
-    return add.raw(op, args, {}, None, None)
+    return add.raw(op, args, {}, None)
 
 
 def _call(add: Inserter, name: str, *args: Any) -> Any:
@@ -75,9 +75,8 @@ def _call(add: Inserter, name: str, *args: Any) -> Any:
     return _number(add, compat.scalar_operator(name), *args)
 
 
-def _fail_unless(add: Inserter, tests: list[Any], model: Node, precondition: Precondition) -> None:
+def _fail_unless(add: Inserter, tests: list[Any], precondition: Precondition) -> None:
     verdict = _FITS_INT8
     for test in tests:
         verdict = _call(add, "sym_ite", test, verdict, _TOO_LARGE)
-    fake = outgraph.fake_like(shapes.value(model), [], [], dtype=torch.int8)
-    preconditions.mark(add.call(aten.scalar_tensor.out, [verdict], fake), precondition)
+    preconditions.mark(add.call(aten.scalar_tensor.out, [verdict], [], torch.int8), precondition)

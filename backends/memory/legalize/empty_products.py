@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.fx_passes.core import ops, shapes
 
@@ -27,17 +26,15 @@ def _skip(node: Node) -> None:
         node.target, node.args = aten.full.out, (shape, 0)
     else:
         add, bias = Inserter(node), args["self"]
-        scaled = add.call(aten.mul.Scalar_out, [bias, args["beta"]], shapes.value(bias))
+        scaled = add.call_like(aten.mul.Scalar_out, [bias, args["beta"]], shapes.value(bias))
         node.target, node.args = aten.expand_copy.out, (scaled, shape)
     node.kwargs = {"out": args["out"]}
 
 
 def _select_zeros(node: Node, left: Node) -> None:
     add, users, fake = Inserter(node.next, node), list(node.users), shapes.value(node)
-    count = add.size(left, fake.dim() - 1)
-    flag = outgraph.fake_like(fake, [], [], dtype=torch.bool)
-    any_terms = add.call(aten.full.out, [[], count], flag)
-    zero = add.call(aten.full.out, [[], 0], outgraph.fake_like(fake, [], []))
-    mended = add.call(aten.where.self_out, [any_terms, node, zero], fake)
+    any_terms = add.call(aten.full.out, [[], add.size(left, -1)], [], torch.bool)
+    zero = add.call(aten.full.out, [[], 0], [], fake.dtype)
+    mended = add.call_like(aten.where.self_out, [any_terms, node, zero], fake)
     for user in users:
         user.replace_input_with(node, mended)

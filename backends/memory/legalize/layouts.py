@@ -46,11 +46,9 @@ def _use_standard_labels(node: Node) -> None:
 
 
 def _standardized(fake: Tensor) -> Tensor:
-    return (
-        fake
-        if shapes.is_standard(fake)
-        else outgraph.fake_like(fake, fake.shape, range(fake.dim()))
-    )
+    if shapes.is_standard(fake):
+        return fake
+    return outgraph.fake_like(fake, fake.shape, range(fake.dim()))
 
 
 def _default(node: Node) -> list[int]:
@@ -99,9 +97,8 @@ def _show_memory_order(node: Node) -> None:
     source, add = ops.first(node), Inserter(node)
     tensor = shapes.value(source)
     if (order := shapes.dim_order(tensor)) != sorted(order):
-        fake = outgraph.fake_like(tensor, [tensor.shape[dim] for dim in order], sorted(order))
-        plain = add.reorder(source, sorted(order))
-        node.update_arg(0, add.call(outgraph.aten.permute_copy.out, [plain, order], fake))
+        plain, shape = add.reorder(source, sorted(order)), [tensor.shape[dim] for dim in order]
+        node.update_arg(0, add.call(outgraph.aten.permute_copy.out, [plain, order], shape))
 
 
 def _forget_memory_format(node: Node) -> None:

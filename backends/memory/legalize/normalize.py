@@ -150,8 +150,7 @@ def wrap_negative_indices(module: GraphModule) -> None:
         indices = list(ops.arguments(node)["indices"])
         dim = next(dim for dim, index in enumerate(indices) if index is not None)
         add, fake = Inserter(node), shapes.value(indices[dim])
-        flags = outgraph.fake_like(fake, fake.shape, [0], dtype=torch.bool)
-        negative = add.call(aten.lt.Scalar_out, [indices[dim], 0], flags)
+        negative = add.call(aten.lt.Scalar_out, [indices[dim], 0], fake.shape, torch.bool)
         size = shapes.value(node).shape[dim]
-        indices[dim] = add.call(aten.add.out, [indices[dim], negative], fake, alpha=size)
+        indices[dim] = add.call_like(aten.add.out, [indices[dim], negative], fake, alpha=size)
         node.update_arg(1, indices)

@@ -59,9 +59,8 @@ def _split(node: Node, dim: int, width: int) -> None:
     count = shapes.value(source).shape[dim]
     bounds = [(start, min(start + width, count)) for start in range(0, count, width)]
 
-    def narrowed(tensor: Tensor, start: int, end: int) -> Tensor:
-        shape = [*tensor.shape[:dim], end - start, *tensor.shape[dim + 1 :]]
-        return outgraph.fake_like(tensor, shape, range(tensor.dim()))
+    def narrowed(tensor: Tensor, start: int, end: int) -> list[int]:
+        return [*tensor.shape[:dim], end - start, *tensor.shape[dim + 1 :]]
 
     slices = [
         add.call(aten.slice_copy.Tensor_out, [source, dim, *b], narrowed(shapes.value(source), *b))
@@ -70,10 +69,10 @@ def _split(node: Node, dim: int, width: int) -> None:
     pieces: list[Node] = []
     # Last slice first: packed above the input, the result then grows down into what is freed.
     for channels, bound in reversed(list(zip(slices, bounds, strict=True))):
-        results = [narrowed(tensor, *bound) for tensor in shapes.results(node)]
+        results = [add.fake(narrowed(one, *bound), one.dtype) for one in shapes.results(node)]
         args = ops.arguments(node) | {"self": channels}
         pieces.insert(0, add.again(node, args, results, [None] * len(results)))
-    whole = add.call(aten.cat.out, [pieces, dim], shapes.results(node)[0])
+    whole = add.call_like(aten.cat.out, [pieces, dim], shapes.results(node)[0])
     for user in node.users:
         user.replace_all_uses_with(whole)
     outgraph.erase(node)

@@ -66,7 +66,7 @@ class _Pieces:
     def _seam(
         self, model: Node, op: Any, args: list[Any], fake: Tensor, order: Sequence[int]
     ) -> Node:
-        node = self.inserter(model).call(op, args, fake, order)
+        node = self.inserter(model).call_like(op, args, fake, order)
         outgraph.mark_seam(node)
         return node
 
@@ -125,13 +125,13 @@ class _BandWriter:
         node, bands = self._node[tiled], self._bands
         low, high = int(bands.low[tiled][turn]), int(bands.high[tiled][turn])
         args = ops.arguments(node)
-        for (name, index), stream, reach in tiled.reads if low < high else ():
-            start, end = (int(rows[turn]) for rows in bands.needed[tiled, reach])
-            operand = self._rows(node, stream, start, end).node
-            given = args[name]
-            args[name] = (
-                operand if index is None else [*given[:index], operand, *given[index + 1 :]]
-            )
+        if low < high:
+            for (name, index), stream, reach in tiled.reads:
+                start, end = (int(rows[turn]) for rows in bands.needed[tiled, reach])
+                operand, given = self._rows(node, stream, start, end).node, args[name]
+                args[name] = (
+                    operand if index is None else [*given[:index], operand, *given[index + 1 :]]
+                )
         for stream in dict.fromkeys(stream for _, stream, _ in tiled.reads):
             if stream in self._held and self._stretch.readers[stream][-1][0] is tiled:
                 self._let_go(node, stream, int(self._kept_from(stream)[turn]))
@@ -170,7 +170,7 @@ class _BandWriter:
         for stream, fake in zip(tiled.streams, fakes, strict=True):
             bounds = [args["self"], dim, start, start + fake.shape[dim]]
             if stream[0].readers or stream[0].outlives_call:
-                found.append((stream, add.call(aten.slice_copy.Tensor_out, bounds, fake)))
+                found.append((stream, add.call_like(aten.slice_copy.Tensor_out, bounds, fake)))
             start += fake.shape[dim]
         return found
 
