@@ -111,6 +111,7 @@ def _retraced(
     _separate_views_at_run_time_offsets(program)
     _separate_masks_for_bodies(program)
     _separate_carries_of_while_loops(program)
+    programs.sync_outputs(program)
     body_literals.make_operands(program)
     with torch.no_grad():
         decompositions = table.for_edge(program.graph_module, prefers_loops) | stand_ins
@@ -124,12 +125,13 @@ def _retraced(
         _drop_checks_of_metadata(module.graph)
     _shield_readers_from_custom_writes(program)
     _separate_results(program)
+    programs.sync_outputs(program)
     return program
 
 
 def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collection[str]) -> None:
     """Rename a buffer `self.x` if there is an input `x`. Updates find their target by name."""
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    aliases = AliasAnalysis(program)
     signature = program.graph_signature
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     inputs = {spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT}
@@ -153,7 +155,7 @@ def _rename_namesakes_of_inputs(program: ExportedProgram, other_inputs: Collecti
 
 def _give_state_its_own_storage(program: ExportedProgram) -> None:
     """Separate buffers that were cut from one tensor, as in `k, v = cache.unbind()`."""
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    aliases = AliasAnalysis(program)
     by_storage = defaultdict(list)
     for node, spec, tensor in programs.stored(program):
         if is_dense_tensor(tensor) and tensor.numel() and node.users:
@@ -170,13 +172,13 @@ def _give_state_its_own_storage(program: ExportedProgram) -> None:
                     )
             # The strides stay, because they decide whether a `reshape` of it is a view.
             own = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
-            holder = program.state_dict if name in program.state_dict else program.constants
-            holder[name] = torch.nn.Parameter(own, False) if type(tensor) is not type(own) else own
+            own = torch.nn.Parameter(own, False) if type(tensor) is not type(own) else own
+            programs.holder(program, name)[name] = own
 
 
 def _make_updated_tensors_buffers(program: ExportedProgram) -> None:
     """ExecuTorch keeps state in buffers only, and loses an update of a parameter or a constant."""
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    aliases = AliasAnalysis(program)
     signature = program.graph_signature
     stored = {n: (spec, t) for n, spec, t in programs.stored(program) if is_dense_tensor(t)}
     for node, (spec, tensor) in stored.items():
@@ -205,9 +207,10 @@ def _shield_readers_from_custom_writes(program: ExportedProgram) -> None:
     So an operand that anything else reads is cloned. The planner drops the clone where it can.
     """
     for node in list(program.graph.nodes):
-        for operand in ops.written(node) if "auto_functionalized" in ops.kind(node) else ():
-            if any(len(link.users) > 1 for link in _links_to(operand)):
-                node.replace_input_with(operand, Builder(node)(aten.clone.default, operand))
+        if "auto_functionalized" in ops.kind(node):
+            for operand in ops.written(node):
+                if any(len(link.users) > 1 for link in _links_to(operand)):
+                    node.replace_input_with(operand, Builder(node)(aten.clone.default, operand))
 
 
 def _links_to(operand: Node) -> Iterator[Node]:
@@ -223,12 +226,12 @@ def _separate_results(program: ExportedProgram) -> None:
 
     A new state is also cloned if it is an input, or goes to two buffers: torch mixes those up.
     """
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
-    states = list(programs.write_backs(program.graph, program.graph_signature))
-    output = program.graph.output_node()
+    if not (states := programs.write_backs(program)):
+        return
+    aliases, output = AliasAnalysis(program), program.graph.output_node()
     results = list(output.args[0])
     written_back: set[Node] = set()
-    for position, spec in enumerate(program.graph_signature.output_specs if states else ()):
+    for position, spec in enumerate(program.graph_signature.output_specs):
         result = results[position]
         if not shapes.is_tensor(result):
             continue
@@ -239,7 +242,6 @@ def _separate_results(program: ExportedProgram) -> None:
         if is_state:
             written_back.add(results[position])
     output.args = (tuple(results),)
-    programs.sync_outputs(program)
 
 
 def separate_lookalike_views(program: ExportedProgram) -> None:
@@ -259,27 +261,24 @@ def separate_lookalike_views(program: ExportedProgram) -> None:
 
 def _separate_views_at_run_time_offsets(program: ExportedProgram) -> None:
     """Clone each returned `x[k]` of a mutated `x`, which torch cannot functionalize."""
-    aliases = AliasAnalysis(program.graph, program.graph_signature)
+    aliases = AliasAnalysis(program)
     output = program.graph.output_node()
     for result in filter(shapes.is_tensor, output.all_input_nodes):
         if free_unbacked_symbols(shapes.value(result).storage_offset()):
             if aliases.is_mutated(result):
                 output.replace_input_with(result, _clone_before_output(program, result))
-    programs.sync_outputs(program)
 
 
 def _separate_masks_for_bodies(program: ExportedProgram) -> None:
     """Torch loses track of a boolean operand of a `cond` or a loop after a write to its storage."""
     for module in programs.graph_modules(program.graph_module):
-        signature = program.graph_signature if module is program.graph_module else None
-        aliases = AliasAnalysis(module.graph, signature)
+        aliases = AliasAnalysis(program, module)
         for node in [n for n in module.graph.nodes if ops.kind(n) in ops.CONTROL_FLOW]:
             for operand in filter(shapes.is_tensor, node.all_input_nodes):
                 if shapes.value(operand).dtype == torch.bool and aliases.is_mutated(operand):
                     clone = Builder(node, host=Host(added=aliases.add))(aten.clone.default, operand)
                     origin.mark_as_added(clone)
                     node.replace_input_with(operand, clone)
-    programs.sync_outputs(program)
 
 
 def _separate_carries_of_while_loops(program: ExportedProgram) -> None:
@@ -296,10 +295,7 @@ def _separate_carries_of_while_loops(program: ExportedProgram) -> None:
 
 
 def _clone_before_output(program: ExportedProgram, node: Node) -> Node:
-    with program.graph.inserting_before(program.graph.output_node()):
-        clone = program.graph.call_function(aten.clone.default, (node,))
-    with shapes.value(node).fake_mode:  # type: ignore[attr-defined]
-        clone.meta["val"] = shapes.value(node).clone()
+    clone = Builder(program.graph.output_node(), node)(aten.clone.default, node)
     origin.succeed(clone, node)
     return clone
 
@@ -339,12 +335,8 @@ def mark_zero_state(program: ExportedProgram) -> None:
     states = programs.updated_buffers(program)
     for node, _, tensor in programs.stored(program):
         if node in states:
-            data = bytes_of(tensor)
-            node.meta[compat.CUSTOM] = {
-                **node.meta.get(compat.CUSTOM, {}),
-                _STARTS_AT_ZERO: not data.any(),
-            }
+            origin.add_note(node, _STARTS_AT_ZERO, not bytes_of(tensor).any())
 
 
 def starts_at_zero(node: Node) -> bool:
-    return bool(node.meta.get(compat.CUSTOM, {}).get(_STARTS_AT_ZERO))
+    return bool(origin.notes(node).get(_STARTS_AT_ZERO))

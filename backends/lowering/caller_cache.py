@@ -79,7 +79,7 @@ def paged_inputs(
 ) -> dict[int, Layout]:
     """By position among the user's inputs, as `donated` is."""
     layouts = {one.name: one.layout for one in caches if one.is_input}
-    updated = programs.write_backs(method.graph, method.graph_signature)
+    updated = programs.write_backs(method)
     inputs = ((at, n) for at, n in enumerate(programs.user_inputs(method)) if at in donated)
     return {at: layouts[n.name] for at, n in inputs if n.name in layouts and n in updated}
 

@@ -42,7 +42,7 @@ class ModelOrder:
                 for target in ops.written(node) or node.all_input_nodes[:1]:
                     first.setdefault(alias.root(target), rank)
         specs = programs.inputs(functional)
-        last = programs.write_backs(functional.graph, functional.graph_signature)
+        last = programs.write_backs(functional)
         return cls(
             ranks,
             {

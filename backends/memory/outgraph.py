@@ -187,9 +187,8 @@ class Inserter(Cursor):
         return self.raw(compat.scalar_operator(name), [left, right], {}, value)
 
     def item(self, tensor: Node, most: int) -> Node:
-        return self.raw(
-            compat.READ_SCALAR, [tensor], {}, compat.new_size(shapes.value(tensor), 0, most)
-        )
+        value = compat.new_size(shapes.value(tensor), 0, most)
+        return self.raw(compat.READ_SCALAR, [tensor], {}, value)
 
     def within(self, scalar: Node, most: int) -> Node:
         """Declare that a computed size lies between 1 and `most`."""

@@ -60,7 +60,7 @@ def find_caches(
     for method, rewriter in rewriters.items():
         program = rewriter.program
         specs = programs.inputs(program)
-        for state, new in programs.write_backs(program.graph, program.graph_signature).items():
+        for state, new in programs.write_backs(program).items():
             is_input = specs[state].kind == InputKind.USER_INPUT
             if not is_input or state.name in inputs[method]:
                 key = str(specs[state].target or state.name), is_input

@@ -210,7 +210,7 @@ def _store(
 ) -> list[Node]:
     """Give the buffer its new shape, dtype and first value, and add one for its scales."""
     program, (paged, of_scales) = use.rewriter.program, _shapes(layout, kept)
-    table = program.state_dict if names[0] in program.state_dict else program.constants
+    table = programs.holder(program, names[0])
     first = table[names[0]].detach()
     with compat.unset_fake_temporarily():
         if values.bytes_of(first).any():

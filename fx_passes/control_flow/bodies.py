@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import ops, origin
@@ -91,8 +94,9 @@ class ControlFlow:
         if self._sequences_at:
             self._set(self._sequences_at, [node for node, used in given[:count] if used])
         for column, used in zip(columns, is_used, strict=True):
-            for formal in () if used else column:
-                formal.graph.erase_node(formal)
+            if not used:
+                for formal in column:
+                    formal.graph.erase_node(formal)
         for body in self.bodies:
             body.recompile()
 
@@ -100,6 +104,15 @@ class ControlFlow:
         position %= len(self.node.args)
         is_list = isinstance(self.node.args[position], list)
         self.node.update_arg(position, nodes if is_list else tuple(nodes))
+
+
+def redirect(call: Node, function: Callable[..., Any], *args: Any) -> None:
+    """Have a loop call a Python function instead, which the next trace turns into operators."""
+    holders = [node for node in call.all_input_nodes if node.op == "get_attr"]
+    call.target, call.args, call.kwargs = function, args, {}
+    for holder in holders:
+        if not holder.users:
+            call.graph.erase_node(holder)
 
 
 def inputs(body: GraphModule) -> list[Node]:

@@ -39,8 +39,9 @@ def _pass_in(
         body.graph.erase_node(holder)
     for name in {str(holder.target) for holder in literals}:
         delattr(body, name)
-    for edited in (module, *flow.bodies) if literals else ():
-        edited.recompile()
+    if literals:
+        for edited in (module, *flow.bodies):
+            edited.recompile()
 
 
 def _stored(

@@ -41,7 +41,7 @@ class Count(NamedTuple):
 
 def _count_of(program: ExportedProgram, module: GraphModule, loop: Node) -> Count | None:
     """How the loop counts. None if more than a counter ends it, or if it may take no turn."""
-    condition, body = (getattr(module, str(holder.target)) for holder in loop.args[:2])  # type: ignore[union-attr]
+    condition, body = bodies.ControlFlow(loop, module).bodies
     carries, operands = (list(given) for given in loop.args[2:4])  # type: ignore[arg-type]
     given: dict[Node, Any] = dict(zip(bodies.inputs(condition), [*carries, *operands], strict=True))
     (test,) = condition.graph.output_node().all_input_nodes or [loop]
@@ -78,9 +78,8 @@ def _before_copies(value: Any) -> Any:
 
 def _number(program: ExportedProgram, module: GraphModule, value: Any) -> int | None:
     if shapes.is_tensor(value) and shapes.value(value).dtype in (torch.int32, torch.int64):
-        is_top = module is program.graph_module
-        aliases = AliasAnalysis(module.graph, program.graph_signature if is_top else None)
-        tensor = KnownValues(program if is_top else None, aliases, LITERALS).peek(value)
+        own = program if module is program.graph_module else None
+        tensor = KnownValues(own, AliasAnalysis(program, module), LITERALS).peek(value)
         return int(tensor) if tensor is not None and tensor.numel() == 1 else None
     return value if type(value) is int else None
 
@@ -112,18 +111,12 @@ def make_scans(program: ExportedProgram) -> bool:
     for module in reversed(list(programs.graph_modules(program.graph_module))):
         for node in module.graph.nodes:
             if ops.kind(node) == "while_loop" and (count := _count_of(program, module, node)):
-                holders = ops.nodes_in(node.args[:2])
-                node.target = _scanning(getattr(module, str(holders[1].target)))
-                node.args = (tuple(count), *node.args[2:])
-                for holder in (holder for holder in holders if not holder.users):
-                    module.graph.erase_node(holder)
+                _, body = bodies.ControlFlow(node, module).bodies
+                bodies.redirect(node, _scanning(body), tuple(count), *node.args[2:])
                 found = True
             elif ops.kind(node) == "map_impl" and not isinstance(_rows_of(node), int):
-                holder = ops.first(node)
-                node.target = _mapping(getattr(module, str(holder.target)))
-                node.args, node.kwargs = node.args[1:3], {}
-                if not holder.users:
-                    module.graph.erase_node(holder)
+                (body,) = bodies.ControlFlow(node, module).bodies
+                bodies.redirect(node, _mapping(body), *node.args[1:3])
                 found = True
     if found:
         programs.sync_outputs(program)

@@ -2,8 +2,8 @@
 
 ExecuTorch's emitter has no `while_loop`, but the jump that ends a `scan` can test any boolean. So
 this `scan` runs over a sequence of one item, and its last carry says whether the loop is done.
-`pte/open_loops.py` then has the jump test that. It knows the loop by its sequence's odd shape.
-Until then the graph seems to take one turn, so no pass may run or unroll it.
+`pte/edits/open_loops.py` then has the jump test that. It knows the loop by its sequence's odd
+shape. Until then the graph seems to take one turn, so no pass may run or unroll it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.control_flow.carries import as_tensors, call, like, untracked
 from unclone.fx_passes.core import ops, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
@@ -31,11 +32,8 @@ def make_scans(program: ExportedProgram) -> bool:
             if ops.kind(node) in ("scan", "map_impl") and any(map(_is_clock, node.all_input_nodes)):
                 raise UncloneError(f"A loop cannot take a tensor of the shape {list(CLOCK)}.")
             if ops.kind(node) == "while_loop":
-                holders = ops.nodes_in(node.args[:2])
-                node.target = _looping(*(getattr(module, str(one.target)) for one in holders))
-                node.args = node.args[2:]
-                for holder in (holder for holder in holders if not holder.users):
-                    module.graph.erase_node(holder)
+                function = _looping(*bodies.ControlFlow(node, module).bodies)
+                bodies.redirect(node, function, *node.args[2:])
                 found = True
     if found:
         programs.sync_outputs(program)

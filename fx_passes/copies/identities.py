@@ -106,17 +106,7 @@ def _unmasked(args: Arguments, known: KnownValues) -> Any:
     return args["self"] if _is_all(known, args["mask"], 0) else None
 
 
-_SAME_SHAPE = [
-    "view",
-    "expand",
-    "repeat",
-    "slice",
-    "narrow",
-    "squeeze",
-    "alias",
-    "detach",
-    "_to_copy",
-]
+_SAME_SHAPE = "view expand repeat slice narrow squeeze alias detach _to_copy".split()
 _DROPOUTS = ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"]
 
 RULES: dict[str, tuple[str, Identity]] = {

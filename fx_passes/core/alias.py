@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from torch.export.graph_signature import ExportGraphSignature, InputKind
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, GraphModule, Node
 
 from unclone.fx_passes.core import ops, origin, programs
 
@@ -87,9 +88,10 @@ def reads_before_updates(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 
 class AliasAnalysis:
-    """Groups one graph's values by storage. A control-flow body has no signature."""
+    """Groups the values of a program's own graph, or of one of its bodies, by storage."""
 
-    def __init__(self, graph: Graph, signature: ExportGraphSignature | None = None) -> None:
+    def __init__(self, program: ExportedProgram, module: GraphModule | None = None) -> None:
+        graph = (module or program).graph
         self._storage: dict[Node, _AliasSet] = {}
         self._position: dict[Node, int] = {}
         for position, node in enumerate(graph.nodes):
@@ -100,10 +102,10 @@ class AliasAnalysis:
             self._storage[node].owner = "a constant"
         for result in graph.output_node().all_input_nodes:
             self._storage[result].returned = True
-        if signature is not None:
-            for node, spec in programs.specs_of(graph, signature).items():
+        if graph is program.graph:
+            for node, spec in programs.inputs(program).items():
                 self._storage[node].owner = _OWNERS.get(spec.kind, "an input")
-            for node, result in programs.write_backs(graph, signature).items():
+            for node, result in programs.write_backs(program).items():
                 self._storage[node].next_state = result
 
     def _add(self, node: Node, position: int) -> None:

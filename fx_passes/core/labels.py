@@ -40,7 +40,9 @@ def label(node: Node, sources: Sources) -> str | None:
 def unlabel(graph: Graph, changed: Iterable[Node], sources: Sources) -> None:
     """Turn the calls that `changed` belong to into ordinary operators."""
     labels = {label(node, sources) for node in changed} - {None}
-    for node in graph.nodes if labels else ():
+    if not labels:
+        return
+    for node in graph.nodes:
         if label(node, sources) in labels:
             node.meta.pop(compat.SOURCE_FUNCTIONS, None)
             modules = (node.meta.get(compat.MODULES) or {}).items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -56,8 +56,18 @@ def _source(node: Node) -> str | None:
     return ":".join(own[-1]) if own else None
 
 
+def notes(node: Node) -> dict[str, Any]:
+    """The part of a node's metadata that survives retracing."""
+    return node.meta.get(compat.CUSTOM, {})
+
+
+def add_note(node: Node, key: str, value: Any) -> None:
+    # Copies of a node share their dict, so it is never changed in place.
+    node.meta[compat.CUSTOM] = {**notes(node), key: value}
+
+
 def _recorded(node: Node) -> Origin | None:
-    stored = node.meta.get(compat.CUSTOM, {}).get(_KEY)
+    stored = notes(node).get(_KEY)
     return Origin(*stored) if stored else None
 
 
@@ -80,34 +90,33 @@ def is_in_a_library(node: Node) -> bool:
 
 
 def _store(node: Node, origin: Origin) -> None:
-    node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _KEY: _Stored(origin)}
+    add_note(node, _KEY, _Stored(origin))
 
 
 def mark_as_added(node: Node) -> None:
-    node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _ADDED: True}
+    add_note(node, _ADDED, True)
 
 
 def is_added(node: Node) -> bool:
-    return _ADDED in node.meta.get(compat.CUSTOM, {})
+    return _ADDED in notes(node)
 
 
 def note_guard(node: Node, reason: str) -> None:
     """Leave a reason for the planner to record. A partitioner has no record of its own."""
-    node.meta[compat.CUSTOM] = {_GUARD: reason, **node.meta.get(compat.CUSTOM, {})}
+    add_note(node, _GUARD, guard_of(node) or reason)
 
 
 def guard_of(node: Node) -> str | None:
-    return node.meta.get(compat.CUSTOM, {}).get(_GUARD)
+    return notes(node).get(_GUARD)
 
 
 def note_objection(node: Node, reason: str) -> None:
     """It is recorded at the end, and only if the node is still there and no delegate took it."""
-    reasons = list(dict.fromkeys([*objections_to(node), reason]))
-    node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _OBJECTIONS: reasons}
+    add_note(node, _OBJECTIONS, list(dict.fromkeys([*objections_to(node), reason])))
 
 
 def objections_to(node: Node) -> list[str]:
-    return node.meta.get(compat.CUSTOM, {}).get(_OBJECTIONS, [])
+    return notes(node).get(_OBJECTIONS, [])
 
 
 def stamp(root: GraphModule) -> None:
@@ -136,9 +145,7 @@ def unstamp(root: GraphModule) -> None:
     """Drop the recorded origins. `stamp` then takes them from what export noted on each node."""
     for node in programs.all_nodes(root):
         if _recorded(node):
-            node.meta[compat.CUSTOM] = {
-                k: v for k, v in node.meta[compat.CUSTOM].items() if k != _KEY
-            }
+            node.meta[compat.CUSTOM] = {k: v for k, v in notes(node).items() if k != _KEY}
 
 
 def _stamp_body_inputs(module: GraphModule, call: Node) -> None:

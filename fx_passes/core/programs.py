@@ -91,12 +91,16 @@ def user_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
     return {n: spec for n, spec in inputs(program).items() if spec.kind == InputKind.USER_INPUT}
 
 
+def holder(program: ExportedProgram, target: str) -> dict[str, Any]:
+    """The table that has this parameter, buffer or constant."""
+    return program.state_dict if target in program.state_dict else program.constants
+
+
 def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
     """The parameters, buffers and constants, with what the program holds for each."""
     for node, spec in inputs(program).items():
         if spec.target is not None:
-            table = program.state_dict if spec.target in program.state_dict else program.constants
-            yield node, spec, table.get(spec.target)
+            yield node, spec, holder(program, spec.target).get(spec.target)
 
 
 def drop_input(program: ExportedProgram, node: Node) -> None:
@@ -109,28 +113,24 @@ def drop_input(program: ExportedProgram, node: Node) -> None:
 
 
 def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, Any]]:
-    return _outputs(program.graph, program.graph_signature)
+    results = program.graph.output_node().args[0]
+    assert isinstance(results, (list, tuple))
+    return list(zip(program.graph_signature.output_specs, results, strict=True))
 
 
 def user_outputs(program: ExportedProgram) -> list[Any]:
     return [result for spec, result in outputs(program) if spec.kind == OutputKind.USER_OUTPUT]
 
 
-def _outputs(graph: Graph, signature: ExportGraphSignature) -> list[tuple[OutputSpec, Any]]:
-    results = graph.output_node().args[0]
-    assert isinstance(results, (list, tuple))
-    return list(zip(signature.output_specs, results, strict=True))
-
-
-def write_backs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, Node]:
+def write_backs(program: ExportedProgram) -> dict[Node, Node]:
     """Each mutated placeholder, with the value that it takes at the end of the call."""
     placeholders = {
         (spec.target, False) if spec.target else (spec.arg.name, True): node
-        for node, spec in specs_of(graph, signature).items()
+        for node, spec in inputs(program).items()
     }
     return {
         placeholders[str(spec.target), spec.kind == OutputKind.USER_INPUT_MUTATION]: result
-        for spec, result in _outputs(graph, signature)
+        for spec, result in outputs(program)
         if spec.kind in _MUTATIONS and isinstance(result, Node)
     }
 
@@ -151,7 +151,7 @@ def write_back(program: ExportedProgram, state: Node, value: Node) -> None:
 
 
 def updated_buffers(program: ExportedProgram) -> dict[Node, InputSpec]:
-    updated = write_backs(program.graph, program.graph_signature)
+    updated = write_backs(program)
     return {n: s for n, s in inputs(program).items() if n in updated and s.kind == InputKind.BUFFER}
 
 
@@ -166,4 +166,4 @@ def sync_outputs(program: ExportedProgram) -> None:
 
 def is_stepwise(program: ExportedProgram) -> bool:
     """Whether it updates state. A dynamic number of tokens is then taken to be mostly one."""
-    return bool(write_backs(program.graph, program.graph_signature))
+    return bool(write_backs(program))

@@ -67,7 +67,7 @@ class Rewriter:
         self.options = options
         self.edge = program.dialect == "EDGE"
         self.is_body = module is not program.graph_module
-        self.aliases = AliasAnalysis(self.graph, None if self.is_body else program.graph_signature)
+        self.aliases = AliasAnalysis(program, module)
         self.known = KnownValues(None if self.is_body else program, self.aliases, options.constants)
         self._uses_dim_order = self.edge and compat.uses_dim_order(program)
 

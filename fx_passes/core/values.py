@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.compat import pytree
 
@@ -109,7 +109,7 @@ class KnownValues:
             if kind not in kinds or aliases.is_mutated(node):
                 continue
             # A tagged weight goes to a separate file. The app may replace that file.
-            tagged = compat.DELEGATE_DATA_FILE in node.meta.get(compat.CUSTOM, {})
+            tagged = compat.DELEGATE_DATA_FILE in origin.notes(node)
             if is_plain(tensor) and not tagged:
                 self._values[node] = tensor.detach()
                 self._is_known[node] = True

@@ -232,7 +232,9 @@ def make_pairs(program: ExportedProgram) -> list[tuple[Node, str]]:
         own = [n for n in touching if n.users and not _has_kernel(n) and shapes.results(n)]
         beyond |= {node: origin.describe(node) for node in own if not _works_on_pairs(node)}
         lacking += [(node, ops.name(node)) for node in own]
-        paired = set(touching if own else ())
+        if not own:
+            continue
+        paired = set(touching)
         paired |= {u for node in paired for u in node.users if u.target is operator.getitem}
         for node in sorted(paired):
             if node.target is not operator.getitem:

@@ -140,7 +140,7 @@ class _Probe(compat.TorchDispatchMode):
         kwargs, kind, finds = kwargs or {}, _kind(op), self.finds
         takes_complex = _has_complex([args, kwargs])
         if op in self._stand_ins and not takes_complex:
-            self._table[op] = _for_reals(op, self._stand_ins[op])
+            self._table[op] = _for_reals(self._stand_ins[op])
             self.written.append(kind)
             self.finds += 1
             return op(*args, **kwargs)
@@ -167,7 +167,7 @@ def _only_for_complex(decompose: Callable[..., Any], *args: Any, **kwargs: Any) 
     return decompose(*args, **kwargs) if _has_complex([args, kwargs]) else NotImplemented
 
 
-def _for_reals(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_reals(function: Callable[..., Any]) -> Callable[..., Any]:
     def decompose(*args: Any, **kwargs: Any) -> Any:
         return NotImplemented if _has_complex([args, kwargs]) else function(*args, **kwargs)
 
@@ -177,10 +177,13 @@ def _for_reals(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = False) -> Needs:
     """`spared` are the kinds of operator that a delegate takes as they are."""
     stand_ins, kernels, needs = dict(_stand_ins()), _kernels() | set(spared), Needs()
-    for name, function in _LOOPING.items() if may_loop else ():
-        # With an out variant, the user means to bring a kernel to the device.
-        if (packet := getattr(torch.ops.torchvision, name, None)) and not hasattr(packet, "out"):
-            stand_ins[packet.default] = function
+    if may_loop:
+        for name, function in _LOOPING.items():
+            # With an out variant, the user means to bring a kernel to the device.
+            if (packet := getattr(torch.ops.torchvision, name, None)) and not hasattr(
+                packet, "out"
+            ):
+                stand_ins[packet.default] = function
     # A library that the user has loaded may bring a kernel.
     stand_ins = {
         op: one for op, one in stand_ins.items() if _kind(op) not in kernels or op in _ODD_OVERLOADS
@@ -202,7 +205,7 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
     has_finds = any(probe.finds for probe in probes.values())
     if has_finds or needs.table or needs.missing or _has_odd_update(root):
         # Stand-ins and pairs of reals may use a stand-in. An update becomes one only in tracing.
-        needs.table = {op: _for_reals(op, one) for op, one in stand_ins.items()} | needs.table
+        needs.table = {op: _for_reals(one) for op, one in stand_ins.items()} | needs.table
     return needs
 
 
@@ -236,11 +239,7 @@ def _signature(op: Any, args: Any, kwargs: Any) -> str:
 
 
 def _probed(probe: _Probe, node: Node, args: Any, kwargs: Any) -> _Probe:
-    fakes = [
-        one
-        for one in pytree.tree_leaves([args, kwargs, node.meta.get("val")])
-        if torch.is_tensor(one)
-    ]
+    fakes = list(filter(torch.is_tensor, pytree.tree_leaves([args, kwargs, node.meta.get("val")])))
     # What cannot be decomposed here is left to ExecuTorch, which then says why.
     with contextlib.suppress(Exception), compat.probing(compat.fake_mode_of(fakes)), probe:
         node.target(*args, **kwargs)  # type: ignore[operator]

@@ -102,9 +102,8 @@ def needs_sliced_heads(operands: Operands, mask: Node | None) -> bool:
     split = operands.query, operands.key, operands.value
     if all(shapes.view_sizes(shapes.value(node).shape) for node in split):
         return False
-    masks_heads_alike = (
-        all(shapes.equal(n, 1) for n in shapes.value(mask).shape[-3:-2]) if mask else True
-    )
+    mask_heads = shapes.value(mask).shape[-3:-2] if mask else ()
+    masks_heads_alike = all(shapes.equal(size, 1) for size in mask_heads)
     return masks_heads_alike and all(map(_is_split_into_heads, split))
 
 

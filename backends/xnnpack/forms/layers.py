@@ -43,13 +43,10 @@ def convolutions_of(
     """With `quantized_too`, also those on integer weights, as the floats that they stand for."""
     for node in rewriter.calls("convolution"):
         args, rank = ops.arguments(node), shapes.value(node).dim() - 2
-        if (
-            args["transposed"]
-            or rank not in ranks
-            or quantization.dynamically_quantized_source(node)
-        ):
+        if args["transposed"] or rank not in ranks:
             continue
-        if not common.is_fit(rewriter, args["input"], node):
+        is_dynamic = quantization.dynamically_quantized_source(node)
+        if is_dynamic or not common.is_fit(rewriter, args["input"], node):
             continue
         stored = ops.nodes_in(node.args[1:])
         if all(n in rewriter.known or (quantized_too and _is_stored(rewriter, n)) for n in stored):

@@ -97,9 +97,8 @@ def _group_norm(
     if not is_coarse:
         rest = group_means(centred)
         variance = (variance - rest * rest).abs()
-    weight, bias = (
-        one if one is None else one.reshape(1, channels, 1, 1) for one in (weight, bias)
-    )
+    weight = None if weight is None else weight.reshape(1, channels, 1, 1)
+    bias = None if bias is None else bias.reshape(1, channels, 1, 1)
     scale = by_channel((variance + x.new_full([], eps)).rsqrt())
     scale = scale if weight is None else scale * weight
     if not is_coarse:

@@ -28,6 +28,7 @@ from unclone.fx_passes.core.rule import Dialect, rule
 _INTO_WEIGHTS = "a layer's weights take it over"
 # XNNPACK computes this many outputs at a time.
 _TILE = 16
+_ALL = slice(None)
 
 
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
@@ -110,7 +111,12 @@ def _linears(rewriter: Rewriter) -> Iterator[tuple[Node, Tensor, Tensor | None]]
 
 
 def _linear(
-    rewriter: Rewriter, model: Node, rows: Node, weight: Tensor, bias: Tensor | None, some: slice
+    rewriter: Rewriter,
+    model: Node,
+    rows: Node,
+    weight: Tensor,
+    bias: Tensor | None,
+    some: slice = _ALL,
 ) -> Node:
     """A layer for some of the outputs."""
     # The backend fails on a bias that is given as None.
@@ -131,11 +137,8 @@ def multiply_parts(rewriter: Rewriter) -> None:
             continue
         if common.pays(common.elements(rows), _cost_of_sums(rewriter, parts, node)):
             weights = weight.split([shapes.value(part).shape[-1] for part in parts], 1)
-            terms: list[Node] = []
-            for part, own in zip(parts, weights, strict=True):
-                terms.append(
-                    _linear(rewriter, node, part, own, None if terms else bias, slice(None))
-                )
+            biases = [bias, *[None] * (len(parts) - 1)]
+            terms = list(map(functools.partial(_linear, rewriter, node), parts, weights, biases))
             replace_by_sum(rewriter, node, terms, _INTO_WEIGHTS)
 
 

@@ -52,9 +52,9 @@ def _with_its_scale(rewriter: Rewriter, node: Node) -> tuple[Node, float]:
         return node, 1
     scale = rewriter.known.peek(reader.args[1])
     is_usable = shapes.value(reader).dtype == torch.float32 and not rewriter.leaves_alone(reader)
-    return (
-        (reader, float(scale)) if is_usable and scale is not None and not scale.dim() else (node, 1)
-    )
+    if not is_usable or scale is None or scale.dim():
+        return node, 1
+    return reader, float(scale)
 
 
 def _rotated(x: Tensor, for_low: Tensor, for_high: Tensor) -> Tensor:

@@ -27,9 +27,8 @@ def convolve_planes(rewriter: Rewriter) -> None:
 
 def _by_planes(volume: Tensor, conv: Convolution) -> Tensor:
     batch, channels, _, *plane = volume.size()
-    planes = common.padded(
-        volume.permute(_SWAP_CHANNELS_AND_DEPTH), [0] * 6 + [conv.padding[0]] * 2
-    )
+    planes = volume.permute(_SWAP_CHANNELS_AND_DEPTH)
+    planes = common.padded(planes, [0] * 6 + [conv.padding[0]] * 2)
     flat = replace(conv, **{n: getattr(conv, n)[1:] for n in ("stride", "padding", "dilation")})
     terms = []
     for tap in range(conv.kernel[0]):

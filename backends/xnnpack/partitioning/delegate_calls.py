@@ -145,7 +145,7 @@ def _around_large_updates(
     program: ExportedProgram, delegated: Collection[Node]
 ) -> Iterator[tuple[Node, Node]]:
     """Pairs to keep in separate calls, so that an elementwise update can overwrite its state."""
-    for old, new in programs.write_backs(program.graph, program.graph_signature).items():
+    for old, new in programs.write_backs(program).items():
         new = alias.before_copies(new)
         if new not in delegated or ops.kind(new) not in ops.ELEMENTWISE:
             continue
