@@ -117,7 +117,7 @@ class Builder(Cursor):
     def _stored(self, argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return argument
-        assert self._host.store, "only a rewriter's builder can store a tensor"
+        assert self._host.store, "a tensor can be stored only by a rewriter, and outside bodies"
         return self._host.store(argument, self.model)
 
     def trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

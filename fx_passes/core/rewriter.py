@@ -90,7 +90,8 @@ class Rewriter:
         return any(map(self.leaves_alone, going))
 
     def before(self, position: Node, model: Node | None = None) -> Builder:
-        host = Host(self.edge, self._uses_dim_order, self.aliases.add, self.constant)
+        store = None if self.is_body else self.constant
+        host = Host(self.edge, self._uses_dim_order, self.aliases.add, store)
         return Builder(position, model, host)
 
     def after(self, node: Node) -> Builder:
