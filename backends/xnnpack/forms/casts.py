@@ -40,7 +40,9 @@ def _is_a_short_softmax(node: Node) -> bool:
 
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def casts_to_converts(rewriter: Rewriter) -> None:
-    for node in rewriter.calls("_to_copy") if common.delegates_casts(rewriter) else ():
+    if not common.delegates_casts(rewriter):
+        return
+    for node in rewriter.calls("_to_copy"):
         source = ops.first(node)
         old, new = shapes.value(source), shapes.value(node)
         if {old.dtype, new.dtype} != set(common.FLOATS) or not shapes.same_layout(old, new):
@@ -52,7 +54,9 @@ def casts_to_converts(rewriter: Rewriter) -> None:
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def round_rows_by_converting(rewriter: Rewriter) -> None:
     """Rows that are rounded to int8 and then stored, as those of a cache are."""
-    for node in rewriter.calls("_to_copy") if common.delegates_casts(rewriter) else ():
+    if not common.delegates_casts(rewriter):
+        return
+    for node in rewriter.calls("_to_copy"):
         rounded, result = ops.first(node), shapes.value(node)
         if result.dtype != torch.int8 or result.dim() != 2 or ops.kind(rounded) != "round":
             continue

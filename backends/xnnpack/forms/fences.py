@@ -36,7 +36,9 @@ def fence_quantization(rewriter: Rewriter) -> None:
 @rule(Dialect.EDGE, exact=True, in_bodies=False)
 def fence_repeated_parts(rewriter: Rewriter) -> None:
     """XNNPACK's partitioner takes a join only of two or more different tensors."""
-    for node in rewriter.calls("cat") if common.delegates_casts(rewriter) else ():
+    if not common.delegates_casts(rewriter):
+        return
+    for node in rewriter.calls("cat"):
         first, *others = ops.nodes_in(node.args[0])
         if set(others) == {first} and common.is_fit(rewriter, first, node):
             again = converts.fence(rewriter.before(node), first)
