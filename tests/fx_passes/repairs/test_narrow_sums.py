@@ -26,6 +26,11 @@ NARROW_BEFORE_1_6 = {
     "convolution": lambda x: F.conv1d(x[None], x[None]),
     "addmm": lambda x: F.linear(x, x, x[:, 0]),
 }
+# The rules of `portable_sums.py` come first, and widen these in every version.
+WIDENED_ANYWAY = {
+    **dict.fromkeys(("cumsum", "cumsum_with_a_dtype", "var"), "so long a sum"),
+    "layer_norm": "beside a large mean",
+}
 ALWAYS_NARROW = {
     "scatter_add": _scattered,
     "index_add": lambda x: x.new_zeros(1, 2).index_add(0, torch.zeros(LENGTH).long(), x.T),
@@ -59,7 +64,10 @@ def _widened(lowered):
 @parameterized.expand((NARROW_BEFORE_1_6 | ALWAYS_NARROW | OTHERS).items())
 def test_a_long_sum_is_right(name, function):
     lowered = checked(pure(function), _calls(torch.bfloat16), backend="portable")
-    if name in NARROW_BEFORE_1_6:
+    if name in WIDENED_ANYWAY:
+        assert any(WIDENED_ANYWAY[name] in d.reason for d in decisions(lowered, "rewritten"))
+        assert not _widened(lowered)
+    elif name in NARROW_BEFORE_1_6:
         assert bool(_widened(lowered)) != compat.KERNELS_ADD_UP_IN_FLOAT32
 
 
