@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from unclone.backends.verify import noise
 from unclone.fx_passes.core import compat, quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
@@ -26,10 +27,6 @@ _INEXACT = frozenset(
     mean mm mv native_group_norm native_layer_norm pow rms_norm rsqrt scaled_dot_product_attention
     sigmoid silu sin softmax _softmax sqrt sum tanh var""".split()
 )
-# What a plain float32 loop loses over a few thousand terms, as if spread over the terms.
-_ACCUMULATION_NOISE = 2.0**-18
-# Enough to move a fair share of 8-bit values by one step.
-_QUANTIZATION_NOISE = 2.0**-7
 
 
 def _writes(node: fx.Node) -> bool:
@@ -68,9 +65,9 @@ def _written(program: ExportedProgram) -> set[str]:
 class _Rounder(fx.Interpreter):
     """Disturbs the operand of each inexact operator by about its rounding error."""
 
-    def __init__(self, module: fx.GraphModule, generator: torch.Generator) -> None:
+    def __init__(self, module: fx.GraphModule, source: noise.Noise) -> None:
         super().__init__(module)
-        self._generator = generator
+        self._noise = source
 
     def run_node(self, node: fx.Node) -> Any:
         self._quantizes = quantization.is_quantize(node)
@@ -78,17 +75,13 @@ class _Rounder(fx.Interpreter):
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
-        quantizes, first = self._quantizes, args[0] if args else None
-        halves = name == "_to_copy" and kwargs.get("dtype") == torch.float16
-        is_inexact = quantizes or halves or name in _INEXACT
-        if is_inexact and isinstance(first, Tensor) and first.is_floating_point():
-            step = (
-                torch.finfo(torch.float16).eps / 2 if halves else 2 * torch.finfo(first.dtype).eps
-            )
-            rounding = max(step, _ACCUMULATION_NOISE)
-            size = _QUANTIZATION_NOISE if quantizes else rounding
-            noise = torch.rand(first.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
-            args = (torch.empty_like(first).copy_(first * (1 + size * noise)), *args[1:])
+        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            if self._quantizes:
+                args = (self._noise.disturbed(args[0], noise.QUANTIZATION), *args[1:])
+            elif name == "_to_copy" and kwargs.get("dtype") == torch.float16:
+                args = (self._noise.disturbed(args[0], noise.TO_FLOAT16), *args[1:])
+            elif name in _INEXACT:
+                args = (self._noise.disturbed(args[0]), *args[1:])
         return super().call_function(target, args, kwargs)
 
 
@@ -108,7 +101,7 @@ class ProgramReference:
         shared_state: Collection[str] = (),
     ) -> None:
         self._programs, self._has_gradients = programs, has_gradients
-        self._noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
+        self._noise = None if noise_seed is None else noise.Noise(noise_seed)
         written = set().union(*map(_written, programs.values()))
         copies: dict[int, Any] = {}
         shared: dict[str, Tensor] = {}

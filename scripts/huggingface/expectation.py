@@ -20,6 +20,7 @@ from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.quantization.workload import Run
 from unclone.backends.verify.closeness import distance, kind_mismatch
+from unclone.backends.verify.noise import Noise
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface.pretrained import sharing_weights
 from unclone.scripts.huggingface.refusals import Unsupported
@@ -161,20 +162,14 @@ def _own_results(original: nn.Module, trial: Trial) -> Results:
 
 def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
     """The model, with each layer's input off by about what the file's arithmetic loses."""
-    generator = torch.Generator().manual_seed(0)
+    noise = Noise(seed=0)
 
     def disturb(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if not (inputs and isinstance(x := inputs[0], Tensor) and x.is_floating_point()):
             return inputs
-        noise = torch.rand(x.shape, generator=generator) - 0.5
-        rounded = x + 4 * torch.finfo(x.dtype).eps * x.abs() * noise
-        if to_eight_bits and (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
-            span = x.amax(-1, keepdim=True).clamp(min=0) - x.amin(-1, keepdim=True).clamp(max=0)
-            # A few more or fewer steps, so that each run rounds in a way of its own.
-            steps = 250 + 10 * torch.rand(span.shape, generator=generator)
-            step = (span / steps).clamp(min=1e-30)
-            rounded = (rounded / step).round() * step
-        return (rounded.to(x.dtype), *inputs[1:])
+        is_linear = isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
+        x = noise.disturbed(x)
+        return (noise.in_eight_bits(x) if to_eight_bits and is_linear else x, *inputs[1:])
 
     model = sharing_weights(original)
     for layer in model.modules():
