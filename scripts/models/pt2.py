@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import re
+import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -28,24 +28,45 @@ _OPERATOR_LIBRARIES = {
 
 
 def load_pt2(path: Path) -> ExportedProgram:
-    with zipfile.ZipFile(path) as archive:
-        graphs = "".join(
-            archive.read(name).decode(errors="replace")
-            for name in program_entries(archive.namelist())
-        )
-    _register_operators(path, set(re.findall(r'"torch\.ops\.(\w+)\.(\w+)', graphs)))
-    # Structures of inputs and outputs are JSON inside a JSON string, hence the backslashes.
-    for name in set(re.findall(r'\\"type\\": \\"([^"\\]+)\\"', graphs)):
-        _register_container(name)
     try:
+        operators, containers = _named_in(path)
+        _register_operators(path, operators)
+        for name in containers:
+            _register_container(name)
         # As a file object, because torch objects to a name that does not end in .pt2.
         with path.open("rb") as file:
             return torch.export.load(file)
+    except UncloneError:
+        raise
     except Exception as error:
         raise UncloneError(
             f"torch {torch.__version__} cannot load {path}: {cause(error)} "
             "Export it again with this version of torch, or give FILE.py:NAME instead."
         ) from error
+
+
+def _named_in(path: Path) -> tuple[set[tuple[str, str]], set[str]]:
+    """The operators with their namespaces, and the classes that group inputs or outputs."""
+    operators, containers = set(), set()
+
+    def note(entry: dict[str, Any]) -> dict[str, Any]:
+        for key, value in entry.items():
+            if not (value and isinstance(value, str)):
+                continue
+            if key in ("target", "as_operator") and value.startswith("torch.ops."):
+                namespace, name = value.split(".")[2:4]
+                operators.add((namespace, name))
+            elif key in ("in_spec", "out_spec"):
+                # The structure of inputs or outputs is JSON inside a string.
+                json.loads(value, object_hook=note)
+            elif key == "type" and "children_spec" in entry:
+                containers.add(value)
+        return entry
+
+    with zipfile.ZipFile(path) as archive:
+        for name in program_entries(archive.namelist()):
+            json.loads(archive.read(name), object_hook=note)
+    return operators, containers
 
 
 def _register_operators(path: Path, operators: set[tuple[str, str]]) -> None:
