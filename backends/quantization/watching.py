@@ -6,7 +6,7 @@ module that it came from, even where that has another dtype.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,26 @@ Visitor = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _SAMPLED = 16
 _CELLS = {layer.overloadpacket.__name__: cell for layer, cell in recurrence.CELLS.items()}
+
+
+def _cond(condition: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def _scan(body: Any, carries: Sequence[Any], sequences: Any, operands: Sequence[Any]) -> Any:
+    turns = []
+    for slices in zip(*sequences, strict=True):
+        results = body(*carries, *slices, *operands)
+        carries = results[: len(carries)]
+        turns.append(results[len(carries) :])
+    return [*carries, *map(torch.stack, zip(*turns, strict=True))]
+
+
+_IN_PYTHON: dict[Any, Callable[..., Any]] = {
+    torch.ops.higher_order.cond: _cond,
+    torch.ops.higher_order.scan: _scan,
+    torch.ops.higher_order.map_impl: lambda body, *rest: _scan(body, (), *rest),
+}
 
 
 def _fingerprint(role: str, weight: Tensor) -> tuple[Any, ...]:
@@ -53,6 +73,10 @@ class Watching(TorchFunctionMode):
             # These are written in Python, and the operators are inside.
             with self:
                 return redispatch_function(func, types, args, kwargs)
+        if plain := _IN_PYTHON.get(func):
+            # torch would run a body out of this mode's sight. Its keywords matter only to tracing.
+            with self:
+                return plain(*args)
         name = getattr(func, "__name__", "").strip("_").partition(".")[0]
         # A packed sequence has its hidden state third.
         if name in _CELLS and isinstance(args[3], bool):

@@ -182,7 +182,7 @@ class TestRecurrentLayers:
         weights = [weight for weight in model.parameters() if weight.dim() == 2]
         assert "jump_false" in instructions(lowered)
         assert len(lowered.buffer) < 0.55 * sum(weight.nbytes for weight in weights)
-        assert len(lowered.report.loss.layers) == len(weights) or is_dynamic
+        assert len(lowered.report.loss.layers) == len(weights)
         assert 0 < lowered.report.loss.error < limit
         assert_near(lowered, model, samples[:3], limit)
 

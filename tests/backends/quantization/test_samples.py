@@ -234,6 +234,10 @@ BODIES = {
         lambda m, x: torch.cond(x.abs().sum() > 0, lambda y: y.sin(), lambda y: -y, (m.fc(x),)),
         lambda m, x: m.fc(x).sin(),
     ),
+    "inside": (
+        lambda m, x: torch.cond(x.abs().sum() > 0, lambda y: m.fc(y), lambda y: -y, (x,)),
+        lambda m, x: m.fc(x),
+    ),
     "while_loop": (twice, lambda m, x: m.fc(x).sin().sin()),
     "scan": (
         lambda m, x: scan(lambda sum, row: (sum + row, sum + row), torch.zeros(64), m.fc(x))[1],
@@ -284,7 +288,7 @@ class TestGradients:
         with pytest.raises(UncloneError, match="computing them fails: not enough memory"):
             costs_of(lambda m, x: m.fc(x), break_it)
 
-    @parameterized.expand([("cond",), ("while_loop",), ("scan",), ("map",)])
+    @parameterized.expand([(kind,) for kind in BODIES])
     def test_they_pass_a_branch_or_a_loop(self, kind):
         forward, plain = BODIES[kind]
         assert costs_of(forward) == pytest.approx(costs_of(plain), rel=1e-3)
