@@ -12,6 +12,7 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.legalize import normalize
 from unclone.backends.memory.model import Step
 from unclone.backends.memory.plan import Plan
+from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.alias import Refusal
 from unclone.fx_passes.core.facts import Copy
@@ -39,7 +40,6 @@ _BY_WAY = {
     ),
     None: Refusal("it is a custom operator"),
 }
-_TURNS = Refusal("a loop copies each turn's slices in, and its carries and results out")
 _SEAM = Refusal("tiling moves rows into or out of a piece")
 _SELECTS = Refusal("it picks elements by values known only at run time")
 
@@ -84,13 +84,29 @@ def _audit(plan: Plan, earlier: dict[str | None, Decision]) -> Iterator[Decision
         if kind == "executorch_call_delegate":
             yield from _inside_delegate(step, earlier)
         elif kind in ("map_impl", "scan"):
-            yield _kept(node, shapes.nbytes(node), _TURNS, {})
+            yield from _around_a_body(node, sharing.body.module)
         elif ops.is_copy(node) and not (step.moves and all(map(sharing.is_elided, step.moves))):
             size = shapes.nbytes(node) - elided
             refusal = sharing.refusals.get(step)
             if kind in ops.SCATTERS and in_place:
                 size, refusal = _updated_in_place(node)
             yield _kept(node, size, refusal, earlier)
+
+
+def _around_a_body(node: Node, module: GraphModule) -> Iterator[Decision]:
+    """The copies that the emitter adds to a loop. As in its body, each counts for one turn."""
+    loop = bodies.ControlFlow(node, module)
+    (body,) = loop.bodies
+    results = ops.nodes_in(body.graph.output_node().args)
+    carries, rows = results[: loop.carries], results[loop.carries :]
+    for op, values, reason in (
+        ("aten.copy_", carries, "a loop copies its first carries in"),
+        ("aten.select_copy", loop.slices_in(body), "a loop copies each turn's slices in"),
+        ("aten.copy_", carries, "a loop copies each turn's carries out"),
+        ("executorch_prim.et_copy_index", rows, "a loop copies each turn's results out"),
+    ):
+        for value in values:
+            yield replace(decision(node, "kept", reason, bytes=shapes.nbytes(value)), op=op)
 
 
 def _elided(step: Step, size: int) -> Decision:

@@ -1,6 +1,7 @@
 import gc
 import json
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from executorch.exir import to_edge
 from harness import BACKENDS, calls, checked, export, module, pure, ramp
 from parameterized import parameterized
 from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 
 from unclone.backends import UncloneError, lower, pte
 from unclone.backends.memory import sharing
@@ -179,12 +181,14 @@ def test_the_cycle_collector_is_left_as_it_was(enabled):
         ("reflection", lambda x: torch.nn.functional.pad(x, (1, 1), "reflect")),
         ("replication", lambda x: torch.nn.functional.pad(x[None], (1, 1, 1, 1), "replicate")),
         ("loop", lambda x: map_rows(torch.sin, x)),
+        ("carry", lambda x: scan(lambda sum, row: (sum + row, sum * row), x[0].sin(), x)[1]),
         ("selection", lambda x: torch.where(x > 0, x, x.flip(0))),
     ]
 )
 def test_what_a_budget_counts_is_listed(_, function):
     report = checked(pure(function), calls((3, 4)), backend="portable").report
     assert report.stats.copies and report.remaining_copies()
-    counted = [name for name, one in report.stats.methods[0].operators.items() if one.is_copy]
-    listed = {decision.op.rpartition(".")[2] for decision in report.remaining_copies()}
-    assert "map_impl" in listed or {re.split("::|[.]", name)[1] for name in counted} == listed
+    operators = report.stats.methods[0].operators.items()
+    counted = {re.split("::|[.]", name)[1]: one.count for name, one in operators if one.is_copy}
+    assert Counter(copy.op.rpartition(".")[2] for copy in report.remaining_copies()) == counted
+    assert sum(copy.bytes for copy in report.remaining_copies()) == report.stats.bytes_copied
