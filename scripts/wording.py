@@ -5,6 +5,10 @@ from __future__ import annotations
 import linecache
 import os
 import re
+import traceback
+from collections.abc import Callable
+
+from unclone.fx_passes.core.errors import first_line
 
 _LONGEST_CAUSE = 300
 _PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
@@ -32,10 +36,16 @@ def printable(text: str) -> str:
 
 def cause(error: BaseException) -> str:
     """An exception in one line."""
-    first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    first = first_line(error).strip() if str(error).strip() else ""
     if len(first) > _LONGEST_CAUSE:
         first = first[:_LONGEST_CAUSE] + " ..."
     return f"{type(error).__name__}: {first}".rstrip(": ").rstrip(".") + "."
+
+
+def innermost_line(error: BaseException, counts: Callable[[str], bool]) -> str:
+    """The last `path:line` that the error passed through, of the files that count. Or ""."""
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if counts(one.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
 def short_source(source: str) -> str:

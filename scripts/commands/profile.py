@@ -57,8 +57,7 @@ def _of_file(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str,
             raise UncloneError(
                 f"{error} Give real inputs with --inputs, or its .ptd file with --data."
             ) from error
-    page = render_profile(path.name, result).encode(errors="backslashreplace")
-    return result, {options.html: page} if options.html else {}
+    return result, {options.html: render_profile(path.name, result)} if options.html else {}
 
 
 def _of_model(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str, bytes]]:

@@ -36,8 +36,8 @@ def check_flags(options: Namespace, source: Source) -> None:
     """All that can be refused before the slow work."""
     settings = settings_of(options)
     settings.require_backend(options.backend)
-    for name in ("samples", "measure", "max_error") if not measures_loss(options) else ():
-        if getattr(options, name, None) is not None:
+    for name in ("samples", "measure", "max_error"):
+        if getattr(options, name, None) is not None and not measures_loss(options):
             raise UncloneError(
                 f"--{name.replace('_', '-')} has no effect, since nothing is quantized. Add a flag "
                 "such as --qlinear, or --float-model for a model that is quantized already."
@@ -79,8 +79,10 @@ def lower_and_measure(
         return replace(model, programs=programs, module=None, expectation=None)
 
     if model.hub and settings.uint8_image:
-        statistics = model.hub.kind.pixel_statistics() | _given_statistics(settings)
-        settings = replace(settings, **statistics)
+        measured = model.hub.kind.pixel_statistics().items()
+        # What the flags give comes first.
+        unset = {name: value for name, value in measured if not getattr(settings, name)}
+        settings = replace(settings, **unset)
     result = quantize_and_lower(
         model.programs, settings, workload, lambda ones: lower(holding(ones)), terminal.step
     )
@@ -90,12 +92,6 @@ def lower_and_measure(
         terminal.step("running transformers' own forward with the rounded weights")
         quantized.expectation = model.expectation.with_rounded(model.hub.original, result.rounded)
     return result.lowered, quantized
-
-
-def _given_statistics(settings: Quantization) -> dict[str, Any]:
-    return {
-        name: given for name in ("pixel_mean", "pixel_std") if (given := getattr(settings, name))
-    }
 
 
 def _workload(options: Namespace, terminal: Terminal, model: Model, calibrates: bool) -> Workload:

@@ -151,5 +151,4 @@ def page(options: Namespace, lowered: Lowered, stock: Comparison) -> bytes:
     from unclone.scripts.display.page import render_page
 
     title = options.model if options.model.startswith("hf:") else os.path.basename(options.model)
-    html = render_page(title, lowered.report, lowered.buffer, stock)
-    return html.encode(errors="backslashreplace")
+    return render_page(title, lowered.report, lowered.buffer, stock)

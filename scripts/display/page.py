@@ -19,7 +19,7 @@ _MOST_OPERATORS = _MOST_LAYERS = 15
 _WIDE_ENOUGH_FOR_A_LABEL = 0.15
 
 
-def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) -> str:
+def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) -> bytes:
     versions = [
         f"{package} {version}"
         for package, version in report.versions.items()
@@ -41,7 +41,7 @@ def render_page(title: str, report: Report, buffer: bytes, stock: Comparison) ->
     return _document(title, sections, _resource("page.js"))
 
 
-def render_profile(title: str, profile: Profile) -> str:
+def render_profile(title: str, profile: Profile) -> bytes:
     return _document(title, _profile(profile), "")
 
 
@@ -49,7 +49,7 @@ def _resource(name: str) -> str:
     return (resources.files("unclone.scripts.display") / name).read_text("utf-8")
 
 
-def _document(title: str, sections: Iterable[Markup], script: str) -> str:
+def _document(title: str, sections: Iterable[Markup], script: str) -> bytes:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     head = tag(
@@ -61,7 +61,8 @@ def _document(title: str, sections: Iterable[Markup], script: str) -> str:
         tag("style", Markup(_resource("page.css"))),
     )
     body = tag("body", tag("h1", title), *sections, tag("script", Markup(script)))
-    return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+    html = "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+    return html.encode(errors="backslashreplace")
 
 
 def _loss(report: Report) -> Iterable[Markup]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import transformers
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.wording import cause
+from unclone.scripts.wording import cause, innermost_line
 
 EXPORT_IT_YOURSELF = "Export it in a function of your own, and give FILE.py:NAME."
 
@@ -36,9 +35,8 @@ def refusing(model: Any, reason: str) -> Iterator[None]:
 
 
 def place_and_cause(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "modeling_" in frame.filename]
-    place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    line = os.path.basename(innermost_line(error, lambda path: "modeling_" in path))
+    place = f" at {line}" if line else ""
     return f"{place} ({cause(error).rstrip('.')})"
 
 

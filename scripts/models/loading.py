@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import os
 import sys
-import traceback
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ from unclone.fx_passes.core.programs import graph_modules
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
-from unclone.scripts.wording import cause, short_source
+from unclone.scripts.wording import cause, innermost_line, package_of, short_source
 
 if TYPE_CHECKING:
     from unclone.scripts.huggingface.expectation import Expectation
@@ -218,9 +217,6 @@ def _where(error: Exception) -> str:
     """The innermost line outside installed packages that the error passed through."""
     if isinstance(error, SyntaxError) and error.filename:
         return f" at {short_source(error.filename)}:{error.lineno}"
-    library = os.path.dirname(os.__file__)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        foreign = "-packages" in frame.filename or frame.filename.startswith(("<", library))
-        if not foreign and frame.filename != __file__:
-            return f" at {short_source(frame.filename)}:{frame.lineno}"
-    return ""
+    foreign = ("<", os.path.dirname(os.__file__), __file__)
+    line = innermost_line(error, lambda path: not (package_of(path) or path.startswith(foreign)))
+    return f" at {short_source(line)}" if line else ""

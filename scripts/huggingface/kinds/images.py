@@ -35,11 +35,15 @@ class ImageEncoder(Wrapper):
         return main_result(self.model(pixel_values=pixel_values, return_dict=True))
 
 
+def _vision_config(config: Any) -> Any:
+    return getattr(config, "vision_config", None) or config
+
+
 class ImageInputs:
     """An image model's example, its dynamic sizes, and an image as its processor gives it."""
 
     def __init__(self, model: Any, options: HuggingFaceOptions) -> None:
-        config = getattr(model.config, "vision_config", None) or model.config
+        config = _vision_config(model.config)
         self._processor = library.image_processor(model.config.name_or_path)
         self._channels, self._dtype = getattr(config, "num_channels", 3), model.dtype
         self.dynamic_shapes, self._raw_sides = None, _SQUARE
@@ -100,8 +104,7 @@ def pixel_statistics(config: Any) -> dict[str, Any]:
             "The model has no image processor, which would say what it does to a pixel. "
             "Save that with the model, or leave --uint8-image out."
         )
-    vision = getattr(config, "vision_config", None) or config
-    mode = "L" if getattr(vision, "num_channels", 3) == 1 else "RGB"
+    mode = "L" if getattr(_vision_config(config), "num_channels", 3) == 1 else "RGB"
 
     def of(*colour: int) -> Tensor:
         image = Image.new(mode, _SQUARE, colour[: len(mode)])
