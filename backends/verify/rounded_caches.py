@@ -6,14 +6,14 @@ import importlib
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from unclone.fx_passes.attention.cache_rounding import LARGEST_INTEGER, SMALLEST_SCALE
 from unclone.fx_passes.attention.cache_storage import PagedCache
 from unclone.fx_passes.conditions import declared_sizes
-from unclone.fx_passes.core import compat, ops, origin, programs, shapes
-from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core import compat, ops, origin, programs
+from unclone.fx_passes.core.builder import Builder
 
 
 def with_rounded_caches(
@@ -24,27 +24,26 @@ def with_rounded_caches(
     copies = {name: declared_sizes.independent_copy(method) for name, method in methods.items()}
     for name, method in copies.items():
         for node in list(programs.all_nodes(method.graph_module)):
-            for at in (1, 2) if ops.kind(node) == "scaled_dot_product_attention" else ():
+            if ops.kind(node) != "scaled_dot_product_attention":
+                continue
+            for at in (1, 2):
                 if dtype := dtypes.get((name, origin.of(node).node, at)):
-                    node.update_arg(at, _rounded(Builder(node), node.args[at], dtype))  # type: ignore[arg-type]
+                    node.update_arg(at, Builder(node).trace(as_stored, node.args[at], dtype))
         programs.sync_outputs(method)
     return copies
 
 
-def _rounded(build: Builder, cache: Node, dtype: torch.dtype) -> Node:
-    own_dtype = shapes.value(cache).dtype
+def as_stored(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values as a cache of this dtype gives them back.
+
+    It shares no code with the rewrite that rounds them, since it is what that is checked against.
+    """
     if dtype != torch.int8:
-        return build.cast(build.cast(cache, dtype), own_dtype)
+        return rows.to(dtype).to(rows.dtype)
     # With these operators, verification allows for a step that flips.
     importlib.import_module(compat.QUANTIZED_OPERATORS)
-    library, wide = torch.ops.quantized_decomposed, build.cast(cache, torch.float32)
+    library, wide = torch.ops.quantized_decomposed, rows.to(torch.float32)
     whole_steps = (1.0, 0, -LARGEST_INTEGER, LARGEST_INTEGER, torch.int8)
-    peaks = build(aten.amax.default, build(aten.abs.default, wide), [-1], True)
-    scales = build(
-        aten.clamp.default, build(aten.div.Scalar, peaks, LARGEST_INTEGER), SMALLEST_SCALE
-    )
-    steps = build(
-        library.quantize_per_tensor.default, build(aten.div.Tensor, wide, scales), *whole_steps
-    )
-    steps = build(library.dequantize_per_tensor.default, steps, *whole_steps)
-    return build.cast(build(aten.mul.Tensor, steps, scales), own_dtype)
+    scales = (wide.abs().amax(-1, keepdim=True) / LARGEST_INTEGER).clamp(min=SMALLEST_SCALE)
+    steps = library.quantize_per_tensor.default(wide / scales, *whole_steps)
+    return (library.dequantize_per_tensor.default(steps, *whole_steps) * scales).to(rows.dtype)

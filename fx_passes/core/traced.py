@@ -72,6 +72,9 @@ class Traced:
     def _add(self, how: Callable[..., Any], *args: Any, **kwargs: Any) -> Traced:
         return Traced(self._build, how(*_as_nodes(args), **_as_nodes(kwargs)))
 
+    def exactly(self, op: Any, /, *args: Any, **kwargs: Any) -> Traced:
+        return self._add(self._build, op, *args, **kwargs)
+
     def apply(self, name: str, /, *args: Any, **kwargs: Any) -> Traced:
         """Give the arguments as export would, since ExecuTorch's passes read them by position."""
         op = _overload(name, len(args) > 1 and isinstance(args[1], (Traced, torch.Tensor)))
@@ -82,11 +85,13 @@ class Traced:
             [one] if isinstance(one, int) and "List" in str(formal.type) else one
             for one, formal in zip(args, formals[: len(args)], strict=True)
         )
-        return self._add(self._build, op, *given, **kwargs)
+        return self.exactly(op, *given, **kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Traced:
         first = next(one for one in compat.pytree.tree_leaves(args) if isinstance(one, cls))
+        if isinstance(function, compat.OpOverload):
+            return first.exactly(function, *args, **(kwargs or {}))
         return first.apply(function.__name__, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:

@@ -21,6 +21,7 @@ from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.quantization.workload import Run
 from unclone.backends.verify.closeness import distance, kind_mismatch
 from unclone.backends.verify.noise import Noise
+from unclone.backends.verify.rounded_caches import as_stored
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface.pretrained import sharing_weights
 from unclone.scripts.huggingface.refusals import Unsupported
@@ -181,18 +182,12 @@ def _rounding_coarsely(original: nn.Module, to_eight_bits: bool) -> nn.Module:
 class _RoundedKeysAndValues(TorchFunctionMode):
     def __init__(self, dtype: str) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype = getattr(torch, dtype)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.scaled_dot_product_attention:
-            args = (*args[:1], *map(self._rounded, args[1:3]), *args[3:])
+            args = (*args[:1], *(as_stored(rows, self._dtype) for rows in args[1:3]), *args[3:])
         return func(*args, **kwargs or {})
-
-    def _rounded(self, rows: Tensor) -> Tensor:
-        if self._dtype == "float16":
-            return rows.half().to(rows.dtype)
-        step = (rows.float().abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-        return ((rows / step).round() * step).to(rows.dtype)
 
 
 def _errors(actual: Results, expected: Results) -> _Errors:
