@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import json
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,11 @@ _OPERATOR_LIBRARIES = {
 
 def load_pt2(path: Path) -> ExportedProgram:
     try:
-        operators, containers = _named_in(path)
-        _register_operators(path, operators)
-        for name in containers:
+        with zipfile.ZipFile(path) as archive:
+            graphs = [archive.read(name) for name in program_entries(archive.namelist())]
+        _register_operators(path, _strings_under(graphs, "target", "as_operator"))
+        # The structure of inputs or outputs is JSON inside a string.
+        for name in _strings_under(_strings_under(graphs, "in_spec", "out_spec"), "type"):
             _register_container(name)
         # As a file object, because torch objects to a name that does not end in .pt2.
         with path.open("rb") as file:
@@ -45,31 +48,17 @@ def load_pt2(path: Path) -> ExportedProgram:
         ) from error
 
 
-def _named_in(path: Path) -> tuple[set[tuple[str, str]], set[str]]:
-    """The operators with their namespaces, and the classes that group inputs or outputs."""
-    operators, containers = set(), set()
-
-    def note(entry: dict[str, Any]) -> dict[str, Any]:
-        for key, value in entry.items():
-            if not (value and isinstance(value, str)):
-                continue
-            if key in ("target", "as_operator") and value.startswith("torch.ops."):
-                namespace, name = value.split(".")[2:4]
-                operators.add((namespace, name))
-            elif key in ("in_spec", "out_spec"):
-                # The structure of inputs or outputs is JSON inside a string.
-                json.loads(value, object_hook=note)
-            elif key == "type" and "children_spec" in entry:
-                containers.add(value)
-        return entry
-
-    with zipfile.ZipFile(path) as archive:
-        for name in program_entries(archive.namelist()):
-            json.loads(archive.read(name), object_hook=note)
-    return operators, containers
+def _strings_under(documents: Iterable[str | bytes], *keys: str) -> set[str]:
+    """At any depth of these JSON documents."""
+    entries: list[dict[str, Any]] = []
+    for document in documents:
+        json.loads(document, object_hook=entries.append)
+    values = (entry.get(key) for entry in entries for key in keys)
+    return {value for value in values if value and isinstance(value, str)}
 
 
-def _register_operators(path: Path, operators: set[tuple[str, str]]) -> None:
+def _register_operators(path: Path, targets: set[str]) -> None:
+    operators = {tuple(one.split(".")[2:4]) for one in targets if one.startswith("torch.ops.")}
     namespaces = {namespace for namespace, _ in operators}
     for namespace in namespaces & _OPERATOR_LIBRARIES.keys():
         with contextlib.suppress(ImportError):
