@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from unclone.scripts.comparison import Comparison
     from unclone.scripts.models.loading import Model
 
+_FLAGS_THAT_LOWER_TAKES = """backend donate strict_donation exact store_zero_state share_state
+    allow_training keep_portable fit cache_dtype caller_cache""".split()
+
 
 def load(
     options: Namespace, terminal: Terminal, output: str | None, verified: bool = False
@@ -77,22 +80,11 @@ def _lower_as_it_is(
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
 
     terminal.step("lowering")
+    rolls = bool(model.hub) if options.rolling_cache is None else options.rolling_cache
     settings: dict[str, Any] = {
-        "backend": options.backend,
-        "donate": options.donate,
-        "strict_donation": options.strict_donation,
-        "exact": options.exact,
-        "store_zero_state": options.store_zero_state,
-        "share_state": options.share_state,
-        "allow_training": options.allow_training,
+        **{name: getattr(options, name) for name in _FLAGS_THAT_LOWER_TAKES},
         "in_place_kernels": not options.no_in_place_kernels,
-        "keep_portable": options.keep_portable,
-        "fit": options.fit,
-        "cache_dtype": options.cache_dtype,
-        "caller_cache": options.caller_cache,
-        "rolling_cache": bool(model.hub)
-        if options.rolling_cache is None
-        else options.rolling_cache,
+        "rolling_cache": rolls,
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
         "progress": terminal.step,

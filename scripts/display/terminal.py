@@ -46,9 +46,6 @@ class Terminal:
     def say(self, message: str) -> None:
         _write(message, sys.stderr)
 
-    def warn(self, message: str) -> None:
-        self.say(f"unclone: warning: {message}")
-
     def fail(self, error: Exception) -> None:
         if self._verbose:
             traceback.print_exception(error)
@@ -85,7 +82,7 @@ class Terminal:
         finally:
             for warning in caught:
                 if issubclass(warning.category, UncloneWarning):
-                    self.warn(str(warning.message))
+                    self.say(f"unclone: warning: {warning.message}")
 
     def _divert_output(self, stack: ExitStack) -> None:
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from unclone.backends.quantization.settings import KL
 from unclone.backends.quantization.workload import Run
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface import caches, limits, repairs
-from unclone.scripts.huggingface.kind import Exportable, Kind, Measuring, Wrapped
+from unclone.scripts.huggingface.kind import Exportable, Kind, Wrapped
 from unclone.scripts.huggingface.samples import Parts, Sampling
-from unclone.scripts.huggingface.trials import STEPS, TOKENS, Trial, some_tokens
+from unclone.scripts.huggingface.trials import STEPS, TOKENS, some_tokens
 from unclone.scripts.wording import cause
 
 # A row of the encoder's output is padding if it starts with this many zeros.
@@ -157,16 +156,11 @@ def last_logits(logits: Tensor) -> Tensor:
     return logits[:, -TOKENS:].clone()
 
 
-def _our_logits(run: Run, pair: tuple[Tensor, Tensor]) -> Tensor:
-    return decoded(run, run("encoder", pair[0]), pair[1])
-
-
 class EncoderDecoder(Kind):
     """A case or a sample is a source with a target, which transformers takes at once."""
 
-    # `wrap` sets these: the length of the decoder's cache, and the short trial's sources.
+    # The length of the decoder's cache, which `wrap` sets.
     slots: int
-    sources: list[Tensor]
 
     def _wrapped(
         self, encoder: Exportable, decoder: nn.Module, encoded: Tensor, implied: dict[str, Implied]
@@ -187,17 +181,11 @@ class EncoderDecoder(Kind):
         backend_config = ExecutorchBackendConfig(memory_planning_pass=borrowing)
         return Wrapped(methods, facts, implied, backend_config)
 
-    def trial(self) -> Trial:
-        target = self._some_target(STEPS)
-        pairs = {
-            f"source {number}, of length {source.shape[-1]}": (source, target)
-            for number, source in enumerate(self.sources, start=1)
+    def _cases(self, *sources: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        return {
+            f"source {number}, of length {source.shape[-1]}": (source, self._some_target(STEPS))
+            for number, source in enumerate(sources, start=1)
         }
-
-        def theirs(model: Any, pair: tuple[Tensor, Tensor]) -> Tensor:
-            return model(pair[0], decoder_input_ids=pair[1], return_dict=True).logits
-
-        return Trial(pairs, theirs, _our_logits)
 
     def _some_target(self, most: int) -> Tensor:
         """A speech model's text that starts with token 0 would get `generate`'s rules."""
@@ -217,15 +205,15 @@ class EncoderDecoder(Kind):
     def read_sources(self, path: Path, sampling: Sampling) -> list[Tensor]: ...
 
     @abstractmethod
-    def float_inputs(self, model: Any, source: Tensor) -> dict[str, Tensor]:
-        """What the float model gets where the file gets `source`."""
+    def their_inputs(self, model: Any, source: Tensor) -> dict[str, Tensor]:
+        """What `model` gets where the file gets `source`."""
 
-    def measuring(self) -> Measuring:
-        def theirs(model: Any, pair: tuple[Tensor, Tensor]) -> list[Tensor]:
-            settings = {"decoder_input_ids": pair[1], "use_cache": False, "return_dict": True}
-            return [model(**self.float_inputs(model, pair[0]), **settings).logits]
+    def theirs(self, model: Any, case: tuple[Tensor, Tensor]) -> list[Tensor]:
+        settings = {"decoder_input_ids": case[1], "use_cache": False, "return_dict": True}
+        return [model(**self.their_inputs(model, case[0]), **settings).logits]
 
-        return Measuring(KL, theirs, lambda run, pair: [_our_logits(run, pair)])
+    def ours(self, run: Run, case: tuple[Tensor, Tensor]) -> list[Tensor]:
+        return [decoded(run, run("encoder", case[0]), case[1])]
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         """The decoder gets the float model's own answer, so equal top tokens mean equal text."""
@@ -233,7 +221,7 @@ class EncoderDecoder(Kind):
         return sampling.split([(one, self._answer(sampling.model, one)) for one in sources])
 
     def _answer(self, model: Any, source: Tensor) -> Tensor:
-        given, most = self.float_inputs(model, source), min(self.slots, _ANSWER_TOKENS)
+        given, most = self.their_inputs(model, source), min(self.slots, _ANSWER_TOKENS)
         settings = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
         try:
             answer = model.generate(**given, **settings, max_length=most)

@@ -103,17 +103,17 @@ class HubModel:
                 source, parts = GIVEN, kind.read_samples(path, sampling)
             else:
                 source, parts = kind.own_samples(sampling)
-        measure, theirs, ours, has_texts = kind.measuring()
 
         def forward(sample: Any) -> list[Tensor]:
+            given = pytree.tree_map_only(Tensor, _as_float32, sample)
             # On a copy, since a model may change itself.
-            return theirs(sharing_weights(model), pytree.tree_map_only(Tensor, _as_float32, sample))
+            return kind.measured(kind.theirs(sharing_weights(model), given), sample)
 
         def drive(run: Run, sample: Any) -> list[Tensor]:
-            return ours(on_clones(run), sample)
+            return kind.measured(kind.ours(on_clones(run), sample), sample)
 
         float_model = partial(with_copies_for_autograd, forward, [*model.parameters()])
-        return Workload(source, measure, *parts, float_model, drive, has_texts)
+        return Workload(source, kind.measure(), *parts, float_model, drive, kind.has_texts)
 
     def refusal(self, error: UncloneError) -> UncloneError:
         """What to say of an error from lowering."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from executorch.exir import ExecutorchBackendConfig
 from torch import Tensor, nn
 
+from unclone.backends.quantization.settings import KL
 from unclone.backends.quantization.workload import RANDOM, Run
 from unclone.backends.runtime.keywords import NAMES_METHOD, Implied, InputNames
 from unclone.scripts.huggingface import library
@@ -71,16 +71,6 @@ class Wrapped:
         return self.all_methods[method].module(*self.input_names().in_order(method, args, kwargs))
 
 
-class Measuring(NamedTuple):
-    """A measure of the loss, and what it compares. The two sides are as in a `Trial`."""
-
-    measure: str
-    theirs: Callable[[Any, Any], list[Tensor]]
-    ours: Callable[[Run, Any], list[Tensor]]
-    # Whether each sample is a text's tokens, and its result their logits.
-    has_texts: bool = False
-
-
 @dataclass
 class Kind(ABC):
     """A subclass is a kind, and an instance a model of it. The methods are in order of use."""
@@ -91,11 +81,15 @@ class Kind(ABC):
     flags: ClassVar[tuple[str, ...]]
     # Whether `whole_trial` always makes the largest call that the file takes.
     tries_largest_call: ClassVar[bool] = True
+    # Whether each sample is a text's tokens, and its result their logits.
+    has_texts: ClassVar[bool] = False
 
     model: Any
     task: str
     options: HuggingFaceOptions
     is_quantized: bool = False
+    # A few short, random inputs by their descriptions, which `wrap` sets. A sample has their form.
+    cases: dict[str, Any] = field(init=False, repr=False)
 
     @staticmethod
     def own_task(config: Any) -> str | None:
@@ -119,16 +113,20 @@ class Kind(ABC):
         """It may change the model, and keeps the sizes that the methods below need."""
 
     @abstractmethod
+    def theirs(self, model: Any, case: Any) -> list[Tensor]:
+        """Calls a model as its own documentation does, and never through a wrapper of ours."""
+
+    @abstractmethod
+    def ours(self, run: Run, case: Any) -> list[Tensor]:
+        """Calls the file's methods."""
+
     def trial(self) -> Trial:
         """Short, since it is run several times for a file that rounds."""
+        return Trial(self.cases, self.theirs, self.ours)
 
     @abstractmethod
     def whole_trial(self) -> Trial | None:
         """From raw input through the model's own library, and at the longest input."""
-
-    @abstractmethod
-    def measuring(self) -> Measuring:
-        """How quantization's loss is measured on a sample."""
 
     @abstractmethod
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
@@ -136,8 +134,16 @@ class Kind(ABC):
 
     def own_samples(self, sampling: Sampling) -> tuple[str, Parts]:
         """Without --samples: where they come from, and the samples."""
-        cases = [*self.trial().cases.values()]
+        cases = [*self.cases.values()]
         return RANDOM, (cases, cases)
+
+    def measure(self) -> str:
+        """That of quantization's loss."""
+        return KL
+
+    def measured(self, results: list[Tensor], case: Any) -> list[Tensor]:
+        """What the measure compares of either side's results."""
+        return results
 
     def pixel_statistics(self) -> dict[str, Any]:
         """For --uint8-image: the settings of `Quantization` that say what is done to a pixel."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from unclone.backends.quantization.settings import COSINE, NOISE, TOP1
 from unclone.backends.quantization.workload import Run
 from unclone.fx_passes.core.compat import pytree
-from unclone.scripts.huggingface.kind import Kind, Measuring
+from unclone.scripts.huggingface.kind import Kind
 from unclone.scripts.huggingface.options import FEATURES, SENTENCES
 from unclone.scripts.huggingface.trials import FORWARD, Trial, no_raw_input
 
@@ -33,60 +33,40 @@ def main_result(outputs: Any) -> Any:
     return outputs.logits if "logits" in outputs else outputs[0]
 
 
-def their_call(model: Any, given: Call) -> list[Tensor]:
-    return pytree.tree_leaves(main_result(model(**given, return_dict=True)))
-
-
-def by_position(run: Run, given: Call) -> list[Tensor]:
-    return pytree.tree_leaves(run("forward", *given.values()))
-
-
 def by_keyword(run: Run, given: Call) -> list[Tensor]:
+    """For all that a tokenizer or a processor gave."""
     return pytree.tree_leaves(run("forward", **given))
 
 
-def from_raw_input(calls: dict[str, Call], subject: str) -> Trial:
-    """Each call is all that a tokenizer or a processor gave."""
-    return Trial(calls, their_call, by_keyword, subject)
-
-
-def without_raw_input(calls: dict[str, Call], size: str, lack: str) -> Trial:
-    """The longest input of a model that comes without its tokenizer or its like."""
-    return Trial(calls, their_call, by_position, f"{FORWARD} at {size}", [no_raw_input(lack)])
-
-
 class SingleCallModel(Kind):
-    # The short trial's cases, which `wrap` sets.
-    calls: dict[str, Call]
-
     @property
     def outputs(self) -> tuple[str, ...]:
         """The names of what `main_result` gives."""
         return _RESULTS.get(self.task, ("logits",))
 
-    def trial(self) -> Trial:
-        return Trial(self.calls, their_call, by_position)
+    def theirs(self, model: Any, case: Call) -> list[Tensor]:
+        return pytree.tree_leaves(main_result(model(**case, return_dict=True)))
 
-    def measuring(self) -> Measuring:
-        measure = _MEASURES.get(self.task, TOP1)
-        if "classification" in self.task and self.model.config.num_labels == 1:
-            measure = NOISE
-        return Measuring(
-            measure,
-            lambda model, given: _compared(their_call(model, given), given, measure),
-            lambda run, given: _compared(by_position(run, given), given, measure),
-        )
+    def ours(self, run: Run, case: Call) -> list[Tensor]:
+        return pytree.tree_leaves(run("forward", *case.values()))
 
+    def _without_raw_input(self, calls: dict[str, Call], size: str, lack: str) -> Trial:
+        """The longest input of a model that comes without its tokenizer or its like."""
+        return Trial(calls, self.theirs, self.ours, f"{FORWARD} at {size}", [no_raw_input(lack)])
 
-def _compared(results: list[Tensor], given: Call, measure: str) -> list[Tensor]:
-    """Without padding. Features are led by their mean, which is what is used as an embedding."""
-    outputs = [output.float() for output in results]
-    if (mask := given.get("attention_mask")) is not None:
-        # The last text of a batch has the most padding.
-        outputs = [
-            o[:, mask[-1] > 0] if o.dim() == 3 and o.shape[:2] == mask.shape else o for o in outputs
-        ]
-    if measure != COSINE or outputs[0].dim() < 3:
-        return outputs
-    features = outputs[0]
-    return [features.mean(1) if features.dim() == 3 else features.flatten(2).mean(2), *outputs]
+    def measure(self) -> str:
+        is_regression = "classification" in self.task and self.model.config.num_labels == 1
+        return NOISE if is_regression else _MEASURES.get(self.task, TOP1)
+
+    def measured(self, results: list[Tensor], case: Call) -> list[Tensor]:
+        """Without padding. Features are led by their mean, which is used as an embedding."""
+        outputs = [output.float() for output in results]
+        if (mask := case.get("attention_mask")) is not None:
+            # The last text of a batch has the most padding.
+            outputs = [
+                one[:, mask[-1] > 0] if one.dim() == 3 and one.shape[:2] == mask.shape else one
+                for one in outputs
+            ]
+        if self.measure() != COSINE or (first := outputs[0]).dim() < 3:
+            return outputs
+        return [first.mean(1) if first.dim() == 3 else first.flatten(2).mean(2), *outputs]

@@ -29,9 +29,8 @@ class Trial:
 
     # By their descriptions.
     cases: Mapping[str, Any]
-    # Calls a model as its own documentation does, and never through a wrapper of ours.
+    # As `Kind.theirs` and `Kind.ours`.
     theirs: Callable[[Any, Any], Any]
-    # Calls the file's methods.
     ours: Callable[[Run, Any], Any]
     # What the file is compared with.
     subject: str = FORWARD

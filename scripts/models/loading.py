@@ -62,9 +62,29 @@ def load_model(
     step(f"loading {source.location}")
     if source.kind == "pt2":
         return Model({"forward": load_pt2(Path(source.location))})
-    if source.kind == "hf":
-        return _from_the_hub(source.location, options, step, verified, is_quantized)
+    if source.kind != "hf":
+        return _from_a_function(source, step)
+    from unclone.scripts.huggingface import export, kinds, refusals
 
+    model, task = kinds.load(source.location, options)
+    with refusals.naming_the_usual_cause(model):
+        hub, expectation = export.HubModel(model, task, options, is_quantized), None
+        if verified:
+            step("running the model's own library")
+            expectation = hub.expectation()
+        step("exporting")
+        programs = hub.programs(step)
+    return Model(
+        programs,
+        constant_methods=hub.wrapped.constant_methods(),
+        backend_config=hub.wrapped.backend_config,
+        expectation=expectation,
+        hub=hub,
+        preprocessing=export.export_all(hub.wrapped.preprocessing),
+    )
+
+
+def _from_a_function(source: Source, step: Callable[[str], None]) -> Model:
     built = _call_function(source)
     if isinstance(built, ExportedProgram):
         built = {"forward": built}
@@ -86,33 +106,6 @@ def load_model(
         )
     step("exporting")
     return _export(*built)
-
-
-def _from_the_hub(
-    name: str,
-    options: HuggingFaceOptions,
-    step: Callable[[str], None],
-    verified: bool,
-    is_quantized: bool,
-) -> Model:
-    from unclone.scripts.huggingface import export, kinds, refusals
-
-    model, task = kinds.load(name, options)
-    with refusals.naming_the_usual_cause(model):
-        hub, expectation = export.HubModel(model, task, options, is_quantized), None
-        if verified:
-            step("running the model's own library")
-            expectation = hub.expectation()
-        step("exporting")
-        programs = hub.programs(step)
-    return Model(
-        programs,
-        constant_methods=hub.wrapped.constant_methods(),
-        backend_config=hub.wrapped.backend_config,
-        expectation=expectation,
-        hub=hub,
-        preprocessing=export.export_all(hub.wrapped.preprocessing),
-    )
 
 
 def _call_function(source: Source) -> Any:

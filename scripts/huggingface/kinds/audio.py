@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.huggingface import library, limits, pretrained, samples, single_calls
+from unclone.scripts.huggingface import library, limits, pretrained, samples
 from unclone.scripts.huggingface.kind import Exportable, Wrapped, Wrapper, is_encoder_decoder
 from unclone.scripts.huggingface.samples import Parts, Sampling
-from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, main_result
+from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
 from unclone.scripts.huggingface.trials import Trial, some_floats
 
 # Ten seconds at 16 kHz.
@@ -59,7 +59,7 @@ class AudioModel(SingleCallModel):
             fewest = min(most, _fewest_samples(config))
             if fewest < most:
                 count, shapes = min(most, 16 * fewest), ({1: Dim.DYNAMIC(min=fewest, max=most)},)
-        self.calls = self._calls(max(fewest, count - 1), fewest)
+        self.cases = self._calls(max(fewest, count - 1), fewest)
         example = (some_floats((1, count), self.model.dtype),)
         method = Exportable(AudioEncoder(self.model), example, self.outputs, shapes)
         return Wrapped({"forward": method}, implied={"attention_mask": Implied("constant", 1)})
@@ -72,11 +72,11 @@ class AudioModel(SingleCallModel):
         size = f"{self.length:,} samples"
         if (extractor := library.feature_extractor(self.model.config.name_or_path)) is None:
             calls = self._calls(self.length)
-            return single_calls.without_raw_input(calls, size, "feature extractor")
+            return self._without_raw_input(calls, size, "feature extractor")
         given = library.features(extractor, library.some_sound(self.length))
         given["input_values"] = given["input_values"].to(self.model.dtype)
         subject = f"transformers from raw sound, at {size}"
-        return single_calls.from_raw_input({"the longest sound": given}, subject)
+        return Trial({"the longest sound": given}, self.theirs, by_keyword, subject)
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         least, most = sampling.lengths("forward")

@@ -14,7 +14,6 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
-from unclone.backends.quantization.settings import KL
 from unclone.backends.quantization.workload import GENERATED, Run
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
@@ -22,7 +21,6 @@ from unclone.scripts.huggingface import caches, library, limits, refusals, repai
 from unclone.scripts.huggingface.kind import (
     Exportable,
     Kind,
-    Measuring,
     Wrapped,
     is_encoder_decoder,
 )
@@ -138,6 +136,7 @@ class CausalModel(Kind):
     flags = ("max_seq_len", "max_prompt_len", "logits")
     # A large model's longest text is cut short.
     tries_largest_call = False
+    has_texts = True
 
     @staticmethod
     def load(config: Any, task: str, options: HuggingFaceOptions) -> None:
@@ -201,7 +200,7 @@ class CausalModel(Kind):
         return 1 if takes_one or slots <= 4 else min(asked or slots, slots - 1)
 
     def trial(self) -> Trial:
-        """Two texts in a row."""
+        """Two texts in a row, which unlike samples are fed in uneven pieces."""
         config, slots, most = self.config, self.slots, self.most_at_once
         lengths = (getattr(config, name, None) for name in _WINDOWS)
         windows = [size for size in lengths if isinstance(size, int) and 0 < size < slots]
@@ -277,15 +276,12 @@ class CausalModel(Kind):
             kept.extend(logits.split(1, dim=1))
         return torch.cat([*kept], 1)
 
-    def measuring(self) -> Measuring:
-        def theirs(model: Any, tokens: Tensor) -> list[Tensor]:
-            return [model(tokens, use_cache=False, return_dict=True).logits]
+    def theirs(self, model: Any, case: Tensor) -> list[Tensor]:
+        return [model(case, use_cache=False, return_dict=True).logits]
 
-        def ours(run: Run, tokens: Tensor) -> list[Tensor]:
-            text = _Text.in_turns(tokens, set(), 1 if self.last_only else self.most_at_once)
-            return [torch.cat([*text.fed(run)], 1)[..., : self.config.vocab_size]]
-
-        return Measuring(KL, theirs, ours, has_texts=True)
+    def ours(self, run: Run, case: Tensor) -> list[Tensor]:
+        text = _Text.in_turns(case, set(), 1 if self.last_only else self.most_at_once)
+        return [torch.cat([*text.fed(run)], 1)[..., : self.config.vocab_size]]
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         texts = samples.texts(path, sampling.name, self.sample_length)

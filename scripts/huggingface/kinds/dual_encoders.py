@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from unclone.backends.quantization.settings import COSINE
 from unclone.backends.quantization.workload import Run
 from unclone.scripts.huggingface import pretrained, samples
-from unclone.scripts.huggingface.kind import Exportable, Kind, Measuring, Wrapped, Wrapper
+from unclone.scripts.huggingface.kind import Exportable, Kind, Wrapped, Wrapper
 from unclone.scripts.huggingface.kinds import images, text_encoders
 from unclone.scripts.huggingface.options import IMAGES_AND_TEXTS
 from unclone.scripts.huggingface.samples import Parts, Sampling
@@ -38,16 +38,6 @@ class TextEmbedder(Wrapper):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         given = {"input_ids": input_ids, "attention_mask": attention_mask}
         return _of_unit_length(self.model.get_text_features(**given))
-
-
-def _their_embeddings(model: Any, given: Call) -> list[Tensor]:
-    outputs = model(**given, return_dict=True)
-    return [outputs.image_embeds, outputs.text_embeds]
-
-
-def _by_position(run: Run, given: Call) -> list[Tensor]:
-    pixels, *text = given.values()
-    return [run("image_encoder", pixels), run("text_encoder", *text)]
 
 
 def _by_keyword(run: Run, given: Call) -> list[Tensor]:
@@ -75,6 +65,8 @@ class DualEncoder(Kind):
         sizes = replace(self.options, max_seq_len=self.length)
         self.pixels = pixels = images.ImageInputs(model, self.options)
         self.texts = texts = text_encoders.TextInputs(model.config.get_text_config(), sizes, False)
+        pairs = zip(texts.calls.items(), (pixels.example, -pixels.example), strict=False)
+        self.cases = {name: {"pixel_values": image} | text for (name, text), image in pairs}
         methods = {
             "image_encoder": Exportable(
                 ImageEmbedder(model), (pixels.example,), ("image_embeds",), pixels.dynamic_shapes
@@ -91,11 +83,13 @@ class DualEncoder(Kind):
         }
         return Wrapped(methods, facts, text_encoders.implied(model) | images.IMPLIED)
 
-    def trial(self) -> Trial:
-        image = self.pixels.example
-        pairs = zip(self.texts.calls.items(), (image, -image), strict=False)
-        calls = {name: {"pixel_values": pixels} | text for (name, text), pixels in pairs}
-        return Trial(calls, _their_embeddings, _by_position)
+    def theirs(self, model: Any, case: Call) -> list[Tensor]:
+        outputs = model(**case, return_dict=True)
+        return [outputs.image_embeds, outputs.text_embeds]
+
+    def ours(self, run: Run, case: Call) -> list[Tensor]:
+        pixels, *text = case.values()
+        return [run("image_encoder", pixels), run("text_encoder", *text)]
 
     def whole_trial(self) -> Trial:
         notes, texts = [], self.texts.longest
@@ -109,7 +103,7 @@ class DualEncoder(Kind):
         name, longest = next(iter(texts.items()))
         raw = "" if notes else " from a raw image and text,"
         subject = f"transformers{raw} at {self.length:,} tokens"
-        return Trial({name: image | longest}, _their_embeddings, _by_keyword, subject, notes)
+        return Trial({name: image | longest}, self.theirs, _by_keyword, subject, notes)
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         def calls(pairs: Iterable[Any]) -> list[Call]:
@@ -126,12 +120,11 @@ class DualEncoder(Kind):
         calibration = calls(itertools.islice(repeated, max(map(len, fitted))))
         return calibration, calls(zip(*held_out, strict=False))
 
-    def measuring(self) -> Measuring:
-        return Measuring(
-            COSINE,
-            lambda model, given: [torch.cat(_their_embeddings(model, given))],
-            lambda run, given: [torch.cat(_by_position(run, given)).float()],
-        )
+    def measure(self) -> str:
+        return COSINE
+
+    def measured(self, results: list[Tensor], case: Call) -> list[Tensor]:
+        return [torch.cat(results).float()]
 
     def pixel_statistics(self) -> dict[str, Any]:
         return images.pixel_statistics(self.model.config)

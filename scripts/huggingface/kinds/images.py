@@ -13,12 +13,12 @@ from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import library, limits, samples, single_calls
+from unclone.scripts.huggingface import library, limits, samples
 from unclone.scripts.huggingface.kind import Exportable, Wrapped, Wrapper, is_encoder_decoder
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
 from unclone.scripts.huggingface.samples import Parts, Sampling
-from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, main_result
+from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
 from unclone.scripts.huggingface.trials import Trial, some_floats
 
 IMPLIED = {"pixel_mask": Implied("constant", 1)}
@@ -141,7 +141,7 @@ class ImageModel(SingleCallModel):
     def wrap(self) -> Wrapped:
         self.inputs = ImageInputs(self.model, self.options)
         image, shapes = self.inputs.example, self.inputs.dynamic_shapes
-        self.calls = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
+        self.cases = {"an image": {"pixel_values": image}, "its negative": {"pixel_values": -image}}
         method = Exportable(ImageEncoder(self.model), (image,), self.outputs, shapes)
         return Wrapped({"forward": method}, implied=IMPLIED)
 
@@ -155,8 +155,8 @@ class ImageModel(SingleCallModel):
         sides = "×".join(map(str, given["pixel_values"].shape[2:]))
         calls, where = {"a raw image": given}, f"from a raw image, at {sides} pixels"
         if _is_timm_classifier(self.model.config) and self.task == "image-classification":
-            return Trial(calls, self._timms_call, single_calls.by_keyword, f"timm {where}")
-        return single_calls.from_raw_input(calls, f"transformers {where}")
+            return Trial(calls, self._timms_call, by_keyword, f"timm {where}")
+        return Trial(calls, self.theirs, by_keyword, f"transformers {where}")
 
     def _timms_call(self, model: Any, _: Call) -> list[Tensor]:
         """timm's own model, behind timm's own transform."""

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.export import Dim
 
 from unclone.backends.runtime.keywords import Implied
-from unclone.scripts.huggingface import library, limits, samples, single_calls
+from unclone.scripts.huggingface import library, limits, samples
 from unclone.scripts.huggingface.kind import Exportable, Kind, Wrapped, Wrapper, is_encoder_decoder
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.samples import Parts, Sampling
-from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, main_result
+from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
 from unclone.scripts.huggingface.trials import Trial, some_tokens
 
 # Verification calls the example several times, and the longest input only once.
@@ -142,7 +142,7 @@ class TextModel(SingleCallModel):
         config = self.model.config.get_text_config()
         self.model.config.use_cache = config.use_cache = False
         self.texts = TextInputs(config, sizes, segmented)
-        self.calls = self.texts.calls
+        self.cases = self.texts.calls
         encoder = (SegmentedTextEncoder if segmented else TextEncoder)(self.model)
         method = Exportable(encoder, self.texts.example, self.outputs, self.texts.dynamic_shapes)
         batch = sizes.max_batch_size or 1
@@ -152,12 +152,12 @@ class TextModel(SingleCallModel):
     def whole_trial(self) -> Trial:
         size = f"{self.length:,} tokens"
         if self.tokenizer is None:
-            return single_calls.without_raw_input(self.texts.longest, size, "tokenizer")
+            return self._without_raw_input(self.texts.longest, size, "tokenizer")
         calls = library_calls(self, self.length, in_pairs=self.task in _READ_PAIRS)
-        return single_calls.from_raw_input(calls, f"transformers from raw text, at {size}")
+        return Trial(calls, self.theirs, by_keyword, f"transformers from raw text, at {size}")
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
-        names = next(iter(self.calls.values()))
+        names = next(iter(self.cases.values()))
         found = samples.lines(path, sampling.name, *sampling.lengths("forward"))
         texts = ({name: one[name] for name in names} for one in found)
         return sampling.split([sampling.in_a_batch("forward", text) for text in texts])

@@ -75,7 +75,8 @@ class Translator(encoder_decoders.EncoderDecoder):
         elif padding is None:
             reason = "has no token that only pads, and would attend to what fills a short text"
             raise Unsupported(config, reason, "Leave --disable_dynamic_shapes out.")
-        self.sources = [some_tokens(config, counts[0]), some_tokens(config, counts[1]).flip(1)]
+        first, second = (some_tokens(config, count) for count in counts)
+        self.cases = self._cases(first, second.flip(1))
         source = some_tokens(config, length if self.is_padded else min(length, 7))
         encoder = Exportable(SourceEncoder(model, padding), (source,), ("encoder_output",), shapes)
         with torch.no_grad():
@@ -110,7 +111,7 @@ class Translator(encoder_decoders.EncoderDecoder):
         found = samples.lines(path, sampling.name, *sampling.lengths("encoder"))
         return [one["input_ids"] for one in found]
 
-    def float_inputs(self, model: Any, source: Tensor) -> Call:
+    def their_inputs(self, model: Any, source: Tensor) -> Call:
         """It does not read what fills a short text."""
         if not self.is_padded:
             return {"input_ids": source}

@@ -250,8 +250,8 @@ class Whisper(encoder_decoders.EncoderDecoder):
     def wrap(self) -> Wrapped:
         model, config = self.model, self.model.config
         self.slots = limits.length_for(model, self.options, config.max_target_positions)
-        source = some_floats((1, config.num_mel_bins, _frames(model)), model.dtype)
-        self.sources = [source, -source]
+        self.example = source = some_floats((1, config.num_mel_bins, _frames(model)), model.dtype)
+        self.cases = self._cases(source, -source)
         encoder = Exportable(SoundEncoder(model), (source,), ("encoder_output",))
         with torch.no_grad():
             encoded = encoder.module(source)
@@ -264,7 +264,7 @@ class Whisper(encoder_decoders.EncoderDecoder):
         return replace(wrapped, preprocessing={"forward": _log_mel(model)})
 
     def whole_trial(self) -> Trial:
-        model, features, sound = self.model, self.sources[0] / 2, None
+        model, features, sound = self.model, self.example / 2, None
         target, notes = self._longest_target()
         if extractor := library.feature_extractor(model.config.name_or_path):
             wave = library.some_sound(_frames(model) * extractor.hop_length)
@@ -285,12 +285,11 @@ class Whisper(encoder_decoders.EncoderDecoder):
         found = samples.sounds(path, sampling.name, "input_features")
         return [features[..., : _frames(self.model)] for features in found]
 
-    def float_inputs(self, model: Any, source: Tensor) -> dict[str, Tensor]:
+    def their_inputs(self, model: Any, source: Tensor) -> dict[str, Tensor]:
         """It hears its own window, with silence after the file's shorter one."""
-        features = source.float()
-        silence = max(float(features.max()) - _RANGE, _QUIETEST)
-        missing = _frames(model) - features.shape[-1]
-        return {"input_features": nn.functional.pad(features, (0, missing), value=silence)}
+        silence = max(float(source.max()) - _RANGE, _QUIETEST)
+        missing = _frames(model) - source.shape[-1]
+        return {"input_features": nn.functional.pad(source, (0, missing), value=silence)}
 
 
 def _has_a_decoder_for_speech(config: Any) -> bool:
