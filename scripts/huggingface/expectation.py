@@ -25,7 +25,7 @@ from unclone.backends.verify.rounded_caches import as_stored
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface.pretrained import sharing_weights
 from unclone.scripts.huggingface.refusals import Unsupported
-from unclone.scripts.huggingface.trials import Results, Trial
+from unclone.scripts.huggingface.trials import HubTrial, Results
 
 # Errors are shares of a result's spread. This much is always put down to rounding.
 _TOLERANCE = 2e-3
@@ -54,7 +54,7 @@ class Expectation:
     """What transformers gives in a trial."""
 
     model_type: str
-    trial: Trial
+    trial: HubTrial
     expected: Results
     allowed: _Errors
     has_rounded_weights: bool = False
@@ -131,7 +131,7 @@ def _require_within(subject: str, error: float, allowed: float) -> None:
         raise UncloneError(f"{subject} off by {size}, and rounding explains {allowed:.1%}.")
 
 
-def expect(original: Any, trial: Trial) -> Expectation:
+def expect(original: Any, trial: HubTrial) -> Expectation:
     """Run `trial` on `original`."""
     expected = _repeatable_results(original, trial)
     if not any(result.isfinite().any() for result in expected.values()):
@@ -141,7 +141,7 @@ def expect(original: Any, trial: Trial) -> Expectation:
     return Expectation(original.config.model_type, trial, expected, allowed)
 
 
-def _repeatable_results(original: Any, trial: Trial) -> Results:
+def _repeatable_results(original: Any, trial: HubTrial) -> Results:
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
         results = _own_results(original, trial)
@@ -155,7 +155,7 @@ def _repeatable_results(original: Any, trial: Trial) -> Results:
     return results
 
 
-def _own_results(original: nn.Module, trial: Trial) -> Results:
+def _own_results(original: nn.Module, trial: HubTrial) -> Results:
     with torch.no_grad():
         # On a copy, since a model may change itself: BigBird drops its sparse attention for good.
         return trial.their_results(sharing_weights(original))

@@ -26,7 +26,7 @@ from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.pretrained import sharing_weights
 from unclone.scripts.huggingface.refusals import Unsupported, refusing
 from unclone.scripts.huggingface.samples import Sampling
-from unclone.scripts.huggingface.trials import Trial, on_clones
+from unclone.scripts.huggingface.trials import HubTrial, on_clones
 
 Progress = Callable[[str], None]
 Programs = dict[str, ExportedProgram]
@@ -61,7 +61,7 @@ class HubModel:
         earlier = (line.replace("Matches", "Before quantization, it matched") for line in lines)
         return replace(short, earlier=tuple(earlier))
 
-    def _expected(self, trial: Trial) -> Expectation:
+    def _expected(self, trial: HubTrial) -> Expectation:
         reason = f"fails in transformers itself on the inputs of {self.kind.task}"
         with refusing(self.original, reason):
             found = expect(self.original, trial)

@@ -18,7 +18,7 @@ from unclone.backends.runtime.keywords import NAMES_METHOD, Implied, InputNames
 from unclone.scripts.huggingface import library
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.samples import Parts, Sampling
-from unclone.scripts.huggingface.trials import Trial
+from unclone.scripts.huggingface.trials import HubTrial
 
 
 class Wrapper(nn.Module):
@@ -120,12 +120,12 @@ class Kind(ABC):
     def ours(self, run: Run, case: Any) -> list[Tensor]:
         """Calls the file's methods."""
 
-    def trial(self) -> Trial:
+    def trial(self) -> HubTrial:
         """Short, since it is run several times for a file that rounds."""
-        return Trial(self.cases, self.theirs, self.ours)
+        return HubTrial(self.cases, self.theirs, self.ours)
 
     @abstractmethod
-    def whole_trial(self) -> Trial | None:
+    def whole_trial(self) -> HubTrial | None:
         """From raw input through the model's own library, and at the longest input."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from unclone.backends.quantization.workload import Run
 from unclone.fx_passes.core.compat import pytree
 from unclone.scripts.huggingface.kind import Kind
 from unclone.scripts.huggingface.options import FEATURES, SENTENCES
-from unclone.scripts.huggingface.trials import FORWARD, Trial, no_raw_input
+from unclone.scripts.huggingface.trials import FORWARD, HubTrial, no_raw_input
 
 # Arguments by name, in the order that the file takes them.
 Call = dict[str, Tensor]
@@ -50,9 +50,9 @@ class SingleCallModel(Kind):
     def ours(self, run: Run, case: Call) -> list[Tensor]:
         return pytree.tree_leaves(run("forward", *case.values()))
 
-    def _without_raw_input(self, calls: dict[str, Call], size: str, lack: str) -> Trial:
+    def _without_raw_input(self, calls: dict[str, Call], size: str, lack: str) -> HubTrial:
         """The longest input of a model that comes without its tokenizer or its like."""
-        return Trial(calls, self.theirs, self.ours, f"{FORWARD} at {size}", [no_raw_input(lack)])
+        return HubTrial(calls, self.theirs, self.ours, f"{FORWARD} at {size}", [no_raw_input(lack)])
 
     def measure(self) -> str:
         is_regression = "classification" in self.task and self.model.config.num_labels == 1

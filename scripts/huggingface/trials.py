@@ -24,7 +24,7 @@ STEPS = 10
 
 
 @dataclass
-class Trial:
+class HubTrial:
     """Each side gives for a case a tensor, a list of tensors, or `Results`."""
 
     # By their descriptions.

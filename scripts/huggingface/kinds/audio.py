@@ -15,7 +15,7 @@ from unclone.scripts.huggingface import library, limits, pretrained, samples
 from unclone.scripts.huggingface.kind import Exportable, Wrapped, Wrapper, is_encoder_decoder
 from unclone.scripts.huggingface.samples import Parts, Sampling
 from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
-from unclone.scripts.huggingface.trials import Trial, some_floats
+from unclone.scripts.huggingface.trials import HubTrial, some_floats
 
 # Ten seconds at 16 kHz.
 _SAMPLES = 160_000
@@ -68,7 +68,7 @@ class AudioModel(SingleCallModel):
         dtype = self.model.dtype
         return {f"{n} samples": {"input_values": some_floats((1, n), dtype)} for n in sizes}
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         size = f"{self.length:,} samples"
         if (extractor := library.feature_extractor(self.model.config.name_or_path)) is None:
             calls = self._calls(self.length)
@@ -76,7 +76,7 @@ class AudioModel(SingleCallModel):
         given = library.features(extractor, library.some_sound(self.length))
         given["input_values"] = given["input_values"].to(self.model.dtype)
         subject = f"transformers from raw sound, at {size}"
-        return Trial({"the longest sound": given}, self.theirs, by_keyword, subject)
+        return HubTrial({"the longest sound": given}, self.theirs, by_keyword, subject)
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         least, most = sampling.lengths("forward")

@@ -31,8 +31,8 @@ from unclone.scripts.huggingface.single_calls import main_result
 from unclone.scripts.huggingface.trials import (
     STEPS,
     TOKENS,
+    HubTrial,
     Results,
-    Trial,
     no_raw_input,
     some_tokens,
 )
@@ -199,7 +199,7 @@ class CausalModel(Kind):
         # Export cannot prove its guards for a call that fills the whole cache at once.
         return 1 if takes_one or slots <= 4 else min(asked or slots, slots - 1)
 
-    def trial(self) -> Trial:
+    def trial(self) -> HubTrial:
         """Two texts in a row, which unlike samples are fed in uneven pieces."""
         config, slots, most = self.config, self.slots, self.most_at_once
         lengths = (getattr(config, name, None) for name in _WINDOWS)
@@ -225,9 +225,9 @@ class CausalModel(Kind):
         def ours(run: Run, text: _Text) -> Tensor:
             return self._our_logits(run, text)[..., : config.vocab_size]
 
-        return Trial(texts, self._their_logits, ours, notes=notes)
+        return HubTrial(texts, self._their_logits, ours, notes=notes)
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         """One text that fills the cache, and then a step back, which must be right or fail."""
         slots, most, tokenizer = self.slots, self.most_at_once, self.tokenizer
         count = min(slots, max(_FEWEST_TOKENS, limits.affordable_tokens(self.model, most)))
@@ -257,7 +257,7 @@ class CausalModel(Kind):
         # A short prompt leaves keys from before any length at which the model changes its ways.
         text = _Text.in_turns(tokens, {4, count - 2, count - 1}, most)
         subject = f"transformers{' from raw text,' * bool(tokenizer)} at {count:,} tokens"
-        return Trial({"the longest text": text}, theirs, ours, subject, notes)
+        return HubTrial({"the longest text": text}, theirs, ours, subject, notes)
 
     def _compared(self, text: _Text) -> Tensor:
         """The tokens whose logits are kept, counted from the text's end."""

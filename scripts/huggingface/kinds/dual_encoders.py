@@ -20,7 +20,7 @@ from unclone.scripts.huggingface.kinds import images, text_encoders
 from unclone.scripts.huggingface.options import IMAGES_AND_TEXTS
 from unclone.scripts.huggingface.samples import Parts, Sampling
 from unclone.scripts.huggingface.single_calls import Call
-from unclone.scripts.huggingface.trials import Trial, no_raw_input
+from unclone.scripts.huggingface.trials import HubTrial, no_raw_input
 
 
 def _of_unit_length(outputs: Any) -> Tensor:
@@ -91,7 +91,7 @@ class DualEncoder(Kind):
         pixels, *text = case.values()
         return [run("image_encoder", pixels), run("text_encoder", *text)]
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         notes, texts = [], self.texts.longest
         if isinstance(image := self.pixels.from_raw(self.options), str):
             notes.append(image)
@@ -103,7 +103,7 @@ class DualEncoder(Kind):
         name, longest = next(iter(texts.items()))
         raw = "" if notes else " from a raw image and text,"
         subject = f"transformers{raw} at {self.length:,} tokens"
-        return Trial({name: image | longest}, self.theirs, _by_keyword, subject, notes)
+        return HubTrial({name: image | longest}, self.theirs, _by_keyword, subject, notes)
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         def calls(pairs: Iterable[Any]) -> list[Call]:

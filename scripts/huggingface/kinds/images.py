@@ -19,7 +19,7 @@ from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
 from unclone.scripts.huggingface.samples import Parts, Sampling
 from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
-from unclone.scripts.huggingface.trials import Trial, some_floats
+from unclone.scripts.huggingface.trials import HubTrial, some_floats
 
 IMPLIED = {"pixel_mask": Implied("constant", 1)}
 # For a model that says nothing of its size.
@@ -145,18 +145,18 @@ class ImageModel(SingleCallModel):
         method = Exportable(ImageEncoder(self.model), (image,), self.outputs, shapes)
         return Wrapped({"forward": method}, implied=IMPLIED)
 
-    def trial(self) -> Trial:
+    def trial(self) -> HubTrial:
         given = self.inputs.from_raw(self.options)
         return replace(super().trial(), notes=[given] if isinstance(given, str) else [])
 
-    def whole_trial(self) -> Trial | None:
+    def whole_trial(self) -> HubTrial | None:
         if isinstance(given := self.inputs.from_raw(self.options), str):
             return None
         sides = "×".join(map(str, given["pixel_values"].shape[2:]))
         calls, where = {"a raw image": given}, f"from a raw image, at {sides} pixels"
         if _is_timm_classifier(self.model.config) and self.task == "image-classification":
-            return Trial(calls, self._timms_call, by_keyword, f"timm {where}")
-        return Trial(calls, self.theirs, by_keyword, f"transformers {where}")
+            return HubTrial(calls, self._timms_call, by_keyword, f"timm {where}")
+        return HubTrial(calls, self.theirs, by_keyword, f"transformers {where}")
 
     def _timms_call(self, model: Any, _: Call) -> list[Tensor]:
         """timm's own model, behind timm's own transform."""

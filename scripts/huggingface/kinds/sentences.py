@@ -16,7 +16,7 @@ from unclone.scripts.huggingface.kind import Wrapped, is_encoder_decoder
 from unclone.scripts.huggingface.kinds import text_encoders
 from unclone.scripts.huggingface.options import FEATURES, SENTENCES, HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
-from unclone.scripts.huggingface.trials import Trial
+from unclone.scripts.huggingface.trials import HubTrial
 
 _TEXTS_IN_A_BATCH = 8
 # A prompt's last token may merge with any of these, or with none.
@@ -136,12 +136,12 @@ class SentenceModel(text_encoders.TextModel):
         keywords = text_encoders.implied(model.library[0].auto_model)
         return self._wrap_sized(self.sizes, keywords, segmented=False)
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         """Texts through the library's `encode`, and through the tokenizer and the file."""
         longest = self.options.max_seq_len or self.model.library.max_seq_length or self.length
         cases = text_encoders.raw_texts(self.tokenizer, self.sizes, longer_than=longest)
         subject = f"sentence-transformers' encode from raw text, at {self.length:,} tokens"
-        return Trial(cases, self._encoded, lambda run, case: run("forward", **case[1]), subject)
+        return HubTrial(cases, self._encoded, lambda run, case: run("forward", **case[1]), subject)
 
     def _encoded(self, model: Any, case: tuple[list[str], Any]) -> Tensor:
         whole = model.library

@@ -17,7 +17,7 @@ from unclone.scripts.huggingface.kind import Exportable, Kind, Wrapped, Wrapper,
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.samples import Parts, Sampling
 from unclone.scripts.huggingface.single_calls import Call, SingleCallModel, by_keyword, main_result
-from unclone.scripts.huggingface.trials import Trial, some_tokens
+from unclone.scripts.huggingface.trials import HubTrial, some_tokens
 
 # Verification calls the example several times, and the longest input only once.
 EXAMPLE_TOKENS = 32
@@ -149,12 +149,12 @@ class TextModel(SingleCallModel):
         facts = {"get_max_seq_len": sizes.max_seq_len, "get_max_batch_size": batch}
         return Wrapped({"forward": method}, facts, keywords)
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         size = f"{self.length:,} tokens"
         if self.tokenizer is None:
             return self._without_raw_input(self.texts.longest, size, "tokenizer")
         calls = library_calls(self, self.length, in_pairs=self.task in _READ_PAIRS)
-        return Trial(calls, self.theirs, by_keyword, f"transformers from raw text, at {size}")
+        return HubTrial(calls, self.theirs, by_keyword, f"transformers from raw text, at {size}")
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         names = next(iter(self.cases.values()))

@@ -19,7 +19,7 @@ from unclone.scripts.huggingface.options import SPEECH, TRANSLATION
 from unclone.scripts.huggingface.refusals import Unsupported
 from unclone.scripts.huggingface.samples import Sampling
 from unclone.scripts.huggingface.single_calls import Call
-from unclone.scripts.huggingface.trials import Trial, no_raw_input, some_tokens
+from unclone.scripts.huggingface.trials import HubTrial, no_raw_input, some_tokens
 
 _SHORT_TARGET = 2
 
@@ -86,7 +86,7 @@ class Translator(encoder_decoders.EncoderDecoder):
         implied = text_encoders.implied(model) | {"attention_mask": mask}
         return self._wrapped(encoder, decoder, encoded, implied)
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         target, notes = self._longest_target()
         if self.tokenizer:
             sources = text_encoders.library_calls(self, self.slots)
@@ -105,7 +105,7 @@ class Translator(encoder_decoders.EncoderDecoder):
             return last_logits(decoded(run, run("encoder", **pair[0]), pair[1]))
 
         subject = f"transformers{' from raw text,' * bool(self.tokenizer)} at {self.slots:,} tokens"
-        return Trial(pairs, theirs, ours, subject, notes)
+        return HubTrial(pairs, theirs, ours, subject, notes)
 
     def read_sources(self, path: Path, sampling: Sampling) -> list[Tensor]:
         found = samples.lines(path, sampling.name, *sampling.lengths("encoder"))

@@ -22,7 +22,7 @@ from unclone.scripts.huggingface.kind import Exportable, Wrapped, is_encoder_dec
 from unclone.scripts.huggingface.options import SPEECH, HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
 from unclone.scripts.huggingface.samples import Sampling
-from unclone.scripts.huggingface.trials import Results, Trial, no_raw_input, some_floats
+from unclone.scripts.huggingface.trials import HubTrial, Results, no_raw_input, some_floats
 
 _POSITIONS_PER_SECOND = 50
 # A feature is a quarter of the power's decimal logarithm, plus 1. It has these two lower limits.
@@ -263,7 +263,7 @@ class Whisper(encoder_decoders.EncoderDecoder):
         # ExecuTorch's ASR module for Android calls `forward` of the file that it is given for this.
         return replace(wrapped, preprocessing={"forward": _log_mel(model)})
 
-    def whole_trial(self) -> Trial:
+    def whole_trial(self) -> HubTrial:
         model, features, sound = self.model, self.example / 2, None
         target, notes = self._longest_target()
         if extractor := library.feature_extractor(model.config.name_or_path):
@@ -273,7 +273,7 @@ class Whisper(encoder_decoders.EncoderDecoder):
             sound = torch.from_numpy(wave) if self.options.log_mel else None
         else:
             notes.append(no_raw_input("feature extractor"))
-        return Trial(
+        return HubTrial(
             {"a sound": _Transcription(features, sound, target, self.slots)},
             lambda model, case: case.theirs(model),
             lambda run, case: case.ours(run),
