@@ -38,7 +38,7 @@ class _NeoAttention(nn.Module):
         return self.out_proj(result.to(query.dtype).transpose(1, 2).flatten(2)), None
 
 
-_STAND_INS = {"GPTNeoSelfAttention": _NeoAttention}
+_REPLACEMENTS = {"GPTNeoSelfAttention": _NeoAttention}
 # Without them, Bamba counts from 0 in every call, and OPT counts in a way that cannot be lowered.
 _NEED_POSITIONS = ("bamba", "opt")
 _BEYOND_REPAIR = {
@@ -74,12 +74,12 @@ def require_one_rope(config: Any, slots: int) -> None:
 
 
 def for_a_fixed_cache(model: Any) -> Any:
-    """`model` itself, or a copy with stand-ins that shares its weights."""
+    """`model` itself, or a copy with some layers replaced that shares its weights."""
     if reason := _BEYOND_REPAIR.get(model.config.model_type):
         raise Unsupported(model.config, reason)
-    names = [name for name, layer in model.named_modules() if type(layer).__name__ in _STAND_INS]
+    names = [name for name, layer in model.named_modules() if type(layer).__name__ in _REPLACEMENTS]
     repaired = sharing_weights(model) if names else model
     for name in names:
         own = repaired.get_submodule(name)
-        repaired.set_submodule(name, _STAND_INS[type(own).__name__](own))
+        repaired.set_submodule(name, _REPLACEMENTS[type(own).__name__](own))
     return repaired

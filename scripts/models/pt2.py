@@ -87,11 +87,11 @@ def _register_container(name: str) -> None:
             importlib.import_module(name.rpartition(".")[0])
     if name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
         return
-    stand_in = type(name.rpartition(".")[2], (_Container,), {})
+    container = type(name.rpartition(".")[2], (_Container,), {})
     pytree.register_pytree_node(
-        stand_in,
+        container,
         lambda held: (held.children, held.context),
-        stand_in,
+        container,
         serialized_type_name=name,
         to_dumpable_context=lambda context: context,
         from_dumpable_context=lambda context: context,
