@@ -182,9 +182,6 @@ def main() -> int:
     parser.add_argument("--start", type=int, default=0, help="the first program's number")
     parser.add_argument("--theme", choices=THEME_STEPS, help="only programs of this kind")
     parser.add_argument(
-        "--forms", dest="theme", action="store_const", const="forms", help="--theme forms"
-    )
-    parser.add_argument(
         "--journal", type=Path, help="go on from this file, and sum up all its runs"
     )
     parser.add_argument("--fit", action="store_true", help="tile each program at random")

@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 from dataclasses import replace
+from functools import partial
 
 import arm_host
 import pytest
@@ -15,6 +16,8 @@ from fuzzer.outcome import judge
 from fuzzer.program import Input, Method, Output, Program
 from fuzzer.reference import Discarded
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
+
+from unclone.backends.runtime.runner import CallFailed
 
 # isort: split
 import torch
@@ -198,6 +201,38 @@ def test_the_oracle_notices_state_that_methods_do_not_share():
         return lambda method, x: getattr(models[method], method)(x)
 
     assert_told_apart(SHARED_STATE, shared, apart, "call 1: output 0 differs")
+
+
+ASSERTING = replace(
+    SHARED_STATE,
+    inputs=(*SHARED_STATE.inputs, Input("k", "torch.tensor(1)", ruled_out="torch.tensor(0)")),
+    methods=(
+        Method(
+            "forward", ("torch._assert_async(k)", "self.total.add_(x)"), (Output("self.total * 2"),)
+        ),
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("fails", "updates", "symptom"),
+    [(False, False, "call 0: it takes a value of k"), (True, True, "call 0: output 0 differs")],
+)
+def test_the_oracle_notices_a_call_that_does_not_fail_or_that_changes_state(
+    fails, updates, symptom
+):
+    def on_a_bad_call(fails, updates):
+        def run(model, method, x, k):
+            if k:
+                return model(x, k)
+            model.total.add_(x * updates)
+            if fails:
+                raise CallFailed
+            return [x]
+
+        return lambda model: partial(run, model)
+
+    assert_told_apart(ASSERTING, on_a_bad_call(True, False), on_a_bad_call(fails, updates), symptom)
 
 
 @pytest.mark.parametrize("host", ["x86", "cortex-a53"])

@@ -18,6 +18,7 @@ STATEMENT_FEATURES = (
     "while loop",
     "operator without a kernel",
     "assertion",
+    "calls that must fail",
     "long cache",
     "batched cache",
     "windowed cache",

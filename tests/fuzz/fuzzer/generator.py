@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fuzzer.program import SIZES, Method, Output, Program
 from fuzzer.recipes import Recipe, draw_recipe, weighted
 from fuzzer.scope import Scope, Size, Unfit, Value
-from fuzzer.statements import control_flow
+from fuzzer.statements import control_flow, failures
 
 # isort: split
 import torch
@@ -30,7 +30,7 @@ def programs() -> st.SearchStrategy[Program]:
 def generate(rng: random.Random, theme: str | None = None) -> Program:
     """Without a `theme`, one is drawn. Programs of "forms" get XNNPACK's forms at any size."""
     while True:
-        # Rarely, the very first input is too large.
+        # Rarely, the very first input is too large, or a program lacks what its theme is about.
         with contextlib.suppress(Unfit):
             return _draw(rng, theme)
 
@@ -52,6 +52,8 @@ def _draw(rng: random.Random, theme: str | None) -> Program:
     shape = _image_shape(scope) if has_images else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
     methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
+    if recipe.theme == "failures" and failures.FEATURE not in scope.features:
+        raise Unfit
     donates = scope.chance(0.45 if recipe.is_basic else 0.3)
     return Program(
         inputs=tuple(scope.inputs),
@@ -98,7 +100,7 @@ def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Metho
     has_state = bool(scope.variables)
     scope.new_input(shape, scope.float_dtype)
     static = [size if isinstance(size, int) else 4 for size in shape]
-    if recipe.theme == "state" or recipe.variant == "methods":
+    if recipe.theme in ("state", "failures") or recipe.variant == "methods":
         if not has_state:
             scope.new_buffer(static, scope.float_dtype)
     elif not has_state and (recipe.theme is None or scope.chance(0.4)):

@@ -13,7 +13,14 @@ from every_form import every_form
 from external_constants import write_external_constants
 
 from fuzzer.hosts import NATIVE, fed_back, load
-from fuzzer.reference import Discarded, export_method, quantized, run_eager
+from fuzzer.reference import (
+    Discarded,
+    export_method,
+    inputs_that_fail,
+    quantized,
+    run_eager,
+    with_ruled_out,
+)
 from fuzzer.tolerance import (
     CacheNoise,
     HalfNoise,
@@ -26,6 +33,7 @@ from unclone.backends import lower
 from unclone.backends.quantization.layers import LINEAR, find_layers, with_recurrent_linears
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.writing import with_weights
+from unclone.backends.runtime.runner import CallFailed
 from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split
@@ -45,6 +53,8 @@ class WrongResult(AssertionError):
 class Expected(NamedTuple):
     results: list
     tolerances: dict
+    # For each call, the inputs with whose ruled-out value it is tried first.
+    failing: list
 
 
 def prepare(program):
@@ -60,7 +70,8 @@ def prepare(program):
         if dtype := program["OPTIONS"].get("cache_dtype"):
             noise = CacheNoise(dtype, noise)
         results = run_eager(model, program["make_calls"]())
-        expected = Expected(results, tolerances(model, program["make_calls"], results, noise))
+        allowed = tolerances(model, program["make_calls"], results, noise)
+        expected = Expected(results, allowed, inputs_that_fail(model, program))
         exported = {name: export_method(model, name, program) for name in program["INPUT_NAMES"]}
     except Exception as error:
         raise Discarded(f"{type(error).__name__}: {error}") from error
@@ -129,6 +140,11 @@ def compare(run, program, expected, donate):
         if not torch.equal(old, new)
     }
     for call, (method, inputs) in enumerate(program["make_calls"]()):
+        # Eager's results are those without these calls, so they show any change of state.
+        for name in expected.failing[call]:
+            with contextlib.suppress(CallFailed):
+                run(method, *with_ruled_out(program, call, name))
+                raise WrongResult(f"call {call}: it takes a value of {name} that is ruled out")
         wanted, outputs = expected.results[call], run(method, *inputs)
         for position, pair in enumerate(zip(outputs, wanted.outputs, strict=True)):
             if problem := difference(*pair, expected.tolerances[method, position]):

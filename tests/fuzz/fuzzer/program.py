@@ -62,6 +62,8 @@ def make_calls():
 INPUT_NAMES = {names}
 DYNAMIC_SHAPES = {{{dynamic}}}
 RETURNED_CLONES = {clones}
+RULED_OUT = {{{ruled_out}}}
+GUARDED = {guarded}
 OPTIONS = {options}
 QUANTIZATION = {quantization}
 IS_HALF = {is_half}
@@ -86,6 +88,10 @@ class Input:
     has_odd_strides: bool = False
     # The dimensions that have the second dynamic size, `m`.
     other_dims: tuple[int, ...] = ()
+    # A value in place of `expression`, with which a call must fail.
+    ruled_out: str | None = None
+    # Whether the model branches on its length, so that export rules that value out, and not eager.
+    is_guarded: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,7 @@ class Program:
         inputs = {method.name: self.inputs_of(method) for method in self.methods}
         names = {method: [given.name for given in taken] for method, taken in inputs.items()}
         members = self.members_of(*self.methods)
+        used = [given for taken in inputs.values() for given in taken]
         # A position would count for every method.
         by_position = self.donates_by_position and len(self.methods) == 1
         donate = [
@@ -166,6 +173,8 @@ class Program:
                 f"{m!r}: {_dynamic_shapes(x, self.sizes)}" for m, x in inputs.items()
             ),
             clones={method.name: method.clones for method in self.methods},
+            ruled_out=", ".join(f"{x.name!r}: {x.ruled_out}" for x in used if x.ruled_out),
+            guarded=[given.name for given in used if given.is_guarded],
             options={**self.options, "donate": donate} if donate else self.options,
             quantization=self.quantization,
             is_half=self.is_half,
@@ -210,13 +219,14 @@ def _call(method: str, inputs: list[Input]) -> str:
 
 
 def _dynamic_shapes(inputs: list[Input], sizes: tuple[int, ...]) -> str:
-    names = [
-        dict.fromkeys(given.dynamic_dims, "n") | dict.fromkeys(given.other_dims, "m")
-        for given in inputs
-    ]
-    size = f"torch.export.Dim(name, min={min(sizes)}, max={max(sizes)})"
-    return (
-        f"[{{dim: {size} for dim, name in own.items()}} for own in {names}]"
-        if any(names)
-        else "None"
-    )
+    def of(given: Input) -> str:
+        if given.is_guarded:
+            # Export refuses a guard on a size that has a name.
+            return "{0: torch.export.Dim.DYNAMIC(max=16)}"
+        names = dict.fromkeys(given.dynamic_dims, "n") | dict.fromkeys(given.other_dims, "m")
+        bounds = f"min={min(sizes)}, max={max(sizes)}"
+        dims = (f"{dim}: torch.export.Dim({name!r}, {bounds})" for dim, name in names.items())
+        return f"{{{', '.join(dims)}}}"
+
+    described = list(map(of, inputs))
+    return "None" if set(described) == {"{}"} else f"[{', '.join(described)}]"

@@ -13,6 +13,7 @@ from fuzzer.statements import (
     checks,
     control_flow,
     convolutions,
+    failures,
     forms,
     layouts,
     old_state,
@@ -81,6 +82,12 @@ THEME_STEPS = {
         activations.activated_arithmetic: 3,
         checks.assertion: 14,
     },
+    "failures": {
+        failures.breakable_assertion: 22,
+        failures.guard_on_a_size: 3,
+        old_state.read_around_update: 14,
+        activations.activated_linear: 4,
+    },
     "cache": {caches.attend_over_cache: 8, activations.activated_linear: 12},
     "layout": {layouts.between_convolutions: 15, convolutions.image_operator: 15},
     "stand-ins": {
@@ -101,9 +108,11 @@ _OPENING_THEMES = ("cache", "layout", "reuse")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
-_THEMES |= {"cache": 18, "layout": 18, "reuse": 10, "stand-ins": 12}
+_THEMES |= {"cache": 18, "layout": 18, "reuse": 10, "stand-ins": 12, "failures": 10}
 _QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "layout": 70, "reuse": 200}
 _QUANTIZED_BY_THEME |= {"cache": 10, "stand-ins": 14, None: 0}
+# The reference of a quantized program is traced again, and has no guards.
+_QUANTIZED_BY_THEME |= {"failures": 0}
 # A quantized program costs several plain ones, and so does one with several methods.
 _VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12}
 _VARIANTS_BY_THEME = {None: {None: 0}, "forms": {None: 110, "half": 90, "quantized": 120}}

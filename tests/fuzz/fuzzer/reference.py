@@ -78,15 +78,51 @@ PLAIN_CONTROL_FLOW = {
 }
 
 
+def _call(model, method, inputs, mode=None):
+    function = getattr(model, method)
+    plain = mock.patch.dict(function.__globals__, PLAIN_CONTROL_FLOW)
+    with torch.no_grad(), plain, mode or nullcontext():
+        return Result(method, [output.clone() for output in function(*inputs)], inputs)
+
+
 def run_eager(model, calls, mode=None):
     """The result of each call, from the model's first state."""
-    model, results = copy.deepcopy(model), []
-    for method, inputs in calls:
-        function = getattr(model, method)
-        plain = mock.patch.dict(function.__globals__, PLAIN_CONTROL_FLOW)
-        with torch.no_grad(), plain, mode or nullcontext():
-            results.append(Result(method, [output.clone() for output in function(*inputs)], inputs))
-    return results
+    model = copy.deepcopy(model)
+    return [_call(model, method, inputs, mode) for method, inputs in calls]
+
+
+def with_ruled_out(program, call, name):
+    """The inputs of a call, with this one's value that is ruled out."""
+    method, inputs = program["make_calls"]()[call]
+    pairs = zip(program["INPUT_NAMES"][method], inputs, strict=True)
+    return [program["RULED_OUT"][name].clone() if own == name else x for own, x in pairs]
+
+
+def inputs_that_fail(model, program):
+    """For each call, the inputs whose other value must fail it and leave the state as it is."""
+    model, found = copy.deepcopy(model), []
+    for call, (method, inputs) in enumerate(program["make_calls"]()):
+        found.append(
+            [
+                name
+                for name in program["INPUT_NAMES"][method]
+                if name in program["RULED_OUT"]
+                if name in program["GUARDED"]
+                or _fails_before_any_update(model, method, with_ruled_out(program, call, name))
+            ]
+        )
+        _call(model, method, inputs)
+    return found
+
+
+def _fails_before_any_update(model, method, inputs):
+    """An assertion may be in a branch that this call does not take."""
+    tried = copy.deepcopy(model)
+    try:
+        _call(tried, method, inputs)
+    except RuntimeError:
+        return all(torch.equal(tried.get_buffer(name), old) for name, old in model.named_buffers())
+    return False
 
 
 def export_method(model, method, program):
