@@ -1,6 +1,6 @@
 """Each guard must fire where stock ExecuTorch goes wrong, and only there.
 
-When a release mends a fault, the check of stock fails, and the guard can go.
+When a release mends a fault, stock no longer shows its symptom, and the guard can go.
 """
 
 import pytest
@@ -11,6 +11,7 @@ from arm_host import ArmRunner, why_unavailable
 from executorch.exir import to_edge_transform_and_lower
 from harness import CL, assert_file_matches, calls, checked, decisions, export, module, ramp
 from parameterized import parameterized
+from symptoms import DOES_NOT_LOAD, WRONG_VALUES, shows
 from torch import nn
 
 from unclone.backends import PARTITIONER_CONFIGS, CopyAwarePartitioner, lower
@@ -105,6 +106,30 @@ OLDER_FAULTS = [
     ("tanh_gelu", lambda m, x: F.gelu(x * 2, approximate="tanh"), ROWS, "approximate"),
     ("norm_after_batched_linear", lambda m, x: norm(m, F.linear(x, m.matrix)), (2, 4, 4), "fold"),
 ]
+
+
+def fails_in(name):
+    return f"^Exception: An error occurred when running the '{name}' pass"
+
+
+# What stock does, unless that is to give wrong values.
+SYMPTOMS = {
+    **dict.fromkeys(
+        ("average_without_batch", "maximum_without_batch", "prelu_of_rows", "quantized_scalar"),
+        fails_in("ChannelsLastTaggedReshapePass"),
+    ),
+    "conv1d_twice": fails_in("ChannelsLastTaggedReshapePass"),
+    "maximum_of_channels": "^RuntimeError: amax.default only supports dim",
+    "slice_before_the_start": "^CalledProcessError: .*flatc",
+    "wide_output_padding": r"^CallFailed: .* error 0x1\b",
+    "default_upper_bound": fails_in("FuseActivationPass"),
+    "two_norms": fails_in("DecomposeBatchNorm"),
+    "state_as_weight": "^SpecViolationError: .* does not point to a parameter that exists",
+    "norm_after_grouped_deconvolution": fails_in("FuseBatchNormPass"),
+    "norm_after_dequantize": "^RuntimeError: Weight and Input should both be quantized",
+    "pad_after_dequantize": DOES_NOT_LOAD,
+    "norm_before_quantize": DOES_NOT_LOAD,
+}
 NEAR_MISSES = [
     ("divisor_without_padding", lambda m, x: pool(x), IMAGE),
     ("exact_scale", lambda m, x: resize(x, 2.0), IMAGE),
@@ -127,13 +152,28 @@ NEAR_MISSES = [
 ]
 
 
+def assert_stock_matches(model, all_calls):
+    assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
+
+
+def test_stock_is_right_next_to_its_faults():
+    """The control for the tests below: with the same weights, and judged in the same way."""
+
+    def forward(m, x):
+        image = norm(m, F.conv_transpose2d(resize(pool(x), 2.0), m.kernel))
+        rows = torch.addmm(m.bias, x[0, 0, :4, :4], m.matrix)
+        return image, int8_roundtrip(rows.sin()[:, -3:2], 0.05).cos()
+
+    assert_stock_matches(module(forward, **WEIGHTS), calls(IMAGE))
+
+
 @parameterized.expand(FAULTS + OLDER_FAULTS * (not compat.XNNPACK_KNOWS_TANH_GELU))
-def test_a_fault_of_stock_is_avoided_and_recorded(_, forward, shape, reason):
+def test_a_fault_of_stock_is_avoided_and_recorded(name, forward, shape, reason):
     model, all_calls = module(forward, **WEIGHTS), calls(shape)
     guarded = decisions(checked(model, all_calls), "guarded")
     assert any(reason in decision.reason for decision in guarded)
-    with pytest.raises(Exception):  # noqa: B017  (wrong, refused or failing: it varies)
-        assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
+    with shows(SYMPTOMS.get(name, WRONG_VALUES)):
+        assert_stock_matches(model, all_calls)
 
 
 @parameterized.expand(
@@ -158,13 +198,13 @@ def test_a_fault_of_stock_is_avoided_and_recorded(_, forward, shape, reason):
         ),
     ]
 )
-def test_a_fence_lets_a_pair_share_a_call(_, forward, shape, reason):
+def test_a_fence_lets_a_pair_share_a_call(name, forward, shape, reason):
     model, all_calls = module(forward, **WEIGHTS), calls(shape)
     assert checked(model, all_calls).report.stats.delegate_calls == 1
     unfenced = checked(model, all_calls, partitioners=[CopyAwarePartitioner(PARTITIONER_CONFIGS)])
     assert any(reason in decision.reason for decision in decisions(unfenced, "guarded"))
-    with pytest.raises(Exception):  # noqa: B017  (wrong, refused or failing: it varies)
-        assert_file_matches(lower_stock(export(model, all_calls[0])).buffer, model, all_calls)
+    with shows(SYMPTOMS.get(name, WRONG_VALUES)):
+        assert_stock_matches(model, all_calls)
 
 
 @parameterized.expand(NEAR_MISSES)
@@ -213,8 +253,8 @@ def test_a_dequantize_that_is_fused_is_also_computed_for_its_other_readers():
     program = export(model, calls(ROWS)[0])
     alone = to_edge_transform_and_lower(program, partitioner=[CopyAwarePartitioner()])
     assert_file_matches(alone.to_executorch().buffer, model, calls(ROWS))
-    with pytest.raises(Exception):  # noqa: B017
-        assert_file_matches(lower_stock(program).buffer, model, calls(ROWS))
+    with shows(WRONG_VALUES):
+        assert_stock_matches(model, calls(ROWS))
 
 
 def test_a_maximum_over_a_dynamic_height_stays_outside():
