@@ -20,7 +20,7 @@ from unclone.fx_passes.core import compat, ops, origin, programs, quantization, 
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
-from unclone.fx_passes.core.values import digest, is_plain
+from unclone.fx_passes.core.values import is_plain
 
 _GROUP_UNIT = 32
 _FOUR_BITS, _EIGHT_BITS = quantization.range_of(4), quantization.range_of(8)
@@ -96,7 +96,7 @@ def widen_quantized_linears(rewriter: Rewriter) -> None:
             continue
         build, args = rewriter.before(linear), ops.arguments(weight)
         scales, *biases = (
-            _constant(rewriter, linear, rewriter.known.compute(stored).float())
+            rewriter.constant(rewriter.known.compute(stored).float(), linear)
             for stored in ops.nodes_in([args["scale"], bias])
         )
         x = build.cast(source or x, torch.float32)
@@ -110,10 +110,6 @@ def _with(build: Builder, node: Node, **changes: Any) -> Node:
     """A copy of one of torchao's calls with other values for the arguments that it has."""
     args = ops.arguments(node)
     return build(node.target, *(changes.get(name, value) for name, value in args.items()))
-
-
-def _constant(rewriter: Rewriter, model: Node, tensor: Tensor) -> Node:
-    return rewriter.add_constant(f"c_form_{digest(tensor)}", tensor.contiguous(), model)
 
 
 @rule(Dialect.ATEN, exact=True, in_bodies=False)
@@ -155,7 +151,7 @@ def _repacked(rewriter: Rewriter, linear: Node) -> Node:
     build, args, dtype = rewriter.before(linear), ops.arguments(weight), shapes.value(linear).dtype
     rows, group = shapes.value(weight).shape[0], _group(weight)
     scales = rewriter.known.compute(args["scale"]).float().reshape(rows, -1)
-    constant = functools.partial(_constant, rewriter, linear)
+    constant = functools.partial(rewriter.constant, model=linear)
 
     def symmetric(integers: Node, scales: Tensor, bounds: tuple[int, int]) -> Node:
         block = [1, shapes.value(integers).shape[1] // scales.shape[1]]
