@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, InputSpec
 from unclone.fx_passes import passes, state
 from unclone.fx_passes.attention.cache_storage import CacheOptions, PagedCache
 from unclone.fx_passes.attention.paging import page_caches
+from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.conditions.training_mode import refuse_training_mode
 from unclone.fx_passes.core import filled_attention, ops
 from unclone.fx_passes.core.errors import UncloneError
@@ -66,6 +67,8 @@ def prepare(
         for name, method in given.items()
     }
     rewrite_methods(methods, given, dict.fromkeys(given, (record, Options(exact))), share_state)
+    for method in methods.values():
+        size_conditions.keep_through_tracing(method)
     return methods if isinstance(program, Mapping) else methods["forward"]
 
 

@@ -19,6 +19,7 @@ from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.runtime.runner import load_kernels
 from unclone.fx_passes import preparation, state
+from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.control_flow import recurrence
 from unclone.fx_passes.core import ops, programs, quantization
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
@@ -149,6 +150,11 @@ def describe_callers_cache(build: Build) -> None:
         build.requirements.append(
             requirements.callers_cache([*caller_cache.state_of(build.programs)])
         )
+
+
+def note_sizes(work: Work) -> None:
+    """A trace, or a pass of the user's, may have dropped the notes."""
+    size_conditions.note(work.program, size_conditions.of(work.exported))
 
 
 def rewrite_on_edge(work: Work) -> None:

@@ -81,6 +81,7 @@ STAGES = (
     Stage("hide what is slow to trace", ATEN, _backends_rules(When.BEFORE_TRACING),
           when=_may_hide_operators),
 
+    Stage("note again which sizes a call may have", EDGE, early.note_sizes),
     Stage("remove copies, and apply the backends' rules", EDGE, early.rewrite_on_edge),
     Stage("ask Edge's verifier", EDGE, early.ask_verifier, when=_in_lower),
     Stage("bring back what was hidden", EDGE, _backends_rules(When.AFTER_TRACING),

@@ -11,6 +11,7 @@ every later trace, which would otherwise simplify it to `True`.
 from __future__ import annotations
 
 import ast
+import builtins
 import math
 import operator
 import re
@@ -57,6 +58,25 @@ def note(program: ExportedProgram, conditions: Sequence[str]) -> None:
     for node in list(programs.user_inputs(program)):
         if conditions and isinstance(node.meta.get("val"), torch.Tensor):
             node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _NOTE: [*conditions]}
+
+
+def keep_through_tracing(program: ExportedProgram) -> None:
+    """A trace restores the notes by name, but fx renames an input that has a builtin's name.
+
+    `nn.Sequential`'s is called `input`. So the argument gets the name that fx would give it.
+    """
+
+    def as_in_fx(name: str) -> str:
+        return Graph().placeholder(name).name if hasattr(builtins, name) else name
+
+    signature: Any = program.module_call_graph[0].signature
+    args, kwargs = compat.pytree.tree_unflatten(
+        range(signature.in_spec.num_leaves), signature.in_spec
+    )
+    kwargs = {as_in_fx(name): value for name, value in kwargs.items()}
+    signature.in_spec = compat.pytree.tree_structure((args, kwargs))
+    if signature.forward_arg_names:
+        signature.forward_arg_names = list(map(as_in_fx, signature.forward_arg_names))
 
 
 def noted(graph: Graph) -> list[str]:

@@ -110,6 +110,11 @@ def _odd_program(model=None, **options):
     )
 
 
+def _called_by_keyword():
+    model, shapes = nn.Sequential(pure(_padded_if_odd)).eval(), {"input": {1: INFERRED}}
+    return torch.export.export(model, (), {"input": ramp(2, 5)}, dynamic_shapes=shapes)
+
+
 def _saved_and_loaded(program):
     torch.export.save(program, file := io.BytesIO())
     return torch.export.load(io.BytesIO(file.getvalue()))
@@ -122,10 +127,13 @@ def _three_lines(program):
 
 ROUTES = {
     "strict": lambda: lower(_odd_program(module(lambda self, x: _padded_if_odd(x)), strict=True)),
+    "called_input": lambda: lower(_odd_program(nn.Sequential(pure(_padded_if_odd)))),
     "saved": lambda: lower(_saved_and_loaded(_odd_program())),
     "decomposed": lambda: lower(_odd_program().run_decompositions()),
     "prepared": lambda: lower(prepare(_saved_and_loaded(_odd_program()))),
     "three_lines": lambda: _three_lines(_odd_program()),
+    "three_lines_input": lambda: _three_lines(_odd_program(nn.Sequential(pure(_padded_if_odd)))),
+    "three_lines_keyword": lambda: _three_lines(_called_by_keyword()),
 }
 
 
