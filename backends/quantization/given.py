@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from unclone.backends.runtime.arguments import ShapeRules
+from unclone.backends.runtime.arguments import why_sizes_are_wrong
 from unclone.backends.runtime.samples import clone_input, evaluate_size, size_ranges, user_inputs
+from unclone.fx_passes.conditions import size_conditions
+from unclone.fx_passes.core import programs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -60,6 +62,8 @@ def _flat(program: ExportedProgram, call: Any, number: int) -> list[Any]:
     inputs = list(map(_own_copy, inputs, wanted, labels))
     largest = {symbol: most for symbol, (_, _, most) in size_ranges(program).items()}
     for label, given, fake in zip(labels, inputs, wanted, strict=True):
+        if isinstance(fake, torch.SymInt) and not isinstance(given, int):
+            raise UncloneError(f"The model takes an int, but {label} is {type(given).__name__}.")
         if not isinstance(fake, Tensor):
             continue
         is_tensor = isinstance(given, Tensor)
@@ -71,9 +75,13 @@ def _flat(program: ExportedProgram, call: Any, number: int) -> list[Any]:
         if given.isnan().any():
             raise UncloneError(f"There is a NaN in {label}.")
         for dim, (size, limit) in enumerate(zip(given.shape, fake.shape, strict=True)):
+            if isinstance(limit, int) and size != limit:
+                raise UncloneError(f"Dimension {dim} of {label} is {size}, but it must be {limit}.")
             if size > (most := evaluate_size(limit, largest)):
                 raise UncloneError(f"Dimension {dim} of {label} is {size}, but at most {most} fit.")
-    ShapeRules(program, labels, {}).require(inputs)
+    names = [node.name for node in programs.user_inputs(program)]
+    if wrong := why_sizes_are_wrong(size_conditions.of(program), inputs, names):
+        raise UncloneError(f"The model does not take the sizes of sample {number}: {wrong}.")
     return inputs
 
 

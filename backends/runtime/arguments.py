@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from unclone.backends import pte
-from unclone.backends.runtime.samples import user_inputs
+from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.core.errors import UncloneError
-
-_MOST_REMEMBERED_SHAPES = 4096
 
 
 class TensorArgument:
@@ -94,45 +90,13 @@ class ConstantArgument:
         return self._in_file
 
 
-class ShapeRules:
-    """Which dimensions are fixed, bounded or tied together. A .pte keeps only upper bounds."""
-
-    def __init__(
-        self, program: ExportedProgram, labels: Sequence[str], declared: dict[Any, Any]
-    ) -> None:
-        self._labels = labels
-        self._ranges = {**program.range_constraints, **declared}
-        self._shapes = {
-            position: [
-                s.node.expr if isinstance(s, torch.SymInt) else sympy.Integer(s) for s in fake.shape
-            ]
-            for position, fake in enumerate(user_inputs(program)[: len(labels)])
-            if isinstance(fake, Tensor)
-        }
-        self._accepted: set[tuple[torch.Size, ...]] = set()
-
-    def require(self, inputs: Sequence[Any]) -> None:
-        shapes = tuple(inputs[position].shape for position in self._shapes)
-        if shapes in self._accepted:
-            return
-        dimensions = [
-            (f"Dimension {dim} of {self._labels[position]}", rule, size)
-            for position, rules in self._shapes.items()
-            for dim, (rule, size) in enumerate(zip(rules, inputs[position].shape, strict=True))
-        ]
-        known: dict[sympy.Symbol, int] = {}
-        for label, rule, size in sorted(dimensions, key=lambda entry: not entry[1].is_Symbol):
-            needed = rule.subs(known)
-            if needed.is_Integer and needed != size:
-                raise UncloneError(f"{label} is {size}, but with these inputs it must be {needed}.")
-            if len(needed.free_symbols) != 1:
-                continue
-            (symbol,) = needed.free_symbols
-            roots = [size] if needed.is_Symbol else sympy.solve(needed - size, symbol)
-            # Export writes "at least 2" for any size, and itself accepts 0 and 1.
-            least = self._ranges[symbol].lower if symbol in self._ranges else 0
-            if not roots or roots[0] % 1 or (least > 2 and roots[0] < least):
-                raise UncloneError(f"{label} is {size}, which the exported program does not allow.")
-            known[symbol] = int(roots[0])
-        if len(self._accepted) < _MOST_REMEMBERED_SHAPES:
-            self._accepted.add(shapes)
+def why_sizes_are_wrong(
+    conditions: Iterable[str], inputs: Sequence[Any], names: Sequence[str]
+) -> str | None:
+    """The first of these `size_conditions` that the flat inputs break, and the shapes they have."""
+    shapes = [list(one.shape) if isinstance(one, Tensor) else one for one in inputs]
+    for condition in conditions:
+        if not size_conditions.holds(condition, shapes):
+            needed = size_conditions.in_words(condition, names)
+            return f"it needs {needed}, and gets {dict(zip(names, shapes, strict=True))}"
+    return None

@@ -21,11 +21,12 @@ from torch import Tensor
 from unclone.backends import pte
 from unclone.backends.lowered import Lowered
 from unclone.backends.pte.edits.loop_counters import clear_counters_first
-from unclone.backends.runtime.arguments import ConstantArgument, ShapeRules, TensorArgument
+from unclone.backends.runtime.arguments import ConstantArgument, TensorArgument, why_sizes_are_wrong
 from unclone.backends.runtime.cache import Cache
 from unclone.backends.runtime.cache_layout import CacheLayout, read_layout
 from unclone.backends.runtime.keywords import InputNames
 from unclone.backends.runtime.samples import user_inputs
+from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.values import byte_range, overlap
@@ -36,7 +37,6 @@ _KERNEL_LIBRARIES = {
     "torchao": "executorch.kernels.quantized",
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
-_PRECONDITION = "a call fails unless "
 
 
 class CallFailed(UncloneError):
@@ -206,7 +206,7 @@ class _LoadedMethod:
             described = replace(described, inputs=described.inputs[:own])
         signature = lowered.signatures.get(described.name) if lowered else None
         self.paged_inputs = signature.paged_inputs if signature else {}
-        self._hint = _preconditions(lowered, self._name) if lowered else ""
+        self._checks = _checks(lowered, self._name) if lowered else ""
         self._in_spec = signature.in_spec if signature else None
         self._out_spec = signature.out_spec if signature else None
         self._mutated = list(signature.mutated_inputs) if signature else []
@@ -232,10 +232,7 @@ class _LoadedMethod:
             else ConstantArgument(label, exported[i] if values[i] is None else values[i], values[i])
             for i, label in enumerate(labels)
         ]
-        self._shape_rules = None
-        if program and signature and any(tensor.dynamic for tensor in tensors.values()):
-            lowercase = [f"i{label[1:]}" for label in labels]
-            self._shape_rules = ShapeRules(program, lowercase, signature.ranges)
+        self._size_conditions = size_conditions.noted(program.graph) if program else []
 
         plain = pytree.tree_structure((tuple(range(len(values))), {}))
         self._takes_flat = self._in_spec in (None, plain)
@@ -298,14 +295,17 @@ class _LoadedMethod:
                     f"`cache` is a {type(cache).__name__}. Get one from `new_cache`."
                 )
             inputs += cache.tensors(self._layout, self._described)
-        if self._shape_rules:
-            self._shape_rules.require(inputs)
         if self._written and len(self._tensors) > 1:
             self._refuse_overlap(given)
         try:
             results = compat.execute(self._loaded, inputs, clone_outputs=False)
         except RuntimeError as error:
-            message = f"The runtime failed in method {self._name!r}: {error}{self._hint}"
+            # The file checks its preconditions itself, but gives only an error's number.
+            if wrong := why_sizes_are_wrong(self._size_conditions, given, self._names):
+                raise CallFailed(
+                    f"Method {self._name!r} does not take these sizes: {wrong}."
+                ) from None
+            message = f"The runtime failed in method {self._name!r}: {error}{self._checks}"
             raise CallFailed(message) from error
 
         skipped = len(self._mutated) if write_back else 0
@@ -343,13 +343,11 @@ class _LoadedMethod:
         return result.clone()
 
 
-def _preconditions(lowered: Lowered, method: str) -> str:
-    """What may have failed a call. The runtime gives only an error's number."""
-    reasons = (d.reason for d in lowered.report.decisions if d.method == method)
-    met = dict.fromkeys(
-        r.removeprefix(_PRECONDITION) for r in reasons if r.startswith(_PRECONDITION)
-    )
-    return f". A call fails unless {'; and '.join(met)}" if met else ""
+def _checks(lowered: Lowered, method: str) -> str:
+    """A sentence for each of the method's preconditions, of which any may have failed a call."""
+    checked = (d for d in lowered.report.decisions if (d.method, d.action) == (method, "checked"))
+    reasons = dict.fromkeys(decision.reason for decision in checked)
+    return "".join(f". {reason[0].upper()}{reason[1:].removesuffix('.')}" for reason in reasons)
 
 
 def _binding_fault(method: pte.Method, unplanned: list[int]) -> str | None:

@@ -183,15 +183,24 @@ class TestDynamicShapes:
     @parameterized.expand(
         [
             ("too_large", [(9, 2), (9, 2), (18,)], "at most"),
-            ("too_small", [(2, 2), (2, 2), (4,)], "does not allow"),
-            ("fixed_dimension", [(4, 1), (4, 2), (8,)], "must be 2"),
-            ("tied_dimension", [(4, 2), (1, 2), (8,)], "must be 4"),
-            ("derived_dimension", [(4, 2), (4, 2), (7,)], "must be 8"),
+            ("too_small", [(2, 2), (2, 2), (4,)], r"needs \w.shape\[0\] >= 3"),
+            (
+                "fixed_dimension",
+                [(4, 1), (4, 2), (8,)],
+                r"needs x.shape\[1\] == 2, and gets .*\[4, 1\]",
+            ),
+            ("tied_dimension", [(4, 2), (1, 2), (8,)], r"needs y.shape\[0\] == x.shape\[0\]"),
+            (
+                "derived_dimension",
+                [(4, 2), (4, 2), (7,)],
+                r"needs z.shape\[0\] == 2 ?\* ?x.shape\[0\]",
+            ),
         ]
     )
     def test_refuses(self, _, shapes, message):
         with pytest.raises(UncloneError, match=message):
             self.runner(*(ramp(*shape) for shape in shapes))
+        self.test_other_size()
 
 
 def test_one_method_does_not_spoil_anothers_state():
