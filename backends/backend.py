@@ -88,6 +88,10 @@ class Backend:
     # Planning. Given a blob: may the tensor at some positions of a call lie on that at others?
     may_overwrite: Callable[[bytes, Collection[int], Collection[int]], bool] = lambda *_: False
     over_read: int = 0
+    # Whether it reads and writes every tensor as contiguous, whatever its dim order says.
+    has_contiguous_ends: bool = False
+    # Whether a delegate may keep state that starts at zero to itself.
+    holds_zero_state: bool = False
 
     # For one method. `using` sets the first two, and `tailor` may then change any field.
     partitioners: Sequence[Any] = ()

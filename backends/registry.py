@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 # The module that defines each name, and its delegate's id in a file.
 _BACKENDS = {
     "xnnpack": ("xnnpack.backend", "XnnpackBackend"),
-    "portable": ("portable", None),
-    "coreml": ("core_ml", "CoreMLBackend"),
-    "vulkan": ("vulkan", "VulkanBackend"),
-    "openvino": ("openvino", "OpenvinoBackend"),
+    "portable": ("others.portable", None),
+    "coreml": ("others.core_ml", "CoreMLBackend"),
+    "vulkan": ("others.vulkan", "VulkanBackend"),
+    "openvino": ("others.openvino", "OpenvinoBackend"),
 }
 CORTEX_MS = tuple(f"cortex-m{model}" for model in "0 0plus 3 4 7 23 33 35p 55 85".split())
 NAMES = (*_BACKENDS, *CORTEX_MS)
@@ -33,7 +33,7 @@ def _module(name: str) -> Any:
 
 def named(name: str) -> Backend:
     if name in CORTEX_MS:
-        return _module("cortex_m").for_processor(name)
+        return _module("others.cortex_m").for_processor(name)
     if name not in _BACKENDS:
         raise UncloneError(f"Unknown backend {name!r}. Use one of {', '.join(NAMES)}.")
     return _module(_BACKENDS[name][0]).BACKEND
@@ -54,7 +54,7 @@ def of_delegate(delegate_id: str) -> Backend:
     for name, (_, own) in _BACKENDS.items():
         if own == delegate_id:
             return named(name)
-    return _module("portable").of_unknown_delegate(delegate_id)
+    return _module("others.portable").of_unknown_delegate(delegate_id)
 
 
 def of_partitioner(partitioner: Any) -> Backend:
@@ -65,4 +65,4 @@ def of_partitioner(partitioner: Any) -> Backend:
 def of_pass_manager(manager: Any) -> Backend | None:
     """A pass manager that names a processor stands for that processor's backend."""
     name = getattr(getattr(manager, "target_config", None), "target_string", None)
-    return _module("cortex_m").of_manager(manager) if name in CORTEX_MS else None
+    return _module("others.cortex_m").of_manager(manager) if name in CORTEX_MS else None

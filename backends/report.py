@@ -101,6 +101,8 @@ class Verification:
     largest_error: float
     # What limits the comparison, as sentences.
     notes: tuple[str, ...] = ()
+    # The backends in the file that cannot run here. Other kernels ran the rewritten program.
+    not_run: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

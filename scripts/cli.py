@@ -14,6 +14,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+from unclone.backends import registry
 from unclone.backends.quantization.settings import MEASURES, QEMBEDDINGS, QLINEARS, STATIC
 from unclone.fx_passes.core import collector, versions
 from unclone.scripts.huggingface.options import DTYPES, LOGITS, SENTENCES, TASKS
@@ -183,7 +184,14 @@ def _changed_model_options(options: argparse.Namespace) -> list[str]:
 def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
     add = parser.add_argument
     add("model", metavar=metavar, help="see below")
-    add("--backend", choices=("xnnpack", "portable"), default="xnnpack", help="default: xnnpack")
+    add(
+        "--backend",
+        choices=registry.NAMES,
+        default="xnnpack",
+        metavar="NAME",
+        help=f"{', '.join(registry.NAMES)}; default: xnnpack",
+    )
+    add("--fallback", choices=registry.FALLBACKS, help="takes what the backend leaves")
     add(
         "--donate",
         action="append",

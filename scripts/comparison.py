@@ -37,10 +37,13 @@ class Comparison:
     our_profile: Profile | None = None
 
 
-def lower_with_stock(model: Model, backend: str) -> Comparison:
+def lower_with_stock(model: Model, backend: str, fallback: str | None) -> Comparison:
     try:
         manager = lower_stock(
-            model.methods, backend=backend, constant_methods=model.constant_methods
+            model.methods,
+            backend=backend,
+            fallback=fallback,
+            constant_methods=model.constant_methods,
         )
         return Comparison(manager.buffer, inspect_pte(manager.buffer))
     except Exception as error:

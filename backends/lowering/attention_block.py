@@ -76,7 +76,7 @@ def block_for(operands: dict[str, Tensor], slots: int, tokens: int) -> Block:
     )
 
 
-class _Attention(nn.Module):
+class _BlockModule(nn.Module):
     """The block as a module. It must hold no constant, and no reshape of two dynamic sizes."""
 
     def __init__(self, block: Block, backend: Backend) -> None:
@@ -166,7 +166,7 @@ def lower_block(block: Block, backend: Backend) -> ExportedProgram:
             name: torch.empty(shape, dtype=dtypes.get(name))
             for name, shape in input_shapes(block, EXAMPLE_PAGES, page * EXAMPLE_PAGES).items()
         }
-        module = _Attention(block, backend)
+        module = _BlockModule(block, backend)
         program = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
         # Nothing here undoes a cast that no delegate takes, so the rules get no partitioner.
         plain = [replace(backend, partitioners=())]

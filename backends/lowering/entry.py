@@ -25,6 +25,7 @@ from unclone.backends.lowering import (
     user_passes,
 )
 from unclone.backends.lowering import partitioners as partitioning
+from unclone.backends.lowering.guarded_partitioner import GuardedPartitioner
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.pte.stats import inspect_pte
@@ -85,7 +86,12 @@ def lower(
     }
     named = implied or named
     named[0].require_suitable(
-        {"cache_dtype": cache_dtype, "fit": fit, "keep_portable": keep_portable}
+        {
+            "rolling_cache": rolling_cache,
+            "cache_dtype": cache_dtype,
+            "fit": fit,
+            "keep_portable": keep_portable,
+        }
     )
     compile_config = compile_config or named[0].edge_config
     donated = donation.resolve(programs, donate)
@@ -156,10 +162,7 @@ def _lowered(
                     name: [*work.target.passes, hooks.edge_phase(build, work)]
                     for name, work in works
                 },
-                {
-                    name: list(map(_hastened, work.target.delegation.partitioners))
-                    for name, work in works
-                },
+                {name: _partitioners(build, work) for name, work in works},
                 constant_methods,
                 compat.without_verifier(copy.deepcopy(first.compile_config)),
                 first.has_etrecord,
@@ -177,8 +180,17 @@ def _lowered(
     return Lowered(build.buffer, report, build.manager, signatures, caches=tuple(build.caches))
 
 
-def _hastened(partitioner: Any) -> Any:
-    return registry.of_partitioner(partitioner).hasten(partitioner)
+def _partitioners(build: Build, work: Work) -> list[Any]:
+    # No other method, and not the app, could reach state that lies inside a delegate.
+    is_private = len(build.methods) == 1 and work.target.hides_state
+
+    def as_asked(partitioner: Any) -> Any:
+        backend = registry.of_partitioner(partitioner)
+        if backend.is_known:
+            return backend.hasten(partitioner)
+        return GuardedPartitioner(partitioner, is_private and backend.holds_zero_state)
+
+    return list(map(as_asked, work.target.delegation.partitioners))
 
 
 def _report(backend: str, build: Build) -> Report:

@@ -59,9 +59,9 @@ def edit_finished_delegates(build: Build) -> None:
 
 def protect_bodies(build: Build) -> None:
     """ExecuTorch fuses quantized operators next, and would lose the delegates inside bodies."""
-    for name in build.methods if build.config.do_quant_fusion_and_const_prop else ():
-        module = build.edge.exported_program(name).graph_module
-        if len(list(programs.graph_modules(module))) > 1:
+    for module in (program.graph_module for program in build.programs.values()):
+        has_bodies = len(list(programs.graph_modules(module))) > 1
+        if has_bodies and build.config.do_quant_fusion_and_const_prop:
             compat.keep_nested_modules(module)
 
 

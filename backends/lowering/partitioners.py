@@ -76,7 +76,7 @@ def delegation(
     last_ours = max((at for at, owner in enumerate(owners) if tailored[owner].rules), default=0)
     taken = _taken_whole(program, [one for at, one in unknown.items() if at < last_ours])
     spared = taken
-    if unknown and table.needs_of(program.graph_module, may_loop=True).table:
+    if unknown and table.needs_of(program.graph_module, may_loop=True).written:
         spared = _taken_whole(program, list(unknown.values()))
     backends = [one for one in named if not one.delegate]
     backends += [replace(one, taken_by_others=frozenset(taken)) for one in tailored.values()]

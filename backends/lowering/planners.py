@@ -16,7 +16,7 @@ from unclone.backends.memory.planner import ArenaPlanner
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.preparation import updated_buffers
 
-# Stands in for a method that a dict of planners leaves out. Ours replaces it before it could run.
+# For a method that a dict of planners leaves out. Ours replaces it before it could run.
 _DEFAULT = MemoryPlanningPass()
 
 

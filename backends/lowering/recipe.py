@@ -17,6 +17,7 @@ from unclone.backends import registry
 from unclone.backends.backend import Backend
 from unclone.backends.lowering import hooks, late_stages, pipeline, refusals, user_passes
 from unclone.backends.lowering import partitioners as partitioning
+from unclone.backends.lowering.guarded_partitioner import GuardedPartitioner
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Build, Work
 from unclone.fx_passes import preparation
@@ -126,7 +127,8 @@ def _checked(make_passes: Callable[[EdgeProgramManager], Any]) -> Callable[..., 
 def _adopted(given: Any) -> Any:
     if isinstance(given, dict):
         return {name: _adopted(listed) for name, listed in given.items()}
-    return [registry.of_partitioner(one).adopt(one) for one in given]
+    backends = ((registry.of_partitioner(one), one) for one in given)
+    return [b.adopt(one) if b.is_known else GuardedPartitioner(one) for b, one in backends]
 
 
 class _SharedConfig(ExecutorchBackendConfig):

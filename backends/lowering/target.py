@@ -80,10 +80,13 @@ class Target:
         return self.share_state or getattr(planner, "share_mutable_buffers", False)
 
     @property
+    def hides_state(self) -> bool:
+        return self.places_state and not self.config.emit_mutable_buffer_names
+
+    @property
     def why_no_pages(self) -> str | None:
         """Only state that the app never sees, or whose layout it has asked for, may change it."""
-        is_hidden = self.places_state and not self.config.emit_mutable_buffer_names
-        return None if is_hidden or self.cache.is_callers else "the app can see the state"
+        return None if self.hides_state or self.cache.is_callers else "the app can see the state"
 
     @property
     def why_no_cached_attention(self) -> str | None:

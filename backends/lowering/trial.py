@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unclone.backends import instruction_nodes
 from unclone.backends.runtime.runner import Runner
 
 # isort: split
@@ -22,7 +23,6 @@ from torch.fx import Node
 from unclone.backends import pte
 from unclone.backends.lowering.refusals import listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
-from unclone.backends.xnnpack.delegates import provenance
 from unclone.fx_passes.core import origin, shapes
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal
@@ -73,7 +73,7 @@ def failed_nodes(manager: ExecutorchProgramManager, name: str, log: str) -> list
     if not (position := re.search(r"KernelCall failed at instruction 0:(\d+)", log)):
         return []
     method = pte.read_program(manager.buffer).methods[name]
-    node = provenance.of_instructions(manager, method).get(int(position[1]))
+    node = instruction_nodes.of_instructions(manager, method).get(int(position[1]))
     return [node] if node else []
 
 

@@ -39,7 +39,7 @@ _LONGEST_RUN = 2**30
 _TENSOR_BYTES = 64
 
 
-class When(enum.Enum):
+class Moment(enum.Enum):
     AT_FIRST_CALL = enum.auto()
     AT_LOAD = enum.auto()
 
@@ -71,7 +71,7 @@ class _ArenaRange(NamedTuple):
     stop: int
 
 
-def mark(state: Node, when: When) -> None:
+def mark(state: Node, when: Moment) -> None:
     if shapes.nbytes(state):
         state.meta[_WHEN] = when
 
@@ -79,7 +79,7 @@ def mark(state: Node, when: When) -> None:
 def room_for_flag(module: GraphModule) -> int:
     """What clearing may add to the arena of a method that shares no state."""
     marks = (node.meta.get(_WHEN) for node in module.graph.find_nodes(op="placeholder"))
-    return ALIGNMENT * (When.AT_FIRST_CALL in marks)
+    return ALIGNMENT * (Moment.AT_FIRST_CALL in marks)
 
 
 def clear_marked_state(methods: Sequence[Planned], planner: object) -> None:
@@ -92,19 +92,19 @@ def clear_marked_state(methods: Sequence[Planned], planner: object) -> None:
             n: node.meta[_WHEN] for own in buffers for n, node in own.items() if _WHEN in node.meta
         }
         # State is cleared together if the same methods use it.
-        groups: dict[tuple[When, tuple[int, ...]], list[str]] = defaultdict(list)
+        groups: dict[tuple[Moment, tuple[int, ...]], list[str]] = defaultdict(list)
         for name, when in marks.items():
             groups[when, tuple(at for at, own in enumerate(buffers) if name in own)].append(name)
         for (when, users), names in groups.items():
             runs = _runs([_spec(buffers[users[0]][name]) for name in names])
-            if when is When.AT_FIRST_CALL:
+            if when is Moment.AT_FIRST_CALL:
                 mem_ids = [runs[0].mem_id]
                 if memory_map and not are_sharing:
                     mem_ids += [bank.mem_id for bank in memory_map.banks]
                 flags = _reserve(len(users), family, mem_ids, memory_map)
             for number, user in enumerate(users):
                 state = buffers[user][names[0]]
-                if when is When.AT_FIRST_CALL:
+                if when is Moment.AT_FIRST_CALL:
                     _clear_at_first_call(family[user].module, state, runs, flags, number)
                 else:
                     _clear_at_load(family[user].module, state, runs)

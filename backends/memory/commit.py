@@ -153,7 +153,7 @@ class _Writer:
             for move, piece in zip(step.moves, sources, strict=False):
                 if move.size and not self._sharing.is_elided(move):
                     add.copy_into(piece, self._window(add, move.target, move.target_offset, move))
-            replacements = {step.results[0]: self._stand_in(add, step.moves[0], sources[0])}
+            replacements = {step.results[0]: self._replacement(add, step.moves[0], sources[0])}
         else:
             replacements = {m.target: self._moved(add, m, sources[0]) for m in step.moves}
         for value, new in replacements.items():
@@ -166,7 +166,7 @@ class _Writer:
 
     def _moved(self, add: Inserter, move: Move, source: Node) -> Node:
         if self._sharing.is_elided(move) or not move.size:
-            return self._stand_in(add, move, source)
+            return self._replacement(add, move, source)
         window = self._window(add, move.source, move.source_offset, move)
         return add.copy_into(window, add.alloc(move.target.fake, move.target.spec))
 
@@ -177,7 +177,7 @@ class _Writer:
         spec.mem_id, spec.mem_offset = self._address(whole, offset)
         return add.alloc(piece.fake, spec)
 
-    def _stand_in(self, add: Inserter, move: Move, source: Node) -> Node:
+    def _replacement(self, add: Inserter, move: Move, source: Node) -> Node:
         """A node for the move's target, whose bytes are already in place."""
         target = move.target
         if move.step.is_write_back or (

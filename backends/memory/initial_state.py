@@ -42,8 +42,8 @@ def keep_initial_state(
     for node in states:
         # The emitter confuses a named state's stored zeros with any constant that equals them.
         if node in zeros and app_can_write:
-            clearing.mark(node, clearing.When.AT_LOAD)
+            clearing.mark(node, clearing.Moment.AT_LOAD)
         elif node in zeros and not (are_few and node in own):
-            clearing.mark(node, clearing.When.AT_FIRST_CALL)
+            clearing.mark(node, clearing.Moment.AT_FIRST_CALL)
         else:
             node.meta[compat.STORES_FIRST_VALUE] = True

@@ -19,8 +19,9 @@ def find_moves(step: Step, operands: list[Value]) -> list[Move]:
     if (kept := outgraph.kept_copies(step.node)) is None:
         return _moves(step, operands)
     moves = _moves(step, operands) if operands[0].has_default_order else _by_address(step, operands)
-    for position in kept if moves else ():
-        moves[position].required = "tiling keeps these rows for the next piece"
+    if moves:
+        for position in kept:
+            moves[position].required = "tiling keeps these rows for the next piece"
     return moves
 
 

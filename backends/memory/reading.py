@@ -211,14 +211,15 @@ def _require_separating_copies(body: Body) -> None:
                     result.stands_apart = True
                     continue
                 taken.append((start, end))
-            for move in value.producer.moves if value.producer else ():
-                low = max(start, move.target_offset)
-                high = min(end, move.target_offset + move.size)
-                if move.target is value and low < high:
-                    # Keep the smallest copy; among equals, a plain view is the first to go.
-                    gives_way = best is None or (
-                        move.size == best.size and ops.kind(best.step.node) in ops.RESHAPES
-                    )
-                    keep = move if gives_way else best
-                    shift = move.source_offset - move.target_offset
-                    pending.append((move.source, low + shift, high + shift, keep))
+            if value.producer:
+                for move in value.producer.moves:
+                    low = max(start, move.target_offset)
+                    high = min(end, move.target_offset + move.size)
+                    if move.target is value and low < high:
+                        # Keep the smallest copy; among equals, a plain view is the first to go.
+                        gives_way = best is None or (
+                            move.size == best.size and ops.kind(best.step.node) in ops.RESHAPES
+                        )
+                        keep = move if gives_way else best
+                        shift = move.source_offset - move.target_offset
+                        pending.append((move.source, low + shift, high + shift, keep))

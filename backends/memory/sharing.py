@@ -91,8 +91,9 @@ class Sharing:
     def share_views(self) -> None:
         """Only what ExecuTorch's own planning does."""
         for step in self.schedule:
-            for move in step.moves if ops.kind(step.node) == "view" else ():
-                self._elide(move)
+            if ops.kind(step.node) == "view":
+                for move in step.moves:
+                    self._elide(move)
 
     def share_all(self, pieces: bool = True) -> None:
         for attempt in self.attempts(pieces):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from unclone.backends import pte
+from unclone.backends import instruction_nodes, pte
 from unclone.backends.lowered import Lowered
 from unclone.backends.profiling.results import ARITHMETIC, MOVEMENT, OVERHEAD, OperatorTime
 from unclone.backends.pte import calls as instructions
@@ -45,9 +45,9 @@ class _Labels:
     def __init__(self, method: pte.Method, lowered: Lowered | None) -> None:
         self._method = method
         self._calls = {call.position: call for call in instructions.decode(method)}
-        self._nodes = provenance.of_instructions(lowered.manager, method) if lowered else {}
+        self._nodes = instruction_nodes.of_instructions(lowered.manager, method) if lowered else {}
         self._delegates = (
-            provenance.delegates_by_blob(lowered.manager, method.name) if lowered else {}
+            instruction_nodes.delegates_by_blob(lowered.manager, method.name) if lowered else {}
         )
         self._known: dict[tuple[int, tuple[str, ...]], list[OperatorTime]] = {}
 

@@ -78,7 +78,7 @@ def _results(
     """The file's and the float model's for each sample, from their initial state on."""
     if not samples:
         return
-    runner, model = Runner(lowered), (workload.original or workload.float_model)()
+    runner, model = Runner(lowered.runnable), (workload.original or workload.float_model)()
 
     def run(method: str, *given: Any) -> Any:
         # A float16 file takes the float model's inputs in its own dtype.

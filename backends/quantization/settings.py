@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from unclone.backends import registry
 from unclone.fx_passes.core.errors import QuantizationWarning, UncloneError
 
 QLINEARS = ("8da4w", "8da8w", "8w")
@@ -66,7 +67,7 @@ class Quantization:
                 others = " or ".join(map(_flag, needed))
                 raise UncloneError(f"{_flag(name)} has no effect without {others}. Add that.")
         for name, excluded in _EXCLUDES.items():
-            for other in filter(self._has, excluded) if self._has(name) else ():
+            if self._has(name) and (other := next(filter(self._has, excluded), None)):
                 raise UncloneError(f"{_flag(name)} cannot go with {_flag(other)}. Leave one out.")
         if self.qlinear == "8w" and self.qlinear_group_size:
             raise UncloneError("--qlinear 8w has one scale per row. Leave the group size out.")
@@ -78,11 +79,7 @@ class Quantization:
         return self.target_size is not None or (self.qlinear or "").startswith("8da")
 
     def require_backend(self, backend: str) -> None:
-        if self.has_dynamic_activations and backend == "portable":
-            raise UncloneError(
-                "Only XNNPACK has kernels for linear layers with dynamic 8-bit activations. "
-                "Use that backend, or --qlinear 8w."
-            )
+        registry.named(backend).require_suitable(vars(self))
         if self.qlinear == "8w" and backend == "portable":
             message = (
                 "Without XNNPACK, --qlinear 8w only shrinks the file: every call widens each "

@@ -6,7 +6,7 @@ import importlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -155,7 +155,12 @@ class Runner:
             raise UncloneError(f"No method {method!r}. The program has {', '.join(self._methods)}.")
         return self._methods[method]
 
-    def _require_kernels(self, methods: Iterable[pte.Method]) -> None:
+    def _require_kernels(self, methods: Collection[pte.Method]) -> None:
+        for delegate in {i.op for m in methods for i in m.instructions if i.kind == "delegate"}:
+            if not Runtime.get().backend_registry.is_available(delegate):
+                raise UncloneError(
+                    f"This machine's runtime has no {delegate}, which the file needs."
+                )
         operators = {i.op for m in methods for i in m.instructions if i.kind == "kernel"}
         load_kernels(operator.partition("::")[0] for operator in operators)
         if missing := operators - Runtime.get().operator_registry.operator_names:

@@ -129,8 +129,8 @@ def _outcome(
         return outcome
 
     with tempfile.TemporaryDirectory() as folder:
-        data_path = trial.write_data(lowered.manager, folder)
         try:
+            data_path = trial.write_data(lowered.runnable.manager, folder)
             return verify(
                 lowered,
                 programs,

@@ -82,12 +82,15 @@ def verify(
     `at_largest`. `program` is what was given to `lower`. With `module`, that is the original
     and `program` only describes the inputs. Neither is changed.
 
+    Where a backend cannot run here, the rewritten program runs on the kernels that can.
+
     A random program is lowered once more with fixed draws, and that is compared. `lower_again`
     lowers and verifies such programs; by default, for the same backend without other options.
     """
     given = programs = by_method(program)
     if module is not None and len(programs) > 1:
         raise UncloneError("A module can stand for only one method. Leave `module` out.")
+    absent, lowered = lowered.absent_backends, lowered.runnable
     _require_memory(lowered)
     if lowered.report.quantized_io:
         programs, module = without_float_ends(programs)[0], None
@@ -102,9 +105,9 @@ def verify(
         trial.run_original(module, calls, at_largest)
         is_random = not torch.equal(seed, torch.get_rng_state())
     result = trial.compare(Runner(lowered, data_path=data_path), by_value=not is_random)
-    if not is_random:
-        return result
-    return _with_fixed_draws(given, result, lower_again or _plainly_like(lowered))
+    if is_random:
+        result = _with_fixed_draws(given, result, lower_again or _plainly_like(lowered))
+    return replace(result, not_run=absent)
 
 
 def _require_memory(lowered: Lowered) -> None:

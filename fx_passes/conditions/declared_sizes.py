@@ -45,9 +45,8 @@ def _dispatch(mode: compat.FakeTensorMode, func: Any, *args: Any, **kwargs: Any)
 
 def declared(program: ExportedProgram) -> list[DeclaredSize]:
     found: dict[sympy.Symbol, DeclaredSize] = {}
-    for node in programs.user_inputs(program):
-        value = node.meta.get("val")
-        for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+    for node in filter(shapes.is_tensor, programs.user_inputs(program)):
+        for dim, size in enumerate(shapes.value(node).shape):
             for symbol in compat.symbols_in(size) & program.range_constraints.keys():
                 bounds = program.range_constraints[symbol]
                 name = f"dimension {dim} of {node.name!r}"

@@ -38,16 +38,12 @@ def require(build: Builder, holds: Node, precondition: Precondition) -> None:
 
 
 def mark(node: Node, precondition: Precondition) -> None:
-    node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _NOTE: list(precondition)}
+    origin.add_note(node, _NOTE, list(precondition))
 
 
 def of(node: Node) -> Precondition | None:
-    noted = node.meta.get(compat.CUSTOM, {}).get(_NOTE)
+    noted = origin.notes(node).get(_NOTE)
     return Precondition(*noted) if noted else None
-
-
-def in_module(module: GraphModule) -> list[str]:
-    return list(dict.fromkeys(p.message for p in map(of, programs.all_nodes(module)) if p))
 
 
 def give_messages(root: GraphModule) -> None:

@@ -23,7 +23,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph
 
-from unclone.fx_passes.core import compat, programs, shapes
+from unclone.fx_passes.core import compat, origin, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
@@ -57,7 +57,7 @@ def of(program: ExportedProgram) -> list[str]:
 def note(program: ExportedProgram, conditions: Sequence[str]) -> None:
     for node in list(programs.user_inputs(program)):
         if conditions and isinstance(node.meta.get("val"), torch.Tensor):
-            node.meta[compat.CUSTOM] = {**node.meta.get(compat.CUSTOM, {}), _NOTE: [*conditions]}
+            origin.add_note(node, _NOTE, [*conditions])
 
 
 def keep_through_tracing(program: ExportedProgram) -> None:
@@ -80,7 +80,7 @@ def keep_through_tracing(program: ExportedProgram) -> None:
 
 
 def noted(graph: Graph) -> list[str]:
-    notes = (n.meta.get(compat.CUSTOM, {}).get(_NOTE) for n in graph.find_nodes(op="placeholder"))
+    notes = (origin.notes(n).get(_NOTE) for n in graph.find_nodes(op="placeholder"))
     return next(filter(None, notes), [])
 
 

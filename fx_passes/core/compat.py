@@ -55,6 +55,7 @@ QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 # Fails the call unless a tensor of one element is true. It takes a message too.
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
+ASSERT_NUMBER = torch.ops.aten._assert_scalar.default
 assert_tensor = torch._assert_async
 as_python = PythonPrinter().doprint
 

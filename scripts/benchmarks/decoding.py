@@ -96,9 +96,10 @@ def lower_one(name: str, contender: str, path: Path) -> None:
     """In a process of its own, so that its memory can be measured."""
     decoder = _decoder(name, clears_slots=contender == OURS)
     module = decoder if contender == OURS else CustomDecoder(decoder)
-    for embedding in module.modules() if contender == THEIRS else ():
-        if isinstance(embedding, torch.nn.Embedding):
-            embedding.padding_idx = None  # Stock cannot quantize it otherwise.
+    if contender == THEIRS:
+        for embedding in module.modules():
+            if isinstance(embedding, torch.nn.Embedding):
+                embedding.padding_idx = None  # Stock cannot quantize it otherwise.
     tokens = torch.export.Dim("tokens", min=1, max=MOST_TOKENS)
     with torch.no_grad():
         program = torch.export.export(

@@ -70,7 +70,7 @@ def _compare_with_transformers(terminal: Terminal, model: Model, lowered: Lowere
     if model.expectation is None:
         return []
     terminal.step("comparing with the model's own library")
-    return model.expectation.check(Runner(lowered).run)
+    return model.expectation.check(Runner(lowered.runnable).run)
 
 
 def _require_budget(options: Namespace, lowered: Lowered) -> None:
@@ -103,7 +103,8 @@ def _verdict(lowered: Lowered, model: Model) -> list[str]:
         return ["Not run against the original (--no-verify).", *advice]
     calls = plural(result.calls, "call")
     if not result.compared:
-        return [f"Ran {calls} on the runtime.", *result.notes, *advice]
+        without = f", without {' and '.join(result.not_run)}" if result.not_run else ""
+        return [f"Ran {calls} on the runtime{without}.", *result.notes, *advice]
     error = f"largest error {result.largest_error:.1e}" if result.largest_error else "exactly"
     original = (
         "quantized program"
@@ -114,4 +115,11 @@ def _verdict(lowered: Lowered, model: Model) -> list[str]:
         if lowered.report.loss and not (model.hub and model.hub.kind.options.dtype != "float16")
         else "original"
     )
-    return [f"Matches the {original} over {calls} ({error}).", *result.notes, *advice]
+    verdict = f"Matches the {original} over {calls} ({error})."
+    if result.not_run:
+        verdict = (
+            f"{' and '.join(result.not_run)} cannot run on this machine, so the file was not run. "
+            f"Its memory plan is proved, and without that backend the rewritten program matches "
+            f"the {original} over {calls} ({error})."
+        )
+    return [verdict, *result.notes, *advice]

@@ -35,7 +35,6 @@ def measures_loss(options: Namespace) -> bool:
 def check_flags(options: Namespace, source: Source) -> None:
     """All that can be refused before the slow work."""
     settings = settings_of(options)
-    settings.require_backend(options.backend)
     for name in ("samples", "measure", "max_error"):
         if getattr(options, name, None) is not None and not measures_loss(options):
             raise UncloneError(

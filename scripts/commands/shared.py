@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unclone.backends import registry
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.commands import quantizing
 from unclone.scripts.display.terminal import Terminal
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
     from unclone.scripts.comparison import Comparison
     from unclone.scripts.models.loading import Model
 
-_FLAGS_THAT_LOWER_TAKES = """backend donate strict_donation exact store_zero_state share_state
-    allow_training keep_portable fit cache_dtype caller_cache""".split()
+_FLAGS_THAT_LOWER_TAKES = """backend fallback donate strict_donation exact store_zero_state
+    share_state allow_training keep_portable fit cache_dtype caller_cache""".split()
 
 
 def load(
@@ -53,6 +54,8 @@ def load(
         # isort: split
         from unclone.scripts.models.loading import load_model
 
+        registry.chosen(options.backend, options.fallback)[0].require_suitable(vars(options))
+        quantizing.settings_of(options).require_backend(options.backend)
         model = load_model(source, hub_options, terminal.step, verified, is_quantized)
     if model.is_training and not options.allow_training:
         raise UncloneError(
@@ -80,7 +83,8 @@ def _lower_as_it_is(
     from unclone.backends.verify.diagnosis import CannotVerify, lower_verified
 
     terminal.step("lowering")
-    rolls = bool(model.hub) if options.rolling_cache is None else options.rolling_cache
+    may_roll = "rolling_cache" not in registry.named(options.backend).refuses
+    rolls = bool(model.hub) and may_roll if options.rolling_cache is None else options.rolling_cache
     settings: dict[str, Any] = {
         **{name: getattr(options, name) for name in _FLAGS_THAT_LOWER_TAKES},
         "in_place_kernels": not options.no_in_place_kernels,
@@ -127,7 +131,7 @@ def lower_with_stock(options: Namespace, terminal: Terminal, model: Model) -> Co
     from unclone.scripts import comparison
 
     terminal.step("lowering with stock ExecuTorch")
-    return comparison.lower_with_stock(model, options.backend)
+    return comparison.lower_with_stock(model, options.backend, options.fallback)
 
 
 def reports(options: Namespace, lowered: Lowered, stock: Comparison | None) -> dict[str, bytes]:

@@ -19,7 +19,7 @@ PAGES = [
     ),
     *(
         f"docs/guides/{name}.md"
-        for name in ("fitting", "microcontrollers", "loops", "quantization", "caches")
+        for name in ("fitting", "microcontrollers", "loops", "quantization", "caches", "backends")
     ),
     *(f"docs/internals/{name}.md" for name in ("memory", "packing")),
 ]

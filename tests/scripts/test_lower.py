@@ -31,6 +31,20 @@ def test_writes_a_verified_program_and_its_report(unclone):
     assert "aten::sin.out" in operators and "aten::sin.out" not in out
 
 
+def test_a_backend_that_cannot_run_here_is_said_not_to_have_run(unclone):
+    out = unclone.succeeds("lower", "models.py:small", "-o", "out.pte", "--backend", "coreml")
+    said = " ".join(out.split())
+    assert "Core ML cannot run on this machine, so the file was not run" in said
+    assert "Matches" not in said and b"CoreMLBackend" in Path("out.pte").read_bytes()
+
+
+def test_a_flag_that_does_not_suit_the_backend_is_refused_before_the_model_is_loaded(unclone):
+    flags = "--backend", "vulkan", "--quantize", "int8"
+    assert "does not suit Vulkan" in unclone.fails(
+        "lower", "models.py:raises", "-o", "out.pte", *flags
+    )
+
+
 def test_compare_shows_both_sides(unclone):
     out = unclone.succeeds(
         "lower", "unclone.scripts.examples:streaming", "-o", "out.pte", "--compare"

@@ -28,8 +28,7 @@ def quantized(model, example, layout=torch.channels_last, calls=1):
 
 
 def lowered(program, **options):
-    passes = CortexMPassManager(None, target_config=M55)
-    return lower(program, transform_passes=passes, quantized_io=True, **options)
+    return lower(program, backend="cortex-m55", quantized_io=True, **options)
 
 
 def assert_same_bits(buffer, expected, shape, calls=2):

@@ -7,11 +7,12 @@ Conversions between orders that hold the same bytes cost nothing once planned.
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from torch import Tensor
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from unclone.backends import registry
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
 from unclone.fx_passes.core import ops, programs, shapes
@@ -22,7 +23,7 @@ def legalize_layouts(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         _use_standard_labels(node)
         if delegate := ops.delegate_of(module, node):
-            _relabel_for_delegate(node, delegate.original_module)
+            _relabel_for_delegate(node, delegate)
         elif ops.kind(node) == "copy_":
             _convert_operand(node, ops.nodes_in(node.args)[1], outgraph.label(ops.first(node)))
         elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
@@ -106,19 +107,24 @@ def _forget_memory_format(node: Node) -> None:
         node.update_kwarg("memory_format", None)
 
 
-def _relabel_for_delegate(node: Node, compiled: ExportedProgram) -> None:
+def _relabel_for_delegate(node: Node, delegate: Any) -> None:
     """A delegate expects the dim orders that it was compiled for.
 
     Where dimensions of size 1 allow two orders, a later trace may have chosen the other.
     """
-    inputs, outputs = (
-        [shapes.dim_order(shapes.value(end)) if shapes.is_tensor(end) else [] for end in ends]
-        for ends in (programs.user_inputs(compiled), programs.user_outputs(compiled))
-    )
+    is_contiguous = registry.of_delegate(delegate.backend_id).has_contiguous_ends
+
+    def order_of(end: Any) -> list[int]:
+        if not shapes.is_tensor(end):
+            return []
+        return _default(end) if is_contiguous else shapes.dim_order(shapes.value(end))
+
+    inputs = map(order_of, programs.user_inputs(delegate.original_module))
+    outputs = filter(shapes.is_tensor, programs.user_outputs(delegate.original_module))
     for position, order in enumerate(inputs, start=1):
         if isinstance(operand := node.args[position], Node) and shapes.is_tensor(operand):
             node.update_arg(position, Inserter(node).reorder(operand, order))
-    _convert_results(node, outputs)
+    _convert_results(node, list(map(order_of, outputs)))
 
 
 def _convert_results(node: Node, orders: list[list[int]]) -> None:

@@ -64,10 +64,11 @@ def of_plan(plan: Plan) -> tuple[int, int]:
             continue
         instructions += 1
         total += of_call(step)
-        for given in step.node.args if _POOLED else ():
-            if isinstance(given, (list, tuple)) and not ops.nodes_in(given):
-                integers.update([tuple(given), *given])
-            elif type(given) is int:
-                integers.add(given)
+        if _POOLED:
+            for given in step.node.args:
+                if isinstance(given, (list, tuple)) and not ops.nodes_in(given):
+                    integers.update([tuple(given), *given])
+                elif type(given) is int:
+                    integers.add(given)
     pooled = (list_bytes(len(one)) if isinstance(one, tuple) else VALUE for one in integers)
     return instructions, total + sum(pooled)

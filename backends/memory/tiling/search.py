@@ -45,8 +45,9 @@ class TilingSearch:
         self._entering: list[list[Value]] = [[] for _ in range(len(order) + 1)]
         for value, (start, end) in sharing.life.items():
             start, end = (0, len(order) + 1) if value.home is Home.STATE else (start, end)
-            for position in range(start, end) if value.home is not Home.READ_ONLY else ():
-                self._entering[position].append(value)
+            if value.home is not Home.READ_ONLY:
+                for position in range(start, end):
+                    self._entering[position].append(value)
         self._crossing = [bytes_of(values, sharing) for values in self._entering]
         self._options = cache(self._estimate)
 
@@ -69,15 +70,16 @@ class TilingSearch:
         for last, live in enumerate(self._live):
             plain = None if over[last] else best[last]
             found = plain and Tiling(plain.options, max(plain.peak, live), plain.price)
-            for first in self._firsts(last, over, starts) if last in ends else ():
-                before = best[first]
-                if before is None or (found and before.price >= found.price):
-                    continue
-                for option in self._options(first, last):
-                    price = before.price + option.price
-                    if option.peak <= budget and (found is None or price < found.price):
-                        peak = max(before.peak, option.peak)
-                        found = Tiling((*before.options, option), peak, price)
+            if last in ends:
+                for first in self._firsts(last, over, starts):
+                    before = best[first]
+                    if before is None or (found and before.price >= found.price):
+                        continue
+                    for option in self._options(first, last):
+                        price = before.price + option.price
+                        if option.peak <= budget and (found is None or price < found.price):
+                            peak = max(before.peak, option.peak)
+                            found = Tiling((*before.options, option), peak, price)
             best.append(found)
         return best[-1] if budget > 0 else None
 

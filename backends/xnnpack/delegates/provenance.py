@@ -1,19 +1,16 @@
-"""From an instruction, or an operator inside a delegate, back to the node that it came from."""
+"""From an operator inside a delegate back to the node that it came from."""
 
 from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from unclone.backends import pte
 from unclone.backends.pte import xnnpack_operators as xnn
-from unclone.fx_passes.control_flow import bodies
-from unclone.fx_passes.core import compat, facts, ops
+from unclone.fx_passes.core import compat, ops
 
 # One name for an operator in XNNPACK's profile and in a delegate's graph.
 _FAMILIES = {
@@ -25,29 +22,6 @@ _FAMILIES = {
     "pad": "pad",
 }
 _MOVING = ("join", "transpose", "slice", "pad", "reshape")
-
-
-def of_instructions(manager: ExecutorchProgramManager, method: pte.Method) -> dict[int, Node]:
-    """Each instruction's node. They are matched by order, as numbering restarts in every body."""
-    nodes = list(_in_emitted_order(manager.exported_program(method.name).graph_module))
-    kinds = [facts.kind_of(*one.op.partition(".")[::2]) for one in method.instructions]
-    matcher = difflib.SequenceMatcher(None, kinds, list(map(ops.kind, nodes)), autojunk=False)
-    blocks = matcher.get_matching_blocks()
-    return {at + n: nodes[first + n] for at, first, count in blocks for n in range(count)}
-
-
-def _in_emitted_order(module: GraphModule) -> Iterator[Node]:
-    for node in module.graph.nodes:
-        if ops.kind(node) in bodies.KINDS:
-            for body in bodies.ControlFlow(node, module).bodies:
-                yield from _in_emitted_order(body)
-        elif ops.schema(node):
-            yield node
-
-
-def delegates_by_blob(manager: ExecutorchProgramManager, method: str) -> dict[bytes, Any]:
-    modules: Any = manager.exported_program(method).graph_module.modules()
-    return {one.processed_bytes: one for one in modules if hasattr(one, "processed_bytes")}
 
 
 def of_operators(delegate: Any, graph: xnn.XnnGraph) -> dict[xnn.Operator, Node]:

@@ -45,11 +45,12 @@ def _cuts_of_heavy_calls(calls: list[list[Node]]) -> Iterator[Node]:
     weights = [sum(map(packed_bytes, call)) for call in calls]
     for call, own in zip(calls, weights, strict=True):
         held = 0
-        for node in call if own > max(_LARGE_WEIGHT, _LARGE_SHARE * sum(weights)) else ():
-            if held and packed_bytes(node) and held + packed_bytes(node) > LIGHT_CALL:
-                held = 0
-                yield node
-            held += packed_bytes(node)
+        if own > max(_LARGE_WEIGHT, _LARGE_SHARE * sum(weights)):
+            for node in call:
+                if held and packed_bytes(node) and held + packed_bytes(node) > LIGHT_CALL:
+                    held = 0
+                    yield node
+                held += packed_bytes(node)
 
 
 def packed_bytes(node: Node) -> int:

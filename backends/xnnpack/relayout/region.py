@@ -188,14 +188,15 @@ class Rewrite:
     ) -> XnnTensor:
         for source, old in self._versions(value):
             axes, had = layouts.move(old, layout), self._shapes[source]
-            for before, order in frames.transposes(axes, had, shape, is_output) if axes else ():
-                after = tuple(before[dim] for dim in order)
-                if _can_reshape(had, before) and _can_reshape(after, shape):
-                    settings = {"num_dims": len(order), "perm": order}
-                    moved = self._viewed(
-                        xnn.TRANSPOSE, self._reshaped(source, before), after, settings
-                    )
-                    return self._reshaped(moved, shape)
+            if axes:
+                for before, order in frames.transposes(axes, had, shape, is_output):
+                    after = tuple(before[dim] for dim in order)
+                    if _can_reshape(had, before) and _can_reshape(after, shape):
+                        settings = {"num_dims": len(order), "perm": order}
+                        moved = self._viewed(
+                            xnn.TRANSPOSE, self._reshaped(source, before), after, settings
+                        )
+                        return self._reshaped(moved, shape)
         raise Infeasible
 
     def _reshaped(self, source: XnnTensor, shape: Shape) -> XnnTensor:
@@ -262,16 +263,18 @@ def _wishes(
     wishes = {value: _Wish(0, layouts.packed(shapes[value]), shapes[value]) for value in exits}
     for operator in reversed(region):
         wish = wishes.get(operator.result)
-        for operand in operator.operands if wish else ():
-            assert wish is not None
-            distance, layout = wish.distance, None
-            if operator.kind == xnn.TRANSPOSE:
-                order = operator.settings["perm"]
-                layout = layouts.transposed(wish.layout, [order.index(d) for d in sorted(order)])
-            elif operator.kind == xnn.RESHAPE:
-                layout = layouts.reshaped(wish.layout, shapes[operand])
-            else:
-                distance, layout = distance + 1, layouts.resized(wish.layout, shapes[operand])
-            if layout is not None and distance <= wishes.get(operand, (distance,))[0]:
-                wishes[operand] = _Wish(distance, layout, wish.shape)
+        if wish:
+            for operand in operator.operands:
+                distance, layout = wish.distance, None
+                if operator.kind == xnn.TRANSPOSE:
+                    order = operator.settings["perm"]
+                    layout = layouts.transposed(
+                        wish.layout, [order.index(d) for d in sorted(order)]
+                    )
+                elif operator.kind == xnn.RESHAPE:
+                    layout = layouts.reshaped(wish.layout, shapes[operand])
+                else:
+                    distance, layout = distance + 1, layouts.resized(wish.layout, shapes[operand])
+                if layout is not None and distance <= wishes.get(operand, (distance,))[0]:
+                    wishes[operand] = _Wish(distance, layout, wish.shape)
     return wishes

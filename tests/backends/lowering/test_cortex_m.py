@@ -22,6 +22,7 @@ from torch import nn
 from unclone.backends import ArenaPlanner, UncloneError, checker, export_recipe, lower, pte
 from unclone.backends.memory.tiling import cortex_m
 from unclone.backends.pte.stats import inspect_pte
+from unclone.backends.verify import verify
 
 SHAPE = (1, 4, 41, 24)
 CONTIGUOUS = torch.contiguous_format
@@ -91,6 +92,24 @@ def test_a_processor_that_is_not_named_is_refused():
         base = ExportRecipe(lowering_recipe=LoweringRecipe(**{hook: [lambda *_: unnamed]}))
         with pytest.raises(UncloneError, match="Name your Cortex-M"):
             export_with(nn.ReLU(), calls((2,)), export_recipe(base, backend="portable"))
+
+
+def test_a_pass_manager_stands_for_its_backend():
+    manager = CortexMPassManager(None, target_config=cortex_m_programs.M55)
+    lowered = lower(program(), transform_passes=manager, quantized_io=True)
+    assert lowered.buffer == ours().buffer and lowered.report.backend == "cortex-m55"
+
+
+def test_it_is_verified_on_the_portable_kernels():
+    assert "cortex_m::quantized_conv2d.out" in str(ours().report.stats)
+    assert verify(ours(), program()).not_run == ("Cortex-M",)
+
+
+def test_the_recipe_takes_the_processors_name():
+    recipe = export_recipe(ExportRecipe(strict=False), backend="cortex-m4")
+    inputs = (torch.randn(SHAPE).to(memory_format=CL),)
+    session = export_with(program().module(check_guards=False), [inputs], recipe)
+    assert b"cortex_m::quantized_conv2d" in session.get_pte_buffer()
 
 
 def test_the_planner_works_alone():

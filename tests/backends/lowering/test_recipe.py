@@ -320,7 +320,7 @@ def test_exported_program_is_refused_and_its_module_is_not():
 
 @parameterized.expand(
     [
-        ("Unknown backend", lambda: export_recipe(backend="vulkan")),
+        ("Unknown backend", lambda: export_recipe(backend="gpu")),
         ("Expected an ExportRecipe", lambda: export_recipe("portable")),
         ("already has", lambda: export_recipe(export_recipe())),
         ("no finished export", lambda: check_export(export_recipe(), b"")),

@@ -265,7 +265,7 @@ NAN = [(ROWS[0][0] * torch.nan,)]
         (ROWS, {"qlinear": "2w"}, "one of 8da4w"),
         (ROWS, {"qembedding": "8w"}, "no embedding layers"),
         (ROWS, {"qlinear": "8da4w", "target_size": 9}, "cannot go with --qlinear"),
-        (ROWS, {"qlinear": "8da4w", "backend": "portable"}, "Only XNNPACK"),
+        (ROWS, {"qlinear": "8da4w", "backend": "portable"}, "only XNNPACK"),
         (ROWS, {"qlinear": "8da4w", "keep_float": ["lod"]}, "No layer is called 'lod'.*quiet"),
         (ROWS, {"qlinear": "8da4w", "measure": "bleu"}, "one of kl"),
         (ROWS, {"quantize": "int8", "uint8_image": True}, "needs one float32 input"),
