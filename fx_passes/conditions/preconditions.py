@@ -8,8 +8,8 @@ planner changes no state before one has passed.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -23,6 +23,18 @@ from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _NOTE = "unclone_precondition"
 _NMS = "torchvision::nms"
+_CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
+_ON_TENSORS = {
+    **{name: getattr(aten, name).Tensor for name in "lt le gt ge eq ne add sub mul".split()},
+    "mod": aten.remainder.Tensor,
+    "neg": aten.neg.default,
+    "floordiv": aten.floor_divide.default,
+    "sym_max": aten.maximum.default,
+    "sym_min": aten.minimum.default,
+    "and_": aten.logical_and.default,
+    "or_": aten.logical_or.default,
+    "sym_not": aten.logical_not.default,
+}
 
 
 class Precondition(NamedTuple):
@@ -53,6 +65,40 @@ def give_messages(root: GraphModule) -> None:
             node.target, node.args = compat.ASSERT_TENSOR, (*node.args, "without a message")
 
 
+def check_the_tensor_instead(number: Node, before: Callable[[Node], Builder]) -> None:
+    """Remove a number that is read from a tensor only for checks, which may not be traceable."""
+    later = list(reachable(number.users, lambda node: node.users))
+    if not all(ops.kind(node) in (*_ON_TENSORS, *_CHECKS) for node in later):
+        return
+    assertions = [node for node in later if ops.kind(node) == "_assert_scalar"]
+    with_sizes = [test for test in map(ops.first, assertions) if _sizes_in(test)]
+    for assertion in assertions:
+        if _needs_a_check(ops.first(assertion), with_sizes, set()):
+            build = before(assertion)
+            holds = _on_tensors(build, ops.first(assertion), {number, *later})
+            require(build, holds, _described(assertion, "its `torch._check` holds"))
+    for node in sorted([number, *later], reverse=True):
+        number.graph.erase_node(node)
+
+
+def _on_tensors(build: Builder, number: Any, derived: set[Node]) -> Node:
+    """Python's arithmetic has 64 bits, whatever the tensor had."""
+    if number in derived and ops.kind(number) not in ops.SCALAR_READS:
+        operands = (_on_tensors(build, operand, derived) for operand in number.args)
+        return build(_ON_TENSORS[ops.kind(number)], *operands)
+    value = shapes.scalar(number)
+    is_flag, is_real = (
+        isinstance(value, kinds) for kinds in ((bool, torch.SymBool), (float, torch.SymFloat))
+    )
+    dtype = torch.bool if is_flag else torch.float64 if is_real else torch.int64
+    return build.cast(build.view(ops.first(number), []) if number in derived else number, dtype)
+
+
+def _described(assertion: Node, message: str) -> Precondition:
+    source = origin.of(assertion).source
+    return Precondition(f"{message} ({source})" if source else message)
+
+
 def keep(root: GraphModule, exported: Iterable[ExportedProgram]) -> None:
     """Give each assertion a copy of its flag onto itself, which no pass takes for unused."""
     nodes = (node for method in exported for node in programs.all_nodes(method.graph_module))
@@ -72,9 +118,7 @@ def keep(root: GraphModule, exported: Iterable[ExportedProgram]) -> None:
                 message = "its `torch._check` holds"
             else:
                 continue
-            source = origin.of(node).source
-            own = Precondition(f"{message} ({source})" if source else message)
-            mark(build(aten.copy_.default, flag, flag), of(node) or own)
+            mark(build(aten.copy_.default, flag, flag), of(node) or _described(node, message))
         module.recompile()
 
 

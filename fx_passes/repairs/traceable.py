@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from unclone.fx_passes.conditions import preconditions
 from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.copies import indexing, regions
 from unclone.fx_passes.core import ops, origin, programs, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.core.size_bounds import is_at_least
-
-_SCALARS = (*torch.types.py_sym_types, int, float, type(None))
 
 
 @rule(Dialect.ATEN, exact=True, beside_as_strided=False)
@@ -31,12 +29,12 @@ def make_traceable(rewriter: Rewriter) -> None:
             split_into_slices(rewriter, node, "a split would fix its dynamic size")
     for node in rewriter.calls("scan", "map_impl"):
         _loop_over_contiguous(rewriter, node)
+    for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
+        _add_one_by_one(rewriter, node)
     for node in rewriter.calls(*ops.SCALAR_READS):
         if rewriter.is_body:
             _compute_with_the_tensor(rewriter, node)
-        _drop_idle_checks(rewriter, node)
-    for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
-        _add_one_by_one(rewriter, node)
+        preconditions.check_the_tensor_instead(node, rewriter.before)
     if rewriter.is_body:
         _refuse_numbers_from_carries(rewriter)
 
@@ -119,14 +117,3 @@ def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:
     """The runtime takes each step's slice with a kernel that knows one dim order."""
     for sequence in ops.nodes_in(loop.args[2 if ops.kind(loop) == "scan" else 1]):
         loop.replace_input_with(sequence, rewriter.before(loop).contiguous(sequence))
-
-
-def _drop_idle_checks(rewriter: Rewriter, scalar: Node) -> None:
-    """Once an index is used as a tensor, its scalar feeds only checks, some untraceable."""
-    idle = [scalar]
-    for user in reachable(scalar.users, lambda node: node.users):
-        if user.op == "output" or not isinstance(user.meta.get("val"), _SCALARS):
-            return
-        idle.append(user)
-    for node in sorted(idle, reverse=True):
-        rewriter.graph.erase_node(node)

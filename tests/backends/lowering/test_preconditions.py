@@ -203,6 +203,28 @@ def _checks_a_number(self, x, at):
     return self.state.add_(x) + number
 
 
+def _checks_a_number_that_it_does_not_use(self, x, at):
+    torch._check(at.item() < 3)
+    return self.state.add_(x) * at
+
+
+def _checks_an_index(self, x, at):
+    index = at.item()
+    torch._check(index >= 0)
+    torch._check(index < 3)
+    return self.state.add_(x).repeat(3, 1)[index]
+
+
+def _checks_an_index_in_a_branch(self, x, at):
+    def checking(x, at):
+        index = at[0].item()
+        torch._check(index >= 0)
+        torch._check(index < 3)
+        return x.repeat(3, 1)[index].clone()
+
+    return self.state.add_(torch.cond(at[0] > 1, checking, lambda x, at: x[0] * 3, (x, at))) * 1
+
+
 def _asserts_in_a_branch(self, x, at):
     def checking(x, at):
         torch._assert_async(at[0] < 3, "the index is small")
@@ -237,6 +259,9 @@ FAILING = [
     _asserts_without_a_message,
     _asserts_of_the_new_state,
     _checks_a_number,
+    _checks_a_number_that_it_does_not_use,
+    _checks_an_index,
+    _checks_an_index_in_a_branch,
     _asserts_in_a_branch,
     _looks_up_before_the_update,
     _looks_up_beside_the_update,
