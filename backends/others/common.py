@@ -30,13 +30,13 @@ def compiler(
         "fit": "it plans the memory inside its delegate. Leave it out.",
         "keep_portable": "only XNNPACK's partitioner can leave out one operator. Leave it out.",
     }
+    fields.setdefault("stock_partitioner", partitioner)
     return Backend(
         name,
         title,
         delegate,
         refuses=refuses,
         partitioner=partitioner,
-        stock_partitioner=partitioner,
         instead={rewrite_attention: None},
         has_contiguous_ends=True,
         **fields,

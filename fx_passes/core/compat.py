@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import inspect
 import operator
 import re
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -337,3 +339,19 @@ def keep_nested_modules(module: GraphModule) -> None:
 def share_between_calls(delegate: Any) -> None:
     """Load a delegate once, however many instructions call it. Before 1.6, that is the rule."""
     delegate._share_handle_across_calls = True
+
+
+def rebound(function: Callable[..., Any], **names: Any) -> Callable[..., Any]:
+    """A copy of a function that finds other things under these global names.
+
+    The function itself, and its module, stay as they are.
+    """
+    # ExecuTorch wraps its entry points in a logger that does nothing.
+    original = inspect.getclosurevars(function).nonlocals.get("func", function)
+    scope = original.__globals__ | names
+    duplicate = types.FunctionType(original.__code__, scope, None, None, original.__closure__)
+    duplicate.__defaults__, duplicate.__kwdefaults__ = (
+        original.__defaults__,
+        original.__kwdefaults__,
+    )
+    return duplicate

@@ -176,6 +176,23 @@ def test_openvino_gets_and_gives_channels_last_tensors():
     assert_matches_eager(lowered, model, given)
 
 
+@parameterized.expand(
+    [
+        ("rounding", lambda x: (x * 300).half().float(), "_to_dim_order_copy"),
+        ("float64", lambda x: (x.double() + 1e9 - 1e9).float(), "add"),
+        ("isinf", lambda x: torch.hypot(x, x.flip(0)), "isinf"),
+        ("complex", lambda x: torch.view_as_real(torch.fft.rfft(x)) * 2, "_fft_r2c"),
+        ("long_sum", lambda x: (x.flatten().repeat(4000).abs() + 1).cumsum(0) % 1000, "cumsum"),
+        ("short_sum", lambda x: x.cumsum(1), None),
+    ]
+)
+def test_what_openvino_gets_wrong_stays_outside(_, function, kernel):
+    lowered = lower(export(pure(function), ROWS[0]), backend="openvino")
+    found = instructions(lowered)
+    assert kernel in found if kernel else found == ["OpenvinoBackend"]
+    assert_matches_eager(lowered, function, ROWS, atol=0.05 if kernel == "cumsum" else 1e-5, rtol=0)
+
+
 def test_openvino_takes_dynamic_sizes():
     model, given = nn.Linear(4, 3).eval(), [calls((n, 4))[0] for n in (3, 1, 7)]
     program = export(model, given[0], [{0: torch.export.Dim("n", min=1, max=7)}])
