@@ -100,12 +100,9 @@ def assert_within_budget(
 
 
 def _by_name(output: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    named = {}
-    for label, tree in (
-        ("output{}", output),
-        ("args{} afterwards", args),
-        ("kwargs{} afterwards", kwargs),
-    ):
-        for path, leaf in pytree.tree_leaves_with_path(tree):
-            named[label.format(pytree.keystr(path))] = leaf
-    return named
+    trees = {"output{}": output, "args{} afterwards": args, "kwargs{} afterwards": kwargs}
+    return {
+        label.format(pytree.keystr(path)): leaf
+        for label, tree in trees.items()
+        for path, leaf in pytree.tree_leaves_with_path(tree)
+    }

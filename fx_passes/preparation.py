@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import overload
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -16,51 +16,30 @@ from unclone.fx_passes.attention.cache_storage import CacheOptions, PagedCache
 from unclone.fx_passes.attention.paging import page_caches
 from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.conditions.training_mode import refuse_training_mode
-from unclone.fx_passes.core import filled_attention, ops
+from unclone.fx_passes.core import filled_attention, ops, programs
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.programs import by_method, sync_outputs
-from unclone.fx_passes.core.programs import stored as stored_tensors
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import is_dense_tensor
 
-
-@overload
-def prepare(
-    program: ExportedProgram,
-    *,
-    exact: bool = ...,
-    record: Record | None = ...,
-    share_state: bool = ...,
-    allow_training: bool = ...,
-) -> ExportedProgram: ...
-
-
-@overload
-def prepare(
-    program: Mapping[str, ExportedProgram],
-    *,
-    exact: bool = ...,
-    record: Record | None = ...,
-    share_state: bool = ...,
-    allow_training: bool = ...,
-) -> dict[str, ExportedProgram]: ...
+# One program, or several by the names of their methods.
+Programs = TypeVar("Programs", ExportedProgram, dict[str, ExportedProgram], Mapping[str, Any])
 
 
 def prepare(
-    program: ExportedProgram | Mapping[str, ExportedProgram],
+    program: Programs,
     *,
     exact: bool = False,
     record: Record | None = None,
     share_state: bool = False,
     allow_training: bool = False,
-) -> ExportedProgram | dict[str, ExportedProgram]:
+) -> Programs:
     """Repair state updates, then rewrite updates, attention and constants, in a copy.
 
     Give all methods of one `.pte` together: a buffer that none of them updates is a constant.
     With `share_state`, the memory planner needs `share_mutable_buffers=True`.
     """
-    record, given = Record() if record is None else record, by_method(program)
+    record, given = Record() if record is None else record, programs.by_method(program)
     stand_ins, inputs = state.StandIns(record), input_names(given)
     methods = {
         name: make_functional(method, inputs, stand_ins, allow_training)
@@ -69,7 +48,7 @@ def prepare(
     rewrite_methods(methods, given, dict.fromkeys(given, (record, Options(exact))), share_state)
     for method in methods.values():
         size_conditions.keep_through_tracing(method)
-    return methods if isinstance(program, Mapping) else methods["forward"]
+    return cast(Programs, methods if isinstance(program, Mapping) else methods["forward"])
 
 
 def make_functional(
@@ -99,8 +78,8 @@ def rewrite_methods(
         state.separate_lookalike_views(method)
 
 
-def input_names(programs: Mapping[str, ExportedProgram]) -> set[str]:
-    return {str(name) for one in programs.values() for name in one.graph_signature.user_inputs}
+def input_names(methods: Mapping[str, ExportedProgram]) -> set[str]:
+    return {str(name) for one in methods.values() for name in one.graph_signature.user_inputs}
 
 
 def updated_buffers(methods: Mapping[str, ExportedProgram]) -> Counter[str]:
@@ -154,7 +133,7 @@ def page_state(
     rewriters = {n: Rewriter(m, m.graph_module, records[n], options) for n, m in methods.items()}
     caches = page_caches(rewriters, storage, inputs)
     for name, method in methods.items():
-        sync_outputs(method)
+        programs.sync_outputs(method)
         passes.run_rules(method, passes.AFTER_PAGING, records[name], options)
     return caches
 
@@ -174,7 +153,7 @@ def _namesakes(
     stored = [
         (method, spec, tensor, originals[method].get(str(spec.target), tensor).data_ptr())
         for method, program in methods.items()
-        for _, spec, tensor in stored_tensors(program)
+        for _, spec, tensor in programs.stored(program)
         if is_dense_tensor(tensor)
     ]
     states = [

@@ -183,6 +183,8 @@ def _changed_model_options(options: argparse.Namespace) -> list[str]:
 
 def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
     add = parser.add_argument
+    switch = partial(add, action="store_true")
+    repeatable = partial(add, action="append", default=[])
     add("model", metavar=metavar, help="see below")
     add(
         "--backend",
@@ -192,46 +194,35 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         help=f"{', '.join(registry.NAMES)}; default: xnnpack",
     )
     add("--fallback", choices=registry.FALLBACKS, help="takes what the backend leaves")
-    add(
+    repeatable(
         "--donate",
-        action="append",
-        default=[],
         type=_name_or_position,
         metavar="NAME",
         help="let the program work in this input's memory; a name or a position; repeatable",
     )
-    add("--strict-donation", action="store_true", help="fail if a donation cannot be used")
+    switch("--strict-donation", help="fail if a donation cannot be used")
     add(
         "--fit",
         type=_budget,
         metavar="SIZE",
         help="run layers in pieces until the arena is at most SIZE, such as 512KiB; or min",
     )
-    add("--exact", action="store_true", help="make only bit-exact rewrites")
-    add(
+    switch("--exact", help="make only bit-exact rewrites")
+    switch(
         "--store-zero-state",
-        action="store_true",
         help="store large zero state too, for an app that writes to it before the first call",
     )
-    add(
+    switch(
         "--share-state",
-        action="store_true",
         help="let methods share buffers of the same name; the app must share its arenas",
     )
-    add(
-        "--allow-training",
-        action="store_true",
-        help="keep dropout and batch norm as they are in training mode",
-    )
-    add(
+    switch("--allow-training", help="keep dropout and batch norm as they are in training mode")
+    switch(
         "--no-in-place-kernels",
-        action="store_true",
         help="let no kernel overwrite its input; for kernel libraries other than ExecuTorch's",
     )
-    add(
+    repeatable(
         "--keep-portable",
-        action="append",
-        default=[],
         metavar="NODE",
         help="keep this node of the exported program out of the delegate; repeatable",
     )

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec
 from torch.fx import GraphModule
 
+from unclone.backends.memory import outgraph
 from unclone.backends.runtime import cache_layout as cache
 from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.core import compat, programs, values
@@ -104,13 +105,11 @@ def require_paged_everywhere(
 
 def pass_state_in(module: GraphModule, signature: ExportGraphSignature) -> None:
     """Move the state behind the user's inputs, and have the emitter take it for more of them."""
-    specs, updated = (
-        programs.specs_of(module.graph, signature),
-        signature.buffers_to_mutate.values(),
-    )
+    specs = programs.specs_of(module.graph, signature)
+    updated = signature.buffers_to_mutate.values()
     state = {n: s for n, s in specs.items() if s.kind == InputKind.BUFFER and s.target in updated}
     order = [n for n in specs if n not in state] + sorted(state, key=lambda n: str(state[n].target))
-    body = next(node for node in module.graph.nodes if node.op != "placeholder")
+    body = outgraph.first_instruction(module)
     for node in order:
         body.prepend(node)
     module.recompile()

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Sequence
 
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from unclone.backends import checker
 from unclone.backends.backend import Owner, edit_delegates
 from unclone.backends.lowering import attention_loops, caller_cache, refusals, trial
-from unclone.backends.lowering.tied import tied_weights
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.planner import Request
 from unclone.backends.memory.tiling.fitting import Goal
 from unclone.backends.pte.edits.loop_counters import clear_counters_first
 from unclone.backends.pte.edits.open_loops import open_loops
-from unclone.backends.pte.edits.tied_weights import store_once
+from unclone.backends.pte.edits.tied_weights import SMALLEST, store_once
 from unclone.backends.runtime.cache_layout import ID_METHOD
 from unclone.fx_passes.conditions import declared_sizes, preconditions
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
@@ -168,8 +169,21 @@ def serialize(build: Build) -> None:
         return
     build.buffer, saved = store_once(build.manager.buffer)
     for name, method in build.emitted.items():
-        for outcome in tied_weights(method, saved):
-            build.methods[name].record.add(outcome)
+        _record_tied_weights(build.methods[name], method, saved)
+
+
+def _record_tied_weights(work: Work, emitted: ExportedProgram, saved: Sequence[int]) -> None:
+    """Those that a delegate holds too. `saved` has the sizes of the copies cut out of the file."""
+    modules = emitted.graph_module.modules()
+    delegates = [module.original_module for module in modules if hasattr(module, "original_module")]
+    inside = {tensor.data_ptr() for one in delegates for *_, tensor in programs.stored(one)}
+    for node, _, tensor in programs.stored(emitted):
+        if node.users and shapes.nbytes(node) >= SMALLEST and tensor.data_ptr() in inside:
+            if shapes.nbytes(node) in saved:
+                action, reason = "removed", "a delegate reads this weight from the same bytes"
+            else:
+                action, reason = "kept", "a delegate stores this weight too, in a form of its own"
+            work.record.add(decision(node, action, reason))
 
 
 def check(build: Build) -> None:

@@ -31,15 +31,14 @@ _NO_MEANS = {
     "Convert with `.to(dtype)`, or reinterpret it outside the model.",
 }
 _REWRITE = "Use other operators, or register a kernel and an out variant."
-_MOST_NAMED = 5
 # More than any phone or board has.
 MOST_ARENA = 32 << 30
 
 
-def listed(descriptions: Iterable[str]) -> str:
+def listed(descriptions: Iterable[str], most: int = 5) -> str:
     distinct = list(dict.fromkeys(descriptions))
-    rest = len(distinct) - _MOST_NAMED
-    return ", ".join(distinct[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(distinct) - most
+    return ", ".join(distinct[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def refuse_what_cannot_run(program: ExportedProgram) -> None:

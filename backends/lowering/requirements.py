@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from unclone.backends.lowering.refusals import listed
 from unclone.backends.report import Requirement
 from unclone.fx_passes.attention.cache_storage import PagedCache
 
-_MOST_NAMED = 3
-
-
-def _named(states: Sequence[str]) -> str:
-    more = f" and {len(states) - _MOST_NAMED} more" if len(states) > _MOST_NAMED else ""
-    return ", ".join(map(repr, states[:_MOST_NAMED])) + more
-
 
 def shared_arenas(states: Sequence[str]) -> Requirement:
+    named = listed(map(repr, states), most=3)
     return Requirement(
         "shared_arenas",
         list(states),
-        f"Methods share the state {_named(states)}. That needs a C++ Module made with "
+        f"Methods share the state {named}. That needs a C++ Module made with "
         "share_memory_arenas=true, with all methods loaded before the first call. In a default "
         "Module, on Android and iOS and in the LLM runner, each method has a copy of its own, and "
         "results are wrong. There, use one method, or pass the state in and donate it.",

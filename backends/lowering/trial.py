@@ -24,10 +24,9 @@ from unclone.backends import pte
 from unclone.backends.lowering.refusals import listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
 from unclone.fx_passes.core import origin, shapes
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError, runtime_messages
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 
-_RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
 _CALLING = "Calling the method "
 _REMEDY = "Write that operator with others, or give it another dtype."
 
@@ -50,7 +49,7 @@ def require_runs(
         log = log_of_failure(job)
     if log is None:
         return
-    reasons = _RUNTIME_LOG.findall(log) or log.splitlines()[-1:] or ["it crashed"]
+    reasons = runtime_messages(log) or log.splitlines()[-1:] or ["it crashed"]
     reason = f"{reasons[0].rstrip('.: ')}."
     called = re.findall(f"^{_CALLING}(.*)$", log, re.MULTILINE)
     if failed := called and failed_nodes(manager, called[-1], log):

@@ -169,7 +169,7 @@ def _clear_at_first_call(
         if own == flags:
             _fill_with_zeros(body, own_flag)
 
-    start = Inserter(_first_instruction(module), state)
+    start = Inserter(outgraph.first_instruction(module), state)
     all_flags = own_flag if own == flags else _tensor_at(flags, torch.bool)
     late_graphs.only_if(start, _placed(start, all_flags), clear)
     if own != flags:
@@ -182,7 +182,7 @@ def _clear_at_load(module: GraphModule, state: Node, runs: list[_ArenaRange]) ->
     total = sum(run.stop - run.start for run in runs)
     # This makes the zeros and the tensors, together, as small as they can be.
     block = align_up(math.isqrt(total * _TENSOR_BYTES), ALIGNMENT)
-    start = Inserter(_first_instruction(module), state)
+    start = Inserter(outgraph.first_instruction(module), state)
     for run in _pieces(runs, block):
         _placed(start, _tensor_at(run, torch.uint8, first_value=0))
     module.recompile()
@@ -196,10 +196,6 @@ def _placed(add: Inserter, spec: TensorSpec) -> Node:
 def _fill_with_zeros(add: Inserter, spec: TensorSpec) -> None:
     out = _placed(add, spec)
     add.raw(aten.full.out, [list(spec.shape), 0], {"out": out}, shapes.value(out), spec)
-
-
-def _first_instruction(module: GraphModule) -> Node:
-    return next(node for node in module.graph.nodes if node.op != "placeholder")
 
 
 def _tensor_at(run: _ArenaRange, dtype: torch.dtype, first_value: int | None = None) -> TensorSpec:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from executorch.exir import memory
 from executorch.exir.sym_util import eval_shape_upper_bound
-from executorch.exir.tensor import TensorSpec
+from executorch.exir.tensor import TensorSpec, stride_from_dim_order
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import compat, ops, shapes
 from unclone.fx_passes.core.builder import Cursor, Extent
@@ -36,6 +36,10 @@ def label(node: Node) -> list[int]:
 
 def is_alloc(node: Node) -> bool:
     return node.target is memory.alloc
+
+
+def first_instruction(module: GraphModule) -> Node:
+    return next(node for node in module.graph.nodes if node.op != "placeholder")
 
 
 def out_names(node: Node) -> list[str]:
@@ -94,19 +98,15 @@ def fake_like(
 
 def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
     spec = TensorSpec.from_tensor(fake)
-    spec.shape = list(
-        map(max, eval_shape_upper_bound(fake.shape), map(shapes.upper_bound, fake.shape))
-    )
+    theirs, ours = eval_shape_upper_bound(fake.shape), map(shapes.upper_bound, fake.shape)
+    spec.shape = list(map(max, theirs, ours))
     relabel(spec, spec.dim_order if order is None else order)
     return spec
 
 
 def relabel(spec: TensorSpec, order: Sequence[int]) -> None:
     spec.dim_order = tuple(order)
-    strides, step = [0] * len(order), 1
-    for dim in reversed(spec.dim_order):
-        strides[dim], step = step, step * max(spec.shape[dim], 1)
-    spec.stride = tuple(strides)
+    spec.stride = tuple(stride_from_dim_order(spec.shape, spec.dim_order))
 
 
 class Inserter(Cursor):

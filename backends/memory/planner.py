@@ -20,18 +20,14 @@ from unclone.backends.memory.audit import audit
 from unclone.backends.memory.commit import commit
 from unclone.backends.memory.failures import ModelOrder
 from unclone.backends.memory.initial_state import keep_initial_state
-from unclone.backends.memory.legalize import normalize
-from unclone.backends.memory.legalize.bounds import plan_for_the_largest
-from unclone.backends.memory.legalize.checks import write_checks
-from unclone.backends.memory.legalize.empty_products import zero_empty_products
-from unclone.backends.memory.legalize.layouts import legalize_layouts
-from unclone.backends.memory.legalize.pooling import split_pools
+from unclone.backends.memory.legalize import checks, empty_products, layouts, normalize, pooling
 from unclone.backends.memory.model import Body, Home
 from unclone.backends.memory.plan import Plan
 from unclone.backends.memory.reading import Boundary, read_body
 from unclone.backends.memory.shared_state import SharedState
 from unclone.backends.memory.tiling.fitting import Fitter, Goal
 from unclone.backends.report import Fit
+from unclone.fx_passes.control_flow.bodies import ControlFlow
 from unclone.fx_passes.core import collector, compat, ops, origin, programs
 from unclone.fx_passes.core.errors import PlannerWarning, UncloneError
 from unclone.fx_passes.core.record import Decision, Record
@@ -84,7 +80,7 @@ class ArenaPlanner(MemoryPlanningPass):
         if request is None:
             request = Request(self.record)
             if graph_signature is not None:
-                write_checks(graph_module, graph_signature)
+                checks.write_checks(graph_module, graph_signature)
         if graph_signature is not None:
             request.store_first_values(self, graph_module, graph_signature)
         if obstacle := why_stock_must_plan(graph_module, graph_signature):
@@ -164,7 +160,7 @@ class _Planning:
         self._legalize()
         if request.goal:
             request.fit = self._tile(request.goal)
-        split_pools(self.module, self.planner.alignment)
+        pooling.split_pools(self.module, self.planner.alignment)
         origin.verify_if_asked(self.module)
         request.before_placing(self.module)
         request.plan = self._place(request.record)
@@ -207,22 +203,23 @@ class _Planning:
         return read_body(module, self._boundary(module), in_place_kernels)
 
     def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
-        for node in module.graph.nodes:
-            for inner in normalize.bodies(module, node):
+        flows = [node for node in module.graph.nodes if ops.kind(node) in ops.CONTROL_FLOW]
+        for node in flows:
+            for inner in ControlFlow(node, module).bodies:
                 self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
-                split_pools(inner, self.planner.alignment)
+                pooling.split_pools(inner, self.planner.alignment)
         normalize.undo_views(module)
-        plan_for_the_largest(module)
+        normalize.plan_for_the_largest(module)
         normalize.separate_scratch(module)
         normalize.separate_write_backs(module)
         if is_body:
             placeholders = set(module.graph.find_nodes(op="placeholder"))
             normalize.separate_results(module, placeholders, distinct=is_branch)
         elif not self.planner.alloc_graph_output:
-            normalize.separate_results(module, set(normalize.control_flow_results(module)), False)
+            normalize.separate_results(module, {n for f in flows for n in f.users}, distinct=False)
         normalize.make_copies_blocking(module)
-        zero_empty_products(module)
-        legalize_layouts(module)
+        empty_products.zero_empty_products(module)
+        layouts.legalize_layouts(module)
         normalize.wrap_negative_indices(module)
 
     def _boundary(self, module: GraphModule) -> Boundary:

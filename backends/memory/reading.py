@@ -28,7 +28,7 @@ class Boundary:
     result_home: Home | None = None
     donated: Collection[Node] = ()
     # Positions of results that the user wrote as copies.
-    copied_results: Collection[int] = field(default=())
+    copied_results: Collection[int] = ()
     # The inputs that the runtime copies into the arena before a call, in order.
     planned_inputs: Sequence[Node] = ()
     # The buffers and inputs that the call updates, with their names.
@@ -143,9 +143,11 @@ class _Reader:
         return bool(outgraph.out_names(node)) and (self._in_place_kernels or by_schema)
 
     def _nested(self, step: Step) -> None:
-        for module in normalize.bodies(self._module, step.node):
-            boundary = _body_boundary(bodies.ControlFlow(step.node, self._module), module)
-            step.bodies.append(read_body(module, boundary, self._in_place_kernels))
+        if ops.kind(step.node) in ops.CONTROL_FLOW:
+            flow = bodies.ControlFlow(step.node, self._module)
+            for module in flow.bodies:
+                boundary = _body_boundary(flow, module)
+                step.bodies.append(read_body(module, boundary, self._in_place_kernels))
         if delegate := ops.delegate_of(self._module, step.node):
             step.delegate, step.backend = delegate, registry.of_delegate(delegate.backend_id)
 

@@ -23,10 +23,9 @@ from unclone.backends.profiling.attribution import operator_times
 from unclone.backends.profiling.results import Memory, MethodProfile, Profile
 from unclone.backends.pte import etdump
 from unclone.backends.pte.stats import arena_of
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import UncloneError, runtime_messages
 
 Inputs = Mapping[str, Sequence[Any]]
-_RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
 
 
 def invented_inputs(method: pte.Method) -> list[Any]:
@@ -112,5 +111,5 @@ def _with_a_cache(method: pte.Method, given: Sequence[Any]) -> list[Any]:
 
 def _cause(done: subprocess.CompletedProcess[str]) -> str:
     errors = re.findall(r"^\w+Error: (.*)$", done.stderr, re.MULTILINE)
-    reasons = _RUNTIME_LOG.findall(done.stderr)[:1] or errors[-1:]
+    reasons = runtime_messages(done.stderr)[:1] or errors[-1:]
     return f"{reasons[0].rstrip('.')}." if reasons else f"it ended with status {done.returncode}."

@@ -17,11 +17,8 @@ _LARGEST_ORDINARY = 1e8
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    return (
-        (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
-        .detach()
-        .double()
-    )
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.detach().double()
 
 
 def distance(actual: Tensor, expected: Tensor) -> Tensor:

@@ -203,11 +203,10 @@ class _Bisection:
             "keep_portable": _known(programs, options.get("keep_portable", ()), nodes_by_method),
         }
         try:
-            return isinstance(
-                _outcome(_lower_quietly(programs, options), programs, options), Verification
-            )
+            outcome = _outcome(_lower_quietly(programs, options), programs, options)
         except UncloneError:
             return None
+        return isinstance(outcome, Verification)
 
 
 def _known(programs: Programs, names: Any, resolve: Callable[[Programs, Any], Any]) -> list[Any]:

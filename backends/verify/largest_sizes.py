@@ -9,13 +9,8 @@ import sympy
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends.runtime.samples import (
-    Sizes,
-    Variety,
-    nearest_allowed,
-    sample_inputs,
-    size_ranges,
-)
+from unclone.backends.runtime import samples
+from unclone.backends.runtime.samples import Sizes
 from unclone.fx_passes.core import ops, programs, shapes
 
 # The limits of one call: a few seconds on a laptop, and the size of any one result.
@@ -34,7 +29,7 @@ def largest_calls(
     Sizes are halved, but not below the example's, until the call is within the limits above.
     """
     for name, program in methods.items():
-        ranges = size_ranges(program)
+        ranges = samples.size_ranges(program)
         usual, most = ({symbol: r[at] for symbol, r in ranges.items()} for at in (1, 2))
         if most == usual:
             continue
@@ -44,11 +39,11 @@ def largest_calls(
         if sizes != most:
             reached = ", ".join(f"{sizes[s]:,} of {most[s]:,}" for s in sorted(most, key=str))
             notes.append(f"To save time and memory, {name} was tried up to a size of {reached}.")
-        yield name, inputs_at(program, nearest_allowed(program, sizes))
+        yield name, inputs_at(program, samples.nearest_allowed(program, sizes))
 
 
 def inputs_at(program: ExportedProgram, sizes: Sizes) -> list[Any]:
-    return sample_inputs(program, 0, Variety(sizes=True, integers="kept"), sizes)
+    return samples.sample_inputs(program, 0, samples.Variety(sizes=True, integers="kept"), sizes)
 
 
 def affordable(program: ExportedProgram, candidates: Sequence[Sizes]) -> list[Sizes]:
@@ -64,7 +59,7 @@ def _is_affordable(costs: tuple[sympy.Expr, set[sympy.Expr]], sizes: Sizes) -> b
 
 def _costs(program: ExportedProgram) -> tuple[sympy.Expr, set[sympy.Expr]]:
     """The operations of a call, and the bytes of each result, in terms of the dynamic sizes."""
-    known = size_ranges(program).keys()
+    known = samples.size_ranges(program).keys()
 
     def product(sizes: Any) -> sympy.Expr:
         """A size that depends on data counts at its largest."""

@@ -29,21 +29,11 @@ _INEXACT = frozenset(
 )
 
 
-def _writes(node: fx.Node) -> bool:
-    schema = compat.schema_of(node.target)
-    return schema is not None and schema.is_mutable
-
-
-def writes_state(program: ExportedProgram) -> bool:
-    return bool(_written(program))
-
-
-def _written(program: ExportedProgram) -> set[str]:
+def written_state(program: ExportedProgram) -> set[str]:
     """The stored tensors that a call may change. Other parameters are shared with the caller."""
     signature = program.graph_signature
-    bodies_write = any(
-        _writes(n) for n in all_nodes(program.graph_module) if n.graph is not program.graph
-    )
+    inner = (n for n in all_nodes(program.graph_module) if n.graph is not program.graph)
+    bodies_write = any((own := compat.schema_of(n.target)) and own.is_mutable for n in inner)
     written: set[fx.Node] = set()
     for node in reversed(program.graph.nodes):
         schema = compat.schema_of(node.target)
@@ -102,7 +92,7 @@ class ProgramReference:
     ) -> None:
         self._programs, self._has_gradients = programs, has_gradients
         self._noise = None if noise_seed is None else noise.Noise(noise_seed)
-        written = set().union(*map(_written, programs.values()))
+        written = set().union(*map(written_state, programs.values()))
         copies: dict[int, Any] = {}
         shared: dict[str, Tensor] = {}
         self._state: dict[str, dict[str, Any]] = {}
@@ -156,7 +146,7 @@ class ModuleReference:
     def __init__(self, module: nn.Module, program: ExportedProgram) -> None:
         parameters = dict(module.named_parameters(remove_duplicate=False))
         shared = {id(parameter): parameter for parameter in parameters.values()}
-        for name in _written(program) & parameters.keys():
+        for name in written_state(program) & parameters.keys():
             shared.pop(id(parameters[name]), None)
         try:
             self._module = copy.deepcopy(module, shared)

@@ -15,26 +15,20 @@ from unclone.backends.lowered import Lowered
 from unclone.backends.lowering.entry import lower
 from unclone.backends.lowering.quantized_io import without_float_ends
 from unclone.backends.report import Verification
+from unclone.backends.runtime import samples
 from unclone.backends.runtime.runner import CallFailed, Runner
-from unclone.backends.runtime.samples import (
-    VARIETIES,
-    clone_input,
-    has_dynamic_inputs,
-    sample_inputs,
-)
 from unclone.backends.verify import edge_sizes
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
 from unclone.backends.verify.fixed_draws import with_fixed_draws
 from unclone.backends.verify.largest_sizes import inputs_at, largest_calls
-from unclone.backends.verify.reference import ModuleReference, ProgramReference, writes_state
+from unclone.backends.verify.reference import ModuleReference, ProgramReference, written_state
 from unclone.backends.verify.rounded_caches import with_rounded_caches
 from unclone.backends.verify.rounding import Rounding
 from unclone.backends.verify.row_order import reordered
 from unclone.fx_passes.core import ops, quantization
-from unclone.fx_passes.core import programs as graphs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError, first_line
-from unclone.fx_passes.core.programs import by_method
+from unclone.fx_passes.core.programs import all_nodes, by_method
 
 Programs = dict[str, ExportedProgram]
 _Reference = Callable[[str, Sequence[Any]], list[Any]]
@@ -96,9 +90,8 @@ def verify(
         programs, module = without_float_ends(programs)[0], None
     if any(cache.rounded_for for cache in lowered.caches):
         programs, module = with_rounded_caches(programs, lowered.caches), None
-    sharing = (
-        r for r in lowered.report.requirements if r.kind in ("shared_arenas", "callers_cache")
-    )
+    kinds = ("shared_arenas", "callers_cache")
+    sharing = (one for one in lowered.report.requirements if one.kind in kinds)
     trial = _Examination(programs, {name for requirement in sharing for name in requirement.states})
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
@@ -112,10 +105,8 @@ def verify(
 
 def _require_memory(lowered: Lowered) -> None:
     arena = lowered.report.stats.arena
-    if (
-        hasattr(os, "sysconf")
-        and arena > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-    ):
+    can_tell = hasattr(os, "sysconf")
+    if can_tell and arena > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
         raise UncloneError(
             f"Its arena of {arena:,} bytes is more than half of this machine's memory. "
             "Give its dynamic sizes smaller maxima."
@@ -131,7 +122,7 @@ def _plainly_like(lowered: Lowered) -> Callable[[Programs], Verification]:
 
 
 def _draws(programs: Programs) -> bool:
-    nodes = (node for one in programs.values() for node in graphs.all_nodes(one.graph_module))
+    nodes = (node for one in programs.values() for node in all_nodes(one.graph_module))
     return any(map(ops.is_random, nodes))
 
 
@@ -157,10 +148,10 @@ class _Examination:
 
     def run_original(self, module: nn.Module | None, count: int, at_largest: bool) -> None:
         """Find the most varied calls that the original accepts, and note its results."""
-        for variety in VARIETIES:
+        for variety in samples.VARIETIES:
             reference, module = self._reference(module)
             self.calls = [
-                _TrialCall(method, sample_inputs(program, number, variety))
+                _TrialCall(method, samples.sample_inputs(program, number, variety))
                 for number in range(count)
                 for method, program in self.programs.items()
             ]
@@ -172,7 +163,7 @@ class _Examination:
                 continue
             if variety.sizes:
                 self._add_calls_at_other_sizes(reference, at_largest)
-            elif any(map(has_dynamic_inputs, self.programs.values())):
+            elif any(map(samples.has_dynamic_inputs, self.programs.values())):
                 self._note("The original failed at other sizes, so only one size was tried.")
             if _all_nan(self.calls):
                 self._note(
@@ -217,7 +208,7 @@ class _Examination:
 
     @property
     def _has_state(self) -> bool:
-        return any(map(writes_state, self.programs.values()))
+        return any(map(written_state, self.programs.values()))
 
     def _note(self, note: str) -> None:
         if note not in self.notes:
@@ -255,16 +246,9 @@ class _Examination:
                 raise self._mismatch(number, "it takes sizes that the exported program rules out")
             if actual.keys() != call.expected.keys():
                 raise self._mismatch(number, "the number of outputs is not the original's")
-            results = self._defined(runner, call)
-            errors.append(
-                max(
-                    [
-                        self._error(number, name, actual[name], rounding, by_value)
-                        for name in results
-                    ],
-                    default=0.0,
-                )
-            )
+            names = self._defined(runner, call)
+            own = [self._error(number, name, actual[name], rounding, by_value) for name in names]
+            errors.append(max(own, default=0.0))
         return Verification(len(errors), by_value, max(errors, default=0.0), tuple(self.notes))
 
     def _defined(self, runner: Runner, call: _TrialCall) -> Iterator[str]:
@@ -280,9 +264,8 @@ class _Examination:
         """The largest error of one result. Raises unless rounding accounts for it."""
         wanted = (self.calls[number].expected or {})[name]
         if problem := mismatch(got, wanted) if by_value else kind_mismatch(got, wanted):
-            rows = (
-                reordered(got, wanted) if torch.is_tensor(got) and torch.is_tensor(wanted) else None
-            )
+            are_tensors = torch.is_tensor(got) and torch.is_tensor(wanted)
+            rows = reordered(got, wanted) if are_tensors else None
             if not rounding.explains(number, name, got, wanted, rows):
                 is_order_alone = rows and not rows.unpaired and not mismatch(rows.tensor, wanted)
                 problem = "has the original's rows in another order" if is_order_alone else problem
@@ -295,7 +278,7 @@ class _Examination:
 
     def _mismatch(self, number: int, problem: str) -> Mismatch:
         call = self.calls[number]
-        is_dynamic = has_dynamic_inputs(self.programs[call.method])
+        is_dynamic = samples.has_dynamic_inputs(self.programs[call.method])
         what = f"{call.method}, with the sizes {call.sizes}" if is_dynamic else call.method
         error = Mismatch(
             f"In call {number + 1} of {len(self.calls)} ({what}), {problem}.", call.method
@@ -309,7 +292,7 @@ def _input_name(position: int) -> str:
 
 
 def _observe(run: _Reference, call: _TrialCall) -> _Results:
-    inputs = [clone_input(value) for value in call.inputs]
+    inputs = [samples.clone_input(value) for value in call.inputs]
     outputs = run(call.method, inputs)
     return {
         **{f"output {i}": value for i, value in enumerate(outputs)},

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
-from executorch.backends.xnnpack.partition.config.xnnpack_config import (
-    ConfigPrecisionType,
-    XNNPartitionerConfig,
-)
+from executorch.backends.xnnpack.partition.config.xnnpack_config import XNNPartitionerConfig
 from executorch.exir.backend.canonical_partitioners.config_partitioner import format_target_name
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.xnnpack.guards.faults import MOST_DIMS
+from unclone.backends.xnnpack.own_operators import SingleNodeConfig
 from unclone.backends.xnnpack.partitioning.weight_only import WeightOnlyLinearConfig
 from unclone.fx_passes.core import alias, facts, ops, shapes
 
@@ -21,7 +19,7 @@ _DELEGATED = {config.target_name for config in ALL_PARTITIONER_CONFIGS}
 DELEGATED_KINDS = frozenset(facts.kind_of(f"aten::{name.split('.')[0]}") for name in _DELEGATED)
 
 
-class CopyConfig(XNNPartitionerConfig):
+class CopyConfig(SingleNodeConfig):
     """Takes a clone that keeps its dim order, if XNNPACK can copy its dtype and rank.
 
     The backend removes every clone that does not lead straight from a delegate's input to its
@@ -34,12 +32,6 @@ class CopyConfig(XNNPartitionerConfig):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._isolated = kwargs.get("isolates_clones", False)
-
-    def supported_precision_types(self) -> list[ConfigPrecisionType]:
-        return [ConfigPrecisionType.FP32]
-
-    def get_node_and_deps(self, node: Node, ep: ExportedProgram) -> list[Node]:
-        return [node]
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
         source = ops.first(node)

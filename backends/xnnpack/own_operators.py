@@ -64,14 +64,18 @@ def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(x, dtype=dtype).copy_(x.round() if dtype == torch.int8 else x)
 
 
-class _ConvertConfig(XNNPartitionerConfig):
-    target_name = f"{_CONVERT}.default"
+class SingleNodeConfig(XNNPartitionerConfig):
+    """Takes a float operator by itself, with no quantization or activation around it."""
 
     def supported_precision_types(self) -> list[ConfigPrecisionType]:
         return [ConfigPrecisionType.FP32]
 
     def get_node_and_deps(self, node: Node, ep: ExportedProgram) -> list[Node]:
         return [node]
+
+
+class _ConvertConfig(SingleNodeConfig):
+    target_name = f"{_CONVERT}.default"
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
         tensors = [shapes.value(one) for one in (node, *node.all_input_nodes)]

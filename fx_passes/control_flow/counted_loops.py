@@ -139,22 +139,17 @@ def _mapping(body: GraphModule) -> Callable[..., Any]:
 
 
 def _scanning(body: GraphModule) -> Callable[..., Any]:
-    def counted_loop(count: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
-        return _scan(Count(*count), body, *arguments)
+    def counted_loop(fields: Any, first: Sequence[Any], operands: Sequence[Any]) -> tuple[Any, ...]:
+        count = Count(*fields)
+        stop = count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
+
+        def step(*given: Any) -> list[torch.Tensor]:
+            following = call(body, *given[: len(first)], *given[len(first) + 1 :])
+            following[count.position] = given[count.position] + count.step
+            return following
+
+        start = list(map(untracked, as_tensors(first)))
+        clock = torch.zeros(_turns(count, stop), dtype=torch.bool)
+        return like(first, torch.ops.higher_order.scan(step, start, [clock], operands))
 
     return counted_loop
-
-
-def _scan(
-    count: Count, body: GraphModule, first: Sequence[Any], operands: Sequence[Any]
-) -> tuple[Any, ...]:
-    stop = count.stop if count.stop_dim is None else count.stop.shape[count.stop_dim]
-
-    def step(*given: Any) -> list[torch.Tensor]:
-        following = call(body, *given[: len(first)], *given[len(first) + 1 :])
-        following[count.position] = given[count.position] + count.step
-        return following
-
-    start = list(map(untracked, as_tensors(first)))
-    clock = torch.zeros(_turns(count, stop), dtype=torch.bool)
-    return like(first, torch.ops.higher_order.scan(step, start, [clock], operands))

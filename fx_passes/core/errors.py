@@ -1,5 +1,7 @@
 """The errors and warnings that users see."""
 
+import re
+
 
 class UncloneError(Exception):
     """A refusal. Its message names the cause and, where there is one, the remedy."""
@@ -31,3 +33,8 @@ class PlannerWarning(UncloneWarning):
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def runtime_messages(log: str) -> list[str]:
+    """What ExecuTorch's runtime wrote in this output, each line without its `[file.cpp:12]`."""
+    return re.findall(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", log, re.MULTILINE)

@@ -8,17 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from unclone.backends import pte
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.scripts import files
 from unclone.scripts.commands import shared
 from unclone.scripts.display import profiles
 from unclone.scripts.display.terminal import Terminal
-from unclone.scripts.files import (
-    naming_if_damaged,
-    read_pte,
-    read_start,
-    read_tensors,
-    require_writable,
-    write_all,
-)
 
 if TYPE_CHECKING:
     from unclone.backends.profiling.results import Profile
@@ -27,7 +20,7 @@ if TYPE_CHECKING:
 def run(options: Namespace, terminal: Terminal) -> int:
     measure = _of_file if options.model.endswith(".pte") else _of_model
     result, outputs = measure(options, terminal)
-    write_all(outputs)
+    files.write_all(outputs)
     if options.json:
         terminal.show(result.to_json().rstrip())
     else:
@@ -39,12 +32,12 @@ def _of_file(options: Namespace, terminal: Terminal) -> tuple[Profile, dict[str,
     if given := options.changed_model_options(options):
         raise UncloneError(f"{given[0]} applies to a MODEL, not to a finished .pte. Leave it out.")
     path = Path(options.model)
-    buffer = read_pte(path)
-    require_writable([options.html], path)
+    buffer = files.read_pte(path)
+    files.require_writable([options.html], path)
     if options.data:
-        read_start(Path(options.data), "a .ptd file")
+        files.read_start(Path(options.data), "a .ptd file")
     methods = _chosen(pte.read_program(buffer), options)
-    with terminal.working(), naming_if_damaged(path):
+    with terminal.working(), files.naming_if_damaged(path):
         terminal.step("importing torch and ExecuTorch")
         from unclone.backends.profiling.measure import invented_inputs, profile
         from unclone.scripts.display.page import render_profile
@@ -98,7 +91,7 @@ def _given_inputs(options: Namespace, methods: list[pte.Method]) -> dict[str, An
 
     if len(methods) > 1:
         raise UncloneError("The program has several methods. Say with --method whose --inputs are.")
-    given = read_tensors(Path(options.inputs), "a tuple of inputs")
+    given = files.read_tensors(Path(options.inputs), "a tuple of inputs")
     (method,), flat = methods, [given] if isinstance(given, torch.Tensor) else given
     if not isinstance(flat, (tuple, list)) or len(flat) != len(method.inputs):
         raise UncloneError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import logging
 import os
-import re
 import sys
 import tempfile
 import traceback
@@ -17,11 +16,10 @@ from typing import IO, Any
 from rich.console import Console
 from rich.table import Table
 
-from unclone.fx_passes.core.errors import UncloneError, UncloneWarning
+from unclone.fx_passes.core.errors import UncloneError, UncloneWarning, runtime_messages
 from unclone.scripts.wording import cause, printable
 
 _CLEAR_LINE = "\r\x1b[K"
-_RUNTIME_LOG = re.compile(r"^\[(?!cpuinfo)\w+\.(?:cpp|h):\d+\] (.*)$", re.MULTILINE)
 
 
 class Terminal:
@@ -111,7 +109,7 @@ class Terminal:
 
     def _read_log(self, log: IO[bytes]) -> None:
         log.seek(0)
-        self._runtime_log = _RUNTIME_LOG.findall(log.read().decode(errors="replace"))
+        self._runtime_log = runtime_messages(log.read().decode(errors="replace"))
 
 
 def _encodable(text: str, stream: Any) -> str:

@@ -50,7 +50,7 @@ def _check_sizes(module: GraphModule, signature: ExportGraphSignature) -> None:
     specs = programs.specs_of(module.graph, signature)
     inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     model = next(filter(shapes.is_tensor, inputs))
-    add = Inserter(next(node for node in module.graph.nodes if node.op != "placeholder"), model)
+    add = Inserter(outgraph.first_instruction(module), model)
 
     @functools.cache
     def size(position: int, dim: int | None) -> Node:

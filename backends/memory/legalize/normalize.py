@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,12 +13,6 @@ from torch.fx import GraphModule, Node
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter, aten
 from unclone.fx_passes.core import compat, ops, shapes
-
-
-def bodies(module: GraphModule, call: Node) -> list[GraphModule]:
-    if ops.kind(call) not in ops.CONTROL_FLOW:
-        return []
-    return [getattr(module, str(n.target)) for n in ops.nodes_in(call.args) if n.op == "get_attr"]
 
 
 def write_backs(module: GraphModule) -> list[Node]:
@@ -55,6 +48,16 @@ def undo_views(module: GraphModule) -> None:
         elif ops.schema(node) and not outgraph.out_names(node) and len(ops.aliased(node)) == 1:
             # An in-place result is its argument; 1.5 gives it a spec of its own.
             node.meta[compat.SPEC] = ops.aliased(node)[0].meta[compat.SPEC]
+
+
+def plan_for_the_largest(module: GraphModule) -> None:
+    """Where ExecuTorch found no largest size for a tensor, it took the example's."""
+    for node in module.graph.nodes:
+        for spec, fake in zip(outgraph.specs(node), shapes.results(node), strict=False):
+            if spec.is_static_shape_tensor or all(map(shapes.is_bounded, fake.shape)):
+                continue
+            spec.shape = list(map(max, spec.shape, map(shapes.upper_bound, fake.shape)))
+            outgraph.relabel(spec, spec.dim_order)
 
 
 def separate_scratch(module: GraphModule) -> None:
@@ -101,12 +104,6 @@ def separate_returned_constants(module: GraphModule) -> None:
     placeholders = module.graph.find_nodes(op="placeholder")
     constants = {n for n in placeholders if any(spec.const for spec in outgraph.specs(n))}
     separate_results(module, constants, distinct=False)
-
-
-def control_flow_results(module: GraphModule) -> Iterator[Node]:
-    for node in module.graph.nodes:
-        if ops.kind(node) in ops.CONTROL_FLOW:
-            yield from node.users
 
 
 def make_copies_blocking(module: GraphModule) -> None:

@@ -11,17 +11,9 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from operator import add
 
+from unclone.backends.memory.packing import geometry
 from unclone.backends.memory.packing.first_fit import FirstFit, is_sparse
-from unclone.backends.memory.packing.geometry import (
-    Box,
-    Shape,
-    align_up,
-    disjoint,
-    height,
-    in_sections,
-    loads,
-    roofline,
-)
+from unclone.backends.memory.packing.geometry import Box, Shape
 from unclone.backends.memory.packing.skyline import stack
 
 # The budget for first fit's further passes, in passes and in its own units of work.
@@ -54,7 +46,9 @@ class Item:
 
 def most_live(items: Sequence[Item]) -> int:
     """The most distinct bytes in use at any step. No arena can be smaller."""
-    return max(loads(*in_sections([shape_of(item, 1) for item in items])), default=0)
+    return max(
+        geometry.loads(*geometry.in_sections([shape_of(item, 1) for item in items])), default=0
+    )
 
 
 def pack(items: Sequence[Item], alignment: int, *, effort: int = 1) -> tuple[list[int], int]:
@@ -75,13 +69,13 @@ def shape_of(item: Item, alignment: int) -> Shape:
             raise ValueError(f"{item.name} has an impossible extent: {extent}")
         if extent.size:
             low = extent.offset - extent.offset % alignment
-            high = align_up(extent.offset + extent.size, alignment)
+            high = geometry.align_up(extent.offset + extent.size, alignment)
             boxes.append(Box(extent.start, extent.end + 1, low, high))
-    return disjoint(boxes)
+    return geometry.disjoint(boxes)
 
 
 def pack_shapes(shapes: Sequence[Shape], *, reorder: bool = True) -> tuple[list[int], int]:
-    shapes, sections = in_sections(shapes)
+    shapes, sections = geometry.in_sections(shapes)
     bases = [0] * len(shapes)
     # Rectangles that are always live, such as state, go to the bottom and out of the problem.
     bottom = 0
@@ -103,8 +97,8 @@ def pack_shapes(shapes: Sequence[Shape], *, reorder: bool = True) -> tuple[list[
 
 def _smallest(shapes: Sequence[Shape], sections: int, reorder: bool) -> tuple[list[int], int]:
     """Try first fit, and the skyline if that does not reach the lower bound."""
-    heights = list(map(height, shapes))
-    bound = max(*loads(shapes, sections), *heights)
+    heights = list(map(geometry.height, shapes))
+    bound = max(*geometry.loads(shapes, sections), *heights)
     # To begin with, the shapes lie end to end.
     *best, size = accumulate(heights, initial=0)
     for bases in _plans(shapes, sections, bound, reorder):
@@ -122,4 +116,4 @@ def _plans(
         first_fit = FirstFit(shapes)
         passes = min(REORDER_PASSES, REORDER_WORK // first_fit.work_per_pass) if reorder else 0
         yield from islice(first_fit.plans(bound), 1 + passes)
-    yield stack([roofline(shape) for shape in shapes], sections)
+    yield stack([geometry.roofline(shape) for shape in shapes], sections)

@@ -75,7 +75,8 @@ class Estimate:
             return []
         self._bands = bands = Bands(self._stretch, self._paces)
         read_whole = {value for tiled in self._stretch.tiled for value in tiled.read_whole}
-        self._lasting = {v for v in self._older if v in read_whole or self._is_needed_later(v)}
+        later = {v for v in self._older if self._stretches.is_needed_after(v, self._stretch.last)}
+        self._lasting = later | read_whole.intersection(self._older)
         self._held = {stream: self._rows_held(stream) for stream in list(bands.readers)}
         self._held |= {s: self._rows_held(s) for s in self._producer if s not in self._held}
         # `_live` follows one turn from operator to operator, for all turns at once.
@@ -95,9 +96,6 @@ class Estimate:
                 pace, price = self._paces[index], max(int(costs[index]), 1)
                 found.append(Option(self._stretch, pace, int(peaks[index]), price))
         return found
-
-    def _is_needed_later(self, value: Value) -> bool:
-        return self._stretches.is_needed_after(value, self._stretch.last)
 
     def _rows_held(self, stream: Stream) -> tuple[Counts, Counts]:
         """How many of its rows are in memory before each turn, and after it."""
@@ -120,7 +118,7 @@ class Estimate:
         gathered, reusable, released = (np.zeros_like(low) for _ in range(3))
         is_overwriting = False
         for _, stream, reach in tiled.reads:
-            copied, in_use = self._gather(tiled, stream, bands.needed[tiled, reach])
+            copied, in_use = self._gather(stream, bands.needed[tiled, reach])
             gathered += copied
             if bands.readers[stream][-1] == (tiled, reach):
                 released += self._freed(stream)
@@ -154,9 +152,7 @@ class Estimate:
         made = self._bands.high[producer] - self._bands.low[producer] if producer else 0
         return (before + made - after) * row_bytes(stream)
 
-    def _gather(
-        self, tiled: Tiled, stream: Stream, needed: tuple[Counts, Counts]
-    ) -> tuple[Counts, Counts]:
+    def _gather(self, stream: Stream, needed: tuple[Counts, Counts]) -> tuple[Counts, Counts]:
         """The bytes copied to form an operand, and those of it that are freed after the call."""
         start, end = needed
         rows, producer = np.maximum(end - start, 0), self._producer.get(stream)
@@ -185,11 +181,8 @@ class Estimate:
                 value
                 for value in self._older[:count]
                 if value.producer is step
-                or value.outlives_call
-                or any(
-                    reader in tiled or position[reader] >= position[step]
-                    for reader in value.readers
-                )
+                or self._stretches.is_needed_after(value, position[step] - 1)
+                or not tiled.isdisjoint(value.readers)
             ]
             peak = max(peak, bytes_of(live, self._sharing))
         return peak

@@ -11,13 +11,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from unclone.backends.xnnpack.costs import Costs
-from unclone.backends.xnnpack.forms import common, gathers
-from unclone.backends.xnnpack.forms.layers import (
-    Convolution,
-    convolutions_of,
-    replace_by_sum,
-    with_its_norm,
-)
+from unclone.backends.xnnpack.forms import common, gathers, layers
+from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -35,7 +30,7 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
     them, so nothing is copied. An int8 layer is computed in float, since a partial sum must not be
     rounded to 8 bits.
     """
-    for node, whole in convolutions_of(rewriter, quantized_too=True):
+    for node, whole in layers.convolutions_of(rewriter, quantized_too=True):
         outputs, inputs, *kernel = whole.weight.shape
         is_depthwise = inputs == 1 and 1 < outputs == whole.groups
         if not is_depthwise or math.prod(kernel) <= max(_DEPTHWISE_TAPS):
@@ -51,12 +46,12 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
             reason = "XNNPACK is slow beyond 25 taps, and splitting this kernel needs static sizes"
             rewriter.note(node, "declined", reason)
             continue
-        result, conv = with_its_norm(rewriter, node, whole)
+        result, conv = layers.with_its_norm(rewriter, node, whole)
         terms = [
             rewriter.before(result).trace(_every_nth_tap, ops.first(node), conv, firsts, steps)
             for firsts in itertools.product(*map(range, steps))
         ]
-        replace_by_sum(rewriter, result, terms, "XNNPACK's depthwise kernels end at 25 taps")
+        layers.replace_by_sum(rewriter, result, terms, "XNNPACK's depthwise kernels end at 25 taps")
 
 
 def _depthwise_cost(costs: Costs, kernel: Sequence[int], steps: Sequence[int]) -> float:
@@ -96,7 +91,7 @@ def convolve_as_product(rewriter: Rewriter) -> None:
 
     That spares the kernel's start on each tap, which matters where there are few channels.
     """
-    for node, conv in convolutions_of(rewriter):
+    for node, conv in layers.convolutions_of(rewriter):
         image, kernel = ops.first(node), conv.kernel
         if conv.groups != 1 or set(conv.dilation) != {1} or max(kernel) == 1:
             continue

@@ -12,14 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from unclone.backends.xnnpack.forms import common
-from unclone.backends.xnnpack.forms.layers import (
-    Convolution,
-    convolutions_of,
-    norm_after,
-    replace_by_sum,
-    with_its_norm,
-)
+from unclone.backends.xnnpack.forms import common, layers
+from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.fx_passes.core import ops, shapes, walker
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
@@ -34,7 +28,7 @@ _ALL = slice(None)
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def convolve_parts(rewriter: Rewriter) -> None:
     """Convolve each part of a concatenation on its own, and an upsampled one before upsampling."""
-    for node, whole in convolutions_of(rewriter):
+    for node, whole in layers.convolutions_of(rewriter):
         image = ops.first(node)
         is_join = _is_join(image, 1)
         parts = ops.nodes_in(image.args[0]) if is_join else [image]
@@ -51,13 +45,13 @@ def convolve_parts(rewriter: Rewriter) -> None:
         spent = _cost_of_sums(rewriter, parts, node)
         if not (is_join or any(scales)) or not common.pays(saved, spent):
             continue
-        result, conv = with_its_norm(rewriter, node, whole)
+        result, conv = layers.with_its_norm(rewriter, node, whole)
         terms: list[Node] = []
         for part, scale, weight in zip(parts, scales, conv.weight.split(widths, 1), strict=True):
             own = replace(conv, weight=weight, bias=None if terms else conv.bias)
             own, part = (_before_upsampling(own, scale), ops.first(part)) if scale else (own, part)
             terms.append(rewriter.before(result).trace(own, part))
-        replace_by_sum(rewriter, result, terms, _INTO_WEIGHTS)
+        layers.replace_by_sum(rewriter, result, terms, _INTO_WEIGHTS)
 
 
 def _is_join(node: Node, dim: int) -> bool:
@@ -139,7 +133,7 @@ def multiply_parts(rewriter: Rewriter) -> None:
             weights = weight.split([shapes.value(part).shape[-1] for part in parts], 1)
             biases = [bias, *[None] * (len(parts) - 1)]
             terms = list(map(functools.partial(_linear, rewriter, node), parts, weights, biases))
-            replace_by_sum(rewriter, node, terms, _INTO_WEIGHTS)
+            layers.replace_by_sum(rewriter, node, terms, _INTO_WEIGHTS)
 
 
 def _are_plain(rewriter: Rewriter, parts: list[Node], layer: Node) -> bool:
@@ -158,9 +152,9 @@ def _cost_of_sums(rewriter: Rewriter, parts: list[Node], layer: Node) -> int:
 @rule(Dialect.EDGE, exact=False, in_bodies=False)
 def slice_weights(rewriter: Rewriter) -> None:
     """A layer whose outputs are only read in slices becomes one layer for each slice."""
-    for node, conv in convolutions_of(rewriter):
+    for node, conv in layers.convolutions_of(rewriter):
         if conv.groups == 1 and len(ops.arguments(node)["weight"].users) == 1:
-            result = norm_after(rewriter, node) or node
+            result = layers.norm_after(rewriter, node) or node
             part = functools.partial(_some_channels, rewriter, node, conv)
             _split(rewriter, node, result, 1, conv.weight, part)
     for node, weight, bias in _linears(rewriter):
@@ -169,7 +163,7 @@ def slice_weights(rewriter: Rewriter) -> None:
 
 
 def _some_channels(rewriter: Rewriter, node: Node, conv: Convolution, some: slice) -> Node:
-    _, conv = with_its_norm(rewriter, node, conv)
+    _, conv = layers.with_its_norm(rewriter, node, conv)
     bias = None if conv.bias is None else conv.bias[some]
     own = replace(conv, weight=conv.weight[some], bias=bias)
     return rewriter.before(node).trace(own, ops.first(node))

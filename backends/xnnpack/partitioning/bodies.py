@@ -26,19 +26,10 @@ from torch.fx import Graph, GraphModule, Node
 from unclone.backends.backend import rewrite_edge
 from unclone.backends.xnnpack.copy_config import DELEGATED_KINDS, CopyConfig
 from unclone.fx_passes.control_flow import bodies
-from unclone.fx_passes.core import (
-    alias,
-    builder,
-    compat,
-    labels,
-    ops,
-    origin,
-    programs,
-    quantization,
-    shapes,
-    values,
-)
+from unclone.fx_passes.core import alias, compat, labels, ops, origin, programs, shapes, values
+from unclone.fx_passes.core.builder import aten, fake_of
 from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.quantization import is_dequantize
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 from unclone.fx_passes.passes import run_rules
@@ -105,9 +96,9 @@ def _rebuild_quantized_linears(rewriter: Rewriter) -> None:
             continue
         x, weight = alias.before(rows, ["view"]), ops.first(columns)
         has_those_rows = shapes.same_sizes(*(shapes.value(n).shape[-1:] for n in (x, rows)))
-        if has_those_rows and all(map(quantization.is_dequantize, (x, weight))):
+        if has_those_rows and all(map(is_dequantize, (x, weight))):
             build = rewriter.before(product)
-            linear = build(builder.aten.linear.default, x, weight, *bias)
+            linear = build(aten.linear.default, x, weight, *bias)
             rewriter.swap(product, build.view(linear, shapes.value(product).shape))
 
 
@@ -168,7 +159,7 @@ def _as_program(
     for node in body.graph.find_nodes(op="get_attr"):
         if isinstance(literal := getattr(body, str(node.target)), torch.Tensor):
             copies[node] = lifted = graph.placeholder(f"c_literal_{values.digest(literal)}")
-            lifted.meta.update(node.meta, val=builder.fake_of(literal, bodies.inputs(body)[0]))
+            lifted.meta.update(node.meta, val=fake_of(literal, bodies.inputs(body)[0]))
             origin.inherit(lifted, next(iter(node.users), node))
             specs.append(
                 InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(lifted.name), lifted.name)

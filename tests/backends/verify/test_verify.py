@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim, export
 
 from unclone.backends import Runner, lower, lower_verified
-from unclone.backends.memory import planner
+from unclone.backends.memory.legalize import normalize
 from unclone.backends.runtime.runner import CallFailed
 from unclone.backends.verify import Mismatch, verify
 from unclone.backends.verify.closeness import mismatch
@@ -142,7 +142,7 @@ def test_draws_that_cannot_be_fixed_are_compared_by_shape_and_say_so():
 def test_finds_a_size_that_was_planned_too_small():
     make_module, make_inputs, dynamic = EDGE_CASES["relative_shift"]
     program = export(make_module(), make_inputs(0), dynamic_shapes=dynamic)
-    with mock.patch.object(planner, "plan_for_the_largest"):
+    with mock.patch.object(normalize, "plan_for_the_largest"):
         lowered = lower(program, backend="portable")
     with pytest.raises(Mismatch, match="it gives no result"):
         verify(lowered, program)
