@@ -84,16 +84,14 @@ def pass_state_in(work: Work) -> None:
 
 
 def plan(work: Work) -> None:
-    target, planner = work.target, work.planner
+    target, planner, budget = work.target, work.planner, work.target.budget
     work.request = request = Request(
         work.record,
         target.donated,
         work.copied_outputs,
         target.in_place_kernels,
         work.model_order,
-        Goal(target.method, target.budget, target.exact, work.state_sizes)
-        if target.budget
-        else None,
+        Goal(target.method, budget, target.exact, work.state_sizes) if budget else None,
         bool(target.config.external_constants),
         target.store_zero_state,
         work.shared_state,

@@ -61,12 +61,10 @@ def delegation(
     """Of the `named` backends, those with a delegate count only if they have a partitioner here."""
     given = partitioners.get(method, ()) if isinstance(partitioners, Mapping) else partitioners
     owners = list(map(registry.of_partitioner, given))
-    tailored = {
-        owner: owner.using(
-            [one for one, its in zip(given, owners, strict=False) if its is owner], keep_portable
-        )
-        for owner in dict.fromkeys(owners)
-    }
+    by_owner: dict[Backend, list[Any]] = {}
+    for owner, partitioner in zip(owners, given, strict=True):
+        by_owner.setdefault(owner, []).append(partitioner)
+    tailored = {owner: owner.using(own, keep_portable) for owner, own in by_owner.items()}
     if any(not one.keep_portable.issuperset(keep_portable) for one in tailored.values()):
         raise UncloneError("`keep_portable` needs CopyAwarePartitioner as the only partitioner.")
     turns = {owner: iter(backend.partitioners) for owner, backend in tailored.items()}

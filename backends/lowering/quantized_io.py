@@ -50,8 +50,8 @@ def constant_methods(tensors: list[QuantizedTensor]) -> dict[str, Any]:
     return methods
 
 
-def _parameters(node: Node, kind: str) -> tuple[Any, ...] | None:
-    if ops.kind(node) != kind or len(node.all_input_nodes) != 1:
+def _parameters(node: Any, kind: str) -> tuple[Any, ...] | None:
+    if not isinstance(node, Node) or ops.kind(node) != kind or len(node.all_input_nodes) != 1:
         return None
     *numbers, dtype = (ops.arguments(node)[name] for name in _PARAMETERS)
     return str(dtype).removeprefix("torch."), *numbers
@@ -81,9 +81,8 @@ def _outputs(method: str, program: ExportedProgram) -> list[QuantizedTensor]:
     own = [at for at, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
     for position, at in enumerate(own):
         node = results[at]
-        if isinstance(node, Node) and (
-            parameters := _parameters(node, quantization.DEQUANTIZE_PER_TENSOR)
-        ):
+        parameters = _parameters(node, quantization.DEQUANTIZE_PER_TENSOR)
+        if parameters:
             results[at] = ops.first(node)
             output.args = (tuple(results),)
             if not node.users:

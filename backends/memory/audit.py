@@ -53,10 +53,8 @@ def audit(plan: Plan, refusals: Iterable[Decision]) -> Iterator[Decision]:
 
 def _guarded(module: GraphModule) -> Iterator[Decision]:
     """One entry for each of the user's operators, however many nodes it became."""
-    delegates: list[Any] = [
-        child for child in module.children() if hasattr(child, "original_module")
-    ]
-    graphs = [module.graph, *(delegate.original_module.graph for delegate in delegates)]
+    delegated: Any = (getattr(child, "original_module", None) for child in module.children())
+    graphs = [module.graph, *(program.graph for program in delegated if program)]
     calls = [node for graph in graphs for node in graph.nodes if ops.schema(node)]
     noted = {(origin.of(node).node, origin.guard_of(node)): node for node in calls}
     for (_, reason), node in noted.items():

@@ -42,14 +42,11 @@ class ModelOrder:
                 for target in ops.written(node) or node.all_input_nodes[:1]:
                     first.setdefault(alias.root(target), rank)
         specs = programs.inputs(functional)
-        last = programs.write_backs(functional)
-        return cls(
-            ranks,
-            {
-                specs[state].target or state.name: first.get(state, ranks[origin.of(new).node])
-                for state, new in last.items()
-            },
-        )
+        first_updates = {
+            specs[state].target or state.name: first.get(state, ranks[origin.of(new).node])
+            for state, new in programs.write_backs(functional).items()
+        }
+        return cls(ranks, first_updates)
 
 
 def may_fail(step: Step) -> bool:

@@ -82,9 +82,8 @@ class SharedState:
                 value.spec.mem_id, value.spec.mem_offset = self._address(name, value)
                 updater = self._slots[name][1].node
                 assert value.node is not None and updater is not None
-                value.node.meta[compat.STORES_FIRST_VALUE] = updater.meta.get(
-                    compat.STORES_FIRST_VALUE
-                )
+                is_stored = updater.meta.get(compat.STORES_FIRST_VALUE)
+                value.node.meta[compat.STORES_FIRST_VALUE] = is_stored
         if not self._size:
             return
         tables = [module.meta[compat.ARENA_SIZES] for module in self._modules]

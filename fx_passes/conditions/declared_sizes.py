@@ -51,10 +51,8 @@ def declared(program: ExportedProgram) -> list[DeclaredSize]:
                 bounds = program.range_constraints[symbol]
                 name = f"dimension {dim} of {node.name!r}"
                 least = max(bounds.lower, TRACED_LEAST)
-                found.setdefault(
-                    symbol,
-                    DeclaredSize(name, symbol, least, bounds.upper, shapes.upper_bound(size)),
-                )
+                planned = shapes.upper_bound(size)
+                found.setdefault(symbol, DeclaredSize(name, symbol, least, bounds.upper, planned))
     return list(found.values())
 
 
@@ -62,8 +60,9 @@ def independent_copy(program: ExportedProgram) -> ExportedProgram:
     """A copy that can be edited and traced without a change to `program`. Weights are shared."""
     duplicate = compat.copy_program(program)
     sizes = declared(program)
+    has_tensors = any(map(shapes.is_tensor, programs.inputs(program)))
     # Sizes that depend on data have ranges too, and tracing leaves notes about them behind.
-    if not sizes and not (program.range_constraints and _has_tensor_inputs(program)):
+    if not sizes and not (program.range_constraints and has_tensors):
         return duplicate
     old_mode = _mode_of(program.graph_module)
     mode = compat.FakeTensorMode(
@@ -90,14 +89,9 @@ def independent_copy(program: ExportedProgram) -> ExportedProgram:
     return duplicate
 
 
-def _has_tensor_inputs(program: ExportedProgram) -> bool:
-    return any(isinstance(node.meta.get("val"), torch.Tensor) for node in programs.inputs(program))
-
-
 def _mode_of(module: GraphModule) -> Any:
-    return compat.fake_mode_of(
-        [n.meta.get("val") for n in module.graph.find_nodes(op="placeholder")]
-    )
+    inputs = module.graph.find_nodes(op="placeholder")
+    return compat.fake_mode_of([node.meta.get("val") for node in inputs])
 
 
 def _widened(shared: ShapeEnv, sizes: list[DeclaredSize]) -> ShapeEnv:

@@ -120,10 +120,8 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
         if step != 1:
             yield f"{name} % {step} == {offset % step}"
         # Export writes its own least size where the user gave none, or one of 0 or 1 to infer from.
-        if (bounds := program.range_constraints.get(expr)) and bounds.lower not in (
-            0,
-            TRACED_LEAST,
-        ):
+        bounds = program.range_constraints.get(expr)
+        if bounds and bounds.lower not in (0, TRACED_LEAST):
             yield f"{name} >= {bounds.lower}"
         # With one dynamic size, the planned bytes are limit enough.
         if not is_alone:

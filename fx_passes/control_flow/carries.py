@@ -69,8 +69,7 @@ class _WithTensorsForNumbers(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         # The kernels check their indices themselves.
-        if ops.kind(n) == "_assert_scalar" and any(
-            map(self._stands_for_a_number, n.all_input_nodes)
-        ):
+        is_assertion = ops.kind(n) == "_assert_scalar"
+        if is_assertion and any(map(self._stands_for_a_number, n.all_input_nodes)):
             return None
         return super().run_node(n)

@@ -57,9 +57,7 @@ def _default(node: Node) -> list[int]:
 
 
 def _tensor_operands(node: Node) -> list[Node]:
-    return [
-        operand for operand in dict.fromkeys(outgraph.operands(node)) if shapes.is_tensor(operand)
-    ]
+    return list(filter(shapes.is_tensor, dict.fromkeys(outgraph.operands(node))))
 
 
 def _convert_operand(node: Node, operand: Node, order: list[int]) -> None:

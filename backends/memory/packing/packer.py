@@ -46,9 +46,8 @@ class Item:
 
 def most_live(items: Sequence[Item]) -> int:
     """The most distinct bytes in use at any step. No arena can be smaller."""
-    return max(
-        geometry.loads(*geometry.in_sections([shape_of(item, 1) for item in items])), default=0
-    )
+    shapes, sections = geometry.in_sections([shape_of(item, 1) for item in items])
+    return max(geometry.loads(shapes, sections), default=0)
 
 
 def pack(items: Sequence[Item], alignment: int, *, effort: int = 1) -> tuple[list[int], int]:

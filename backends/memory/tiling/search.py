@@ -118,9 +118,8 @@ class TilingSearch:
     def _estimate(self, first: int, last: int) -> list[Option]:
         step, options = self.stretches.order[last], []
         for axis in range(step.results[0].fake.dim() if step.results else 0):
-            if self.stretches.tiled(step, axis) and (
-                stretch := self.stretches.between(first, last, axis)
-            ):
+            is_cut = self.stretches.tiled(step, axis)
+            if is_cut and (stretch := self.stretches.between(first, last, axis)):
                 estimate = Estimate(stretch, self.stretches, self._sharing, self._entering[first])
                 options += estimate.options()
         return options

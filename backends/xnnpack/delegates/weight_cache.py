@@ -97,12 +97,8 @@ class _PackedWeights:
     def _packed_name(self, layer: Operator, weight: XnnTensor) -> str:
         """A hash of all that affects the packed data, except a bias that is in the key anyway."""
         settings = _LAYOUT_SETTINGS + (_TRANSPOSED_SETTINGS if layer.kind == _TRANSPOSED else ())
-        described = [
-            self.name(weight),
-            weight.dims,
-            layer.kind,
-            *map(layer.settings.get, settings),
-        ]
+        described: list[Any] = [self.name(weight), weight.dims, layer.kind]
+        described += map(layer.settings.get, settings)
         described += map(self._quantization, (layer.inputs["input1_id"], weight, layer.result))
         if _key_leaves_out_bias(layer, weight):
             described.append(self.name(layer.inputs["bias_id"]))

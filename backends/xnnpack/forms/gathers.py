@@ -69,9 +69,8 @@ def spell_out_gathers(rewriter: Rewriter) -> None:
         # A join can move integers too.
         prefers_joins = common.delegates_casts(rewriter) and _ends_quantized(node)
         may_multiply = not rewriter.options.exact and not prefers_joins
-        planner = (
-            plan_gather if shapes.is_static(shapes.value(source)) else _plan_beside_dynamic_sizes
-        )
+        is_static = shapes.is_static(shapes.value(source))
+        planner = plan_gather if is_static else _plan_beside_dynamic_sizes
         gather = numbers is not None and planner(costs, numbers, shape, may_multiply)
         if not gather:
             origin.note_objection(node, "no few slices and joins pick these elements")

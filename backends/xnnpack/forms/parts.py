@@ -192,11 +192,10 @@ def _split(
         return
     rows = common.elements(layer) / len(weight)
     tiles = sum(math.ceil(len(some) / _TILE) for some in ranges) - math.ceil(len(weight) / _TILE)
-    spent = rows * tiles * _TILE * weight[0].numel() / common.costs(rewriter).products_per_copy
-    spent += (len(ranges) - 1) * (
-        (1 + len(activation)) * common.costs(rewriter).operator
-        + common.elements(ops.first(layer)) / 4
-    )
+    costs = common.costs(rewriter)
+    per_slice = (1 + len(activation)) * costs.operator + common.elements(ops.first(layer)) / 4
+    spent = rows * tiles * _TILE * weight[0].numel() / costs.products_per_copy
+    spent += (len(ranges) - 1) * per_slice
     if not common.pays(rows * len(taken), spent):
         return
     for part, some in zip(slices, ranges, strict=True):

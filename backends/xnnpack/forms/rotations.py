@@ -76,9 +76,8 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_usable(rewriter: Rewriter, rotation: _Rotation, result: Node) -> bool:
     whole, is_stepwise = shapes.value(result), programs.is_stepwise(rewriter.program)
-    if whole.dim() >= MOST_DIMS or not shapes.same_sizes(
-        shapes.value(rotation.x).shape, whole.shape
-    ):
+    keeps_shape = shapes.same_sizes(shapes.value(rotation.x).shape, whole.shape)
+    if whole.dim() >= MOST_DIMS or not keeps_shape:
         return False
     # Its runs are half as long, which costs more than it saves on many tokens.
     fixed = (size for size in whole.shape if isinstance(size, int) or not is_stepwise)

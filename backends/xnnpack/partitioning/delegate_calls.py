@@ -91,9 +91,8 @@ def _calls(
             if operand.op != "placeholder":
                 link(operand, node)
     # A read that comes first cannot depend on the update, so only the others need a search.
-    for reader, update in sorted(
-        alias.reads_before_updates(graph), key=lambda pair: pair[0] > pair[1]
-    ):
+    reads = sorted(alias.reads_before_updates(graph), key=lambda pair: pair[0] > pair[1])
+    for reader, update in reads:
         if reader < update or not depends_on(reader, update):
             link(reader, update)
 

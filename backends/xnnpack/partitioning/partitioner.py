@@ -112,9 +112,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             for node, reason in found.items():
                 origin.note_guard(node, f"{reason}, so it stays outside")
             intruders.update(found)
-        wrong = bad_neighbours.softmaxes_over_nhwc(
-            ep.graph, {node for group in groups for node in group}
-        )
+        wrong = bad_neighbours.softmaxes_over_nhwc(ep.graph, set().union(*groups))
         for node in wrong:
             origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
         return [group for group in groups if wrong.isdisjoint(group)]
@@ -124,9 +122,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
             return super().generate_partitions(ep)
         groups = self.get_matched_nodes_from_configs(ep)
         apart = []
-        for one, other, reason in bad_neighbours.bad_pairs(
-            ep, {n for group in groups for n in group}
-        ):
+        for one, other, reason in bad_neighbours.bad_pairs(ep, set().union(*groups)):
             origin.note_guard(other, f"{reason}, so it goes into another delegate call")
             apart.append((one, other))
         try:

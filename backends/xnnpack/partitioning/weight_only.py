@@ -65,9 +65,8 @@ def multiply_widened_weights_from_the_left(rewriter: Rewriter) -> None:
         build = rewriter.before(linear)
         (*leading, inputs), outputs = build.sizes(x), build.size(weight, 0)
         columns = build.permute(build(aten.reshape.default, x, [-1, inputs]), [1, 0])
-        rows = build.in_order(
-            build.permute(build(aten.mm.default, weight, columns), [1, 0]), [0, 1]
-        )
+        product = build(aten.mm.default, weight, columns)
+        rows = build.in_order(build.permute(product, [1, 0]), [0, 1])
         result = build.view(rows, [*leading, outputs])
         result = build(aten.add.Tensor, result, bias) if bias else result
         rewriter.replace(linear, result, "rewritten", "XNNPACK cannot pack its weight")

@@ -122,9 +122,8 @@ class Rewrite:
         by_size = sorted(operator.operands, key=lambda t: (t.is_constant, -t.nbytes))
         lying = [stored.layout for operand in by_size for stored in self._versions(operand)]
         wished = [wish.layout] if wish else []
-        offered = {Policy.AS_WRITTEN: [], Policy.EARLY: wished + lying}.get(
-            self._policy, lying + wished
-        )
+        by_policy = {Policy.AS_WRITTEN: [], Policy.EARLY: wished + lying}
+        offered = by_policy.get(self._policy, lying + wished)
         options = []
         for layout in dict.fromkeys(layouts.resized(one, whole) for one in [*offered, ()]):
             if layout is None:
@@ -193,9 +192,8 @@ class Rewrite:
                     after = tuple(before[dim] for dim in order)
                     if _can_reshape(had, before) and _can_reshape(after, shape):
                         settings = {"num_dims": len(order), "perm": order}
-                        moved = self._viewed(
-                            xnn.TRANSPOSE, self._reshaped(source, before), after, settings
-                        )
+                        shaped = self._reshaped(source, before)
+                        moved = self._viewed(xnn.TRANSPOSE, shaped, after, settings)
                         return self._reshaped(moved, shape)
         raise Infeasible
 
@@ -268,9 +266,7 @@ def _wishes(
                 distance, layout = wish.distance, None
                 if operator.kind == xnn.TRANSPOSE:
                     order = operator.settings["perm"]
-                    layout = layouts.transposed(
-                        wish.layout, [order.index(d) for d in sorted(order)]
-                    )
+                    layout = layouts.transposed(wish.layout, list(map(order.index, sorted(order))))
                 elif operator.kind == xnn.RESHAPE:
                     layout = layouts.reshaped(wish.layout, shapes[operand])
                 else:

@@ -38,9 +38,8 @@ def shapes_of(graph: xnn.XnnGraph, inputs: Sequence[Sequence[bool]]) -> Shapes:
         shapes[tensor] = _marked(tensor.dims, [*marks, *[False] * len(tensor.dims)])
     for operator in graph.operators:
         operands = [shapes[operand] for operand in operator.operands if operand in shapes]
-        inferred = (
-            _inferred(operator, operands) if len(operands) == len(operator.operands) else None
-        )
+        are_known = len(operands) == len(operator.operands)
+        inferred = _inferred(operator, operands) if are_known else None
         for result in operator.outputs.values():
             del shapes[result]
         dims = operator.result.dims
