@@ -28,9 +28,7 @@ InnerCopy = tuple[Node, int, Refusal | None]
 
 class When(enum.Enum):
     ATEN = "after our own rules, before caches are stored in pages"
-    BEFORE_TRACING = "last of all before `to_edge`"
     EDGE = "after copies have been removed"
-    AFTER_TRACING = "last of all before partitioning"
     PARTITIONED = "on what no delegate has taken"
 
 

@@ -29,40 +29,22 @@ from unclone.fx_passes.core import collector, compat, origin, programs, values
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.rule import Rule, until_stable
-from unclone.fx_passes.repairs.alpha import scale_apart
-from unclone.fx_passes.repairs.complex_numbers import complete_complex_kernels
-from unclone.fx_passes.repairs.embeddings import drop_padding_indices, fit_tables_to_kernels
-from unclone.fx_passes.repairs.frozen_scales import freeze_scales
-from unclone.fx_passes.repairs.integers import (
-    count_in_whole_steps,
-    divide_by_flooring,
-    leave_integers_unrounded,
-    multiply_out_powers,
+from unclone.fx_passes.repairs import (
+    alpha,
+    complex_numbers,
+    embeddings,
+    frozen_scales,
+    integers,
+    kernel_limits,
+    lone_numbers,
+    narrow_sums,
+    special_values,
+    strides,
+    traceable,
 )
-from unclone.fx_passes.repairs.kernel_limits import (
-    accumulate_numbers_as_vectors,
-    cast_for_kernels,
-    crop_by_slicing,
-    sum_on_the_general_path,
-    unfold_numbers_as_vectors,
-    widen_indices,
-)
-from unclone.fx_passes.repairs.lone_numbers import (
-    keep_narrow_dtypes,
-    keep_numbers_double,
-    widen_extreme_scalings,
-)
-from unclone.fx_passes.repairs.narrow_sums import widen_scattered_sums
-from unclone.fx_passes.repairs.special_values import (
-    keep_draws_below_one,
-    place_nans,
-    scale_what_dropout_keeps,
-)
-from unclone.fx_passes.repairs.strides import pin_strided_views, standardize_input_layouts
-from unclone.fx_passes.repairs.traceable import make_traceable
 
 _REMOVALS = (remove_clones, remove_identities)
-_BROADCASTS = (scale_apart, remove_broadcasts)
+_BROADCASTS = (alpha.scale_apart, remove_broadcasts)
 
 
 @collector.paused()
@@ -158,7 +140,7 @@ class RewriteAttention(CopyPass):
 class RewriteUpdates(CopyPass):
     """Turns partial updates into ones that can run in place. It must run before `to_edge`."""
 
-    rules = (rewrite_updates, make_traceable)
+    rules = (rewrite_updates, traceable.make_traceable)
     needs_functional = True
 
 
@@ -167,41 +149,41 @@ class RemoveCopies(CopyPass):
 
     # Each removal can expose another: a clone between two permutes hides that they cancel.
     rules = (
-        crop_by_slicing,
-        divide_by_flooring,
-        multiply_out_powers,
-        count_in_whole_steps,
-        leave_integers_unrounded,
-        cast_for_kernels,
-        sum_on_the_general_path,
-        accumulate_numbers_as_vectors,
-        place_nans,
-        keep_draws_below_one,
-        scale_what_dropout_keeps,
+        kernel_limits.crop_by_slicing,
+        integers.divide_by_flooring,
+        integers.multiply_out_powers,
+        integers.count_in_whole_steps,
+        integers.leave_integers_unrounded,
+        kernel_limits.cast_for_kernels,
+        kernel_limits.sum_on_the_general_path,
+        kernel_limits.accumulate_numbers_as_vectors,
+        special_values.place_nans,
+        special_values.keep_draws_below_one,
+        special_values.scale_what_dropout_keeps,
         until_stable([*_REMOVALS, spell_out_copies, *_BROADCASTS, merge_chains]),
         # After the broadcasts have gone, since it needs some.
-        complete_complex_kernels,
+        complex_numbers.complete_complex_kernels,
         hoist_invariants,
         fold_constants,
     )
 
 
 BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
-    pin_strided_views,
-    standardize_input_layouts,
-    widen_scattered_sums,
+    strides.pin_strided_views,
+    strides.standardize_input_layouts,
+    narrow_sums.widen_scattered_sums,
     rewrite_updates,
-    make_traceable,
+    traceable.make_traceable,
     # Attention looks through what these leave, and they find more in what it builds.
     until_stable(_REMOVALS),
     hoist_invariants,
     project_all_turns_at_once,
     share_repeats,
-    drop_padding_indices,
-    fit_tables_to_kernels,
-    widen_indices,
-    unfold_numbers_as_vectors,
-    freeze_scales,
+    embeddings.drop_padding_indices,
+    embeddings.fit_tables_to_kernels,
+    kernel_limits.widen_indices,
+    kernel_limits.unfold_numbers_as_vectors,
+    frozen_scales.freeze_scales,
     pad_keys_that_may_be_none,
     attend_over_filled_part,
     slice_early,
@@ -211,9 +193,9 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     until_stable([*_BROADCASTS, *_REMOVALS]),
     fold_constants,
     settle_assertions,
-    widen_extreme_scalings,
-    keep_narrow_dtypes,
-    keep_numbers_double,
+    lone_numbers.widen_extreme_scalings,
+    lone_numbers.keep_narrow_dtypes,
+    lone_numbers.keep_numbers_double,
 )
 # Remove these before `to_edge`, which traces every node about twenty times.
 AFTER_PAGING: tuple[Rule, ...] = (

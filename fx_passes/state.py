@@ -22,7 +22,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from unclone.fx_passes.conditions import declared_sizes, preconditions, size_conditions
-from unclone.fx_passes.control_flow import body_literals, counted_loops, open_loops
+from unclone.fx_passes.control_flow import body_literals, counted_loops, open_loops, recurrence
 from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.builder import Builder, Host, aten
@@ -32,6 +32,7 @@ from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
 from unclone.fx_passes.stand_ins import complex_pairs, table
+from unclone.fx_passes.tracing import decomposing
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
 
@@ -115,7 +116,9 @@ def _retraced(
     body_literals.make_operands(program)
     with torch.no_grad():
         decompositions = table.for_edge(program.graph_module, prefers_loops) | stand_ins
-        program = compat.copy_program(program.run_decompositions(decompositions))
+        # These may write loops, or sizes that depend on data.
+        only_torch = {*stand_ins, *recurrence.CELLS} & decompositions.keys()
+        program = compat.copy_program(decomposing.decomposed(program, decompositions, only_torch))
     origin.stamp(program.graph_module)
     body_literals.make_operands(program)
     # Again, for updates that a `no_grad` block was hiding.

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
@@ -16,9 +15,10 @@ from unclone.fx_passes.attention.products import FEW_ROWS
 from unclone.fx_passes.core import compat, filled_attention
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options
+from unclone.fx_passes.tracing import steps
 
 # Slot numbers are multiplied by this power of two, without rounding. A slot just past the last
-# visible one then gets a bias of -2**100, which the softmax turns into a weight of zero.
+# visible one then gets -2**100, and one more such factor makes that minus infinity.
 STEEPNESS = 2.0**100
 EXAMPLE_PAGES = 2
 
@@ -102,7 +102,7 @@ class _BlockModule(nn.Module):
                 scores = torch.bmm(query, keys.reshape(heads, block.key_width, -1))
         scores = scores.reshape(heads, block.tokens, block.group, -1)
         # There are fewer scores and weights than keys and values, so those get the scales.
-        scores = self._scaled(scores, given.get("key_scales")) + self._bias(given)
+        scores = self._masked(self._scaled(scores, given.get("key_scales")), given)
         weights, scales = scores.softmax(-1), given.get("value_scales")
         if block.by_pages:
             weights = weights.view(heads, rows, -1, page).permute(2, 0, 1, 3).contiguous()
@@ -124,13 +124,13 @@ class _BlockModule(nn.Module):
             return by_slots
         return by_slots * scales.transpose(0, 1).reshape(self.block.heads, 1, 1, -1)
 
-    def _bias(self, given: dict[str, Tensor]) -> Tensor:
+    def _masked(self, scores: Tensor, given: dict[str, Tensor]) -> Tensor:
         if "seen" in given:
-            return given["seen"].transpose(0, 1)
-        bias = (given["last_slot"] - given["slots"]).clamp(max=0)
+            return scores + given["seen"].transpose(0, 1)
+        shut = (given["last_slot"] - given["slots"]).clamp(max=0)
         if "first_slot" in given:
-            bias = bias + (given["slots"] - given["first_slot"]).clamp(max=0)
-        return bias
+            shut = shut + (given["slots"] - given["first_slot"]).clamp(max=0)
+        return scores - shut * shut
 
 
 def input_shapes(block: Block, pages: Any, slots: Any) -> dict[str, list[Any]]:
@@ -171,6 +171,10 @@ def lower_block(block: Block, backend: Backend) -> ExportedProgram:
         # Nothing here undoes a cast that no delegate takes, so the rules get no partitioner.
         plain = [replace(backend, partitioners=())]
         rewrite = ProgramPass(lambda edge: rewrite_edge(edge, plain, Record(), Options()))
-        return to_edge_transform_and_lower(
-            program, [rewrite], backend.partitioners, compile_config=compat.without_verifier(None)
-        ).exported_program()
+        partitioners = list(map(backend.hasten, backend.partitioners))
+        config = compat.without_verifier(None)
+        edge = steps.to_edge_transform_and_lower(
+            {"forward": program}, [rewrite], partitioners, None, config
+        )
+    backend.after_haste(edge.exported_program())
+    return edge.exported_program()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
@@ -35,6 +35,7 @@ from unclone.fx_passes.attention.cache_storage import PagedCache
 from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.core.programs import by_method
+from unclone.fx_passes.tracing import steps
 
 
 def lower(
@@ -156,7 +157,7 @@ def _lowered(
         if build.constant_methods:
             constant_methods = build.constant_methods | (constant_methods or {})
         with refusals.explained("lowering to Edge"):
-            build.edge = to_edge_transform_and_lower(
+            build.edge = steps.to_edge_transform_and_lower(
                 build.programs,
                 {
                     name: [*work.target.passes, hooks.edge_phase(build, work)]
@@ -171,7 +172,7 @@ def _lowered(
 
         announce("Planning memory" if first.budget is None else "Tiling and planning memory")
         with refusals.explained("emitting the program", map(build.edge.exported_program, programs)):
-            build.manager = build.edge.to_executorch(hooks.backend_config(build))
+            build.manager = steps.to_executorch(build.edge, hooks.backend_config(build))
 
         announce("Checking")
         pipeline.run(pipeline.FILE, build)

@@ -45,12 +45,6 @@ def _in_lower(target: Target) -> bool:
     return not target.is_recipe
 
 
-def _may_hide_operators(target: Target) -> bool:
-    """Only where nothing of the user's, and no other backend, would see what stands for them."""
-    is_watched = target.passes or target.has_etrecord
-    return _in_lower(target) and len(target.backends) == 1 and not is_watched
-
-
 def _backends_rules(when: When) -> Callable[[Work], None]:
     return functools.partial(early.apply_rules, when)
 
@@ -78,14 +72,10 @@ STAGES = (
     Stage("describe the caller's cache", ATEN, early.describe_callers_cache, together=True,
           when=_has_callers_cache),
     Stage("note what state needs of the app", ATEN, early.note_state, together=True),
-    Stage("hide what is slow to trace", ATEN, _backends_rules(When.BEFORE_TRACING),
-          when=_may_hide_operators),
 
     Stage("note again which sizes a call may have", EDGE, early.note_sizes),
     Stage("remove copies, and apply the backends' rules", EDGE, early.rewrite_on_edge),
     Stage("ask Edge's verifier", EDGE, early.ask_verifier, when=_in_lower),
-    Stage("bring back what was hidden", EDGE, _backends_rules(When.AFTER_TRACING),
-          when=_may_hide_operators),
 
     Stage("take the partitioned programs", PARTITIONED, late.take_partitioned, together=True),
     Stage("undo what no delegate took", PARTITIONED, _backends_rules(When.PARTITIONED)),

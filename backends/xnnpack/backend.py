@@ -22,9 +22,8 @@ from unclone.backends.xnnpack.delegates.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.delegates.weight_cache import name_packed_weights
 from unclone.backends.xnnpack.forms.attention import attend_in_pieces
 from unclone.backends.xnnpack.forms.passes import BEFORE_EDGE, JoinPartitions
-from unclone.backends.xnnpack.partitioning import alike_partitions
+from unclone.backends.xnnpack.partitioning import quick_compilation
 from unclone.backends.xnnpack.partitioning.bodies import delegate_bodies
-from unclone.backends.xnnpack.partitioning.held_linears import HeldLinears
 from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner, made_copy_aware
 from unclone.backends.xnnpack.relayout.search import cancel_transposes
 from unclone.fx_passes.attention.products import rewrite_attention
@@ -42,16 +41,10 @@ def _tailored(backend: Backend) -> Backend:
     partitioners = list(map(copy.copy, partitioners))
     for one in partitioners:
         one.keep_portable |= backend.keep_portable
-    held = HeldLinears()
     return replace(
         backend,
         partitioners=partitioners,
         keep_portable=frozenset().union(*(one.keep_portable for one in partitioners)),
-        rules={
-            **backend.rules,
-            When.BEFORE_TRACING: [held.hold],
-            When.AFTER_TRACING: [held.release],
-        },
         attention_operators=(lambda: (own_operators.matmul(), own_operators.convert()))
         if any(one.takes_own_operators for one in partitioners)
         else None,
@@ -71,8 +64,8 @@ BACKEND = Backend(
     partitioner=CopyAwarePartitioner,
     stock_partitioner=XnnpackPartitioner,
     adopt=made_copy_aware,
-    hasten=alike_partitions.sharing_passes,
-    after_haste=alike_partitions.name_as_xnnpack,
+    hasten=quick_compilation.compiling_quickly,
+    after_haste=quick_compilation.name_as_xnnpack,
     kept_whole=CopyAwarePartitioner.all_kept_whole,
     rules={
         When.ATEN: BEFORE_EDGE,

@@ -66,7 +66,7 @@ def _delegate(
     run_rules(program, [_rebuild_quantized_linears], rewriter.record, rewriter.options)
     rewrite_edge(program, [backend], rewriter.record, rewriter.options)
     for partitioner in map(_without_copy_nodes, backend.partitioners):
-        program = to_backend(program, partitioner)
+        program = to_backend(program, backend.hasten(partitioner))
 
     free = (at for at, formal in enumerate(bodies.inputs(body)) if formal not in stored)
     places = dict(zip(programs.user_inputs(program), free, strict=True))

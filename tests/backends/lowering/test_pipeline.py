@@ -78,8 +78,6 @@ def test_lower_runs_every_stage_and_the_recipe_all_that_it_can():
     assert set(by_lower) - set(by_recipe) == {
         "take and return integers",
         "ask Edge's verifier",
-        "hide what is slow to trace",
-        "bring back what was hidden",
     }
     assert by_recipe == [name for name in by_lower if name in by_recipe]
 
