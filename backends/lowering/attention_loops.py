@@ -165,7 +165,7 @@ class _Expansion:
             shut = add.call(aten.clamp.out, [room, None, 0], wanted["seen"])
             bias = shut if bias is None else add.call(aten.add.out, [bias, shut], wanted["seen"])
         assert bias is not None
-        return sight | {"seen": bias}
+        return sight | {"seen": add.call(aten.mul.Scalar_out, [bias, STEEPNESS], wanted["seen"])}
 
     def _attend(self, add: Inserter, block: Block, query: Node, given: NamedNodes) -> Node:
         pages = given["pages"]

@@ -21,8 +21,8 @@ from unclone.fx_passes.core.rule import Dialect, rule
 
 # Below this, the loop's own instructions cost more than the slots that it skips.
 _FEWEST_SLOTS = 128
-# A bias this far below its row's highest hides the slot: its weight is 0 for scores below 1e29.
-_SHUT = -1e30
+# A bias this far below its row's highest hides the slot: no float32 score makes up for it.
+_SHUT = -3e38
 _REASON = "attention over the filled part of the cache only"
 
 

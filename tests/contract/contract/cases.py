@@ -57,7 +57,7 @@ def _positions(x, count):
 # Rules that round differently.
 
 
-@case((1, 2, N, 8), "rewrite_attention", least=1, long=67, adds_up=True)
+@case((1, 2, N, 8), "rewrite_attention attend_in_pieces", least=1, long=67, adds_up=True)
 def attention(x):
     mask = torch.arange(x.shape[2])[:, None] >= torch.arange(x.shape[2])
     return F.scaled_dot_product_attention(x * 0.1, x.flip(1), x, mask)

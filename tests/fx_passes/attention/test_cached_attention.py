@@ -41,6 +41,13 @@ def test_any_count_of_tokens_at_any_position(backend):
     assert instructions(lowered).count("empty") == 6
 
 
+@parameterized.expand([(1,), (8,)])
+def test_no_score_is_large_enough_to_open_a_shut_slot(count):
+    model = attending(causal, start=lambda shape: torch.full(shape, 1e34))
+    given = [(x.abs(), at) for x, at in steps([(0, count), (count, count)])]
+    assert "filled part" in reasons(checked(model, given))
+
+
 @pytest.mark.version_independent
 class TestMasks:
     @parameterized.expand([(window,), (by_head,)])
