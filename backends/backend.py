@@ -72,6 +72,8 @@ class Backend:
     # Those of our general rules that it replaces, or with None turns off.
     instead: Mapping[Rule, Rule | None] = field(default_factory=dict)
     costs: Any = None
+    # What takes their place for a family of processors other than the default.
+    costs_elsewhere: Mapping[str, Any] = field(default_factory=dict)
     # Whether our rules know what it takes. If not, its partitioner is asked first, on a copy, and
     # no loops of ours are written for it.
     is_known: bool = False
@@ -106,6 +108,9 @@ class Backend:
         return self.tailor(
             replace(self, partitioners=partitioners, keep_portable=frozenset(keep_portable))
         )
+
+    def tuned_for(self, processor: str) -> Backend:
+        return replace(self, costs=self.costs_elsewhere.get(processor, self.costs))
 
     def require_suitable(self, settings: Mapping[str, object]) -> None:
         for name, value in settings.items():

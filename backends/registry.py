@@ -25,6 +25,8 @@ _BACKENDS = {
 CORTEX_MS = tuple(f"cortex-m{model}" for model in "0 0plus 3 4 7 23 33 35p 55 85".split())
 NAMES = (*_BACKENDS, *CORTEX_MS)
 FALLBACKS = ("xnnpack",)
+# The families that a backend can choose its forms for. The first is the default.
+PROCESSORS = ("arm", "x86")
 
 
 def _module(name: str) -> Any:

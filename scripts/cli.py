@@ -194,6 +194,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         help=f"{', '.join(registry.NAMES)}; default: xnnpack",
     )
     add("--fallback", choices=registry.FALLBACKS, help="takes what the backend leaves")
+    add(
+        "--processor",
+        choices=registry.PROCESSORS,
+        default=registry.PROCESSORS[0],
+        help="the family that the file should be fast on; it runs on any; default: arm",
+    )
     repeatable(
         "--donate",
         type=_name_or_position,

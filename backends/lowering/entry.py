@@ -43,6 +43,7 @@ def lower(
     *,
     backend: str = "xnnpack",
     fallback: str | None = None,
+    processor: str = "arm",
     donate: Iterable[str | int] = (),
     strict_donation: bool = False,
     exact: bool = False,
@@ -67,7 +68,7 @@ def lower(
     """Lower one program, or several methods by name. The programs are left unchanged.
 
     `fallback` takes what `backend` leaves. `partitioners` replace their own.
-    `transform_passes` run before ours.
+    `transform_passes` run before ours. `processor` is the family that the file should be fast on.
     `fit` is a budget for the arena, in bytes.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
@@ -105,7 +106,7 @@ def lower(
     targets = [
         Target(
             name,
-            partitioning.delegation(name, method, named, partitioners, spared[name]),
+            partitioning.delegation(name, method, named, partitioners, spared[name], processor),
             config,
             exact,
             share_state=share_state,
@@ -123,6 +124,7 @@ def lower(
         )
         for name, method in programs.items()
     ]
+    refusals.refuse_bad_processor(processor, (b for one in targets for b in one.backends))
     build = functools.partial(_lowered, named[0].name, programs, constant_methods)
     lowered = build(targets, progress or (lambda _: None))
     refusals.refuse_overrun(lowered.report.stats.arena, fit)

@@ -57,6 +57,7 @@ def delegation(
     named: Iterable[Backend],
     partitioners: Partitioners,
     keep_portable: Collection[str] = (),
+    processor: str = registry.PROCESSORS[0],
 ) -> Delegation:
     """Of the `named` backends, those with a delegate count only if they have a partitioner here."""
     given = partitioners.get(method, ()) if isinstance(partitioners, Mapping) else partitioners
@@ -64,7 +65,10 @@ def delegation(
     by_owner: dict[Backend, list[Any]] = {}
     for owner, partitioner in zip(owners, given, strict=True):
         by_owner.setdefault(owner, []).append(partitioner)
-    tailored = {owner: owner.using(own, keep_portable) for owner, own in by_owner.items()}
+    tailored = {
+        owner: owner.using(own, keep_portable).tuned_for(processor)
+        for owner, own in by_owner.items()
+    }
     if any(not one.keep_portable.issuperset(keep_portable) for one in tailored.values()):
         raise UncloneError("`keep_portable` needs CopyAwarePartitioner as the only partitioner.")
     turns = {owner: iter(backend.partitioners) for owner, backend in tailored.items()}

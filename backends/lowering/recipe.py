@@ -37,6 +37,7 @@ def export_recipe(
     *,
     backend: str = "xnnpack",
     fallback: str | None = None,
+    processor: str = "arm",
     exact: bool = False,
     share_state: bool = False,
     allow_training: bool = False,
@@ -49,6 +50,7 @@ def export_recipe(
     combine recipes there too: `ExportRecipe.combine` keeps only the first backend config.
     """
     named = registry.chosen(backend, fallback)
+    refusals.refuse_bad_processor(processor, named)
     if base is None:
         base = ExportRecipe()
     _require_usable(base)
@@ -64,6 +66,7 @@ def export_recipe(
         lowering.edge_transform_passes or [],
         named,
         partitioners,
+        processor,
         {"exact": exact, "share_state": share_state, "allow_training": allow_training},
         runs_late_stage,
     )
@@ -191,13 +194,14 @@ class _Hooks:
         their_passes: Sequence[Callable[[str, ExportedProgram], Any]],
         named: Sequence[Backend],
         partitioners: partitioning.Partitioners,
+        processor: str,
         settings: dict[str, Any],
         repeats_their_passes: bool,
     ) -> None:
         self._repeats_their_passes = repeats_their_passes
         self._their_config = config
         self._their_passes = their_passes
-        self._named, self._partitioners = named, partitioners
+        self._named, self._partitioners, self._processor = named, partitioners, processor
         self.folds = _FoldWatch()
         self.config = _SharedConfig(**{**vars(config), "memory_planning_pass": {}})
         self._settings = settings
@@ -205,7 +209,9 @@ class _Hooks:
         self._prepared: dict[str, ExportedProgram] = {}
 
     def collect(self, name: str, program: ExportedProgram) -> ExportedProgram:
-        delegation = partitioning.delegation(name, program, self._named, self._partitioners)
+        delegation = partitioning.delegation(
+            name, program, self._named, self._partitioners, processor=self._processor
+        )
         target = Target(name, delegation, self._their_config, is_recipe=True, **self._settings)
         work = Work(target, program)
         with refusals.explained("making the program functional"):

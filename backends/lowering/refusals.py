@@ -14,7 +14,8 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from unclone.backends import pte
+from unclone.backends import pte, registry
+from unclone.backends.backend import Backend
 from unclone.backends.lowering.target import Target
 from unclone.backends.lowering.work import Work
 from unclone.fx_passes.attention.cache_storage import CacheOptions
@@ -117,6 +118,19 @@ def refuse_uncounted_loops(functional: ExportedProgram) -> None:
 def refuse_bad_budget(fit: object) -> None:
     if fit is not None and fit != "min" and (type(fit) is not int or fit <= 0):
         raise UncloneError(f"`fit` takes a positive number of bytes, or 'min', not {fit!r}.")
+
+
+def refuse_bad_processor(processor: object, backends: Iterable[Backend]) -> None:
+    if processor not in registry.PROCESSORS:
+        raise UncloneError(
+            f"Unknown processor {processor!r}. Use {' or '.join(registry.PROCESSORS)}."
+        )
+    is_default = processor == registry.PROCESSORS[0]
+    if not is_default and not any(processor in one.costs_elsewhere for one in backends):
+        raise UncloneError(
+            "--processor (`processor` in Python) has no effect: only XNNPACK's forms depend on it. "
+            "Leave it out."
+        )
 
 
 def refuse_huge_tensors(program: ExportedProgram) -> None:

@@ -12,7 +12,7 @@ from executorch.exir import EdgeProgramManager
 from unclone.backends.backend import MOST_OVER_READ, Backend, Owner, When, edit_delegates
 from unclone.backends.xnnpack import own_operators
 from unclone.backends.xnnpack.converts import undo_portable_converts
-from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.costs import X86, Costs
 from unclone.backends.xnnpack.delegates.copies import copies_in
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 from unclone.backends.xnnpack.delegates.float16_weights import narrow_convolution_weights
@@ -74,6 +74,7 @@ BACKEND = Backend(
     },
     instead={rewrite_attention: attend_in_pieces},
     costs=Costs(),
+    costs_elsewhere={"x86": X86},
     is_known=True,
     open_delegate=DelegateData,
     delegate_passes=(

@@ -32,6 +32,8 @@ class Costs:
     taps_per_sum: int = 8
     # What a float convolution spends on starting a tap, for each element of its result.
     tap_of_an_output: float = 0.3
+    # How many times as long a float convolution's multiplication takes as a matrix product's.
+    convolution_slowdown: float = 1
     # An int8 kernel's step multiplies 4 input by 16 output channels. Each tap, and each set of 16
     # outputs, costs as much as some more steps.
     int8_step: int = 4
@@ -99,3 +101,7 @@ class Costs:
                 break
             run, pattern = run * max(sizes), own
         return math.prod(shapes[-1]) * self.run / run
+
+
+# With AVX2, the wheel's convolution kernel runs at half the rate of its matrix product.
+X86 = Costs(convolution_slowdown=2)

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from unclone.scripts.comparison import Comparison
     from unclone.scripts.models.loading import Model
 
-_FLAGS_THAT_LOWER_TAKES = """backend fallback donate strict_donation exact store_zero_state
-    share_state allow_training keep_portable fit cache_dtype caller_cache""".split()
+_FLAGS_THAT_LOWER_TAKES = """backend fallback processor donate strict_donation exact
+    store_zero_state share_state allow_training keep_portable fit cache_dtype
+    caller_cache""".split()
 
 
 def load(

@@ -105,7 +105,8 @@ def convolve_as_product(rewriter: Rewriter) -> None:
         channel = 1 if channels_first else len(kernel) + 1
         costs = common.costs(rewriter)
         windows = _windows(costs, sizes, conv, channel)
-        saved = common.elements(node) * math.prod(kernel) * costs.tap_of_an_output
+        slower = conv.weight.shape[1] * (costs.convolution_slowdown - 1) / costs.products_per_copy
+        saved = common.elements(node) * math.prod(kernel) * (costs.tap_of_an_output + slower)
         if windows and common.pays(saved, windows.cost):
             ones, zeros = [1] * len(kernel), [0] * len(kernel)
             weight = conv.weight.movedim(1, channel).reshape(len(conv.weight), -1, *ones)
