@@ -61,7 +61,7 @@ class Rounding:
             if own := reordered(noisy, plain):
                 noisy = own.tensor
                 is_order_explained |= not rows or rows.unpaired <= _MARGIN * (own.unpaired + 1)
-            spread = spread.maximum(distance(noisy, plain).nan_to_num(posinf=0))
+            torch.maximum(spread, distance(noisy, plain).nan_to_num_(posinf=0), out=spread)
             fits = error.max() <= _MARGIN * spread.max() and error.norm() <= _MARGIN * spread.norm()
             if is_order_explained and (fits or not mismatch(actual, expected)):
                 return True

@@ -26,6 +26,8 @@ def reordered(actual: Tensor, expected: Tensor) -> Reordered | None:
     """None unless most rows that differ are the other's, in another place."""
     if actual.shape != expected.shape or actual.is_complex() or not actual.numel():
         return None
+    if actual.dim() > 1 and actual.is_floating_point() and actual.shape[-1] > _WIDEST_ROW:
+        return None
     # Errors far below the values themselves come from arithmetic, not from order.
     largest = expected.double().abs().nan_to_num(posinf=0).max()
     if distance(actual, expected).max() * _MUCH_NEARER <= largest:

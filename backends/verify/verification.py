@@ -145,11 +145,14 @@ class _Examination:
     shared_state: Collection[str]
     calls: list[_TrialCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Whether the expected results are a module's, and not those of the programs themselves.
+    ran_a_module: bool = False
 
     def run_original(self, module: nn.Module | None, count: int, at_largest: bool) -> None:
         """Find the most varied calls that the original accepts, and note its results."""
         for variety in samples.VARIETIES:
             reference, module = self._reference(module)
+            self.ran_a_module = module is not None
             self.calls = [
                 _TrialCall(method, samples.sample_inputs(program, number, variety))
                 for number in range(count)
@@ -218,6 +221,8 @@ class _Examination:
         return pytree.tree_unflatten(inputs, self.programs[method].call_spec.in_spec)
 
     def _rerun(self, noise_seed: int | None) -> list[_Results]:
+        if noise_seed is None and not self.ran_a_module:
+            return [call.expected or {} for call in self.calls]
         reference = ProgramReference(self.programs, noise_seed, shared_state=self.shared_state)
         return [_observe(reference, call) if call.expected else {} for call in self.calls]
 

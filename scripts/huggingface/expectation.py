@@ -19,7 +19,7 @@ from unclone.backends.quantization.layers import Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.watching import with_rounded_weights
 from unclone.backends.quantization.workload import Run
-from unclone.backends.verify.closeness import distance, kind_mismatch
+from unclone.backends.verify.closeness import distance, in_pieces, kind_mismatch
 from unclone.backends.verify.noise import Noise
 from unclone.backends.verify.rounded_caches import as_stored
 from unclone.fx_passes.core.errors import UncloneError
@@ -69,29 +69,32 @@ class Expectation:
         try:
             with torch.no_grad():
                 actual = self.trial.our_results(run)
-            self._require_agreement(actual)
+            worst, typical = self._agreement(actual)
         except UncloneError as error:
             raise UncloneError(
                 f"The file for this {self.model_type} model does not match {self.trial.subject}, "
                 f"so nothing was written. {error}"
             ) from error
         rounded = " with the same rounded weights" if self.has_rounded_weights else ""
-        worst, typical = _errors(actual, self.expected)
         size = f"relative error {typical:.1e}, at most {worst:.1e}"
         verdict = f"Matches {self.trial.subject}{rounded} ({size})."
         later = self.whole.check(run) if self.whole else self.earlier
         return [verdict, *self.trial.notes, *later]
 
-    def _require_agreement(self, actual: Results) -> None:
+    def _agreement(self, actual: Results) -> _Errors:
+        """Raises unless there is any."""
+        rows = []
         for name, expected in self.expected.items():
             if problem := kind_mismatch(actual[name], expected):
                 raise UncloneError(f"For {name}, its result {problem}.")
             if expected.any() and not actual[name].any():
                 raise UncloneError(f"For {name}, its result is all zeros.")
-            worst = _errors(actual, {name: expected}).worst
+            rows.append(_row_errors(actual[name], expected))
+            worst = float(rows[-1].max())
             _require_within(f"For {name}, its result is", worst, self.allowed.worst)
-        typical = _errors(actual, self.expected).typical
-        _require_within("Half of its results are", typical, self.allowed.typical)
+        errors = _over(rows)
+        _require_within("Half of its results are", errors.typical, self.allowed.typical)
+        return errors
 
     def with_rounded(self, original: Any, rounded: Mapping[Layer, Rounded]) -> Expectation:
         """For a quantized file, which is held to the model with the same rounded weights."""
@@ -149,7 +152,7 @@ def _repeatable_results(original: Any, trial: HubTrial) -> Results:
         again = (
             results if torch.equal(seed, torch.get_rng_state()) else _own_results(original, trial)
         )
-    if _errors(again, results).worst > _TOLERANCE:
+    if again is not results and _errors(again, results).worst > _TOLERANCE:
         remedy = "To write it unverified, pass --no-verify."
         raise Unsupported(original.config, "gives random results, which cannot be compared", remedy)
     return results
@@ -191,18 +194,25 @@ class _RoundedKeysAndValues(TorchFunctionMode):
 
 
 def _errors(actual: Results, expected: Results) -> _Errors:
-    rows = torch.cat([_row_errors(actual[name], result) for name, result in expected.items()])
+    return _over([_row_errors(actual[name], result) for name, result in expected.items()])
+
+
+def _over(by_result: list[Tensor]) -> _Errors:
+    rows = torch.cat(by_result)
     return _Errors(float(rows.max()), float(rows.median()))
 
 
 def _row_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """The root mean square error of each row, such as one token's logits, over the spread."""
     width = expected.shape[-1] if expected.dim() else 1
-    errors = distance(actual, expected).reshape(-1, width).square().mean(1).sqrt()
-    rows = expected.double().reshape(-1, width)
-    rows = rows.where(rows.abs() < _LARGEST_ORDINARY, torch.nan)
-    if width >= _FEW_VALUES:
-        # An offset that all logits share, as GPT-2's of about -100, is no part of their spread.
-        rows = rows - rows.nanmean(1, keepdim=True)
-    spread = float(rows.square().nanmean().sqrt().nan_to_num())
-    return errors / max(spread, 1.0 if expected.numel() < _FEW_VALUES else 1e-30)
+    errors, total, count = [], 0.0, 0
+    for got, wanted in in_pieces(*(x.reshape(-1, width) for x in (actual, expected)), by_rows=True):
+        errors.append(distance(got, wanted).reshape(-1, width).square().mean(1).sqrt())
+        rows = wanted.double()
+        rows = rows.where(rows.abs() < _LARGEST_ORDINARY, torch.nan)
+        if width >= _FEW_VALUES:
+            # An offset that all logits share, as GPT-2's of about -100, is no part of their spread.
+            rows = rows - rows.nanmean(1, keepdim=True)
+        total, count = total + float(rows.square().nansum()), count + int((~rows.isnan()).sum())
+    spread = math.sqrt(total / max(count, 1))
+    return torch.cat(errors) / max(spread, 1.0 if expected.numel() < _FEW_VALUES else 1e-30)
