@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from executorch.exir import EdgeCompileConfig
-from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
 
 from unclone.backends.backend import Backend
@@ -25,7 +24,7 @@ def objection(
         for op in backend.kept_whole(one, program)
     ]
     try:
-        EXIREdgeDialectVerifier(config, preserve_ops=preserved)(program)
+        compat.edge_verifier(config, preserved)(program)
     except (compat.SpecViolationError, AssertionError) as error:
         return error
     return _doubt_about(program)

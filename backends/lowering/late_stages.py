@@ -165,7 +165,11 @@ def serialize(build: Build) -> None:
         # The session hands out the manager's own bytes.
         build.buffer = build.manager.buffer
         return
+    # Each form of the file goes before the next is made, since each can take gigabytes.
+    del build.edge
+    compat.hold_only(build.manager, build.manager.buffer)
     build.buffer, saved = store_once(build.manager.buffer)
+    compat.hold_only(build.manager, build.buffer)
     for name, method in build.emitted.items():
         _record_tied_weights(build.methods[name], method, saved)
 

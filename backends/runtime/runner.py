@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
+import shutil
+import tempfile
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -37,6 +40,8 @@ _KERNEL_LIBRARIES = {
     "torchao": "executorch.kernels.quantized",
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
+
+_LARGE_FILE = 1 << 28
 
 
 class CallFailed(UncloneError):
@@ -86,6 +91,7 @@ class Runner:
 
         # The runtime gives all methods of a program the same arenas. That is how they share state,
         # but otherwise one method's temporaries would overwrite another's state.
+        self._source = self._buffer if len(self._buffer) < _LARGE_FILE else self._on_disk()
         first = self._load()
         self._programs = dict.fromkeys(described, first)
         if not _share_state(described.values()):
@@ -169,9 +175,16 @@ class Runner:
                 "Load the library that registers it first."
             )
 
+    def _on_disk(self) -> Path:
+        """The runtime keeps a copy of a buffer. Of a file, it drops the weights that it packs."""
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        (path := Path(folder, "program.pte")).write_bytes(self._buffer)
+        return path
+
     def _load(self) -> Any:
         try:
-            return Runtime.get().load_program(self._buffer, data_path=self._data_path)
+            return Runtime.get().load_program(self._source, data_path=self._data_path)
         except RuntimeError as error:
             raise UncloneError(f"The runtime cannot load the program: {error}") from error
 

@@ -325,6 +325,19 @@ def replace_delegate(delegate: Any, blob: bytes, named_data: Any) -> None:
     delegate._processed_bytes, delegate._named_data_store_output = blob, named_data
 
 
+def hold_only(manager: Any, file: bytes) -> None:
+    """Have the manager give this file from now on, and let go of the delegates' own weights."""
+    manager._pte_data, manager._buffer, manager._named_data = (
+        type(manager._pte_data)(file),
+        file,
+        None,
+    )
+    for program in manager._execution_programs.values():
+        for module in program.graph_module.modules():
+            if hasattr(module, "_named_data_store_output"):
+                module._named_data_store_output = None
+
+
 def collect_named_data_again(edge: Any) -> None:
     """Gather the delegates' weights anew. An `EdgeProgramManager` does so only when it is made."""
     from executorch.exir.program._program import collect_named_data_store_from_exported_program
@@ -381,6 +394,11 @@ def is_higher_order(target: Any) -> bool:
 def is_ordinary_fake(value: Any) -> bool:
     is_fake = type(value) is FakeTensor and value.constant is None
     return is_fake and value.fake_device.type == "cpu" and value.layout == torch.strided
+
+
+def tensor_without_data(cls: type, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+    """An instance of a subclass that handles every operator itself."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype)
 
 
 def meta_tensor_of(fake: Any) -> torch.Tensor:
@@ -491,6 +509,24 @@ def to_executorch_with(change: Callable[[Any], Any]) -> Callable[..., Any]:
     passes = _changed_passes(change) | {"SpecPropPass": SpecPropagation}
     listed = rebound(_program.edge_to_executorch_passes, **passes)
     return rebound(_program.EdgeProgramManager.to_executorch, edge_to_executorch_passes=listed)
+
+
+def edge_verifier(config: EdgeCompileConfig | None, preserved: Any) -> Any:
+    """Edge's verifier, which here takes each node's value as noted and does not compute it."""
+    from executorch.exir.verification import verifier
+
+    class AsNoted(torch.fx.Interpreter):
+        def call_function(self, *_: Any) -> Any:
+            return self.node.meta.get("val")  # type: ignore[attr-defined]
+
+    validator = type("Validator", (verifier.EdgeOpArgValidator, AsNoted), {})
+    check = rebound(
+        verifier._check_tensor_args_matching_op_allowed_dtype, EdgeOpArgValidator=validator
+    )
+    make = rebound(
+        verifier.EXIREdgeDialectVerifier, _check_tensor_args_matching_op_allowed_dtype=check
+    )
+    return make(config, preserve_ops=preserved)
 
 
 def xnnpack_preprocess_with(change: Callable[[list[type]], list[type]]) -> Callable[..., Any]:
