@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from unclone.backends.report import Loss, Report
+from unclone.fx_passes.core.errors import UncloneError
 
 _MOST_LISTED, _MOST_LAYERS = 20, 5
 # What `Loss.error` is, for each measure.
@@ -16,16 +17,16 @@ ERRORS = {
 }
 
 
-def _too_little_evidence(loss: Loss, limit: float) -> list[str]:
-    if loss.source == "random":
+def _too_little_evidence(source: str, samples: int, limit: float) -> list[str]:
+    if source == "random":
         measured, remedy = "random input", "Give real inputs with --samples"
-    elif loss.samples < 2:
+    elif samples < 2:
         measured, remedy = "one sample", "Give at least 8 samples, since a quarter of them measure"
     else:
         return []
     return [
-        f"error ({ERRORS[loss.measure]}): {loss.error:.3g} was measured on {measured}, which "
-        f"cannot show that it stays within {limit:g}. {remedy}."
+        f"An error that is measured on {measured} cannot show that it stays within {limit:g}. "
+        f"{remedy}."
     ]
 
 
@@ -47,13 +48,18 @@ class Budget:
         """What exceeds the budget and where it comes from, or None if everything fits."""
         return "\n".join([*self._over_error(report.loss), *self._over_copies(report)]) or None
 
+    def require_evidence(self, source: str, samples: int) -> None:
+        """Refuse samples on which no loss would count, before the work is done."""
+        if self.error is not None and (lack := _too_little_evidence(source, samples, self.error)):
+            raise UncloneError(lack[0])
+
     def _over_error(self, loss: Loss | None) -> list[str]:
         if self.error is None:
             return []
         if loss is None:
             raise ValueError("No loss was measured, so there is no error to limit.")
         if loss.error <= self.error:
-            return _too_little_evidence(loss, self.error)
+            return _too_little_evidence(loss.source, loss.samples, self.error)
         lines = [
             f"error ({ERRORS[loss.measure]}): {loss.error:.3g} is over the budget of {self.error:g}"
         ]

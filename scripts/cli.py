@@ -282,6 +282,7 @@ def _add_quantization_options(group: Any) -> None:
     repeatable = {"action": "append", "default": [], "metavar": "MODULE"}
     add("--keep-float", **repeatable, help="leave these layers in float; * matches anything")
     add("--keep-8bit", **repeatable, help="give these layers at least 8 bits")
+    add("--no-calibration", action="store_true", help="round without samples, for a first try")
     add("--uint8-image", action="store_true", help="with --quantize, take the image as uint8 NHWC")
     add("--pixel-mean", type=_numbers, default=[], metavar="R,G,B", help="of pixels from 0 to 1")
     add(

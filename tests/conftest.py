@@ -8,6 +8,8 @@ from fast_tracing import speed_up_tracing
 
 # Every pass, in every test, is followed by the verifier of origins.
 os.environ["UNCLONE_VERIFY_ORIGINS"] = "1"
+# No test leaves anything in the cache folder, unless it names one of its own.
+os.environ["UNCLONE_CACHE_GB"] = "0"
 
 speed_up_tracing()
 

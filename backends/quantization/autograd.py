@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from unclone.fx_passes import state
 from unclone.fx_passes.core import ops, programs
+from unclone.fx_passes.core.lazy_weights import LazyWeight
 
 _SEVERAL_VIEWS = frozenset("chunk split split_with_sizes tensor_split unbind".split())
 
@@ -28,10 +29,12 @@ def with_copies_for_autograd(
     model: Callable[[Any], list[Tensor]], unchanging: Iterable[Tensor]
 ) -> Callable[[Any], list[Tensor]]:
     """The backward pass gets its own copy of what it needs, which the model may overwrite."""
-    addresses = {one.untyped_storage().data_ptr() for one in unchanging}
+    addresses = {
+        one.untyped_storage().data_ptr() for one in unchanging if not isinstance(one, LazyWeight)
+    }
 
     def keep(tensor: Tensor) -> Tensor:
-        # Autograd traces a branch or a loop with subclasses that have no memory.
+        # Neither a lazy weight has memory, nor what autograd traces a branch or a loop with.
         if type(tensor) is not Tensor:
             return tensor
         tensor = tensor.detach()

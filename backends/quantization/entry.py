@@ -24,11 +24,12 @@ from unclone.backends.quantization.layers import (
     with_recurrent_linears,
 )
 from unclone.backends.quantization.loss import Programs, loss_of
-from unclone.backends.quantization.rounding import Rounded
-from unclone.backends.quantization.sensitivity import Progress
+from unclone.backends.quantization.progress import Progress
+from unclone.backends.quantization.ranking import by_share
+from unclone.backends.quantization.rounding import Precision, Rounded
 from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import statically_quantized
-from unclone.backends.quantization.watching import Watching
+from unclone.backends.quantization.watching import Apply, Watching
 from unclone.backends.quantization.writing import with_weights
 from unclone.backends.verify.diagnosis import lower_verified
 from unclone.fx_passes.core import ops, programs, quantization, shapes
@@ -47,6 +48,8 @@ class Quantized:
     programs: Methods
     # The weights that were rounded here. PT2E's are not among them.
     rounded: dict[Layer, Rounded]
+    # What each of them adds to the error, if they are all that rounds.
+    costs: dict[Layer, float] | None
 
 
 def lower_quantized(
@@ -73,7 +76,12 @@ def lower_quantized(
             "Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`."
         )
     settings.require_backend(options.get("backend", "xnnpack"))
-    workload = workloads.of_programs(methods, samples, measure, calibrates=True)
+
+    def workload() -> workloads.Workload:
+        made = workloads.of_programs(methods, samples, measure, calibrates=True)
+        budget.require_evidence(made.source, len(made.held_out))
+        return made
+
     progress = options.get("progress") or (lambda _: None)
     lowered = quantize_and_lower(
         methods, settings, workload, lambda ones: lower_verified(ones, **options), progress
@@ -86,37 +94,68 @@ def lower_quantized(
 def quantize_and_lower(
     methods: Methods,
     settings: Quantization,
-    workload: workloads.Workload,
+    make_workload: Callable[[], workloads.Workload],
     lower: Lower,
     progress: Progress,
 ) -> Quantized:
+    """Making the workload can take minutes, so all that can be refused without it is first."""
+    progress("finding the layers")
     modules = (method.graph_module for method in methods.values())
     if settings.is_asked and any(map(quantization.is_used_by, modules)):
         raise UncloneError("The model is quantized already. Give the float one.")
-    if settings.qlinear or settings.target_size is not None:
+    if settings.rounds_linears:
         methods = {name: with_recurrent_linears(method) for name, method in methods.items()}
     layers, record = find_layers(methods), Record()
     _require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
-    _require_finite_inputs(layers, workload, settings)
     _note_what_stays_float(methods, layers, settings, record)
-    if settings.has_dynamic_activations:
-        layers = _without_unknown_rows(layers, record)
-    if settings.target_size is not None:
-        result = _for_a_size(methods, layers, settings, workload, lower, progress)
-    else:
-        if settings.quantize:
-            _require_static(layers, workload)
+    usable = _without_unknown_rows(layers, record) if settings.has_dynamic_activations else layers
+    mixer = None if settings.target_size is None else _mixer(methods, usable, settings)
+    precisions = choice.by_flags(usable, settings)
+    weights.require_finite(list(precisions))
+
+    workload = make_workload()
+    _require_finite_inputs(layers, workload, settings)
+    if mixer:
+        mixer.prepare(workload, progress)
+        result = _for_a_size(methods, usable, settings.target_size or 0, mixer, lower)
+    elif settings.quantize:
+        _require_static(usable, workload)
         camera = CameraInput(methods, settings) if settings.uint8_image else None
-        rounded = _by_flags(layers, settings, workload, progress)
+        rounded = _by_flags(precisions, settings, workload, progress)
+        checked = camera.checking(workload) if camera else workload
         quantized = with_weights(methods, rounded)
-        if settings.quantize:
-            checked = camera.checking(workload) if camera else workload
-            quantized = statically_quantized(quantized, settings, checked, record, progress)
+        quantized = statically_quantized(quantized, settings, checked, record, progress)
         if camera:
             quantized, workload = camera.added_to(quantized), camera.driving(workload)
-        result = Quantized(lower(quantized), quantized, rounded)
-    loss = loss_of(result.lowered, methods, result.programs, workload, progress)
+        result = Quantized(lower(quantized), quantized, rounded, None)
+    else:
+        rounded = _by_flags(precisions, settings, workload, progress)
+        single = {layer: [one] for layer, one in rounded.items()}
+        costs = weights.costs_of(single, workload, workload.held_out, progress, "ranking layers")
+        quantized = with_weights(methods, rounded)
+        result = Quantized(
+            lower(quantized), quantized, rounded, {k: v for k, (v,) in costs.items()}
+        )
+    return _with_loss(result, methods, layers, workload, record, progress)
+
+
+def _with_loss(
+    result: Quantized,
+    methods: Methods,
+    layers: Sequence[Layer],
+    workload: workloads.Workload,
+    record: Record,
+    progress: Progress,
+) -> Quantized:
+    # In float16 every layer rounds, and only the finished programs tell how.
+    is_ranked = result.costs is not None and all(one.weight.itemsize > 2 for one in layers)
+    loss = loss_of(
+        result.lowered, methods, {} if is_ranked else result.programs, workload, progress
+    )
+    if is_ranked:
+        costs = {k: (result.rounded[k].name, cost) for k, cost in (result.costs or {}).items()}
+        loss = replace(loss, layers=by_share(costs))
     report = result.lowered.report
     report = replace(report, decisions=[*record, *report.decisions], loss=loss)
     return replace(result, lowered=replace(result.lowered, report=report))
@@ -140,10 +179,10 @@ def _require_finite_inputs(
         return
     model, reached = workload.float_model(), []
 
-    def visit(layer: Layer, x: torch.Tensor, weight: torch.Tensor) -> tuple[Any, Any]:
+    def visit(layer: Layer, apply: Apply, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if x.isinf().any() and not choice.is_kept(layer, settings.keep_float):
             reached.append(layer)
-        return x, weight
+        return apply(x, weight)
 
     for number, sample in enumerate(samples, start=1):
         with torch.no_grad(), Watching(layers, visit):
@@ -169,7 +208,7 @@ def _note_what_stays_float(
     methods: Methods, layers: Sequence[Layer], settings: Quantization, record: Record
 ) -> None:
     found = {node for layer in layers for _, node in layer.uses}
-    rounds_linears = settings.qlinear or settings.target_size is not None
+    rounds_linears = settings.rounds_linears
     for name, method in methods.items():
         for node in programs.all_nodes(method.graph_module):
             if not (how := weighted(node)) or (how.is_transposed and how.role != CONVOLUTION):
@@ -205,35 +244,34 @@ def _may_be_one_by_data(size: Any) -> bool:
 
 
 def _by_flags(
-    layers: Sequence[Layer],
+    precisions: Mapping[Layer, Precision],
     settings: Quantization,
     workload: workloads.Workload,
     progress: Progress,
 ) -> dict[Layer, Rounded]:
-    precisions = {layer: [one] for layer, one in choice.by_flags(layers, settings).items()}
-    rounded = weights.round_layers(precisions, workload, workload.calibration, progress)
+    samples = () if settings.no_calibration else workload.calibration
+    single = {layer: [one] for layer, one in precisions.items()}
+    rounded = weights.round_layers(single, workload, samples, progress)
     return {layer: one for layer, (one,) in rounded.items()}
 
 
-def _for_a_size(
-    methods: Mapping[str, ExportedProgram],
-    layers: Sequence[Layer],
-    settings: Quantization,
-    workload: workloads.Workload,
-    lower: Lower,
-    progress: Progress,
-) -> Quantized:
+def _mixer(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> weights.Mixer:
     mixer, target = weights.Mixer(methods, layers, settings), settings.target_size or 0
     if target < mixer.least_size:
         raise _too_small(target, mixer.least_size, layers)
-    mixer.prepare(workload, progress)
+    return mixer
+
+
+def _for_a_size(
+    methods: Methods, layers: Sequence[Layer], target: int, mixer: weights.Mixer, lower: Lower
+) -> Quantized:
     aim = target
     while True:
         rounded, expected = mixer.mix(aim)
         quantized = with_weights(methods, rounded)
         lowered = lower(quantized)
         if (size := len(lowered.buffer)) <= target:
-            return Quantized(lowered, quantized, rounded)
+            return Quantized(lowered, quantized, rounded, mixer.costs(rounded))
         if expected <= mixer.least_size:
             raise _too_small(target, size, layers)
         # Lowering stored more than was expected, so leave that much room.

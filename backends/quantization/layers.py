@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -58,6 +59,10 @@ class Layer:
     tied: Layer | None = None
     # Whether something else reads the weight too, so that the file holds it in float anyway.
     stays_stored: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.weight)
 
     @property
     def origin(self) -> origin.Origin:
@@ -125,9 +130,10 @@ def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
         how = WEIGHTED[ops.kind(node)]
         rows = how.by_rows(weight).contiguous()
         # A scale for each single weight would save nothing, and torchao's operators fail on it.
-        if rows[0].numel() == 1:
+        if rows.shape[1:].numel() == 1:
             continue
-        layer = layers.setdefault((digest(rows), how.role), Layer(how.role, rows))
+        new = Layer(how.role, rows)
+        layer = layers.setdefault((new.digest, how.role), new)
         layer.uses.append((method, node))
         layer.stays_stored |= not _only_layers_read(source)
         layer.sources.append(source)

@@ -13,8 +13,8 @@ from unclone.backends.lowered import Lowered
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.layers import find_layers
 from unclone.backends.quantization.measures import Tally, has_blown_up
+from unclone.backends.quantization.progress import Progress, numbered
 from unclone.backends.quantization.ranking import rank_layers
-from unclone.backends.quantization.sensitivity import Progress
 from unclone.backends.quantization.settings import NOISE
 from unclone.backends.report import Loss
 from unclone.backends.runtime.runner import Runner
@@ -52,28 +52,33 @@ def loss_of(
     workload: workloads.Workload,
     progress: Progress,
 ) -> Loss:
+    """The layers of `quantized` are ranked. It may be empty."""
     if missing := methods.keys() - lowered.signatures.keys():
         raise UncloneError(f"The float model has a method {min(missing)}, which the file lacks.")
     if lowered.report.quantized_io:
         raise UncloneError("Measure the loss without `quantized_io`, which changes no value.")
     # A language model's texts can take a call for each token, which would be minutes for them all.
     if workload.source == workloads.GIVEN and not workload.has_texts:
-        for number, _ in enumerate(_results(lowered, workload, workload.calibration, 1), start=1):
-            progress(f"running the file on sample {number} of {len(workload.calibration)}")
+        for _ in _results(lowered, workload, workload.calibration, 1, "running the file", progress):
+            pass
     tally, samples = Tally(workload.measure), workload.held_out
-    first = 1 if workload.source == workloads.RANDOM else len(workload.calibration) + 1
-    progress("measuring the loss")
-    for number, (actual, expected) in enumerate(_results(lowered, workload, samples, first)):
-        progress(f"measuring the loss on sample {number + 1} of {len(samples)}")
-        tally.add(actual, expected, samples[number] if workload.has_texts else None)
+    is_random = workload.source == workloads.RANDOM
+    first = 1 if is_random else len(workload.calibration) + 1
+    results = _results(lowered, workload, samples, first, "measuring the loss", progress)
+    for sample, (actual, expected) in zip(samples, results, strict=True):
+        tally.add(actual, expected, sample if workload.has_texts and not is_random else None)
     error, figures = tally.result()
-    layers = find_layers(methods) if quantized else []
-    ranked = rank_layers(layers, quantized, workload, lambda at: progress(f"ranking layers, {at}"))
+    ranked = rank_layers(find_layers(methods), quantized, workload, progress) if quantized else []
     return Loss(workload.measure, error, figures, workload.source, len(samples), ranked)
 
 
 def _results(
-    lowered: Lowered, workload: workloads.Workload, samples: Sequence[Any], first_number: int
+    lowered: Lowered,
+    workload: workloads.Workload,
+    samples: Sequence[Any],
+    first_number: int,
+    doing: str,
+    progress: Progress,
 ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """The file's and the float model's for each sample, from their initial state on."""
     if not samples:
@@ -94,10 +99,10 @@ def _results(
         args, kwargs = pytree.tree_unflatten(inputs, structure)
         return runner.run_unpaged(method, *args, **kwargs)
 
-    for number, sample in enumerate(samples, start=first_number):
+    for number, sample in numbered(samples, doing, progress):
         with torch.no_grad():
             actual, expected = workload.drive(run, sample), model(sample)
-        where = f"{workload.source} sample {number}"
+        where = f"{workload.source} sample {first_number + number - 1}"
         if any(one.isnan().any() for one in expected):
             raise UncloneError(f"The float model gives NaN on {where}, so no loss can be measured.")
         floats = (

@@ -11,6 +11,7 @@ from torch import Tensor
 from unclone.backends.quantization.settings import COSINE, KL, NOISE, TOP1
 from unclone.backends.verify.closeness import distance, kind_mismatch
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.lazy_weights import pieces
 
 # Larger values are taken for the fill of a mask.
 _LARGEST_ORDINARY = 6e4
@@ -75,14 +76,19 @@ class Tally:
         if self._measure == COSINE:
             self._by_row["cosine"].append(torch.cosine_similarity(got, wanted, eps=1e-20))
             return
+        following = None if text is None else text.flatten()[1:, None]
+        # In pieces, since the logits of a text take 65 MB, and each step makes another such tensor.
+        for rows, piece in pieces(got) if len(got) else [(slice(0), got)]:
+            self._add_choices(piece, wanted[rows], None if following is None else following[rows])
+
+    def _add_choices(self, got: Tensor, wanted: Tensor, following: Tensor | None) -> None:
         self._by_row["agreement"].append(got.argmax(1) == wanted.argmax(1))
         got, wanted = got.log_softmax(1), wanted.log_softmax(1)
         chances = wanted.exp()
         self._by_row["kl"].append((chances * (wanted - got)).where(chances > 0, 0).sum(1))
-        if text is not None:
-            following = text.flatten()[1:, None]
-            self._by_row["perplexity"].append(-got[:-1].gather(1, following).flatten())
-            self._by_row["float_perplexity"].append(-wanted[:-1].gather(1, following).flatten())
+        if following is not None:
+            self._by_row["perplexity"].append(-got.gather(1, following).flatten())
+            self._by_row["float_perplexity"].append(-wanted.gather(1, following).flatten())
 
     def result(self) -> tuple[float, dict[str, float]]:
         """The error, which a budget limits, and all figures by name."""

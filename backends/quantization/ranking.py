@@ -22,8 +22,9 @@ from unclone.backends.quantization.layers import (
     weight_of,
     weighted,
 )
+from unclone.backends.quantization.progress import Progress
 from unclone.backends.quantization.rounding import rounded_by_rows
-from unclone.backends.quantization.sensitivity import Change, Progress
+from unclone.backends.quantization.sensitivity import Change
 from unclone.backends.quantization.workload import Workload
 from unclone.backends.report import LayerLoss
 from unclone.fx_passes.core import ops, programs, quantization, shapes
@@ -53,10 +54,15 @@ def rank_layers(
     pairs = {layer: one for layer, one in pairs.items() if one.precision not in _WIDE}
     changes = {layer: [_before_folding(layer, one.change)] for layer, one in pairs.items()}
     costs = sensitivity.costs(workload, workload.held_out, changes, progress) if pairs else {}
-    total = sum(cost for (cost,) in costs.values()) or 1.0
+    return by_share({layer: (pairs[layer].precision, cost) for layer, (cost,) in costs.items()})
+
+
+def by_share(costs: Mapping[Layer, tuple[str, float]]) -> list[LayerLoss]:
+    """From each layer's precision and cost."""
+    total = sum(cost for _, cost in costs.values()) or 1.0
     ranked = [
-        LayerLoss(layer.origin.module, layer.origin.source, pairs[layer].precision, cost / total)
-        for layer, (cost,) in costs.items()
+        LayerLoss(layer.origin.module, layer.origin.source, precision, cost / total)
+        for layer, (precision, cost) in costs.items()
     ]
     return sorted(ranked, key=lambda one: -one.share)
 

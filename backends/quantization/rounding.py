@@ -6,16 +6,21 @@ scales of groups as bfloat16, nor which columns matter.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from unclone.fx_passes.core.lazy_weights import lazily, pieces
 
 # The scales that are tried put a group's extreme value this many steps beyond the last integer.
 _CLIPPED_STEPS = torch.linspace(-0.75, 2.5, 14).tolist()
 _SMALLEST_SCALE = 1e-20
 # So that a piece of the weight stays in the processor's cache while its scales are tried.
-_PIECE_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS = 1 << 18
+# Rows are independent, so a large weight is rounded in parts of this size.
+_PART_ELEMENTS = 1 << 24
 _BLOCK_COLUMNS = 64
 # The share by which each column's own moment is raised, so that they can always be factored.
 _DAMPING = 0.1
@@ -44,9 +49,19 @@ class Rounded(NamedTuple):
     # By rows and groups.
     scales: Tensor
 
-    def values(self) -> Tensor:
-        groups = self.integers.view(*self.scales.shape, -1)
-        return (groups * self.scales[..., None]).flatten(1)
+    @property
+    def name(self) -> str:
+        """Such as `8da4w/32`."""
+        bits, group, is_dynamic = self.precision
+        return f"{'8da' * is_dynamic}{bits}w{f'/{group}' * (self.scales.shape[1] > 1)}"
+
+    def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        def read(rows: Any) -> Tensor:
+            scales = self.scales[rows]
+            groups = self.integers[rows].unflatten(1, (scales.shape[1], -1)).float()
+            return groups.mul_(scales[..., None]).flatten(1).to(dtype)
+
+        return lazily(tuple(self.integers.shape), dtype, lambda: read)
 
 
 class InputStatistics:
@@ -64,25 +79,33 @@ class InputStatistics:
         # As correlations, since a few inputs of a transformer are thousands of times the rest.
         backwards = self.order.flip(0)
         spread = self.importance.sqrt()[backwards]
-        correlations = moments[backwards][:, backwards].div_(mean_energy).div_(spread)
+        correlations = moments[backwards[:, None], backwards].div_(mean_energy).div_(spread)
         correlations.div_(spread[:, None]).fill_diagonal_(1 + _DAMPING)
-        factor = torch.linalg.cholesky(correlations).mul_(spread[:, None]).flip(0, 1)
+        factor = torch.linalg.cholesky(correlations).mul_(spread[:, None])
+        del correlations
         # Row i says how much of column i's error each later column takes up.
-        self.shares = factor / factor.diagonal()
+        self.shares = factor.div_(factor.diagonal().clone()).flip(0, 1)
 
 
 def round_weight(weight: Tensor, precision: Precision, inputs: InputStatistics | None) -> Rounded:
-    weight = weight.float()
+    integers, scales = torch.empty(weight.shape, dtype=torch.int8), []
+    for rows, part in pieces(weight, _PART_ELEMENTS if inputs else 0):
+        integers[rows], own = _rounded(part.detach().float(), precision, inputs)
+        scales.append(own)
+    return Rounded(precision, integers, torch.cat(scales))
+
+
+def _rounded(
+    weight: Tensor, precision: Precision, inputs: InputStatistics | None
+) -> tuple[Tensor, Tensor]:
     rows, width = weight.shape
     groups = weight.view(rows, -1, precision.group or width)
     importance = (inputs.importance if inputs else torch.ones(width)).view(groups.shape[1:])
-    pieces = groups.split(max(1, _PIECE_ELEMENTS // width))
-    scales = torch.cat([_best_scales(piece, importance, precision) for piece in pieces])
+    runs = groups.split(max(1, _PIECE_ELEMENTS // width))
+    scales = torch.cat([_best_scales(run, importance, precision) for run in runs])
     if inputs:
-        integers = _compensated(weight, scales, precision, inputs)
-    else:
-        integers = (groups / scales[..., None]).round_().clamp_(*precision.bounds).flatten(1)
-    return Rounded(precision, integers.to(torch.int8).contiguous(), scales)
+        return _compensated(weight, scales, precision, inputs), scales
+    return (groups / scales[..., None]).round_().clamp_(*precision.bounds).flatten(1), scales
 
 
 def _best_scales(groups: Tensor, importance: Tensor, precision: Precision) -> Tensor:
@@ -103,7 +126,8 @@ def _best_scales(groups: Tensor, importance: Tensor, precision: Precision) -> Te
         least_error.copy_(error.fmin(least_error))
 
     largest, least = groups.amax(-1), groups.amin(-1)
-    for steps in _CLIPPED_STEPS:
+    # Among 255 integers, a step more or less changes little.
+    for steps in _CLIPPED_STEPS[:: 4 if precision.bits == 8 else 1]:
         attempt(torch.maximum(largest / (high + steps), least / (low - steps)))
     # Then as HQQ does: the scale that fits the chosen integers best, by least squares.
     for _ in range(2):
@@ -123,18 +147,26 @@ def _compensated(
 
     Errors are counted from the original weights (the form called LDLQ), which needs no inverse.
     """
-    width = weight.shape[1]
-    columns = weight.T[inputs.order].contiguous()
-    scales, groups = scales.T.contiguous(), (inputs.order // (precision.group or width)).tolist()
-    errors, integers = columns.clone(), torch.empty_like(columns)
+    (low, high), width = precision.bounds, weight.shape[1]
+    groups = (inputs.order // (precision.group or width)).tolist()
+    # Each holds its column's weights at first.
+    errors, integers = weight.T[inputs.order].contiguous(), torch.empty(weight.T.shape)
+    # A model has a million columns, and a call of NumPy costs a fifth of one of torch.
+    own_errors, own_integers, own_scales = (
+        errors.numpy(),
+        integers.numpy(),
+        scales.T.contiguous().numpy(),
+    )
     for start in range(0, width, _BLOCK_COLUMNS):
-        end = min(start + _BLOCK_COLUMNS, width)
-        for at in range(start, end):
-            column, scale = columns[at], scales[groups[at]]
-            steps = torch.div(column, scale, out=integers[at]).round_().clamp_(*precision.bounds)
-            error = errors[at].addcmul_(steps, scale, value=-1)
-            columns[at + 1 : end].addr_(inputs.shares[at, at + 1 : end], error)
-        columns[end:].addmm_(inputs.shares[start:end, end:].T, errors[start:end])
+        block = slice(start, start + _BLOCK_COLUMNS)
+        columns = errors[block].addmm(inputs.shares[:start, block].T, errors[:start]).numpy()
+        shares = inputs.shares[block, block].T.contiguous().numpy()
+        for step, column in enumerate(columns):
+            at = start + step
+            column += shares[step, :step] @ own_errors[start:at]
+            steps = np.rint(column / own_scales[groups[at]])
+            np.minimum(np.maximum(steps, low), high, out=own_integers[at])
+            own_errors[at] -= own_integers[at] * own_scales[groups[at]]
     return integers[inputs.order.argsort()].T
 
 

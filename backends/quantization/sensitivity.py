@@ -10,26 +10,26 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from unclone.backends.quantization import measures
-from unclone.backends.quantization.layers import Layer
-from unclone.backends.quantization.trust import SeenInputs
-from unclone.backends.quantization.watching import Watching
+from unclone.backends.quantization.layers import CONVOLUTION, EMBEDDING, Layer
+from unclone.backends.quantization.progress import Progress, numbered
+from unclone.backends.quantization.watching import Apply, Watching
 from unclone.backends.quantization.workload import Workload
 from unclone.fx_passes.core.errors import UncloneError, first_line
+from unclone.fx_passes.core.lazy_weights import pieces
 
-Progress = Callable[[str], None]
-# Gets a layer, its input or its weight, and the gradient there.
+# Gets a layer, its input, and a gradient.
 _Listener = Callable[[Layer, Tensor, Tensor], None]
 
-# The moments that are held at a time. More take another pass over the samples.
-_MOST_MOMENT_BYTES = 1 << 30
 # How autograd says that a built-in or a custom operator has no derivative.
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
 
@@ -42,35 +42,33 @@ class Change(NamedTuple):
     round_input: Callable[[Tensor], Tensor] | None
 
 
-class _Tap(torch.autograd.Function):
-    """Passes a tensor on, and shows its gradient to `listen`. `anchor` makes autograd come here."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, anchor: Tensor, listen: Callable[[Tensor], None]) -> Any:
-        ctx.listen = listen
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        ctx.listen(gradient.float())
-        return gradient, torch.zeros(()), None
-
-
-def _backward_pass(
-    workload: Workload, layers: Sequence[Layer], at_input: _Listener, at_weight: _Listener | None
+def backward_pass(
+    workload: Workload, layers: Sequence[Layer], at_input: _Listener, at_result: _Listener | None
 ) -> Callable[[Any], None]:
-    """Takes samples in turn. Nothing is heard of a layer that no gradient leads to."""
+    """Takes samples in turn. Nothing is heard of a layer that no gradient leads to.
+
+    For a convolution, `at_result` hears the gradient at the weight.
+    """
     model, generator = workload.float_model(), torch.Generator().manual_seed(0)
     anchor = torch.zeros((), requires_grad=True)
 
-    def visit(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def tapped(tensor: Tensor, listen: Callable[[Tensor], None]) -> Tensor:
+        """A copy. The anchor makes autograd come here."""
+        tensor = tensor + anchor
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: listen(gradient.float()))
+        return tensor
+
+    def visit(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
+        # The model may overwrite `x` later.
+        given = x.detach().to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
         if x.is_floating_point():
-            # A copy, since the model may overwrite `x` later.
-            x = x.clone()
-            x = _Tap.apply(x, anchor, partial(at_input, layer, x.detach().float()))
-        if at_weight:
-            weight = _Tap.apply(weight.detach(), anchor, partial(at_weight, layer, weight))
-        return x, weight
+            x = tapped(x, partial(at_input, layer, given))
+        if at_result is None:
+            return apply(x, weight)
+        if layer.role == CONVOLUTION:
+            return apply(x, tapped(weight.detach(), partial(at_result, layer, given)))
+        return tapped(apply(x, weight.detach()), partial(at_result, layer, given))
 
     @torch.enable_grad()
     def run(sample: Any) -> None:
@@ -90,71 +88,12 @@ def _backward_pass(
     return run
 
 
-def _numbered(samples: Sequence[Any], progress: Progress) -> Iterator[tuple[int, Any]]:
-    for number, sample in enumerate(samples, start=1):
-        progress(f"sample {number} of {len(samples)}")
-        yield number, sample
-
-
-def seen_inputs(
-    workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
-) -> Iterator[tuple[Layer, SeenInputs | None]]:
-    """For each of these linear layers, unless it is too wide or there are no samples."""
-    batches: list[list[Layer]] = [[]]
-    for layer in layers:
-        if not samples or _moment_bytes([layer]) > _MOST_MOMENT_BYTES:
-            yield layer, None
-        elif _moment_bytes([*batches[-1], layer]) > _MOST_MOMENT_BYTES:
-            batches.append([layer])
-        else:
-            batches[-1].append(layer)
-    for batch in filter(None, batches):
-        seen = _watched(workload, samples, batch, progress)
-        for layer in batch:
-            if seen[layer].overflows:
-                raise UncloneError(
-                    f"On these samples, the inputs of {layer.name} are too large to square in "
-                    "float32. Check the samples, or keep that layer with --keep-float."
-                )
-            yield layer, seen.pop(layer)
-
-
-def _moment_bytes(layers: Sequence[Layer]) -> int:
-    return sum(4 * layer.weight.shape[1] ** 2 for layer in layers)
-
-
-def _watched(
-    workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
-) -> dict[Layer, SeenInputs]:
-    seen, current = {layer: SeenInputs(layer.weight.shape[1]) for layer in layers}, 0
-
-    def add_by_effect(layer: Layer, x: Tensor, gradient: Tensor) -> None:
-        # A row counts by how much the results depend on it, so padding does not count at all.
-        seen[layer].add(x * gradient.norm(dim=-1, keepdim=True), current)
-
-    def add_evenly(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        seen[layer].add(x, current)
-        return x, weight
-
-    def run_all(run: Callable[[Any], object]) -> None:
-        nonlocal current
-        for number, sample in _numbered(samples, progress):
-            current = number
-            run(sample)
-
-    run_all(_backward_pass(workload, layers, add_by_effect, None))
-    if unreached := [layer for layer in layers if seen[layer].is_empty]:
-        model = workload.float_model()
-        with torch.no_grad(), Watching(unreached, add_evenly):
-            run_all(model)
-    return seen
-
-
 def costs(
     workload: Workload,
     samples: Sequence[Any],
     changes: Mapping[Layer, Sequence[Change]],
     progress: Progress,
+    doing: str = "ranking layers",
 ) -> dict[Layer, list[float]]:
     """What each change alone would add to the error.
 
@@ -171,15 +110,36 @@ def costs(
         amounts = {r: _squares((r(x) - x) * gradient) for r in set(roundings) if r}
         add(layer, [amounts[rounding] if rounding else 0.0 for rounding in roundings])
 
-    def at_weight(layer: Layer, weight: Tensor, gradient: Tensor) -> None:
-        # GPTQ makes the errors within a row cancel, while those of different rows are unrelated.
-        errors = (change.weight() - weight.detach() for change in changes[layer])
-        add(layer, [_squares((error * gradient).flatten(1).sum(1)) for error in errors])
+    def at_result(layer: Layer, x: Tensor, gradient: Tensor) -> None:
+        changed = [change.weight() for change in changes[layer]]
+        add(layer, _of_weights(layer, changed, x, gradient))
 
-    run = _backward_pass(workload, list(changes), at_input, at_weight)
-    for _, sample in _numbered(samples, progress):
+    run = backward_pass(workload, list(changes), at_input, at_result)
+    for _, sample in numbered(samples, doing, progress):
         run(sample)
     return {layer: own for layer, own in totals.items() if all(map(math.isfinite, own))}
+
+
+def _of_weights(layer: Layer, changed: Sequence[Tensor], x: Tensor, given: Tensor) -> list[float]:
+    """GPTQ makes the errors within a row cancel, while those of different rows are unrelated."""
+
+    def of_rows(gradient: Tensor, own: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+        by_row = [(read(one) - own).mul_(gradient).flatten(1).sum(1) for one in changed]
+        return torch.stack(by_row).square().sum(1)
+
+    if layer.role == CONVOLUTION:
+        return of_rows(given, layer.weight, lambda whole: whole).tolist()
+    given = given.reshape(-1, given.shape[-1])
+    if layer.role == EMBEDDING:
+        tokens, places = x.flatten().unique(return_inverse=True)
+        read = partial(functional.embedding, tokens)
+        gradient = given.new_zeros(len(tokens), given.shape[1]).index_add_(0, places, given)
+        return of_rows(gradient, read(layer.weight), read).tolist()
+    # The gradient of a whole weight can take a gigabyte.
+    x, total = x.reshape(-1, x.shape[-1]), torch.zeros(len(changed))
+    for rows, own in pieces(layer.weight):
+        total += of_rows(given[:, rows].T @ x, own, itemgetter(rows))
+    return total.tolist()
 
 
 def _squares(values: Tensor) -> float:

@@ -22,12 +22,16 @@ _NEEDS = {
     "qembedding_group_size": ("qembedding",),
     "keep_float": _SCHEMES,
     "keep_8bit": ("qlinear", "qembedding", "target_size"),
+    "no_calibration": ("qlinear", "qembedding", "target_size"),
     "uint8_image": ("quantize",),
     "pixel_mean": ("uint8_image",),
     "pixel_std": ("uint8_image",),
     "flip_channels": ("uint8_image",),
 }
-_EXCLUDES = {"target_size": ("qlinear", "qembedding", "quantize"), "quantize": ("qlinear",)}
+_EXCLUDES = {
+    "target_size": ("qlinear", "qembedding", "quantize"),
+    "quantize": ("qlinear", "no_calibration"),
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Quantization:
     pixel_std: Sequence[float] = ()
     # Whether the model then takes the channels in reverse order, as B, G, R.
     flip_channels: bool = False
+    # Round without samples, and let no model write any.
+    no_calibration: bool = False
 
     def __post_init__(self) -> None:
         choices = {"qlinear": QLINEARS, "qembedding": QEMBEDDINGS, "quantize": STATIC}
@@ -73,6 +79,10 @@ class Quantization:
             raise UncloneError("--qlinear 8w has one scale per row. Leave the group size out.")
         if not all(spread > 0 for spread in self.pixel_std):
             raise UncloneError("--pixel-std takes only numbers above 0.")
+
+    @property
+    def rounds_linears(self) -> bool:
+        return bool(self.qlinear) or self.target_size is not None
 
     @property
     def has_dynamic_activations(self) -> bool:

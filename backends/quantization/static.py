@@ -15,6 +15,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from unclone.backends.quantization import layers
 from unclone.backends.quantization.exporting import export_like
+from unclone.backends.quantization.progress import numbered
 from unclone.backends.quantization.settings import Quantization, is_named
 from unclone.backends.quantization.workload import Workload
 from unclone.fx_passes.core import ops, origin, shapes
@@ -51,8 +52,7 @@ def statically_quantized(
         return observed[name](*args, **kwargs)
 
     with torch.no_grad():
-        for number, sample in enumerate(workload.calibration, start=1):
-            progress(f"calibrating on sample {number} of {len(workload.calibration)}")
+        for _, sample in numbered(workload.calibration, "calibrating", progress):
             workload.drive(run, sample)
         for name, module in observed.items():
             for key, state in module.named_buffers():

@@ -14,6 +14,7 @@ _LEAST_DOUBT_OF_FEW_ROWS = 0.3
 # With one sample nothing can be tried, so only its strongest directions count.
 _DOUBT_OF_ONE_SAMPLE = 10.0
 _HELD_OUT_ROWS, _TRIED_OUTPUTS = 512, 128
+_BLOCK = 256
 
 
 class SeenInputs:
@@ -37,7 +38,10 @@ class SeenInputs:
             self._fit(rows)
 
     def _fit(self, rows: Tensor) -> None:
-        self._moments.addmm_(rows.T, rows)
+        # They are symmetric, so only the blocks from the diagonal on are added up.
+        for start in range(0, len(self._moments), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            self._moments[block, start:].addmm_(rows[:, block].T, rows[:, start:])
         self._rows += len(rows)
 
     def _checks(self) -> list[Tensor]:
@@ -60,7 +64,13 @@ class SeenInputs:
         doubt = self._best_doubt(weight, precision) if can_try else _DOUBT_OF_ONE_SAMPLE
         for rows in self._checks():
             self._fit(rows)
-        return None if doubt is None else InputStatistics(self._moments, doubt)
+        return None if doubt is None else InputStatistics(self._whole_moments(), doubt)
+
+    def _whole_moments(self) -> Tensor:
+        for start in range(_BLOCK, len(self._moments), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            self._moments[block, :start] = self._moments[:start, block].T
+        return self._moments
 
     def _best_doubt(self, weight: Tensor, precision: Precision) -> float | None:
         checks = torch.cat(self._checks())
@@ -73,8 +83,9 @@ class SeenInputs:
 
         least = _LEAST_DOUBT_OF_FEW_ROWS if self._rows < len(self._moments) else 0
         errors: dict[float | None, float] = {}
+        moments = self._whole_moments()
         for doubt in (one for one in _DOUBTS if one >= least):
-            errors[doubt] = error_with(InputStatistics(self._moments, doubt))
+            errors[doubt] = error_with(InputStatistics(moments, doubt))
             # Past the best doubt, the error only rises.
             if errors[doubt] > min(errors.values()):
                 break

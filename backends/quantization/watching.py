@@ -19,8 +19,10 @@ from unclone.backends.quantization.layers import WEIGHTED, Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.control_flow import recurrence
 
-# Takes a layer with its input and its weight by rows, and returns the two that are used instead.
-Visitor = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]
+# A layer's operator, as a function of its input and of its weight by rows.
+Apply = Callable[[Tensor, Tensor], Tensor]
+# Takes a layer, its operator and those two, and returns the layer's result.
+Visitor = Callable[[Layer, Apply, Tensor, Tensor], Tensor]
 
 _SAMPLED = 16
 _CELLS = {layer.overloadpacket.__name__: cell for layer, cell in recurrence.CELLS.items()}
@@ -87,12 +89,18 @@ class Watching(TorchFunctionMode):
             x, weight = args[how.input], args[how.weight]
             is_weight = weight.dim() > 1 and weight.is_floating_point()
             if is_weight and (layer := self._find(how.role, how.by_rows(weight))):
-                args = list(args)
-                args[how.input], rows = self._visit(layer, x, how.by_rows(weight))
-                args[how.weight] = how.by_rows(rows)
+
+                def apply(x: Tensor, rows: Tensor) -> Any:
+                    changed = list(args)
+                    changed[how.input], changed[how.weight] = x, how.by_rows(rows)
+                    return func(*changed, **kwargs)
+
+                return self._visit(layer, apply, x, how.by_rows(weight))
         return func(*args, **kwargs)
 
 
 def with_rounded_weights(rounded: Mapping[Layer, Rounded]) -> Watching:
     """In this context, the float model computes with the values that were rounded to."""
-    return Watching(rounded, lambda layer, x, weight: (x, rounded[layer].values().to(weight.dtype)))
+    return Watching(
+        rounded, lambda layer, apply, x, own: apply(x, rounded[layer].values(own.dtype))
+    )

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from unclone.backends.quantization import choice, sensitivity
+from unclone.backends.quantization import calibrating, choice, sensitivity
 from unclone.backends.quantization import workload as workloads
+from unclone.backends.quantization.kept import KeptResults
 from unclone.backends.quantization.layers import EMBEDDING, LINEAR, Layer, ancestors
-from unclone.backends.quantization.rounding import (
-    InputStatistics,
-    Precision,
-    Rounded,
-    round_weight,
-    rounded_by_rows,
-)
-from unclone.backends.quantization.sensitivity import Change, Progress
+from unclone.backends.quantization.progress import Countdown, Progress
+from unclone.backends.quantization.rounding import Precision, Rounded, round_weight, rounded_by_rows
+from unclone.backends.quantization.sensitivity import Change
 from unclone.backends.quantization.settings import Quantization
+from unclone.backends.quantization.trust import SeenInputs
 from unclone.fx_passes.core import programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.lazy_weights import pieces
 from unclone.fx_passes.core.values import digest
 
 # What a file holds besides tensors: a header, and each operator with its share of padding.
 _FILE_BYTES, _OPERATOR_BYTES, _LAYER_BYTES = 4096, 256, 1536
+
+
+def require_finite(layers: Sequence[Layer]) -> None:
+    for layer in layers:
+        if not all(torch.stack([*x.aminmax()]).isfinite().all() for _, x in pieces(layer.weight)):
+            raise UncloneError(
+                f"The weight of {layer.name} has NaN or infinity, which no integer stands for. "
+                "Keep that layer with --keep-float."
+            )
 
 
 def round_layers(
@@ -33,39 +44,78 @@ def round_layers(
     samples: Sequence[object],
     progress: Progress,
 ) -> dict[Layer, list[Rounded]]:
-    """Each layer in each of its precisions."""
-    for layer in precisions:
-        if not layer.weight.isfinite().all():
-            raise UncloneError(
-                f"The weight of {layer.name} has NaN or infinity, which no integer stands for. "
-                "Keep that layer with --keep-float."
-            )
-    rounded: dict[Layer, list[Rounded]] = {}
-
-    def add(layer: Layer, inputs: InputStatistics | None) -> None:
-        progress(f"rounding layer {len(rounded) + 1} of {len(precisions)}")
-        head = rounded.get(layer.tied, []) if layer.tied else []
-        # One table serves a tied pair, so the embedding takes the integers of its head.
-        shared = {one.precision[:2]: one for one in head if one.precision.bits == 8}
-        rounded[layer] = [
-            shared[precision[:2]]._replace(precision=precision)
-            if precision[:2] in shared
-            else round_weight(layer.weight, precision, inputs)
-            for precision in precisions[layer]
-        ]
-
+    """Each layer in each of its precisions. Each is kept as soon as it is done."""
     # Fitting weights to random inputs would make them worse on real ones.
     real = () if workload.source == workloads.RANDOM else samples
     linears = [layer for layer in precisions if layer.role == LINEAR]
-    for layer, seen in sensitivity.seen_inputs(
-        workload, real, linears, lambda at: progress(f"calibrating on {at}")
-    ):
+    kept, rounded = KeptResults(), {}
+    fitted = functools.cache(lambda: real and [workload.identity(real), *map(_named, linears)])
+
+    def entry(layer: Layer) -> Path | None:
+        return kept.entry(lambda: [_named(layer), repr(precisions[layer]), fitted()])
+
+    def is_kept(layer: Layer) -> bool:
+        if found := kept.get(entry(layer)):
+            rounded[layer] = [Rounded(p, *x) for p, x in zip(precisions[layer], found, strict=True)]
+        return bool(found)
+
+    def add(layer: Layer, seen: SeenInputs | None) -> None:
+        text = f"rounding layer {len(rounded) + 1} of {len(precisions)}"
+        countdown().starting(text, layer.weight.numel())
         coarsest = min(precisions[layer], key=lambda one: one.bits)
-        add(layer, seen.statistics(layer.weight, coarsest) if seen else None)
-    for layer in precisions:
-        if layer.role == EMBEDDING:
-            add(layer, None)
-    return rounded
+        inputs = seen.statistics(layer.weight, coarsest) if seen else None
+        rounded[layer] = [round_weight(layer.weight, one, inputs) for one in precisions[layer]]
+        kept.put(entry(layer), [(one.integers, one.scales) for one in rounded[layer]])
+
+    wanted = {layer for layer in linears if not is_kept(layer)}
+    tables = [layer for layer in precisions if layer.role == EMBEDDING]
+    work = sum(layer.weight.numel() for layer in (*wanted, *tables) if layer.tied not in wanted)
+    countdown = functools.cache(lambda: Countdown(progress, work))
+    calibrating.calibrate(workload, real, linears, wanted, add, progress)
+    for table in tables:
+        # One table serves a tied pair, so the embedding takes the integers of its head.
+        head = rounded.get(table.tied, []) if table.tied else []
+        shared = {one.precision[:2]: one for one in head if one.precision.bits == 8}
+        if all(precision[:2] in shared for precision in precisions[table]):
+            rounded[table] = [shared[p[:2]]._replace(precision=p) for p in precisions[table]]
+        elif not is_kept(table):
+            add(table, None)
+    return {layer: rounded[layer] for layer in precisions}
+
+
+def _named(layer: Layer) -> str:
+    return f"{layer.role} {layer.digest}"
+
+
+def costs_of(
+    rounded: Mapping[Layer, Sequence[Rounded]],
+    workload: workloads.Workload,
+    samples: Sequence[object],
+    progress: Progress,
+    doing: str,
+) -> dict[Layer, list[float]]:
+    """What each rounding alone would add to the error, for the layers that a gradient reaches."""
+
+    def key() -> Any:
+        own = [
+            (_named(layer), [(repr(r.precision), *r[1:]) for r in rounded[layer]])
+            for layer in rounded
+        ]
+        return ["costs", workload.identity(samples), own]
+
+    def make() -> list[list[float] | None]:
+        changes = {
+            layer: [
+                Change(one.values, rounded_by_rows if one.precision.is_dynamic else None)
+                for one in own
+            ]
+            for layer, own in rounded.items()
+        }
+        found = sensitivity.costs(workload, samples, changes, progress, doing)
+        return list(map(found.get, rounded))
+
+    costs = KeptResults().get_or_make(key, make) if rounded else []
+    return {layer: own for layer, own in zip(rounded, costs, strict=True) if own is not None}
 
 
 class Mixer:
@@ -81,27 +131,31 @@ class Mixer:
         self._rest = _size_without(methods, list(self._precisions))
         free = {layer: [0.0] * len(own) for layer, own in self._precisions.items()}
         self._options = choice.options(self._precisions, free)
+        self._calibrates = not settings.no_calibration
         self._rounded: dict[Layer, list[Rounded]] = {}
+        self._costs: dict[Layer, list[float]] = {}
         # An estimate, like every size here, and rather too large than too small.
         self.least_size = self._rest + choice.least_size(self._options)
+        require_finite(list(self._precisions))
 
     def prepare(self, workload: workloads.Workload, progress: Progress) -> None:
         # GPTQ looks better than it is on the samples that it was fitted to.
         fitting, weighing = workloads.split(workload.calibration or workload.held_out)
-        self._rounded = round_layers(self._precisions, workload, fitting, progress)
-        changes = {
-            layer: [
-                Change(one.values, rounded_by_rows if one.precision.is_dynamic else None)
-                for one in own
-            ]
-            for layer, own in self._rounded.items()
+        fitting = fitting if self._calibrates else ()
+        self._rounded = rounded = round_layers(self._precisions, workload, fitting, progress)
+        self._costs = costs_of(rounded, workload, weighing, progress, "weighing precisions")
+        costs = {
+            layer: self._costs.get(layer) or [_relative_error(layer, one) for one in own]
+            for layer, own in rounded.items()
         }
-        costs = sensitivity.costs(
-            workload, weighing, changes, lambda at: progress(f"weighing precisions on {at}")
-        )
-        for layer in changes.keys() - costs.keys():
-            costs[layer] = [_relative_error(layer, one) for one in self._rounded[layer]]
         self._options = choice.options(self._precisions, costs)
+
+    def costs(self, mix: Mapping[Layer, Rounded]) -> dict[Layer, float]:
+        return {
+            layer: self._costs[layer][self._precisions[layer].index(one.precision)]
+            for layer, one in mix.items()
+            if layer in self._costs
+        }
 
     def mix(self, size: int) -> tuple[dict[Layer, Rounded], int]:
         """The layers that are not left in float, and the size that is expected of the file."""
@@ -116,10 +170,10 @@ class Mixer:
 
 def _relative_error(layer: Layer, rounded: Rounded) -> float:
     """For a layer without a gradient: as if the result were off by as much as the weight is."""
-    weight = layer.weight.float()
-    return float(
-        (rounded.values() - weight).square().sum() / weight.square().sum().clamp(min=1e-30)
-    )
+    values, sums = rounded.values(), torch.zeros(2)
+    for rows, own in pieces(layer.weight):
+        sums += torch.stack([(values[rows] - own).square().sum(), own.float().square().sum()])
+    return float(sums[0] / sums[1].clamp(min=1e-30))
 
 
 def _size_without(methods: Mapping[str, ExportedProgram], layers: Sequence[Layer]) -> int:

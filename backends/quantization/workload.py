@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,11 @@ from torch.export import ExportedProgram
 
 from unclone.backends.quantization.autograd import as_autograd_allows, with_copies_for_autograd
 from unclone.backends.quantization.given import given_rounds
+from unclone.backends.quantization.kept import fingerprint
 from unclone.backends.quantization.settings import MEASURES
 from unclone.backends.runtime.samples import VARIETIES, clone_input, sample_inputs
 from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.fx_passes.core import programs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError, first_line
 
@@ -39,10 +42,19 @@ class Workload:
     float_model: Callable[[], Model]
     # Gives a sample's results from the methods of the file, or of any program like it.
     drive: Callable[[Run, Any], list[Tensor]]
+    # Gives a hash of the float model: its code, settings and weights.
+    description: Callable[[], str]
     # Whether each sample is a text's tokens, and its result their logits.
     has_texts: bool = False
     # Makes the module that the user wrote, where `float_model` makes its exported program.
     original: Callable[[], Model] | None = None
+
+    def identity(self, samples: Sequence[Any]) -> str:
+        """A hash of all that the float model's results on these samples depend on."""
+        # One result also shows what `description` cannot, such as a custom operator's code.
+        with torch.no_grad():
+            result = [] if self.has_texts else self.float_model()(samples[0])
+        return fingerprint([self.description(), self.measure, [*samples], result])
 
 
 def split(samples: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -85,16 +97,25 @@ def of_programs(
                 return as_model(ModuleReference(module, *methods.values()))
         return float_model()
 
+    running = float_model, drive, functools.cache(lambda: _description(methods))
     if samples is None:
         rounds = _random_rounds(methods, float_model)
-        return Workload(RANDOM, measure, rounds, rounds, float_model, drive, original=original)
+        return Workload(RANDOM, measure, rounds, rounds, *running, original=original)
     rounds = given_rounds(methods, samples)
     calibration, held_out = split(rounds) if calibrates else ((), rounds)
     for part, offset in ((calibration, 0), (held_out, len(calibration))):
         if failure := _first_failure(float_model(), part):
             number, error = failure
             raise UncloneError(f"The float model fails on sample {offset + number}: {error}")
-    return Workload(GIVEN, measure, calibration, held_out, float_model, drive, original=original)
+    return Workload(GIVEN, measure, calibration, held_out, *running, original=original)
+
+
+def _description(methods: Mapping[str, ExportedProgram]) -> str:
+    parts: list[Any] = []
+    for name, method in methods.items():
+        parts += [name, str(method.graph_signature), {**method.state_dict, **method.constants}]
+        parts += [module.code for module in programs.graph_modules(method.graph_module)]
+    return fingerprint(parts)
 
 
 def _buffers_alike(methods: Mapping[str, ExportedProgram]) -> set[str]:

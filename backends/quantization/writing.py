@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from unclone.backends.quantization.layers import (
     EMBEDDING,
@@ -26,9 +27,11 @@ from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.conditions import declared_sizes
 from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
 from unclone.fx_passes.core.builder import Builder, aten
+from unclone.fx_passes.core.lazy_weights import LazyWeight, in_memory
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
 from unclone.fx_passes.core.values import digest
+from unclone.fx_passes.tracing import fake_values
 
 importlib.import_module(compat.QUANTIZED_OPERATORS)
 importlib.import_module("torchao.quantization")
@@ -45,7 +48,25 @@ def with_weights(
     for layer, weight in rounded.items():
         for method, node in layer.uses:
             writers[method].quantize(node, weight)
-    return {name: writer.finish() for name, writer in writers.items()}
+    loaded: dict[int, Tensor] = {}
+    return {name: writer.finish(loaded) for name, writer in writers.items()}
+
+
+def _load_float_weights(program: ExportedProgram, loaded: dict[int, Tensor]) -> None:
+    """Lowering takes no lazy weight. `loaded` has those that are in memory already, by id."""
+    for node, _, tensor in list(programs.stored(program)):
+        if isinstance(tensor, LazyWeight) and not node.users:
+            programs.drop_input(program, node)
+    read = {spec.target for spec in program.graph_signature.input_specs}
+    for table in (program.state_dict, program.constants):
+        for key, tensor in list(table.items()):
+            if isinstance(tensor, LazyWeight) and key not in read:
+                del table[key]
+            elif isinstance(tensor, LazyWeight):
+                if id(tensor) not in loaded:
+                    whole, is_parameter = in_memory(tensor), isinstance(tensor, nn.Parameter)
+                    loaded[id(tensor)] = nn.Parameter(whole, False) if is_parameter else whole
+                table[key] = loaded[id(tensor)]
 
 
 class _MethodQuantizer:
@@ -116,7 +137,13 @@ class _MethodQuantizer:
         return Builder(node)(_torchao.dequantize_affine.default, *arguments, dtype)
 
     def _dynamic(self, node: Node, x: Node) -> Node:
-        build, value = Builder(node), shapes.value(x)
+        def build(op: Any, *args: Any) -> Node:
+            """torchao's operators are slow on fake tensors, and layers repeat."""
+            with fake_values.computing(self._program.graph_module) as mode:
+                fake = fake_values.result(mode, op, map_arg(args, lambda one: one.meta["val"]), {})
+            return Builder(node).raw(op, args, {}, fake)
+
+        value = shapes.value(x)
         block = [*[1] * (value.dim() - 1), shapes.value(weight_of(node)).shape[_inner(node)]]
         choose = _torchao.choose_qparams_affine.default
         chosen = build(choose, x, "ASYMMETRIC", block, *_INT8, None, None, torch.int8)
@@ -125,7 +152,7 @@ class _MethodQuantizer:
         dequantize = _torchao.dequantize_affine.default
         return build(dequantize, integers, block, *scaling, *_INT8, value.dtype)
 
-    def finish(self) -> ExportedProgram:
+    def finish(self, loaded: dict[int, Tensor]) -> ExportedProgram:
         program = self._program
         for call in self._calls.values():
             call.drop_unused()
@@ -135,6 +162,7 @@ class _MethodQuantizer:
                     programs.drop_input(program, node)
                 else:
                     program.graph.erase_node(node)
+        _load_float_weights(program, loaded)
         # The new nodes have a recorded origin, and the model's own may have none yet. Lowering
         # would take that for a program that it has traced before, and mark those as a pass's work.
         origin.unstamp(program.graph_module)

@@ -12,11 +12,11 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from unclone.backends.verify import noise
+from unclone.backends.verify import large_weights, noise
 from unclone.fx_passes.core import compat, quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.programs import all_nodes
+from unclone.fx_passes.core.programs import all_nodes, stored
 
 _STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -52,20 +52,34 @@ def written_state(program: ExportedProgram) -> set[str]:
     }
 
 
-class _Rounder(fx.Interpreter):
-    """Disturbs the operand of each inexact operator by about its rounding error."""
+def _only_dequantized(program: ExportedProgram) -> set[str]:
+    """The stored integers and scales of quantized weights. They need no copy."""
+    return {
+        str(spec.target)
+        for node, spec, _ in stored(program)
+        if node.users and all(map(quantization.is_dequantize, node.users))
+    }
 
-    def __init__(self, module: fx.GraphModule, source: noise.Noise) -> None:
+
+class _Interpreter(fx.Interpreter):
+    """Dequantizes large weights in pieces.
+
+    With a source of noise, it disturbs each inexact operator's operand by about its rounding error.
+    """
+
+    def __init__(self, module: fx.GraphModule, source: noise.Noise | None) -> None:
         super().__init__(module)
-        self._noise = source
+        self._noise, self.extra_traceback = source, False
 
     def run_node(self, node: fx.Node) -> Any:
+        if large_weights.is_dequantized_by(node):
+            return large_weights.dequantized(node, self.env.__getitem__)
         self._quantizes = quantization.is_quantize(node)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
-        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        if self._noise and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             if self._quantizes:
                 args = (self._noise.disturbed(args[0], noise.QUANTIZATION), *args[1:])
             elif name == "_to_copy" and kwargs.get("dtype") == torch.float16:
@@ -98,9 +112,9 @@ class ProgramReference:
         self._state: dict[str, dict[str, Any]] = {}
         for method, program in programs.items():
             state = self._state[method] = {**program.constants, **program.state_dict}
-            parameters = set(program.graph_signature.parameters)
+            fixed = {*program.graph_signature.parameters, *_only_dequantized(program)} - written
             for name, value in state.items():
-                if not isinstance(value, Tensor) or (name in parameters and name not in written):
+                if not isinstance(value, Tensor) or name in fixed:
                     continue
                 if id(value) not in copies:
                     copies[id(value)] = copy.deepcopy(value.detach(), copies)
@@ -119,13 +133,13 @@ class ProgramReference:
             elif spec.kind == InputKind.TOKEN:
                 values[spec.arg.name] = torch.empty(0)
             else:
-                stored = state[str(spec.target)]
+                held = state[str(spec.target)]
                 values[spec.arg.name] = (
-                    stored.detach() if self._has_gradients and torch.is_tensor(stored) else stored
+                    held.detach() if self._has_gradients and torch.is_tensor(held) else held
                 )
         run = program.graph_module
-        if self._noise is not None:
-            run = _Rounder(program.graph_module, self._noise).run
+        if self._noise or any(map(large_weights.is_dequantized_by, program.graph.nodes)):
+            run = _Interpreter(program.graph_module, self._noise).run
         with torch.set_grad_enabled(self._has_gradients and torch.is_grad_enabled()):
             # Write-backs are simultaneous, so every result is copied before the first lands.
             results = pytree.tree_map_only(Tensor, Tensor.clone, run(*values.values()))

@@ -27,6 +27,10 @@ class QuantizationWarning(UncloneWarning):
     """A precision was asked for that is slower or larger than one would expect."""
 
 
+class KeptResultsWarning(UncloneWarning):
+    """Costly results could not be written to the cache folder."""
+
+
 class PlannerWarning(UncloneWarning):
     """A graph was left to ExecuTorch's own planner."""
 

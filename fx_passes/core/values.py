@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
 from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core.lazy_weights import LazyWeight, pieces
 
 LITERALS = frozenset({InputKind.CONSTANT_TENSOR})
 WEIGHTS = LITERALS | {InputKind.PARAMETER}
@@ -42,7 +43,9 @@ def digest(tensor: Tensor) -> str:
     """A hash that is the same for tensors of equal type, layout and bytes."""
     hashed = hashlib.sha256(repr((tensor.dtype, tensor.shape, shapes.dim_order(tensor))).encode())
     with compat.unset_fake_temporarily():
-        hashed.update(bytes_of(tensor).numpy().data)
+        is_in_pieces = isinstance(tensor, LazyWeight) and tensor.is_contiguous()
+        for _, part in pieces(tensor) if is_in_pieces else [(None, tensor)]:
+            hashed.update(bytes_of(part).numpy().data)
     return hashed.hexdigest()[:16]
 
 
@@ -73,7 +76,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 def is_dense_tensor(value: Any) -> bool:
     """False for a subclass such as a quantized weight, which keeps its data in other tensors."""
-    return type(value) in (Tensor, torch.nn.Parameter)
+    return type(value) in (Tensor, torch.nn.Parameter, LazyWeight)
 
 
 def is_plain(tensor: Any) -> bool:

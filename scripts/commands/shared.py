@@ -45,7 +45,8 @@ def load(
     if source.kind != "hf" and (given := hub_options.given()):
         raise UncloneError(f"--{given[0]} applies only to hf: models. Leave it out.")
     quantizing.check_flags(options, source)
-    is_quantized = quantizing.settings_of(options).is_asked or bool(options.cache_dtype)
+    settings = quantizing.settings_of(options)
+    is_quantized = settings.is_asked or bool(options.cache_dtype)
 
     with terminal.working():
         terminal.step("importing torch and ExecuTorch")
@@ -56,8 +57,10 @@ def load(
         from unclone.scripts.models.loading import load_model
 
         registry.chosen(options.backend, options.fallback)[0].require_suitable(vars(options))
-        quantizing.settings_of(options).require_backend(options.backend)
-        model = load_model(source, hub_options, terminal.step, verified, is_quantized)
+        settings.require_backend(options.backend)
+        model = load_model(
+            source, hub_options, terminal.step, verified, is_quantized, settings.rounds_linears
+        )
     if model.is_training and not options.allow_training:
         raise UncloneError(
             "The module is in training mode, and computes something else after `eval()`. Return "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from unclone.backends.quantization.autograd import with_copies_for_autograd
+from unclone.backends.quantization.kept import fingerprint
+from unclone.backends.quantization.settings import Quantization
 from unclone.backends.quantization.workload import GIVEN, Run, Workload
+from unclone.fx_passes.core import versions
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal
@@ -91,13 +94,14 @@ class HubModel:
         return refusals.EXPORT_IT_YOURSELF
 
     def workload(
-        self, programs: Programs, path: Path | None, calibrates: bool, progress: Progress
+        self, programs: Programs, path: Path | None, settings: Quantization, progress: Progress
     ) -> Workload:
         """The loss is measured against the model in float32, as no flag has changed it."""
         kind, model = self.kind, self._as_loaded
         if model.dtype != torch.float32:
             model, _ = kinds.load(model.config.name_or_path, replace(kind.options, dtype="float32"))
-        sampling = Sampling(model, programs, calibrates, progress)
+        weights = cache(partial(_fingerprint, model))
+        sampling = Sampling(model, weights, programs, settings, progress)
         with torch.no_grad():
             if path:
                 source, parts = GIVEN, kind.read_samples(path, sampling)
@@ -113,7 +117,16 @@ class HubModel:
             return kind.measured(kind.ours(on_clones(run), sample), sample)
 
         float_model = partial(with_copies_for_autograd, forward, [*model.parameters()])
-        return Workload(source, kind.measure(), *parts, float_model, drive, kind.has_texts)
+        flags = {
+            k: v for k, v in vars(kind.options).items() if k not in kind.flags_of_the_file_alone
+        }
+
+        def description() -> str:
+            return f"{weights()} {type(kind).__name__} {kind.task} {flags}"
+
+        return Workload(
+            source, kind.measure(), *parts, float_model, drive, description, kind.has_texts
+        )
 
     def refusal(self, error: UncloneError) -> UncloneError:
         """What to say of an error from lowering."""
@@ -128,6 +141,14 @@ def export_all(methods: dict[str, Exportable]) -> Programs:
             key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
             for key, m in methods.items()
         }
+
+
+def _fingerprint(model: Any) -> str:
+    """Of all that a model's results depend on."""
+    settings = [getattr(model, name, None) for name in ("config", "generation_config")]
+    described = [one and one.to_json_string(use_diff=False) for one in settings]
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    return fingerprint([versions.installed("transformers"), described, repr(model), tensors])
 
 
 def _lack_kernels(programs: Programs) -> bool:

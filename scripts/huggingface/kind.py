@@ -79,6 +79,8 @@ class Kind(ABC):
     called: ClassVar[str]
     # Its flags, besides those that every kind takes.
     flags: ClassVar[tuple[str, ...]]
+    # Those of them that change nothing of what the float model gives for a sample.
+    flags_of_the_file_alone: ClassVar[tuple[str, ...]] = ()
     # Whether `whole_trial` always makes the largest call that the file takes.
     tries_largest_call: ClassVar[bool] = True
     # Whether each sample is a text's tokens, and its result their logits.

@@ -29,7 +29,7 @@ SHORT_TEXT = "A red Cat sits near the Café, and 12 green dogs run past."
 _WORDS_FROM_THE_VOCABULARY = 24
 
 
-def _path(name: str, file: str) -> str | None:
+def path_of(name: str, file: str) -> str | None:
     """None only for a file that the model does not have. A model made in memory has no name."""
     try:
         quietly: Any = {"_raise_exceptions_for_missing_entries": False}
@@ -41,7 +41,7 @@ def _path(name: str, file: str) -> str | None:
 def settings(name: str, file: str) -> Any:
     """What one of the model's JSON files holds, or None if it has no such file."""
     try:
-        return json.loads(Path(path).read_bytes()) if (path := _path(name, file)) else None
+        return json.loads(Path(path).read_bytes()) if (path := path_of(name, file)) else None
     except ValueError as error:
         raise UncloneError(f"{file} of {name} is damaged: {cause(error)}") from error
 
@@ -53,7 +53,7 @@ def later_steps(config: Any) -> list[str]:
 
 
 def _has_any(name: str, files: tuple[str, ...]) -> bool:
-    return any(_path(name, file) for file in files)
+    return any(path_of(name, file) for file in files)
 
 
 def _loaded(auto_class: str, name: str) -> Any:

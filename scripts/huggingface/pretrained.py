@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import library
+from unclone.scripts.huggingface import checkpoints, library
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
 
@@ -31,11 +31,16 @@ def architecture(config: Any) -> str:
     return (config.architectures or [""])[0]
 
 
-def load(auto_class: str, config: Any, task: str, options: HuggingFaceOptions) -> Any:
-    model, loading = getattr(transformers, auto_class).from_pretrained(
+def load(
+    auto_class: str, config: Any, task: str, options: HuggingFaceOptions, lazily: bool = False
+) -> Any:
+    """`lazily` is for a language model whose linear layers the file will not hold in float."""
+    dtype = getattr(torch, options.dtype or "float32")
+    loaded = checkpoints.load(config) if lazily and dtype == torch.float32 else None
+    model, loading = loaded or getattr(transformers, auto_class).from_pretrained(
         config.name_or_path,
         config=config,
-        dtype=getattr(torch, options.dtype or "float32"),
+        dtype=dtype,
         trust_remote_code=False,
         output_loading_info=True,
     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from unclone.backends.quantization.settings import Quantization
 from unclone.backends.quantization.workload import split
 from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_inputs
 from unclone.fx_passes.core.errors import UncloneError
@@ -36,8 +37,10 @@ class Sampling:
 
     # In float32.
     model: Any
+    # Gives a hash of that model.
+    fingerprint: Callable[[], str]
     programs: dict[str, ExportedProgram]
-    calibrates: bool
+    settings: Quantization
     progress: Callable[[str], None]
 
     @property
@@ -61,7 +64,7 @@ class Sampling:
         return {name: one.repeat(self.shape(method)[0] or 1, 1) for name, one in text.items()}
 
     def split(self, found: Sequence[Any]) -> Parts:
-        return split(found) if self.calibrates else ((), found)
+        return split(found) if self.settings.is_asked else ((), found)
 
 
 def _picked(items: list[Any]) -> list[Any]:

@@ -58,6 +58,7 @@ def load_model(
     step: Callable[[str], None],
     verified: bool,
     is_quantized: bool = False,
+    rounds_linears: bool = False,
 ) -> Model:
     step(f"loading {source.location}")
     if source.kind == "pt2":
@@ -66,7 +67,7 @@ def load_model(
         return _from_a_function(source, step)
     from unclone.scripts.huggingface import export, kinds, refusals
 
-    model, task = kinds.load(source.location, options)
+    model, task = kinds.load(source.location, options, rounds_linears)
     with refusals.naming_the_usual_cause(model):
         hub, expectation = export.HubModel(model, task, options, is_quantized), None
         if verified:

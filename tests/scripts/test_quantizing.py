@@ -39,7 +39,7 @@ class TestOwnModels:
 
     def test_over_the_budget_nothing_is_written(self):
         save_program()
-        flags = "--qlinear 8da4w --max-error 1e-4".split()
+        flags = "--qlinear 8da4w --max-error 1e-4 --samples samples.pt".split()
         message = self.unclone.fails("lower", "float.pt2", *LOWER, *flags)
         assert "over the budget of 0.0001" in message and "loud, 8da4w/32" in message
 

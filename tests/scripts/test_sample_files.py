@@ -10,6 +10,7 @@ import pytest
 import torch
 from parameterized import parameterized
 
+from unclone.backends.quantization.settings import Quantization
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.files import read_tensors
 
@@ -172,7 +173,7 @@ def test_no_image_both_calibrates_and_measures_a_dual_encoder(count, fitted, mea
     }
     model = torch.nn.Identity()
     model.config = transformers.PreTrainedConfig(name_or_path="model")
-    sampling = samples.Sampling(model, programs, True, print)
+    sampling = samples.Sampling(model, str, programs, Quantization(qlinear="8w"), print)
     kind = DualEncoder(model, "", HuggingFaceOptions())
     calibration, held_out = kind.read_samples(Path("samples"), sampling)
     assert (len(calibration), len(held_out)) == (fitted, measured)

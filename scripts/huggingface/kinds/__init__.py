@@ -17,7 +17,7 @@ from unclone.scripts.huggingface.kinds import (
     translators,
     whisper,
 )
-from unclone.scripts.huggingface.options import FEATURES, TASKS, HuggingFaceOptions
+from unclone.scripts.huggingface.options import FEATURES, GENERATION, TASKS, HuggingFaceOptions
 from unclone.scripts.wording import cause
 
 # They are asked in this order, and the first that answers has the model.
@@ -47,13 +47,14 @@ def own_task(config: Any) -> str:
     return FEATURES
 
 
-def load(name: str, options: HuggingFaceOptions) -> tuple[Any, str]:
+def load(name: str, options: HuggingFaceOptions, rounds_linears: bool = False) -> tuple[Any, str]:
     """The model of this hub name or folder, and its task."""
     try:
         config = pretrained.configuration(name)
         task = options.task or own_task(config)
         own = next(filter(None, (kind.load(config, task, options) for kind in KINDS)), None)
-        model = own or pretrained.load(TASKS[task][0], config, task, options)
+        lazily = rounds_linears and task == GENERATION
+        model = own or pretrained.load(TASKS[task][0], config, task, options, lazily)
     except UncloneError:
         raise
     except Exception as error:

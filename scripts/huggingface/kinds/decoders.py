@@ -14,10 +14,19 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
-from unclone.backends.quantization.workload import GENERATED, Run
+from unclone.backends.quantization.kept import KeptResults
+from unclone.backends.quantization.workload import GENERATED, RANDOM, Run
 from unclone.backends.runtime.keywords import Implied
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import caches, library, limits, refusals, repairs, samples
+from unclone.scripts.huggingface import (
+    caches,
+    library,
+    limits,
+    own_texts,
+    refusals,
+    repairs,
+    samples,
+)
 from unclone.scripts.huggingface.kind import (
     Exportable,
     Kind,
@@ -25,7 +34,6 @@ from unclone.scripts.huggingface.kind import (
     is_encoder_decoder,
 )
 from unclone.scripts.huggingface.options import GENERATION, LOGITS, HuggingFaceOptions
-from unclone.scripts.huggingface.pretrained import sharing_weights
 from unclone.scripts.huggingface.samples import Parts, Sampling
 from unclone.scripts.huggingface.single_calls import main_result
 from unclone.scripts.huggingface.trials import (
@@ -36,7 +44,6 @@ from unclone.scripts.huggingface.trials import (
     no_raw_input,
     some_tokens,
 )
-from unclone.scripts.wording import cause
 
 _CACHE_LENGTH = 1024
 _IMPLIED = {
@@ -49,9 +56,12 @@ _FEWEST_TOKENS = 16
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
 # A text outgrows a window of attention up to this length. Beyond, that would take minutes.
 _LONGEST_WINDOW = 1024
-_SAMPLE_TOKENS, _HELD_OUT_TEXTS = 256, 4
-# GPTQ needs several times as many tokens as the widest layer has inputs.
-_TOKENS_PER_INPUT, _MOST_TEXTS = 6, 64
+_SAMPLE_TOKENS, _HELD_OUT_TEXTS = 128, 8
+# GPTQ needs several times as many tokens as the widest layer has inputs. For given texts and for
+# the model's own, which it must first write: how many times, and the most tokens.
+_GIVEN_TOKENS, _WRITTEN_TOKENS = (6, 16384), (4, 8192)
+# Random tokens say little, however many they are.
+_RANDOM_TOKENS = 32
 
 
 class Decoder(nn.Module):
@@ -133,7 +143,7 @@ class _Text(NamedTuple):
 
 class CausalModel(Kind):
     called = "language models"
-    flags = ("max_seq_len", "max_prompt_len", "logits")
+    flags = flags_of_the_file_alone = ("max_seq_len", "max_prompt_len", "logits")
     # A large model's longest text is cut short.
     tries_largest_call = False
     has_texts = True
@@ -286,36 +296,23 @@ class CausalModel(Kind):
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         texts = samples.texts(path, sampling.name, self.sample_length)
         held_out = sampling.split(texts)[1][-_HELD_OUT_TEXTS:]
-        return texts[: -len(held_out)][: self._texts_to_fit(sampling)], held_out
+        return texts[: -len(held_out)][: self._texts_to_fit(sampling, *_GIVEN_TOKENS)], held_out
 
     def own_samples(self, sampling: Sampling) -> tuple[str, Parts]:
-        fitted = self._texts_to_fit(sampling)
-        sampling.progress(f"writing {fitted + _HELD_OUT_TEXTS} sample texts")
-        texts = _written(sampling.model, fitted + _HELD_OUT_TEXTS, self.sample_length)
+        if sampling.settings.no_calibration:
+            texts = [some_tokens(self.config, min(_RANDOM_TOKENS, self.slots))]
+            return RANDOM, (texts, texts)
+        fitted = self._texts_to_fit(sampling, *_WRITTEN_TOKENS)
+        size = fitted + _HELD_OUT_TEXTS, self.sample_length
+        texts = KeptResults().get_or_make(
+            lambda: ("texts", sampling.fingerprint(), size),
+            lambda: own_texts.written(sampling.model, *size, sampling.progress),
+        )
         return GENERATED, (texts[:fitted], texts[fitted:])
 
-    def _texts_to_fit(self, sampling: Sampling) -> int:
+    def _texts_to_fit(self, sampling: Sampling, per_input: int, most_tokens: int) -> int:
         # GPT-2's own linear layer calls its inputs `nx`.
         layers = sampling.model.modules()
         widest = max(getattr(one, "in_features", None) or getattr(one, "nx", 1) for one in layers)
-        wanted = max(3, _TOKENS_PER_INPUT * widest // self.sample_length)
-        return min(wanted, _MOST_TEXTS) if sampling.calibrates else 0
-
-
-def _written(model: Any, count: int, length: int) -> list[Tensor]:
-    """Texts that the model samples. Each starts with a random token, so that they differ."""
-    starts = some_tokens(model.config, count).T
-    if (first := model.generation_config.bos_token_id) is not None:
-        starts[::2] = first
-    settings = {"do_sample": True, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "num_beams": 1}
-    settings |= {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model, mask = sharing_weights(model), torch.ones_like(starts)
-        try:
-            return list(model.generate(starts, attention_mask=mask, **settings).split(1))
-        except Exception as error:
-            raise UncloneError(
-                f"The float model cannot write its own samples: {cause(error)} "
-                "Give a text file as --samples."
-            ) from error
+        wanted = max(3, min(per_input * widest, most_tokens) // self.sample_length)
+        return min(wanted, most_tokens // _SAMPLE_TOKENS) if sampling.settings.is_asked else 0

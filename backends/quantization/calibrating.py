@@ -1,0 +1,157 @@
+"""Runs the float model on samples, and collects what each linear layer gets, for GPTQ."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unclone.backends.quantization.kept import KeptResults
+from unclone.backends.quantization.layers import Layer
+from unclone.backends.quantization.progress import Progress, numbered
+from unclone.backends.quantization.sensitivity import backward_pass
+from unclone.backends.quantization.trust import SeenInputs
+from unclone.backends.quantization.watching import Apply, Watching
+from unclone.backends.quantization.workload import Workload
+from unclone.fx_passes.core.errors import UncloneError
+
+# Takes a layer and what it got, or None if it is too wide or there are no samples.
+Use = Callable[[Layer, SeenInputs | None], None]
+
+# The moments that are held at a time.
+_MOST_MOMENT_BYTES = 1 << 30
+
+
+class _AllSeen(Exception):
+    """Ends a pass early."""
+
+
+def calibrate(
+    workload: Workload,
+    samples: Sequence[Any],
+    layers: Sequence[Layer],
+    wanted: Collection[Layer],
+    use: Use,
+    progress: Progress,
+) -> None:
+    """Calls `use` once for each wanted layer. Which those are does not change what one gets."""
+
+    def checked(layer: Layer, seen: SeenInputs | None) -> None:
+        if seen and seen.overflows:
+            raise UncloneError(
+                f"On these samples, the inputs of {layer.name} are too large to square in "
+                "float32. Check the samples, or keep that layer with --keep-float."
+            )
+        if layer in wanted:
+            use(layer, seen)
+
+    left = [layer for layer in layers if samples and _moment_bytes([layer]) <= _MOST_MOMENT_BYTES]
+    for layer in (layer for layer in layers if layer not in left):
+        checked(layer, None)
+    is_one_pass = _moment_bytes(left) <= _MOST_MOMENT_BYTES
+    if workload.has_texts and not is_one_pass and any(layer in wanted for layer in left):
+        effects = _effects(workload, samples, left, progress)
+        _layer_by_layer(
+            workload, samples, {k: v for k, v in effects.items() if k in wanted}, checked
+        )
+        left = [layer for layer in left if layer not in effects]
+    for group in _groups(left):
+        if any(layer in wanted for layer in group):
+            seen = _sample_by_sample(workload, samples, group, progress)
+            for layer in group:
+                checked(layer, seen.pop(layer))
+
+
+def _moment_bytes(layers: Sequence[Layer]) -> int:
+    return sum(4 * layer.weight.shape[1] ** 2 for layer in layers)
+
+
+def _groups(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+    """Each takes one pass over the samples."""
+    group: list[Layer] = []
+    for layer in layers:
+        if _moment_bytes([*group, layer]) > _MOST_MOMENT_BYTES:
+            yield group
+            group = []
+        group.append(layer)
+    yield group
+
+
+def _effect(gradient: Tensor) -> Tensor:
+    """A row counts by how much the results depend on it, so padding does not count at all."""
+    return gradient.norm(dim=-1, keepdim=True)
+
+
+def _effects(
+    workload: Workload, texts: Sequence[Tensor], layers: Sequence[Layer], progress: Progress
+) -> dict[Layer, Tensor]:
+    """By text and token, for the layers that get all of a text at once. A recurrence's do not."""
+
+    def make() -> list[Tensor | None]:
+        heard: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
+        run = backward_pass(workload, layers, lambda at, x, g: heard[at].append(_effect(g)), None)
+        for _, text in numbered(texts, "calibrating", progress):
+            run(text)
+        sizes = [text.numel() for text in texts]
+        return [
+            torch.stack(own).view(len(texts), -1, 1) if [x.numel() for x in own] == sizes else None
+            for own in heard.values()
+        ]
+
+    def key() -> Any:
+        return "effects", workload.identity(texts), [layer.digest for layer in layers]
+
+    found = KeptResults().get_or_make(key, make)
+    return {layer: own for layer, own in zip(layers, found, strict=True) if own is not None}
+
+
+def _layer_by_layer(
+    workload: Workload, texts: Sequence[Tensor], effects: Mapping[Layer, Tensor], use: Use
+) -> None:
+    """One pass with all texts as a batch. It holds one layer's moments at a time."""
+    waiting = dict(effects)
+
+    def visit(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
+        if (effect := waiting.pop(layer, None)) is not None:
+            seen = SeenInputs(x.shape[-1])
+            for number, rows in enumerate(x.reshape(*effect.shape[:2], -1)):
+                seen.add(rows * effect[number], number + 1)
+            use(layer, seen)
+        # The logits of so many tokens would take gigabytes.
+        if not waiting:
+            raise _AllSeen
+        return apply(x, weight)
+
+    with contextlib.suppress(_AllSeen), torch.no_grad(), Watching(effects, visit):
+        if waiting:
+            workload.float_model()(torch.cat([*texts]))
+    assert not waiting, "a layer that each text reaches is not reached by all together"
+
+
+def _sample_by_sample(
+    workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
+) -> dict[Layer, SeenInputs]:
+    seen, current = {layer: SeenInputs(layer.weight.shape[1]) for layer in layers}, 0
+
+    def add_by_effect(layer: Layer, x: Tensor, gradient: Tensor) -> None:
+        seen[layer].add(x * _effect(gradient), current)
+
+    def add_evenly(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
+        seen[layer].add(x, current)
+        return apply(x, weight)
+
+    def run_all(run: Callable[[Any], object]) -> None:
+        nonlocal current
+        for number, sample in numbered(samples, "calibrating", progress):
+            current = number
+            run(sample)
+
+    run_all(backward_pass(workload, layers, add_by_effect, None))
+    if unreached := [layer for layer in layers if seen[layer].is_empty]:
+        model = workload.float_model()
+        with torch.no_grad(), Watching(unreached, add_evenly):
+            run_all(model)
+    return seen
