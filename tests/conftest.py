@@ -4,18 +4,25 @@ import zlib
 from collections import Counter
 
 import executorch.runtime  # noqa: F401  (must load before any kernel library)
+import pytest
 from fast_tracing import speed_up_tracing
 
 # Every pass, in every test, is followed by the verifier of origins.
 os.environ["UNCLONE_VERIFY_ORIGINS"] = "1"
-# No test leaves anything in the cache folder, unless it names one of its own.
-os.environ["UNCLONE_CACHE_GB"] = "0"
 
 speed_up_tracing()
 
 _QUICK_SAMPLE = 6
 _ABOUT_VERSIONS = """test_aliasing_cases test_cpp_callers test_donation test_faults test_runner
     test_upstream_faults""".split()
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_folder(request, tmp_path_factory, monkeypatch):
+    """Results are kept as they are for users, but no test finds another's."""
+    folder = tmp_path_factory.getbasetemp() / f"kept-{zlib.crc32(request.node.nodeid.encode())}"
+    monkeypatch.setenv("UNCLONE_CACHE_DIR", str(folder))
+    monkeypatch.delenv("UNCLONE_CACHE_GB", raising=False)
 
 
 def pytest_collection_finish():

@@ -54,10 +54,9 @@ def calibrate(
     is_one_pass = _moment_bytes(left) <= _MOST_MOMENT_BYTES
     if workload.has_texts and not is_one_pass and any(layer in wanted for layer in left):
         effects = _effects(workload, samples, left, progress)
-        _layer_by_layer(
-            workload, samples, {k: v for k, v in effects.items() if k in wanted}, checked
-        )
-        left = [layer for layer in left if layer not in effects]
+        own = {layer: effect for layer, effect in effects.items() if layer in wanted}
+        missed = _layer_by_layer(workload, samples, own, checked)
+        left = [layer for layer in left if layer not in effects or layer in missed]
     for group in _groups(left):
         if any(layer in wanted for layer in group):
             seen = _sample_by_sample(workload, samples, group, progress)
@@ -110,12 +109,17 @@ def _effects(
 
 def _layer_by_layer(
     workload: Workload, texts: Sequence[Tensor], effects: Mapping[Layer, Tensor], use: Use
-) -> None:
-    """One pass with all texts as a batch. It holds one layer's moments at a time."""
-    waiting = dict(effects)
+) -> Collection[Layer]:
+    """One pass with all texts as a batch. It holds one layer's moments at a time.
+
+    Gives the layers that did not get a row for each token, such as one that projects positions.
+    """
+    waiting, missed = dict(effects), set(effects)
 
     def visit(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
-        if (effect := waiting.pop(layer, None)) is not None:
+        effect = waiting.pop(layer, None)
+        if effect is not None and effect.numel() == x.shape[:-1].numel():
+            missed.remove(layer)
             seen = SeenInputs(x.shape[-1])
             for number, rows in enumerate(x.reshape(*effect.shape[:2], -1)):
                 seen.add(rows * effect[number], number + 1)
@@ -128,7 +132,7 @@ def _layer_by_layer(
     with contextlib.suppress(_AllSeen), torch.no_grad(), Watching(effects, visit):
         if waiting:
             workload.float_model()(torch.cat([*texts]))
-    assert not waiting, "a layer that each text reaches is not reached by all together"
+    return missed
 
 
 def _sample_by_sample(

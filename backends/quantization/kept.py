@@ -12,33 +12,44 @@ import hashlib
 import io
 import os
 import re
+import secrets
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
 import torch
 
-from unclone.fx_passes.core import compat, versions
+from unclone.fx_passes.core import versions
 from unclone.fx_passes.core.errors import KeptResultsWarning, UncloneError
-from unclone.fx_passes.core.values import digest
+from unclone.fx_passes.core.values import digest, is_plain
 
 T = TypeVar("T")
 
 FOLDER, GIGABYTES = "UNCLONE_CACHE_DIR", "UNCLONE_CACHE_GB"
 _DEFAULT_GIGABYTES = "10"
+_PLAIN = (str, bytes, int, float, type(None))
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Only these are ever deleted, since the folder may be one that the user keeps other files in.
 _OURS = re.compile(r"[0-9a-f]{64}\.unclone(\.\w+)?")
 
 
 def fingerprint(described: Any) -> str:
-    """Of tensors and plain values, in any nesting. Anything else counts by its `repr`."""
-    leaves, structure = compat.pytree.tree_flatten(described)
-    parts = [digest(one) if torch.is_tensor(one) else repr(one) for one in leaves]
-    return hashlib.sha256(repr((str(structure), parts)).encode()).hexdigest()
+    """Of tensors and plain values, in any nesting."""
+    return hashlib.sha256(repr(_spelled_out(described)).encode()).hexdigest()
+
+
+def _spelled_out(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _spelled_out(one) for key, one in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_spelled_out, value))
+    if is_plain(value) and value.layout == torch.strided and not value.is_conj():
+        return ("tensor", digest(value))
+    # What another object holds is unknown, so it never counts as the same again.
+    return value if isinstance(value, _PLAIN) else secrets.token_hex()
 
 
 @functools.cache
@@ -76,7 +87,8 @@ class KeptResults:
             return None
         # Another processor or number of threads sums in another order.
         machine = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-        name = fingerprint([_own_source(), versions.installed("torch"), machine, key()])
+        libraries = list(map(versions.installed, ("torch", "numpy")))
+        name = fingerprint([_own_source(), libraries, machine, key()])
         return self._folder / f"{name}.unclone"
 
     def get(self, entry: Path | None) -> Any:

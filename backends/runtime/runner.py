@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import importlib
 import os
-import shutil
 import tempfile
 import threading
-import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,12 +90,12 @@ class Runner:
 
         # The runtime gives all methods of a program the same arenas. That is how they share state,
         # but otherwise one method's temporaries would overwrite another's state.
-        self._source = self._buffer if len(self._buffer) < _LARGE_FILE else self._on_disk()
-        first = self._load()
-        self._programs = dict.fromkeys(described, first)
-        if not _share_state(described.values()):
-            for name in [name for name, m in described.items() if any(m.arenas.values())][1:]:
-                self._programs[name] = self._load()
+        is_large = lowered is not None and len(self._buffer) >= _LARGE_FILE
+        with _on_disk(self._buffer) if is_large else nullcontext(self._buffer) as source:
+            self._programs = dict.fromkeys(described, self._load(source))
+            if not _share_state(described.values()):
+                for name in [name for name, m in described.items() if any(m.arenas.values())][1:]:
+                    self._programs[name] = self._load(source)
         loaded = {name: self._load_method(method) for name, method in described.items()}
         self._layout = read_layout(
             described, lambda name: compat.execute(loaded[name], [], False)[0], self._data_path
@@ -175,16 +174,9 @@ class Runner:
                 "Load the library that registers it first."
             )
 
-    def _on_disk(self) -> Path:
-        """The runtime keeps a copy of a buffer. Of a file, it drops the weights that it packs."""
-        folder = tempfile.mkdtemp()
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        (path := Path(folder, "program.pte")).write_bytes(self._buffer)
-        return path
-
-    def _load(self) -> Any:
+    def _load(self, source: bytes | Path) -> Any:
         try:
-            return Runtime.get().load_program(self._source, data_path=self._data_path)
+            return Runtime.get().load_program(source, data_path=self._data_path)
         except RuntimeError as error:
             raise UncloneError(f"The runtime cannot load the program: {error}") from error
 
@@ -194,6 +186,20 @@ class Runner:
         except RuntimeError as error:
             remedy = "" if self._data_path else " If its weights are in a .ptd, pass data_path."
             raise UncloneError(f"The runtime cannot load it: {error}.{remedy}") from error
+
+
+@contextmanager
+def _on_disk(buffer: bytes) -> Iterator[Path]:
+    """The runtime keeps a copy of a buffer. A file it holds open, and drops what it has packed."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            (path := Path(folder, "program.pte")).write_bytes(buffer)
+        except OSError as error:
+            raise UncloneError(
+                f"Cannot write the program to {folder}, to run it: {error.strerror}. "
+                "Set TMPDIR to another folder."
+            ) from None
+        yield path
 
 
 def _share_state(methods: Iterable[pte.Method]) -> bool:

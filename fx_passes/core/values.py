@@ -76,11 +76,13 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 def is_dense_tensor(value: Any) -> bool:
     """False for a subclass such as a quantized weight, which keeps its data in other tensors."""
-    return type(value) in (Tensor, torch.nn.Parameter, LazyWeight)
+    return type(value) in (Tensor, torch.nn.Parameter)
 
 
 def is_plain(tensor: Any) -> bool:
-    return is_dense_tensor(tensor) and tensor.device.type == "cpu"
+    return isinstance(tensor, LazyWeight) or (
+        is_dense_tensor(tensor) and tensor.device.type == "cpu"
+    )
 
 
 def is_repeatable(node: Node) -> bool:

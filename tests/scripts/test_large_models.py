@@ -12,7 +12,7 @@ from parameterized import parameterized
 transformers = pytest.importorskip("transformers")
 from hub_cases import HubCase, build  # noqa: E402
 
-from unclone.backends.quantization import calibrating, kept, trust, weights  # noqa: E402
+from unclone.backends.quantization import calibrating, trust, weights  # noqa: E402
 from unclone.backends.quantization.layers import LINEAR, find_layers  # noqa: E402
 from unclone.backends.quantization.settings import Quantization  # noqa: E402
 from unclone.backends.runtime import runner  # noqa: E402
@@ -129,8 +129,6 @@ class TestTheCommand:
         as_if_large(monkeypatch)
         monkeypatch.setattr(kinds.decoders, "_SAMPLE_TOKENS", 8)
         monkeypatch.setattr(kinds.decoders, "_WRITTEN_TOKENS", (4, 64))
-        monkeypatch.setenv(kept.FOLDER, "kept")
-        monkeypatch.setenv(kept.GIGABYTES, "1")
         work = [
             watched(monkeypatch, *x) for x in ((own_texts, "written"), (weights, "round_weight"))
         ]
@@ -140,6 +138,13 @@ class TestTheCommand:
             losses.append(json.loads(Path("report.json").read_text())["loss"]["layers"])
             counts.append([*map(len, work)])
         assert counts[0] == counts[1] and all(counts[0]) and losses[0] == losses[1] != []
+
+    def test_it_takes_samples_as_tensors_too(self, monkeypatch):
+        save("llama")
+        as_if_large(monkeypatch)
+        torch.save([(TOKENS + n, torch.arange(4)) for n in range(4)], "samples.pt")
+        flags = "--qlinear=8w --max_seq_len=8 --samples=samples.pt --no-verify".split()
+        assert "not calibrated on" in self.unclone.succeeds(*LOWER, *flags)
 
     @parameterized.expand(
         [

@@ -59,7 +59,7 @@ _LONGEST_WINDOW = 1024
 _SAMPLE_TOKENS, _HELD_OUT_TEXTS = 128, 8
 # GPTQ needs several times as many tokens as the widest layer has inputs. For given texts and for
 # the model's own, which it must first write: how many times, and the most tokens.
-_GIVEN_TOKENS, _WRITTEN_TOKENS = (6, 16384), (4, 8192)
+_GIVEN_TOKENS, _WRITTEN_TOKENS = (6, 16384), (3, 8192)
 # Random tokens say little, however many they are.
 _RANDOM_TOKENS = 32
 

@@ -1,6 +1,7 @@
 """What is kept between runs saves the work, and never changes a file."""
 
 import os
+from collections import UserDict
 from functools import partial
 from pathlib import Path
 
@@ -88,6 +89,14 @@ def with_another_bias():
 def test_nothing_is_reused_after_a_change_of(_, changes):
     before = rounded()
     assert rounded(**changes()) == afresh(**changes()) != before
+
+
+def test_no_value_hides_behind_a_shortened_or_an_unknown_form():
+    long, other = torch.zeros(2, 5000).unbind()
+    other[2500] = 1
+    assert kept.fingerprint(UserDict(x=long)) == kept.fingerprint({"x": long.clone()})
+    assert kept.fingerprint(UserDict(x=long)) != kept.fingerprint(UserDict(x=other))
+    assert kept.fingerprint(array := long.numpy()) != kept.fingerprint(array)
 
 
 def test_nor_after_a_change_of_our_own_code(monkeypatch):
