@@ -7,18 +7,20 @@ operator that stays is only copied, and one that decomposes has its parts record
 from __future__ import annotations
 
 import operator
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.traceback import NodeSource
 
 from unclone.fx_passes.core import compat, ops, programs, shapes
+from unclone.fx_passes.core.values import is_dense_tensor
 from unclone.fx_passes.tracing import fake_values
 
 Table = dict[Any, Callable[..., Any]]
@@ -64,21 +66,52 @@ def _has_plain_ends(program: ExportedProgram) -> bool:
 
 
 def _node_by_node(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    inputs = programs.inputs(program)
+    # Write-backs that the program has already would have to be merged with the new ones.
+    buffers = [] if programs.write_backs(program) else _buffers_apart(program)
     with fake_values.computing(program.graph_module) as mode, compat.as_export_traces():
-        recorder = _Recorder(mode, table)
+        recorder = _Recorder(mode, table, buffers)
         for node in program.graph.nodes:
             recorder.take(node)
     module = compat.module_without_code(program.graph_module, recorder.graph)
     module.graph.eliminate_dead_code()
     compat.derive_sizes_from_inputs(module)
     result = compat.with_module(program, module)
+    result.graph_signature.output_specs[:0] = [
+        OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(""), inputs[buffer].target)
+        for buffer in recorder.updated
+    ]
     programs.sync_outputs(result)
     return result
 
 
+def _buffers_apart(program: ExportedProgram) -> list[Node]:
+    """Those that share their storage with no other stored tensor."""
+    dense = [one for one in programs.stored(program) if is_dense_tensor(one[2])]
+    places = [tensor.untyped_storage().data_ptr() for *_, tensor in dense]
+    counts = Counter(places)
+    return [
+        node
+        for (node, spec, _), place in zip(dense, places, strict=True)
+        if spec.kind == InputKind.BUFFER and counts[place] == 1
+    ]
+
+
+def _drop_last_copy(state: Node) -> None:
+    """Writing the state back is that copy, as long as it neither casts nor broadcasts."""
+    if ops.kind(state) == "copy" and ops.kind(source := ops.nodes_in(state.args)[1]) == "copy":
+        given, written = (fake_values.description(node.meta["val"]) for node in (source, state))
+        if given == written:
+            state.replace_all_uses_with(source)
+
+
 class _Recorder(compat.TorchDispatchMode):
-    def __init__(self, mode: Any, table: Mapping[Any, Any]) -> None:
+    def __init__(self, mode: Any, table: Mapping[Any, Any], buffers: Collection[Node]) -> None:
+        """`buffers` may be updated in place."""
         super().__init__()
+        self._buffers = dict.fromkeys(buffers)
+        # Once the output is taken: the buffers whose new values come first in it.
+        self.updated: list[Node] = []
         self.graph, self._mode, self._table = Graph(), mode, table
         # The fake value of each old node, and by its id the new node of each fake tensor.
         self._values: dict[Node, Any] = {}
@@ -97,7 +130,11 @@ class _Recorder(compat.TorchDispatchMode):
         if old.op == "placeholder":
             self._values[old] = self._input(old)
         elif old.op == "output":
-            self.graph.output(self._as_nodes(args[0])).meta = {**old.meta, "val": args[0]}
+            results = (*(states := self._new_states()), *self._as_nodes(args[0]))
+            values = map_arg(results, lambda node: node.meta["val"])
+            self.graph.output(results).meta = {**old.meta, "val": values}
+            for state in states:
+                _drop_last_copy(state)
         elif old.target is operator.getitem:
             self._values[old] = args[0][args[1]]
         elif ops.schema(old) and shapes.results(old):
@@ -105,6 +142,11 @@ class _Recorder(compat.TorchDispatchMode):
                 self._values[old] = old.target(*args, **kwargs)  # type: ignore[operator]
         else:
             self._values[old] = self._without_tensors(old)
+
+    def _new_states(self) -> list[Node]:
+        latest = {buffer: self._as_node(self._values[buffer]) for buffer in self._buffers}
+        self.updated = [buffer for buffer, node in latest.items() if node.op != "placeholder"]
+        return [latest[buffer] for buffer in self.updated]
 
     def _without_tensors(self, old: Node) -> Any:
         """Arithmetic on sizes, the reading of a number, or an assertion. It stays as it is."""
@@ -132,7 +174,7 @@ class _Recorder(compat.TorchDispatchMode):
             return value
         # Two inputs may have the same fake value, and are still two.
         own = fake_values.like(self._mode, compat.meta_tensor_of(value))
-        self._note(own, new)
+        self._note(own, new, is_private=old in self._buffers)
         return own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -174,7 +216,7 @@ class _Recorder(compat.TorchDispatchMode):
     def _out_of_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
         """`relu_` as `relu`, where nothing else can see the write."""
         functional = compat.functional_variant(op)
-        is_special = op is torch.ops.aten.copy_.default or _NOT_ONLY_A_STORE.intersection(op.tags)
+        is_special = _NOT_ONLY_A_STORE.intersection(op.tags)
         if functional is None or is_special or id(args[0]) not in self._private:
             raise _NeedsTorch
         with self:
@@ -205,14 +247,13 @@ class _Recorder(compat.TorchDispatchMode):
 
     def _as_node(self, argument: Any) -> Any:
         if isinstance(argument, _NUMBERS):
-            return self._size(argument)
+            return self._size(argument.node.expr)
         if isinstance(argument, Tensor) and id(argument) not in self._nodes:
             raise _NeedsTorch
         return self._nodes[id(argument)] if isinstance(argument, Tensor) else argument
 
-    def _size(self, number: Any) -> Any:
+    def _size(self, expression: Any) -> Any:
         """Read from the first tensor that has it, which is an input wherever one does."""
-        expression = number.node.expr
         if expression.is_Integer:
             return int(expression)
         if expression not in self._sizes:
@@ -224,4 +265,16 @@ class _Recorder(compat.TorchDispatchMode):
             for dim, size in enumerate(tensor.shape):
                 if isinstance(size, torch.SymInt) and size.node.expr == expression:
                     return self._add(torch.ops.aten.sym_size.int, (tensor, dim), {}, size)
-        raise _NeedsTorch
+        return self._computed(expression)
+
+    def _computed(self, expression: Any) -> Node:
+        """Such as the size that `reshape` works out for -1."""
+        if not (expression.is_Add or expression.is_Mul):
+            raise _NeedsTorch
+        combine = operator.add if expression.is_Add else operator.mul
+        # The constant comes first among the terms, and goes last.
+        result, *others = map(self._size, reversed(expression.args))
+        for other in others:
+            values = map_arg((result, other), lambda node: node.meta["val"])
+            result = self._add(combine, (result, other), {}, combine(*values))
+        return result

@@ -213,7 +213,7 @@ class ArmRunner(Runner):
         self._module = ArmModule(buffer, processor, arena, data_path)
         super().__init__(program, data_path=data_path)
 
-    def _load(self):
+    def _load(self, _):
         return self._module
 
     def _load_method(self, method):

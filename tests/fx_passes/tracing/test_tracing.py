@@ -10,7 +10,7 @@ from executorch.exir.pass_base import ExportPass
 from fuzzer import oracle
 from fuzzer.generator import generate
 from fuzzer.reference import Discarded
-from harness import calls, checked, export, in_four_bits, module, pure
+from harness import assert_matches_everywhere, calls, checked, export, in_four_bits, module, pure
 from ordinary_tracing import ordinary_tracing, work_in
 from parameterized import parameterized
 from torch import nn
@@ -82,6 +82,15 @@ def test_a_plain_model_is_never_traced_again_and_gets_the_same_file(make):
     assert torch.equal(*(Runner(one)(*calls(shape)[0]) for one in (quick, ordinary)))
 
 
+def test_nor_is_one_with_a_size_that_reshape_works_out():
+    model = pure(lambda x: torch.cat([x, x[:, :1]], 1).transpose(1, 2).reshape(2, -1).sin())
+    given = [(torch.randn(1, tokens, 8),) for tokens in (5, 2, 9)]
+    program = export(model, given[0], [{1: Dim("tokens", max=9)}])
+    with mock.patch.object(ExportedProgram, "run_decompositions", side_effect=AssertionError):
+        lowered = lower(program)
+    assert_matches_everywhere(lowered, model, given)
+
+
 def test_equal_layers_have_their_values_worked_out_once():
     def dispatches(count):
         layers = [layer for _ in range(count) for layer in (nn.Linear(32, 32), nn.GELU())]
@@ -141,6 +150,60 @@ def test_only_a_write_that_nothing_else_sees_is_undone_without_torch(function, n
     assert run.called == needs_torch
     ((x,), (y,)) = calls((3, 32), count=1) + calls((3, 32), count=1)
     torch.testing.assert_close(result.module()(x), function(y))
+
+
+def _adds_to_its_state(self, x):
+    before = self.total * 1
+    return before, self.total.add_(x).view(-1) * 2, self.total
+
+
+def _swaps_its_states(self, x):
+    held = self.total.clone()
+    self.total.copy_(self.other + x)
+    self.other.copy_(held[0].long())
+    return self.total - self.other
+
+
+def _keeps_its_input(self, x):
+    earlier = self.total + 1
+    self.total.copy_(x)
+    self.other.copy_(self.total)
+    self.total.mul_(2)
+    return earlier + self.other
+
+
+def _updates_behind_a_view(self, x):
+    row = self.total[0]
+    self.total.add_(x)
+    return row * 2
+
+
+def _updates_through_a_view(self, x):
+    self.total[1].add_(x[0])
+    return self.total * 2
+
+
+@parameterized.expand(
+    [
+        (_adds_to_its_state, False),
+        (_swaps_its_states, False),
+        (_keeps_its_input, False),
+        (_updates_behind_a_view, True),
+        (_updates_through_a_view, True),
+    ]
+)
+def test_so_is_an_update_of_a_whole_buffer(forward, needs_torch):
+    def make():
+        return module(forward, total=torch.ones(3, 32), other=torch.full((3, 32), 2.5))
+
+    usual = ExportedProgram.run_decompositions
+    with mock.patch.object(
+        ExportedProgram, "run_decompositions", autospec=True, side_effect=usual
+    ) as run:
+        quick = checked(make(), ROWS)
+    assert run.called == needs_torch
+    with ordinary_tracing():
+        assert work_in(quick) == work_in(lower(export(make(), ROWS[0])))
 
 
 def test_a_decomposition_that_gives_its_operand_back_does_not_expose_it_to_a_write():
