@@ -12,6 +12,8 @@ from unclone.fx_passes.core import shapes
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
+# Beyond so many passes, one scatter does the work, so that the graph stays small.
+_MOST_PIECES = 16
 
 
 def _triple(sizes: Sizes) -> list[int]:
@@ -134,6 +136,12 @@ def unfold_backward(frames: Tensor, input_sizes: Sizes, dim: int, size: int, ste
     """Adds overlapping frames up, as `istft` does. Each piece of `step` samples is one pass."""
     length, pieces = input_sizes[dim], -(-size // step)
     frames = frames.movedim(dim % len(input_sizes), -2)
+    if pieces > _MOST_PIECES:
+        places = torch.arange(frames.shape[-2])[:, None] * step + torch.arange(size)
+        zeros = frames.new_zeros(*frames.shape[:-2], length)
+        terms = frames.flatten(-2)
+        signal = zeros.scatter_add(-1, places.flatten().expand(terms.shape), terms)
+        return signal.movedim(-1, dim).contiguous()
     frames = functional.pad(frames, (0, pieces * step - size))
     total, *others = (
         functional.pad(piece, (0, 0, at, pieces - 1 - at))

@@ -19,7 +19,15 @@ from torch.fx.node import map_arg
 from unclone.fx_passes.control_flow import recurrence
 from unclone.fx_passes.core import compat, facts, ops, origin, programs, shapes
 from unclone.fx_passes.core.compat import pytree
-from unclone.fx_passes.stand_ins import accumulating, boxes, elementwise, fourier, ordering, pools
+from unclone.fx_passes.stand_ins import (
+    accumulating,
+    boxes,
+    elementwise,
+    fourier,
+    ordering,
+    pools,
+    regions,
+)
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
@@ -86,7 +94,7 @@ _ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_r
 _GONE_LATER = """_assert_async _assert_scalar _assert_tensor_metadata diagonal_scatter
     empty_permuted""".split()
 # Each has a `while_loop`.
-_LOOPING: Table = {"nms": boxes.nms, "roi_align": boxes.roi_align}
+_LOOPING: Table = {"nms": boxes.nms, "roi_align": regions.roi_align}
 
 
 @functools.cache

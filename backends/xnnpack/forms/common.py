@@ -20,6 +20,8 @@ from unclone.fx_passes.core.rewriter import Rewriter
 FLOATS = (torch.float32, torch.float16)
 # A product adds up in one run, so its rounding grows with the width.
 WIDEST_SUM = 8192
+# No form is a sum of more layers than this, so that no argument can make a graph huge.
+MOST_TERMS = 64
 STAYS_INSIDE = "written this way, it can run inside XNNPACK"
 # These count as delegated: a later rewrite makes them so, or they cost nothing.
 _WILL_JOIN = """getitem select split_with_sizes native_group_norm native_layer_norm index_select

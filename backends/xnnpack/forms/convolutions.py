@@ -39,6 +39,9 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
             itertools.product(*(range(1, taps + 1) for taps in kernel)),
             key=functools.partial(_depthwise_cost, common.costs(rewriter), kernel),
         )
+        if math.prod(steps) > common.MOST_TERMS:
+            rewriter.note(node, "declined", "split for XNNPACK, this kernel has too many parts")
+            continue
         crops = any(
             (n - 1) * d > p for n, d, p in zip(steps, whole.dilation, whole.padding, strict=True)
         )

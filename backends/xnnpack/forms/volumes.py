@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unclone.backends.xnnpack.forms import common
 from unclone.backends.xnnpack.forms.layers import Convolution, convolutions_of, with_its_norm
-from unclone.fx_passes.core import ops
+from unclone.fx_passes.core import ops, origin
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -21,6 +21,9 @@ _SWAP_CHANNELS_AND_DEPTH = [0, 2, 1, 3, 4]
 def convolve_planes(rewriter: Rewriter) -> None:
     """Each tap along the depth is one convolution, whose batch is the planes that it reads."""
     for node, whole in convolutions_of(rewriter, ranks=(3,)):
+        if whole.kernel[0] > common.MOST_TERMS:
+            origin.note_objection(node, f"its kernel is deeper than {common.MOST_TERMS} taps")
+            continue
         result, conv = with_its_norm(rewriter, node, whole)
         common.replace(rewriter, ops.first(node), result, _by_planes, conv)
 

@@ -442,6 +442,11 @@ def regions(x):
     return pooled.where(pooled.isfinite(), 9)
 
 
+@case((N, 40), "unfold_backward.default", least=1, long=33, is_static=True, adds_up=True)
+def frames_that_overlap_many_others(x):
+    return torch.ops.aten.unfold_backward(x, [2 * x.shape[0] + 38], 0, 40, 2)
+
+
 @case((2, N), "complex polar angle abs view_as_real view_as_complex", dtypes=WIDE, least=1)
 def complex_parts(x):
     z = torch.complex(x[0], x[1])
