@@ -90,15 +90,21 @@ def _effects(
     """By text and token, for the layers that get all of a text at once. A recurrence's do not."""
 
     def make() -> list[Tensor | None]:
-        heard: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
-        run = backward_pass(workload, layers, lambda at, x, g: heard[at].append(_effect(g)), None)
+        # One block for all. A small tensor for each text and layer would pin a megabyte of heap.
+        tokens = texts[0].numel()
+        found = dict(zip(layers, torch.zeros(len(layers), len(texts), tokens, 1), strict=True))
+        sizes: dict[Layer, list[int]] = {layer: [] for layer in layers}
+
+        def listen(layer: Layer, _: Tensor, gradient: Tensor) -> None:
+            effect, own = _effect(gradient).reshape(-1, 1), sizes[layer]
+            if len(effect) == tokens and len(own) < len(texts):
+                found[layer][len(own)] = effect
+            own.append(len(effect))
+
+        run = backward_pass(workload, layers, listen, None)
         for _, text in numbered(texts, "calibrating", progress):
             run(text)
-        sizes = [text.numel() for text in texts]
-        return [
-            torch.stack(own).view(len(texts), -1, 1) if [x.numel() for x in own] == sizes else None
-            for own in heard.values()
-        ]
+        return [found[x].clone() if sizes[x] == [tokens] * len(texts) else None for x in layers]
 
     def key() -> Any:
         return "effects", workload.identity(texts), [layer.digest for layer in layers]
