@@ -147,6 +147,8 @@ class Owner:
     record: Record = field(default_factory=Record)
     exact: bool = False
     is_stepwise: bool = False
+    # The bytes that faster forms may add to the whole file. None leaves that to the backend.
+    weight_growth: int | None = None
 
 
 def edit_delegates(edge: EdgeProgramManager, owners: Mapping[str, Owner]) -> None:

@@ -10,6 +10,8 @@ from unclone.backends.pte.stats import Stats
 from unclone.fx_passes.core.record import Decision
 
 FORMAT_VERSION = 1
+# In the reason of a layer that trades bytes for speed, this stands between the two.
+FASTER_FOR = "times as fast for"
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,10 @@ class Report:
         """The copies that the program still makes, largest first."""
         remaining = [d for d in self.decisions if d.action == "kept"]
         return sorted(remaining, key=lambda d: -d.bytes)
+
+    def faster_convolutions(self) -> list[Decision]:
+        """The layers that `weight_growth` was spent on. Their `bytes` are what the file gained."""
+        return [d for d in self.decisions if d.action == "rewritten" and FASTER_FOR in d.reason]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -213,6 +213,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         metavar="SIZE",
         help="run layers in pieces until the arena is at most SIZE, such as 512KiB; or min",
     )
+    add(
+        "--weight-growth",
+        type=_size,
+        metavar="SIZE",
+        help="what faster convolutions may add to the file; default: 15%% of the weights, or 4MB",
+    )
     switch("--exact", help="make only bit-exact rewrites")
     switch(
         "--store-zero-state",

@@ -34,7 +34,7 @@ NAMES = {
 PINNED = {(module, name) for module, names in NAMES.items() for name in names.split()}
 KEYWORDS = {
     ("unclone.backends", "lower"): """
-        program backend fallback
+        program backend fallback processor weight_growth
         donate strict_donation exact constant_methods partitioners transform_passes
         compile_config backend_config generate_etrecord progress store_zero_state in_place_kernels
         keep_portable fit quantized_io cache_dtype rolling_cache caller_cache share_state

@@ -44,6 +44,7 @@ def lower(
     backend: str = "xnnpack",
     fallback: str | None = None,
     processor: str = "arm",
+    weight_growth: int | None = None,
     donate: Iterable[str | int] = (),
     strict_donation: bool = False,
     exact: bool = False,
@@ -69,11 +70,15 @@ def lower(
 
     `fallback` takes what `backend` leaves. `partitioners` replace their own.
     `transform_passes` run before ours. `processor` is the family that the file should be fast on.
-    `fit` is a budget for the arena, in bytes.
+    `fit` is a budget for the arena, and `weight_growth` for faster convolutions, both in bytes.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
     programs, named = by_method(program), registry.chosen(backend, fallback)
     refusals.refuse_bad_budget(fit)
+    refusals.refuse_bad_growth(weight_growth)
+    # A budget means that memory is short, and faster convolutions take more outside the arena.
+    if fit and weight_growth is None:
+        weight_growth = 0
     cache = refusals.cache_options(cache_dtype, rolling_cache, caller_cache)
     by_name = isinstance(transform_passes, Mapping)
     theirs = {
@@ -111,6 +116,7 @@ def lower(
             exact,
             share_state=share_state,
             allow_training=allow_training,
+            weight_growth=weight_growth,
             compile_config=compile_config,
             passes=passes[name],
             input_names=preparation.input_names(programs),

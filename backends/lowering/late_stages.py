@@ -52,7 +52,13 @@ def repair_portable_operators(work: Work) -> None:
 
 def edit_finished_delegates(build: Build) -> None:
     owners = {
-        name: Owner(w.target.backends, w.record, w.target.exact, programs.is_stepwise(w.program))
+        name: Owner(
+            w.target.backends,
+            w.record,
+            w.target.exact,
+            programs.is_stepwise(w.program),
+            w.target.weight_growth,
+        )
         for name, w in build.methods.items()
     }
     edit_delegates(build.edge, owners)

@@ -38,6 +38,7 @@ def export_recipe(
     backend: str = "xnnpack",
     fallback: str | None = None,
     processor: str = "arm",
+    weight_growth: int | None = None,
     exact: bool = False,
     share_state: bool = False,
     allow_training: bool = False,
@@ -51,6 +52,7 @@ def export_recipe(
     """
     named = registry.chosen(backend, fallback)
     refusals.refuse_bad_processor(processor, named)
+    refusals.refuse_bad_growth(weight_growth)
     if base is None:
         base = ExportRecipe()
     _require_usable(base)
@@ -67,7 +69,12 @@ def export_recipe(
         named,
         partitioners,
         processor,
-        {"exact": exact, "share_state": share_state, "allow_training": allow_training},
+        {
+            "exact": exact,
+            "share_state": share_state,
+            "allow_training": allow_training,
+            "weight_growth": weight_growth,
+        },
         runs_late_stage,
     )
     return dataclasses.replace(

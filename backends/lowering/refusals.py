@@ -120,6 +120,11 @@ def refuse_bad_budget(fit: object) -> None:
         raise UncloneError(f"`fit` takes a positive number of bytes, or 'min', not {fit!r}.")
 
 
+def refuse_bad_growth(growth: object) -> None:
+    if growth is not None and (type(growth) is not int or growth < 0):
+        raise UncloneError(f"`weight_growth` takes a number of bytes, 0 or more, not {growth!r}.")
+
+
 def refuse_bad_processor(processor: object, backends: Iterable[Backend]) -> None:
     if processor not in registry.PROCESSORS:
         raise UncloneError(

@@ -27,6 +27,7 @@ class Target:
     exact: bool
     share_state: bool = False
     allow_training: bool = False
+    weight_growth: int | None = None
     # A recipe has none of the settings below.
     is_recipe: bool = False
     compile_config: EdgeCompileConfig | None = None

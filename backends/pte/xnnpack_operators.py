@@ -17,6 +17,8 @@ TRANSPOSE, RESHAPE, SLICE, PAD = (
     f"Static{name}" for name in ("Transpose", "Reshape", "Slice", "ConstantPad")
 )
 JOIN, CONVERT = "Concatenate", "Convert"
+CONVOLUTION, DEPTHWISE, DECONVOLUTION = "Conv2d", "DepthwiseConv2d", "ConvTranspose2d"
+LINEAR, PRODUCT = "FullyConnected", "BatchMatrixMultiply"
 _ITEM_SIZES = {"fp32": 4, "pfp32": 4, "int32": 4, "qint32": 4, "qcint32": 4, "fp16": 2, "bf16": 2}
 _FOLD_PADDING = ("Conv2d", "DepthwiseConv2d")
 
@@ -150,6 +152,13 @@ def _only_reader(operator: Operator, readers: Readers) -> Operator | None:
 
 def paddings(pad: Operator) -> tuple[list[int], list[int]]:
     return pad.settings["pre_paddings"], pad.settings["post_paddings"]
+
+
+def padded_sides(pad: Operator) -> dict[str, int]:
+    """The padding of an image, under the names of a convolution's settings."""
+    (_, top, left, _), (_, bottom, right, _) = paddings(pad)
+    sides = {"top": top, "left": left, "bottom": bottom, "right": right}
+    return {f"padding_{side}": size for side, size in sides.items()}
 
 
 def padded_convolution(pad: Operator, readers: Readers) -> Operator | None:

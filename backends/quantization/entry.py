@@ -76,6 +76,7 @@ def lower_quantized(
             "Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`."
         )
     settings.require_backend(options.get("backend", "xnnpack"))
+    options["weight_growth"] = settings.weight_growth(options.get("weight_growth"))
 
     def workload() -> workloads.Workload:
         made = workloads.of_programs(methods, samples, measure, calibrates=True)

@@ -88,6 +88,10 @@ class Quantization:
     def has_dynamic_activations(self) -> bool:
         return self.target_size is not None or (self.qlinear or "").startswith("8da")
 
+    def weight_growth(self, given: int | None) -> int | None:
+        """Within a target size, the bytes go to precision unless the user gives some to speed."""
+        return 0 if given is None and self.target_size is not None else given
+
     def require_backend(self, backend: str) -> None:
         registry.named(backend).require_suitable(vars(self))
         if self.qlinear == "8w" and backend == "portable":

@@ -27,6 +27,10 @@ from unclone.fx_passes.core.errors import DelegateFaultWarning, UncloneError
 from unclone.fx_passes.core.programs import by_method
 
 _MOST_FAULTS = 8
+_TOO_SENSITIVE = (
+    "With faster convolutions the results were too far off, so all are direct. "
+    "To skip that attempt, pass --weight-growth 0 or weight_growth=0."
+)
 
 
 class CannotVerify(UncloneError):
@@ -67,6 +71,10 @@ def lower_verified(
                 "all that the module does. Keep state in registered buffers, not in Python "
                 "attributes."
             ) from outcome
+        if (direct := _with_direct_convolutions(lowered, programs, options)) is not None:
+            options, lowered = {**options, "weight_growth": 0}, direct
+            ruled_out.append(_TOO_SENSITIVE)
+            continue
         search = _Bisection(programs, outcome.method, options, announce)
         name, culprit = search.first_wrong()
         if len(faults) == _MOST_FAULTS or not search.is_cured_by_sparing(name):
@@ -83,6 +91,17 @@ def lower_verified(
     for fault in faults:
         warnings.warn(fault, DelegateFaultWarning, stacklevel=2)
     return replace(lowered, verification=replace(outcome, notes=(*outcome.notes, *ruled_out)))
+
+
+def _with_direct_convolutions(
+    lowered: Lowered, programs: Programs, options: dict[str, Any]
+) -> Lowered | None:
+    """The file without faster convolutions, if it has those and then matches."""
+    if not lowered.report.faster_convolutions():
+        return None
+    options = {**options, "weight_growth": 0}
+    direct = _lower_quietly(programs, options)
+    return direct if isinstance(_outcome(direct, programs, options), Verification) else None
 
 
 def _requiring(program: ExportedProgram, conditions: Sequence[str]) -> ExportedProgram:

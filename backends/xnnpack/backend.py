@@ -26,6 +26,7 @@ from unclone.backends.xnnpack.partitioning import quick_compilation
 from unclone.backends.xnnpack.partitioning.bodies import delegate_bodies
 from unclone.backends.xnnpack.partitioning.partitioner import CopyAwarePartitioner, made_copy_aware
 from unclone.backends.xnnpack.relayout.search import cancel_transposes
+from unclone.backends.xnnpack.winograd.choice import multiply_less
 from unclone.fx_passes.attention.products import rewrite_attention
 from unclone.fx_passes.copies.constants import drop_unused_weights
 
@@ -82,6 +83,7 @@ BACKEND = Backend(
         merge_linears,
         narrow_convolution_weights,
         cancel_transposes,
+        multiply_less,
         name_packed_weights,
     ),
     copies_in=copies_in,
@@ -94,7 +96,9 @@ _WITHOUT_GUARDS = replace(
     BACKEND,
     rules={},
     instead={},
-    delegate_passes=[one for one in BACKEND.delegate_passes if one is not cancel_transposes],
+    delegate_passes=[
+        one for one in BACKEND.delegate_passes if one not in (cancel_transposes, multiply_less)
+    ],
 )
 
 

@@ -17,6 +17,8 @@ from unclone.backends.xnnpack.delegates.overlap import ELEMENTWISE
 
 # These take their elements in any order.
 POINTWISE = ELEMENTWISE | {xnn.CONVERT}
+# XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
+DEPTHWISE_TAPS = (3, 4, 9, 25)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Costs:
     call: int = 20_000
     operator: int = 2_000
     run: int = 32
+    # One more operator, against arithmetic that all threads share. Each of a phone's four waits
+    # for the others, and fetches what they wrote. That takes over a microsecond.
+    operator_on_all_threads: int = 32_000
     # An element of a transpose that moves the innermost dimension.
     transposed: int = 2
     # How many multiplications, or taps of a depthwise kernel, take as long as one copy or addition.
@@ -34,6 +39,22 @@ class Costs:
     tap_of_an_output: float = 0.3
     # How many times as long a float convolution's multiplication takes as a matrix product's.
     convolution_slowdown: float = 1
+    # A float product's kernel fills this many rows and columns at a time. Storing a result costs
+    # as much as some copies, and so does packing an element of a weight that is not stored.
+    product_tile: tuple[int, int] = (6, 8)
+    product_result: int = 2
+    packed_element: int = 3
+    # One tap of a small depthwise kernel.
+    depthwise_tap: float = 0.7
+    # A strided transposed convolution picks its kernel by the batch, and so for a single image
+    # takes one pixel at a time.
+    lone_transposed_slowdown: float = 2
+    # The last cache in bytes, and what 4 bytes cost on their way to or from main memory.
+    cache: int = 2 << 20
+    uncached: int = 2
+    # Whether float16 products are summed in float32. A direct convolution then rounds only once,
+    # and any tiling would more than double its error.
+    widens_half_sums: bool = False
     # An int8 kernel's step multiplies 4 input by 16 output channels. Each tap, and each set of 16
     # outputs, costs as much as some more steps.
     int8_step: int = 4
@@ -104,4 +125,4 @@ class Costs:
 
 
 # With AVX2, the wheel's convolution kernel runs at half the rate of its matrix product.
-X86 = Costs(convolution_slowdown=2)
+X86 = Costs(convolution_slowdown=2, product_tile=(5, 16), cache=16 << 20, widens_half_sums=True)

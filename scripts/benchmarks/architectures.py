@@ -24,7 +24,7 @@ class _FirstOutput(nn.Module):
         return result
 
 
-def _example(model: nn.Module, *shape: int) -> Example:
+def example(model: nn.Module, *shape: int) -> Example:
     """Untrained statistics would shrink the activations to nothing, and hide a wrong result."""
     model.eval().requires_grad_(False)
     norms: list[Any] = [m for m in model.modules() if getattr(m, "running_mean", None) is not None]
@@ -55,30 +55,30 @@ class _UNet(nn.Module):
 
 
 def unet() -> Example:
-    return _example(_UNet(), 1, 3, 128, 128)
+    return example(_UNet(), 1, 3, 128, 128)
 
 
 def swin() -> Example:
     from torchvision.models import SwinTransformer
 
-    return _example(SwinTransformer([4, 4], 96, [2] * 4, [3, 6, 12, 24], [7, 7]), 1, 3, 224, 224)
+    return example(SwinTransformer([4, 4], 96, [2] * 4, [3, 6, 12, 24], [7, 7]), 1, 3, 224, 224)
 
 
 def convnext() -> Example:
     from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
     stages = [CNBlockConfig(old, new, 2) for old, new in ((96, 192), (192, 384), (384, None))]
-    return _example(ConvNeXt(stages, layer_scale=0.5), 1, 3, 224, 224)
+    return example(ConvNeXt(stages, layer_scale=0.5), 1, 3, 224, 224)
 
 
 def lstm() -> Example:
-    return _example(nn.LSTM(80, 256, 2, batch_first=True), 1, 32, 80)
+    return example(nn.LSTM(80, 256, 2, batch_first=True), 1, 32, 80)
 
 
 def wav2vec2() -> Example:
     from transformers import Wav2Vec2Config, Wav2Vec2Model
 
-    return _example(Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=2)), 1, 32000)
+    return example(Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=2)), 1, 32000)
 
 
 class _Pyramid(nn.Module):
@@ -96,13 +96,13 @@ class _Pyramid(nn.Module):
 def ssdlite() -> Example:
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
-    return _example(_Pyramid(ssdlite320_mobilenet_v3_large(weights_backbone=None)), 1, 3, 320, 320)
+    return example(_Pyramid(ssdlite320_mobilenet_v3_large(weights_backbone=None)), 1, 3, 320, 320)
 
 
 def segformer() -> Example:
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
-    return _example(
+    return example(
         SegformerForSemanticSegmentation(SegformerConfig(id2label={n: str(n) for n in range(19)})),
         1,
         3,
@@ -117,10 +117,10 @@ def espcn() -> Example:
         *(nn.Conv2d(1, 64, 5, padding=2), nn.Tanh(), nn.Conv2d(64, 32, 3, padding=1), nn.Tanh()),
         *(nn.Conv2d(32, 9, 3, padding=1), nn.PixelShuffle(3)),
     ]
-    return _example(nn.Sequential(*layers), 1, 1, 128, 128)
+    return example(nn.Sequential(*layers), 1, 1, 128, 128)
 
 
-class _Residual(nn.Sequential):
+class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -133,10 +133,10 @@ def style() -> Example:
         return [convolution, nn.InstanceNorm2d(new, affine=True), nn.ReLU()]
 
     layers = [*layer(3, 32, 9), *layer(32, 64, 3, 2), *layer(64, 128, 3, 2)]
-    layers += [_Residual(*layer(128, 128, 3), *layer(128, 128, 3)[:2]) for _ in range(5)]
+    layers += [Residual(*layer(128, 128, 3), *layer(128, 128, 3)[:2]) for _ in range(5)]
     for old, new in ((128, 64), (64, 32)):
         layers += [nn.Upsample(scale_factor=2), *layer(old, new, 3)]
-    return _example(nn.Sequential(*layers, layer(32, 3, 9)[0]), 1, 3, 128, 128)
+    return example(nn.Sequential(*layers, layer(32, 3, 9)[0]), 1, 3, 128, 128)
 
 
 class _Recurrent(nn.Module):
@@ -156,9 +156,9 @@ def encodec() -> Example:
 
     layers = layer(1, 32, 7)[1:]
     for width, stride in ((32, 2), (64, 4), (128, 5), (256, 8)):
-        layers.append(_Residual(*layer(width, width // 2, 3), *layer(width // 2, width, 1)))
+        layers.append(Residual(*layer(width, width // 2, 3), *layer(width // 2, width, 1)))
         layers += layer(width, 2 * width, 2 * stride, stride)
-    return _example(nn.Sequential(*layers, _Recurrent(512), *layer(512, 128, 7)), 1, 1, 4800)
+    return example(nn.Sequential(*layers, _Recurrent(512), *layer(512, 128, 7)), 1, 1, 4800)
 
 
 _ALL = (unet, swin, convnext, lstm, wav2vec2, ssdlite, segformer, espcn, style, encodec)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 from architectures import ARCHITECTURES
-from arm_model import CORES, model_call
-from contenders import OURS, STOCK, Files
+from arm_model import CORES, model_call, model_ncnn_call
+from contenders import DIRECT, NCNN, OURS, STOCK, Files
 from models import distance
 from timing import print_table, quiet
 
@@ -24,14 +24,19 @@ from unclone.backends.profiling.measure import invented_inputs
 _MODELS = [name.replace("wav2vec2", "wav2vec2-short") for name in ARCHITECTURES]
 
 
-def _modelled(files: Files, contender: str, core: str) -> dict[str, float] | None:
+def _modelled(
+    files: Files, contender: str, core: str, ncnn: Path | None = None
+) -> dict[str, float] | None:
     """The cycles, and the error against the float model. None if the file does not run."""
     path, inputs = files.path(contender), files.inputs(4)
     file = path.read_bytes()
     kept = path.with_name(f"{hashlib.sha256(file).hexdigest()[:16]}.{core}.json")
     if not kept.exists():
         try:
-            call = model_call(file, inputs, CORES[core])
+            if ncnn:
+                call = model_ncnn_call(ncnn, path, inputs, CORES[core])
+            else:
+                call = model_call(file, inputs, CORES[core])
         except RuntimeError as error:
             if contender == OURS:
                 raise
@@ -46,20 +51,25 @@ def _modelled(files: Files, contender: str, core: str) -> dict[str, float] | Non
     return dict(json.loads(kept.read_text()))
 
 
-def compare(names: list[str], precision: str, cores: list[str], folder: Path) -> None:
+def compare(precision: str, folder: Path, options: argparse.Namespace) -> None:
+    ncnn, contenders = options.ncnn, (options.over, OURS)
     rows, gains = [], defaultdict(list)
-    for name in names:
+    for name in options.models:
         files, row = Files(folder, name, precision), {precision: name}
-        for core in cores:
-            stock, ours = (_modelled(files, contender, core) for contender in (STOCK, OURS))
+        for core in options.cores:
+            base, ours = (_modelled(files, contender, core) for contender in contenders)
             assert ours
-            both = [one for one in (stock, ours) if one]
+            both = [one for one in (base, ours) if one]
             row[f"{core}, M cycles"] = " → ".join(f"{one['cycles'] / 1e6:.1f}" for one in both)
-            if stock:
-                gains[core].append(stock["cycles"] / ours["cycles"])
-                row[f"{core}, speed"] = f"{gains[core][-1]:.2f}×"
+            if base:
+                gains[f"{core}, speed"].append(base["cycles"] / ours["cycles"])
+                row[f"{core}, speed"] = f"{base['cycles'] / ours['cycles']:.2f}×"
+            if ncnn and precision == "fp32" and (peer := _modelled(files, NCNN, core, ncnn)):
+                gains[f"{core}, over ncnn"].append(peer["cycles"] / ours["cycles"])
+                row[f"{core}, over ncnn"] = f"{peer['cycles'] / ours['cycles']:.2f}×"
+                row["ncnn's error"] = f"{peer['error']:.1e}"
         rows.append(row | {"error": " → ".join(f"{one['error']:.1e}" for one in both)})
-    means = {f"{c}, speed": f"{statistics.geometric_mean(own):.2f}×" for c, own in gains.items()}
+    means = {what: f"{statistics.geometric_mean(own):.2f}×" for what, own in gains.items()}
     print_table([*rows, {precision: "geometric mean"} | means])
 
 
@@ -88,6 +98,8 @@ def main() -> None:
         "--precision", nargs="+", choices=("fp32", "fp16", "int8"), default=["fp32", "fp16", "int8"]
     )
     add("--cores", nargs="+", choices=CORES, default=list(CORES))
+    add("--over", choices=(STOCK, DIRECT), default=STOCK, help="direct has weight_growth=0")
+    add("--ncnn", type=Path, help="where ncnn's static library for aarch64 is installed")
     add("--keep", type=Path, help="a folder for files and results; those in it are used again")
     options = parser.parse_args()
     quiet()
@@ -97,7 +109,7 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as temporary:
         for precision in options.precision:
-            compare(options.models, precision, options.cores, options.keep or Path(temporary))
+            compare(precision, options.keep or Path(temporary), options)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,13 @@ from unclone.backends import lower, lower_quantized
 from unclone.backends.stock import lower_stock
 
 OURS, STOCK, OUR_FLOAT, ONNX, LITERT = "unclone", "stock", "unclone fp32", "ONNX Runtime", "LiteRT"
-_SUFFIXES = {ONNX: "onnx", LITERT: "tflite"}
+OURS_FOR_X86, DIRECT, NCNN = "unclone for x86", "direct", "ncnn"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    OURS: {},
+    OURS_FOR_X86: {"processor": "x86"},
+    DIRECT: {"weight_growth": 0},
+}
+_SUFFIXES = {ONNX: "onnx", LITERT: "tflite", NCNN: "param"}
 
 
 class Files:
@@ -78,6 +84,8 @@ class Files:
     def _writer(self, contender: str, path: Path) -> Callable[[], object]:
         if contender == LITERT:
             return lambda: peers.write_litert(self.name, path)
+        if contender == NCNN:
+            return lambda: peers.write_ncnn(self.plain, path)
         if contender == ONNX and self.precision == "fp32":
             return lambda: peers.write_onnx(self.plain, path)
         if contender == ONNX:
@@ -88,8 +96,10 @@ class Files:
             return lambda: path.write_bytes(
                 lower_quantized(program, samples, qlinear="8da8w").buffer
             )
-        program, build = self._program, lower if contender == OURS else _stock_that_loads
-        return lambda: path.write_bytes(build(program).buffer)
+        program = self._program
+        if contender == STOCK:
+            return lambda: path.write_bytes(_stock_that_loads(program).buffer)
+        return lambda: path.write_bytes(lower(program, **_OPTIONS[contender]).buffer)
 
 
 def _stock_that_loads(program: torch.export.ExportedProgram) -> Any:

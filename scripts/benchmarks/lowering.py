@@ -14,7 +14,7 @@ from unclone.backends import lower
 # isort: split
 import torch
 import transformers
-from models import WORKLOADS, Encoder, Workload, cnn, random_floats
+from models import USUAL, WORKLOADS, Encoder, Workload, cnn, random_floats
 from timing import print_table, quiet
 from torch.export import Dim, ExportedProgram
 
@@ -44,7 +44,6 @@ _DYNAMIC: dict[str, Callable[[], ExportedProgram]] = {
     "regnet": partial(_batched, "regnet_x_400mf"),
     "mnasnet": partial(_batched, "mnasnet0_5"),
 }
-_FIXED = [name for name in WORKLOADS if name != "wav2vec2-short"]
 
 
 def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
@@ -71,13 +70,13 @@ def _row(name: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*_FIXED, *_DYNAMIC])
+    parser.add_argument("models", nargs="*", default=[*USUAL, *_DYNAMIC])
     names = parser.parse_args().models
     quiet()
     # The first lowering in a process pays for imports and caches.
     small = Workload(torch.nn.Linear(4, 4).eval(), random_floats(1, 4)).export()
     lower(small), lower_stock(small)
-    for group in (_FIXED, _DYNAMIC):
+    for group in (WORKLOADS, _DYNAMIC):
         if rows := [_row(name) for name in names if name in group]:
             print_table(
                 [{k: v if k == "model" else f"{v:.1f}" for k, v in r.items()} for r in rows]

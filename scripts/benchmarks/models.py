@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from architectures import ARCHITECTURES
+from architectures import ARCHITECTURES, example
+from dense_networks import NETWORKS
 from torch import Tensor, nn
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,8 +106,15 @@ def in_precision(workload: Workload, precision: str) -> Workload:
 
 def _architecture(name: str) -> Workload:
     torch.manual_seed(0)
-    module, (example,) = ARCHITECTURES[name]()
-    return Workload(module, random_floats(*example.shape))
+    module, (given,) = ARCHITECTURES[name]()
+    return Workload(module, random_floats(*given.shape))
+
+
+def _dense(name: str, shape: tuple[int, ...]) -> Workload:
+    torch.manual_seed(0)
+    # The small input is enough to give the batch norms their statistics.
+    module, _ = example(NETWORKS[name].build(), *NETWORKS[name].small)
+    return Workload(module, random_floats(*shape))
 
 
 CNNS = ("mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x1_0", "squeezenet1_1", "resnet18")
@@ -120,5 +128,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "t5": partial(_encoder, "google-t5/t5-small", _padded_text),
     **{name: partial(cnn, name) for name in CNNS},
     **{name: partial(_architecture, name) for name in ARCHITECTURES},
+}
+# Those that a benchmark takes unless it is given names.
+USUAL = tuple(WORKLOADS)
+WORKLOADS |= {
     "wav2vec2-short": lambda: Workload(_architecture("wav2vec2").module, random_floats(1, 8000)),
+    **{name: partial(_dense, name, one.shape) for name, one in NETWORKS.items()},
+    **{f"{name}-small": partial(_dense, name, one.small) for name, one in NETWORKS.items()},
 }

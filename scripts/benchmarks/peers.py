@@ -1,9 +1,10 @@
-"""Writes files for ONNX Runtime and LiteRT, and calls the file of any contender."""
+"""Writes files for ONNX Runtime, LiteRT and ncnn, and calls the file of any contender."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,20 @@ def write_litert(name: str, path: Path) -> None:
         raise RuntimeError(done.stderr.strip().splitlines()[-1])
 
 
+def write_ncnn(workload: Workload, path: Path) -> None:
+    """With pnnx, its makers' converter, which would otherwise store the weights in float16."""
+    import pnnx
+
+    inputs = workload.inputs(0)
+    shapes = ",".join(f"{list(x.shape)}{'f32' if x.is_floating_point() else 'i64'}" for x in inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.jit.trace(workload.module, inputs, check_trace=False).save(f"{folder}/model.pt")
+        converter = Path(pnnx.__file__).with_name("pnnx")
+        files = f"ncnnparam={path.resolve()}", f"ncnnbin={path.resolve().with_suffix('.bin')}"
+        command = [converter, "model.pt", f"inputshape={shapes.replace(' ', '')}", "fp16=0", *files]
+        subprocess.run(list(map(str, command)), cwd=folder, check=True, capture_output=True)
+
+
 def _by_name(names: list[str], inputs: tuple[torch.Tensor, ...]) -> dict[str, Any]:
     return {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
 
@@ -56,7 +71,28 @@ def load(path: Path, threads: int) -> Call:
     if path.suffix == ".pte":
         program = Runtime.get().load_program(path)
         return lambda inputs: program.load_method("forward").execute(inputs)[0]
-    return (_load_litert if path.suffix == ".tflite" else _load_onnx)(path, threads)
+    loaders = {".onnx": _load_onnx, ".tflite": _load_litert, ".param": _load_ncnn}
+    return loaders[path.suffix](path, threads)
+
+
+def _load_ncnn(path: Path, threads: int) -> Call:
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    for use in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{use}", False)
+    if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
+        raise RuntimeError("it lacks one of the model's layers")
+
+    def call(inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        # Its tensors have no batch.
+        with net.create_extractor() as extractor:
+            for number, x in enumerate(inputs):
+                extractor.input(f"in{number}", ncnn.Mat(x[0].numpy()).clone())
+            return torch.tensor(extractor.extract("out0")[1].numpy())[None]
+
+    return call
 
 
 def _load_onnx(path: Path, threads: int) -> Call:

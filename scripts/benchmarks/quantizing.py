@@ -118,7 +118,8 @@ def _lower(name: str, flags: list[str], path: Path) -> None:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     start, command = seconds(), [sys.executable, "-m", "unclone.scripts", "lower", f"hf:{name}"]
-    subprocess.run([*command, "-o", str(path), *flags], check=True)
+    # With direct convolutions, sizes and speeds show what the precision alone does.
+    subprocess.run([*command, "-o", str(path), "--weight-growth", "0", *flags], check=True)
     path.with_suffix(".json").write_text(json.dumps({"seconds": seconds() - start}))
 
 

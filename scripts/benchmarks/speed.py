@@ -1,4 +1,4 @@
-"""Latency, copies, memory and lowering time, beside stock, ONNX Runtime, LiteRT and eager."""
+"""Latency, copies, memory and lowering time, beside stock, ONNX Runtime, LiteRT, ncnn and eager."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import Any
 
 import peers
 import torch
-from contenders import LITERT, ONNX, OUR_FLOAT, OURS, STOCK, Files
-from models import WORKLOADS, distance
+from contenders import DIRECT, LITERT, NCNN, ONNX, OUR_FLOAT, OURS, OURS_FOR_X86, STOCK, Files
+from models import USUAL, WORKLOADS, distance
 from peak_memory import peak_of
 from timing import interleaved, print_table, quiet, set_threads
 
@@ -24,9 +24,7 @@ from unclone.backends.stock import lower_stock
 
 _MB = 1e6
 _EAGER = "eager"
-# The short one is for the model of Arm.
-_MODELS = [name for name in WORKLOADS if name != "wav2vec2-short"]
-_RIVALS = {"fp32": (STOCK, ONNX, LITERT), "int8": (STOCK, ONNX, OUR_FLOAT)}
+_RIVALS = {"fp32": (OURS_FOR_X86, DIRECT, STOCK, ONNX, LITERT, NCNN), "int8": (STOCK, ONNX, OUR_FLOAT)}
 
 
 def _working_files(files: Files, without: list[str]) -> dict[str, Path]:
@@ -61,8 +59,9 @@ def _errors(files: Files, calls: dict[str, peers.Call]) -> dict[str, float]:
         expected = files.plain.module(*inputs)
         for name, call in calls.items():
             worst[name] = max(worst[name], distance(call(inputs), expected))
-    if worst[OURS] > (1e-4 if files.precision == "fp32" else max(0.02, 1.2 * worst.get(STOCK, 1))):
-        sys.exit(f"The result of {files.name} differs from eager by {worst[OURS]:.1e}.")
+    ours = max(worst[OURS], worst.get(OURS_FOR_X86, 0))
+    if ours > (1e-4 if files.precision == "fp32" else max(0.02, 1.2 * worst.get(STOCK, 1))):
+        sys.exit(f"The result of {files.name} differs from eager by {ours:.1e}.")
     return worst
 
 
@@ -88,13 +87,16 @@ def measure(files: Files, options: argparse.Namespace) -> dict[str, float]:
             seconds = interleaved(timed, options.rounds)
         for contender, taken in seconds.items():
             ratio = ratios[f"speed over {contender}, {threads} threads"] = taken / seconds[OURS]
+            if OURS_FOR_X86 in seconds:
+                what = f"speed for x86 over {contender}, {threads} threads"
+                ratios[what] = taken / seconds[OURS_FOR_X86]
             row = rows.setdefault(contender, {files.name: contender})
             row[f"ms, {threads} thr"] = f"{taken * 1e3:.2f} ({ratio:.2f}× ours)"
         del calls, timed
     for contender, path in paths.items():
         rows[contender] |= {"error": f"{errors[contender]:.1e}"} | _facts(path)
-    if files.precision == "fp32":
-        measured = paths.keys() - {LITERT}
+    if files.precision == "fp32" and not options.no_peaks:
+        measured = paths.keys() - {LITERT, NCNN}
         peaks = {who: peak_of(paths[who], [inputs[0]] * 2) for who in measured}
         for contender, peak in peaks.items():
             rows[contender]["peak MB"] = f"{peak / _MB:.1f}"
@@ -106,11 +108,12 @@ def measure(files: Files, options: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", help=f"default: {', '.join(_MODELS)}")
+    add("models", nargs="*", help=f"default: {', '.join(USUAL)}")
     add("--precision", choices=_RIVALS, default="fp32")
     add("--rounds", type=int, default=7, help="0 only lowers, which is of use with --keep")
     add("--threads", type=int, nargs="+", default=[2])
-    add("--without", action="append", default=[], choices=(ONNX, LITERT, _EAGER))
+    add("--without", action="append", default=[], choices=(*_RIVALS["fp32"], _EAGER))
+    add("--no-peaks", action="store_true", help="do not measure memory")
     add("--keep", type=Path, help="a folder for the files; those that it holds are used again")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - WORKLOADS.keys():
@@ -120,7 +123,7 @@ def main() -> None:
     warm_up = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(1, 4),))
     lower(warm_up), lower_stock(warm_up)
     results = defaultdict(list)
-    for name in arguments.models or _MODELS:
+    for name in arguments.models or USUAL:
         with tempfile.TemporaryDirectory() as temporary:
             files = Files(arguments.keep or Path(temporary), name, arguments.precision)
             for what, ratio in measure(files, arguments).items():

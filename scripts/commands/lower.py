@@ -50,6 +50,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(tables.table(rows), "", *(stock.problems if stock else ()))
     for part in tables.tiling(lowered.report):
         terminal.show(part if isinstance(part, str) else tables.table(part, (0, 1, 4, 5)), "")
+    terminal.show(*tables.faster_convolutions(lowered.report))
     terminal.show(decisions.summary(lowered.report), *tables.donations(lowered.report))
     # Lowering has already warned of state that methods share.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))

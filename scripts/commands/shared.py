@@ -93,6 +93,7 @@ def _lower_as_it_is(
         **{name: getattr(options, name) for name in _FLAGS_THAT_LOWER_TAKES},
         "in_place_kernels": not options.no_in_place_kernels,
         "rolling_cache": rolls,
+        "weight_growth": quantizing.settings_of(options).weight_growth(options.weight_growth),
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
         "progress": terminal.step,

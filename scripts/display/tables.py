@@ -92,6 +92,16 @@ def donations(report: Report) -> list[str]:
     return lines
 
 
+def faster_convolutions(report: Report) -> list[str]:
+    if not (layers := report.faster_convolutions()):
+        return []
+    growth = size(sum(layer.bytes for layer in layers))
+    return [
+        f"Faster forms of {plural(len(layers), 'convolution')} add at most {growth} to the file. "
+        "--weight-growth sets the limit."
+    ]
+
+
 def tiling(report: Report) -> Iterator[str | list[list[str]]]:
     """What `fit` did to each method, as sentences and tables."""
     for fit in report.fits:

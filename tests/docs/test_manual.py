@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     *(
         f"docs/guides/{name}.md"
-        for name in ("models", "pipelines", "donation", "testing", "operators")
+        for name in ("models", "pipelines", "donation", "testing", "operators", "convolutions")
     ),
     *(
         f"docs/guides/{name}.md"

@@ -42,6 +42,14 @@ def test_generated_programs_match_eager(program):
         reject()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_generated_convolutions_match_eager_in_any_scheme(seed):
+    try:
+        generate(random.Random(seed), "winograd").check()
+    except Discarded as reason:
+        pytest.skip(str(reason))
+
+
 def test_a_seed_fixes_the_program():
     assert generate(random.Random(1)).source() == generate(random.Random(1)).source()
 

@@ -37,18 +37,24 @@ class DelegateData:
             external_data={file: dict(table) for file, table in store.external_data.items()},
         )
 
-    def note(self, operators: Iterable[Operator], reason: str, action: str = "rewritten") -> None:
+    def note(
+        self, operators: Iterable[Operator], reason: str, action: str = "rewritten", **details: Any
+    ) -> None:
         """Record what has become of these operators, which must still be in the graph."""
         causes = provenance.of_operators(self.module, self.graph)
         for node in dict.fromkeys(map(causes.__getitem__, operators)):
-            self.owner.record.add(decision(node, action, reason))
+            self.owner.record.add(decision(node, action, reason, **details))
         self._is_edited |= action != "declined"
 
     def replace(self, new: Mapping[Operator, list[Operator]], reason: str) -> None:
         if new:
             self.note(new, reason)
-            edited = [one for old in self.graph.operators for one in new.get(old, [old])]
-            self.graph.operators = xnn.without_unused(edited)
+            self.substitute(new)
+
+    def substitute(self, new: Mapping[Operator, list[Operator]]) -> None:
+        """For operators that have been noted."""
+        edited = [one for old in self.graph.operators for one in new.get(old, [old])]
+        self.graph.operators = xnn.without_unused(edited)
 
     def name(self, constant: XnnTensor) -> str:
         return str(self.constants[constant.fields["constant_buffer_idx"]].get("named_key", ""))
@@ -124,7 +130,7 @@ class DelegateData:
         if not self._is_edited:
             return False
         listed = {constant.get("named_key", "") for constant in self.constants}
-        unread = listed - self._names(xnn.readers_of(self.graph.operators))
+        unread = listed - self.names_read()
         for table in self._tables:
             for name in unread & table.keys():
                 del table[name]
@@ -136,6 +142,6 @@ class DelegateData:
         compat.replace_delegate(self.module, blob, self.store)
         return True
 
-    def _names(self, tensors: Iterable[XnnTensor]) -> set[str]:
-        constants = [tensor for tensor in tensors if tensor.is_constant]
+    def names_read(self) -> set[str]:
+        constants = [one for one in xnn.readers_of(self.graph.operators) if one.is_constant]
         return {*map(self.name, constants), *map(self._name_of_scales, constants)} - {""}

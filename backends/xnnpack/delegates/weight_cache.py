@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from unclone.backends.pte.xnnpack_operators import Operator, XnnTensor
+from unclone.backends.pte.xnnpack_operators import DEPTHWISE, Operator, XnnTensor
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 
 _TRANSPOSED, _PRODUCT = "ConvTranspose2d", "BatchMatrixMultiply"
@@ -52,6 +52,19 @@ def _name_for(described: list[Any]) -> str:
 def _weight_of(layer: Operator) -> XnnTensor | None:
     weight = layer.inputs.get("input2_id" if layer.kind == _PRODUCT else "filter_id")
     return weight if weight is not None and weight.is_constant else None
+
+
+def _only_scales_pixels(layer: Operator) -> bool:
+    """A depthwise layer of one tap, without stride or padding, has a kernel of its own."""
+    if layer.kind != DEPTHWISE:
+        return False
+    window = (
+        size
+        for name, size in layer.settings.items()
+        if name.startswith(("kernel_", "subsampling_"))
+    )
+    padding = (size for name, size in layer.settings.items() if name.startswith("padding"))
+    return max(window) == 1 and not any(padding)
 
 
 def _key_leaves_out_bias(layer: Operator, weight: XnnTensor) -> bool:
@@ -100,6 +113,8 @@ class _PackedWeights:
         described: list[Any] = [self.name(weight), weight.dims, layer.kind]
         described += map(layer.settings.get, settings)
         described += map(self._quantization, (layer.inputs["input1_id"], weight, layer.result))
+        if _only_scales_pixels(layer):
+            described.append("scales")
         if _key_leaves_out_bias(layer, weight):
             described.append(self.name(layer.inputs["bias_id"]))
         return _name_for(described)

@@ -23,7 +23,9 @@ def serialize(graph: XnnGraph, old_blob: bytes) -> bytes:
     for tensor in tensors:
         if tensor.fields["id_out"] is None:
             tensor.fields["id_out"] = next(unused_ids)
-    constants = [schema.ConstantDataOffset(**entry) for entry in graph.fields["constant_data"]]
+    constants = [
+        vars(schema.ConstantDataOffset(**entry)) for entry in graph.fields["constant_data"]
+    ]
     typed = schema.XNNGraph(
         xnodes=list(map(_node, graph.operators)),
         xvalues=list(map(_value, sorted(tensors, key=lambda tensor: tensor.fields["id_out"]))),
@@ -40,21 +42,27 @@ def _for_json(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _node(operator: Operator) -> schema.XNode:
+def _union(name: str, member: Any) -> dict[str, Any]:
+    """As flatc's JSON has it. ExecuTorch's encoder is slow to get there."""
+    return {name: vars(member), f"{name}_type": type(member).__name__}
+
+
+def _node(operator: Operator) -> Any:
     ids = {name: t.fields["id_out"] for name, t in (operator.inputs | operator.outputs).items()}
-    return schema.XNode(
-        getattr(schema, f"XNN{operator.kind}")(**_for_json(operator.settings), **ids),
-        operator.debug_handle,
-        operator.limits and schema.OutputMinMax(**_for_json(operator.limits)),
-    )
+    node = getattr(schema, f"XNN{operator.kind}")(**_for_json(operator.settings), **ids)
+    limits = operator.limits and _for_json(operator.limits)
+    return _union("xnode_union", node) | {
+        "debug_handle": operator.debug_handle,
+        "output_min_max": limits,
+    }
 
 
-def _value(tensor: XnnTensor) -> schema.XValue:
+def _value(tensor: XnnTensor) -> Any:
     datatype = schema.XNNDatatype[tensor.fields["datatype"]]
-    plain = schema.XNNTensorValue(**{**tensor.fields, "datatype": datatype})
+    value = schema.XNNTensorValue(**{**tensor.fields, "datatype": datatype})
     if not tensor.quantization:
-        return schema.XValue(plain)
+        return _union("xvalue_union", value)
     kind = getattr(schema, tensor.quantization["quant_params_type"])
-    return schema.XValue(
-        schema.XNNQuantizedTensorValue(plain, kind(**tensor.quantization["quant_params"]))
-    )
+    scales = _union("quant_params", kind(**tensor.quantization["quant_params"]))
+    quantized = {"tensor_value": vars(value), **scales}
+    return {"xvalue_union": quantized, "xvalue_union_type": schema.XNNQuantizedTensorValue.__name__}

@@ -10,15 +10,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from unclone.backends.xnnpack.costs import Costs
+from unclone.backends.xnnpack.costs import DEPTHWISE_TAPS, Costs
 from unclone.backends.xnnpack.forms import common, gathers, layers
 from unclone.backends.xnnpack.forms.layers import Convolution
 from unclone.fx_passes.core import ops, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
-# XNNPACK has depthwise kernels for these numbers of taps, and rounds up to the next.
-_DEPTHWISE_TAPS = (3, 4, 9, 25)
 _AS_PRODUCT = "a product is faster than this convolution"
 
 
@@ -33,7 +31,7 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
     for node, whole in layers.convolutions_of(rewriter, quantized_too=True):
         outputs, inputs, *kernel = whole.weight.shape
         is_depthwise = inputs == 1 and 1 < outputs == whole.groups
-        if not is_depthwise or math.prod(kernel) <= max(_DEPTHWISE_TAPS):
+        if not is_depthwise or math.prod(kernel) <= max(DEPTHWISE_TAPS):
             continue
         steps = min(
             itertools.product(*(range(1, taps + 1) for taps in kernel)),
@@ -60,7 +58,7 @@ def split_large_depthwise(rewriter: Rewriter) -> None:
 def _depthwise_cost(costs: Costs, kernel: Sequence[int], steps: Sequence[int]) -> float:
     counts = [[len(range(at, k, n)) for at in range(n)] for k, n in zip(kernel, steps, strict=True)]
     return sum(
-        costs.taps_per_sum + next((most for most in _DEPTHWISE_TAPS if most >= taps), math.inf)
+        costs.taps_per_sum + next((most for most in DEPTHWISE_TAPS if most >= taps), math.inf)
         for taps in map(math.prod, itertools.product(*counts))
     )
 

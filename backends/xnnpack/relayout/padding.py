@@ -10,9 +10,8 @@ def merge_padding(graph: xnn.XnnGraph) -> bool:
     before, readers = graph.operators, xnn.readers_of(graph.operators)
     for pad in (one for one in before if one.kind == xnn.PAD and one.result.dtype == "fp16"):
         if convolution := xnn.padded_convolution(pad, readers):
-            (_, top, left, _), (_, bottom, right, _) = xnn.paddings(pad)
-            for side, size in {"top": top, "left": left, "bottom": bottom, "right": right}.items():
-                convolution.settings[f"padding_{side}"] += size
+            for side, size in xnn.padded_sides(pad).items():
+                convolution.settings[side] += size
             convolution.inputs["input1_id"] = pad.operands[0]
     graph.operators = xnn.without_unused(before)
     return len(graph.operators) < len(before)

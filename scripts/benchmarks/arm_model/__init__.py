@@ -5,7 +5,7 @@ instructions that ran. An operator takes as long as its instructions or its memo
 whichever is slower.
 """
 
-from arm_model.calls import ModelledCall, model_call
+from arm_model.calls import ModelledCall, model_call, model_ncnn_call
 from arm_model.cores import CORES, Core
 
-__all__ = ["CORES", "Core", "ModelledCall", "model_call"]
+__all__ = ["CORES", "Core", "ModelledCall", "model_call", "model_ncnn_call"]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from arm_model.cores import Core
-from arm_model.emulation import Span, emulate
+from arm_model.emulation import Span, emulate, emulate_ncnn
 from arm_model.pricing import prices
 from unclone.backends import pte
 from unclone.backends.pte.etdump import Event, read_calls
@@ -43,6 +44,17 @@ def model_call(file: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Model
     named = [
         (name, spans[start:end]) for name, start, end in _ranges(method, read_calls(trace)[-1])
     ]
+    return ModelledCall(_steps(named, core), output)
+
+
+def model_ncnn_call(
+    installed: Path, model: Path, inputs: Sequence[torch.Tensor], core: Core
+) -> ModelledCall:
+    spans, output = emulate_ncnn(installed, model, inputs, core)
+    return ModelledCall(_steps([("a layer", [span]) for span in spans], core), output)
+
+
+def _steps(named: list[tuple[str, list[Span]]], core: Core) -> list[Step]:
     price = prices({code for _, own in named for span in own for code, _ in span.runs}, core)
 
     def step(name: str, own: list[Span]) -> Step:
@@ -52,7 +64,7 @@ def model_call(file: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Model
         cycles = max(sum(price[code] * count for code, count in runs), *waits)
         return Step(name, sum(len(code) * count for code, count in runs), cycles, moved[-1])
 
-    return ModelledCall([step(name, own) for name, own in named], output)
+    return [step(name, own) for name, own in named]
 
 
 def _ranges(method: pte.Method, events: list[Event]) -> Iterator[tuple[str, int, int]]:

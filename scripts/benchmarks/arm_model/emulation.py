@@ -36,8 +36,8 @@ class Emulated(NamedTuple):
     output: bytes
 
 
-def _build(source: str, compiler: str, *flags: object) -> Path:
-    built = _ARM / f"model_{Path(source).stem}"
+def _build(source: str, compiler: str, *flags: object, folder: Path = _ARM) -> Path:
+    built = folder / f"model_{Path(source).stem}"
     if not built.exists() or built.stat().st_mtime < (_SOURCES / source).stat().st_mtime:
         partial = built.with_suffix(f".{os.getpid()}")
         command = [compiler, "-O2", _SOURCES / source, "-o", partial, *flags]
@@ -47,11 +47,11 @@ def _build(source: str, compiler: str, *flags: object) -> Path:
 
 
 @functools.cache
-def _host_and_plugin() -> tuple[Path, Path]:
+def _host() -> Path:
     wheel = _ARM / "executorch"
     if not wheel.exists():
         sys.exit(f"The aarch64 libraries are missing. Run `bash .ci/arm {_ARM.name}`.")
-    host = _build(
+    return _build(
         "host.cpp",
         "aarch64-linux-gnu-g++",
         *("-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
@@ -60,10 +60,25 @@ def _host_and_plugin() -> tuple[Path, Path]:
         *("-rdynamic", f"-L{wheel}/lib", f"-Wl,-rpath,{wheel}/lib", "-Wl,--no-as-needed"),
         *(f"-lexecutorch{suffix}" for suffix in (*_LIBRARIES, "_etdump")),
     )
-    return host, _build("plugin.c", "gcc", "-shared", "-fPIC")
 
 
-def _describe_machine(root: Path, core: Core) -> None:
+def _ncnn_host(installed: Path) -> Path:
+    flags = "-isystem", installed / "include", installed / "lib/libncnn.a", "-fopenmp"
+    return _build("ncnn_host.cpp", "aarch64-linux-gnu-g++", *flags, folder=installed)
+
+
+def _described_caches(core: Core) -> dict[str, bytes]:
+    """ncnn sizes its tiles by these files."""
+    files = {}
+    for level, cache in enumerate(core.caches, start=1):
+        facts = {"level": level, "type": "Data", "size": f"{cache.kib}K", "shared_cpu_map": 1}
+        for name, value in facts.items():
+            path = f"sys/devices/system/cpu/cpu0/cache/index{level - 1}/{name}"
+            files[path] = f"{value}\n".encode()
+    return files
+
+
+def _described_machine(core: Core) -> dict[str, bytes]:
     """qemu looks for the guest's files here first, so the guest sees one core of this kind."""
     features = "fp asimd fphp asimdhp atomics asimdrdm asimddp"
     identity = {"implementer": "0x41", "architecture": 8, "variant": "0x1", "part": hex(core.part)}
@@ -72,18 +87,38 @@ def _describe_machine(root: Path, core: Core) -> None:
     files["proc/cpuinfo"] = (
         f"processor\t: 0\nFeatures\t: {features}\n{described}CPU revision\t: 0\n"
     )
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    return {name: text.encode() for name, text in files.items()}
 
 
 def emulate(pte: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Emulated:
-    host, plugin = _host_and_plugin()
+    spans, (trace, output) = _run(_host(), {"model.pte": pte}, inputs, core, ["trace", "output"])
+    return Emulated(spans, trace, output)
+
+
+def emulate_ncnn(
+    installed: Path, model: Path, inputs: Sequence[torch.Tensor], core: Core
+) -> tuple[list[Span], bytes]:
+    """A span for each layer, and the output. `installed` has ncnn's library for aarch64."""
+    files = {f"model{kind}": model.with_suffix(kind).read_bytes() for kind in (".param", ".bin")}
+    files |= _described_caches(core)
+    spans, (output,) = _run(_ncnn_host(installed), files, inputs, core, ["output"])
+    return spans, output
+
+
+def _run(
+    host: Path,
+    files: dict[str, bytes],
+    inputs: Sequence[torch.Tensor],
+    core: Core,
+    results: list[str],
+) -> tuple[list[Span], list[bytes]]:
+    plugin = _build("plugin.c", "gcc", "-shared", "-fPIC")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _describe_machine(folder, core)
-        (folder / "model.pte").write_bytes(pte)
+        (folder / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+        for path, data in (files | _described_machine(core)).items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(data)
         for position, tensor in enumerate(inputs):
             tensor.numpy().tofile(folder / str(position))
         caches = "".join(f",cache={one.kib << 10},ways={one.ways}" for one in core.caches)
@@ -96,8 +131,8 @@ def emulate(pte: bytes, inputs: Sequence[torch.Tensor], core: Core) -> Emulated:
         )
         if done.returncode:
             raise RuntimeError(f"The file does not run on the emulated core:\n{done.stderr}")
-        stored = ((folder / file).read_bytes() for file in ("trace", "output"))
-        return Emulated(_spans((folder / "log").read_text()), *stored)
+        stored = [(folder / file).read_bytes() for file in results]
+        return _spans((folder / "log").read_text()), stored
 
 
 def _spans(log: str) -> list[Span]:

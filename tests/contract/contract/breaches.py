@@ -9,6 +9,7 @@ import zlib
 from unittest import mock
 
 import torch
+from any_scheme import only_scheme
 from arm_host import arm_runners
 from every_form import every_form
 from torch.utils import _pytree as pytree
@@ -18,6 +19,7 @@ import unclone.fx_passes
 from contract.inputs import EXTREME, NOT_FINITE, SIZES, VALUES, breach, hard_input, nudged
 from unclone.backends import Runner, lower
 from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.xnnpack.winograd.choice import multiply_less
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.stand_ins import complex_pairs, table
 
@@ -41,7 +43,8 @@ def registered():
     )
     # One function may stand for several spellings of an operator.
     on_pairs = {function: name for name, function in reversed(complex_pairs._OURS.items())}
-    return {*inexact_or_forms, *table._OURS, *table._PYTORCHS, *table._LOOPING, *on_pairs.values()}
+    stand_ins = {*table._OURS, *table._PYTORCHS, *table._LOOPING, *on_pairs.values()}
+    return {*inexact_or_forms, multiply_less.__name__, *stand_ins}
 
 
 @contextlib.contextmanager
@@ -109,8 +112,11 @@ def breaches(case, dtype, backend, fired):
         dynamic = None if case.is_static else ({case.shape.index(None): dim},)
         model = _Model(case.function, example)
         program = torch.export.export(model, (example,), dynamic_shapes=dynamic)
-        with every_form(), noting_what_fires(fired):
+        scheme = contextlib.nullcontext() if case.scheme is None else only_scheme(case.scheme)
+        with every_form(), scheme, noting_what_fires(fired):
             lowered = lower(program, backend=backend, allow_training=True)
+        if lowered.report.faster_convolutions():
+            fired.add(multiply_less.__name__)
         hosts = [("x86", Runner(lowered)), *arm_runners(lowered)]
         for size, values in itertools.product(taken, VALUES):
             x = hard_input(values, _shape(case, size), dtype)

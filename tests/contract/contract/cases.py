@@ -35,6 +35,8 @@ class Case:
     allows: Callable | None = None
     # Whether it adds up many terms. In another order, those may overflow, or give another NaN.
     adds_up: bool = False
+    # For its convolutions, as `only_scheme` takes it.
+    scheme: str | None = None
     # The values that a backend's own kernels treat otherwise: docs/internals/xnnpack.md lists them.
     beyond_xnnpack: tuple[str, ...] = ()
     beyond_portable: tuple[str, ...] = ()
@@ -187,6 +189,44 @@ def patches(x, w):
 def convolution_of_parts(x, w):
     joined = F.conv2d(torch.cat([x, x * 0.5], 1), w(4, 4, 3, 3), w(4), padding=1)
     return joined, F.conv2d(F.interpolate(x, scale_factor=2), w(2, 2, 3, 3), padding=1)
+
+
+# A value near the dtype's largest overflows in a tile's transform, or drowns the rest of the tile.
+_TILED = {"least": 1, "long": 9, "adds_up": True, "beyond_xnnpack": EXTREME}
+
+
+@case((N, 24, 7, 9), "multiply_less", scheme="h43 w43", dtypes=FLOATS[:1], **_TILED)
+def tiled_convolution(x, w):
+    edges = w(4, 24, 3, 3)
+    # The second cancels a large mean.
+    return F.conv2d(x, w(4, 24, 3, 3), w(4), padding=1), F.conv2d(x, edges - edges.flip(2, 3))
+
+
+@case(
+    (1, 24, N, 9),
+    "multiply_less",
+    scheme="h43b w43b computed",
+    dtypes=FLOATS[:1],
+    is_static=True,
+    **_TILED,
+)
+def tiled_with_computed_weights(x, w):
+    return F.conv2d(x, w(4, 24, 3, 3), w(4), padding=1)
+
+
+@case((N, 2, 7, 9), "multiply_less", scheme="h23", dtypes=HALF_FIRST[:1], **_TILED)
+def tiled_rows(x, w):
+    return F.conv2d(x, w(4, 2, 3, 3), w(4), padding=1)
+
+
+@case((N, 8, 40), "multiply_less", scheme="h44 h43", dtypes=FLOATS[:1], **_TILED)
+def long_kernel_tiled_twice(x, w):
+    return F.conv1d(x, w(4, 8, 11), w(4), padding=15, dilation=3)
+
+
+@case((2, 4, N), "multiply_less", scheme="", least=1, adds_up=True, dtypes=FLOATS[:1])
+def transposed_by_phases(x, w):
+    return F.conv_transpose1d(x, w(4, 3, 5), w(3), 2, 1)
 
 
 @case((N, 8), "multiply_parts slice_weights", adds_up=True)

@@ -19,7 +19,7 @@ import torch
 
 _METHOD_NAMES = ("forward", "second", "third")
 _ATTEMPTS = 200
-_DYNAMIC_SHARE = {"cache": 0.45, "layout": 0.45, "forms": 0.4}
+_DYNAMIC_SHARE = {"cache": 0.45, "layout": 0.45, "forms": 0.4, "winograd": 0.45}
 
 
 def programs() -> st.SearchStrategy[Program]:
@@ -28,7 +28,7 @@ def programs() -> st.SearchStrategy[Program]:
 
 
 def generate(rng: random.Random, theme: str | None = None) -> Program:
-    """Without a `theme`, one is drawn. Programs of "forms" get XNNPACK's forms at any size."""
+    """Without a `theme`, one is drawn. Programs of "forms" and "winograd" get those at any size."""
     while True:
         # Rarely, the very first input is too large, or a program lacks what its theme is about.
         with contextlib.suppress(Unfit):
@@ -47,7 +47,7 @@ def _draw(rng: random.Random, theme: str | None) -> Program:
         sizes=_sizes(rng, recipe),
         is_dynamic=is_dynamic,
     )
-    has_images = recipe.theme in ("convolution", "forms", "layout")
+    has_images = recipe.theme in ("convolution", "forms", "layout", "winograd")
     has_images |= recipe.theme == "stand-ins" and scope.chance(0.5)
     shape = _image_shape(scope) if has_images else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
@@ -92,6 +92,7 @@ def with_tiling(program: Program, rng: random.Random) -> Program:
     if program.options.get("qlinear") == "8da8w":
         backend = "xnnpack"
     options = {**program.options, "backend": backend, "tiling_seed": rng.randrange(1000)}
+    options.pop("processor", None)
     return replace(program, options=options)
 
 
@@ -206,6 +207,9 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     options: dict[str, object] = {"backend": "xnnpack" if delegates else "portable"}
     if recipe.theme == "forms":
         options |= {"backend": "xnnpack", "all_forms": True}
+    if recipe.theme == "winograd":
+        options |= {"backend": "xnnpack", "scheme_seed": scope.rng.randrange(1000)}
+        options |= {"processor": scope.one_of("arm", "arm", "x86"), "all_forms": scope.chance(0.3)}
     is_external = scope.chance(0.4 if recipe.variant == "methods" else 0.05)
     # Zero points are folded at export time, so `lower` refuses them in a separate file.
     if is_external and not any("ASYMMETRIC" in line for line in scope.members.values()):

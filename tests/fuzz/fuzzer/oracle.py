@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from typing import NamedTuple
 
+from any_scheme import any_scheme
 from any_tiling import any_tiling
 from every_form import every_form
 from external_constants import write_external_constants
@@ -86,6 +87,7 @@ def lower_with(
     external_constants=False,
     all_forms=False,
     tiling_seed=None,
+    scheme_seed=None,
     qlinear=None,
     **options,
 ):
@@ -104,6 +106,8 @@ def lower_with(
         with contextlib.ExitStack() as stack:
             if all_forms:
                 stack.enter_context(every_form())
+            if scheme_seed is not None:
+                stack.enter_context(any_scheme(scheme_seed))
             if tiling_seed is not None:
                 stack.enter_context(any_tiling(tiling_seed))
                 options["fit"] = "min"

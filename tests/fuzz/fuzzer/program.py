@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import any_scheme
 import any_tiling
 import every_form
 import external_constants
@@ -29,6 +30,7 @@ HELPERS = {
 }
 _SUPPORT = Path(__file__).resolve().parents[2] / "support"
 _ORACLE_FILES = (
+    any_scheme,
     any_tiling,
     every_form,
     external_constants,

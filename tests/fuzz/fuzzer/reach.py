@@ -18,6 +18,8 @@ _FORMS = {
     "a split depthwise convolution": "25 taps",
     "weights that take over": "weights take it over",
     "pixels in blocks": "blocks of pixels",
+    "Winograd's algorithm": "as Winograd",
+    "a convolution by phases or as a product": "as a (plain convolution|matrix product)",
     "a rotary embedding": "rotary",
     "merged linears": "merged with",
 }

@@ -77,6 +77,13 @@ THEME_STEPS = {
         convolutions.convolution: 12,
         convolutions.image_operator: 8,
     },
+    "winograd": {
+        convolutions.dense_convolution: 50,
+        convolutions.image_operator: 8,
+        forms.special_convolution: 6,
+        weights.reuse_layer: 10,
+        old_state.read_around_update: 4,
+    },
     "state": {
         old_state.read_around_update: 40,
         activations.activated_arithmetic: 3,
@@ -104,7 +111,7 @@ THEME_STEPS = {
     "reuse": {weights.apply_layer_twice: 10, weights.reuse_layer: 30},
 }
 # Each method of these themes starts with the theme's first step.
-_OPENING_THEMES = ("cache", "layout", "reuse")
+_OPENING_THEMES = ("cache", "layout", "reuse", "winograd")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
@@ -116,6 +123,7 @@ _QUANTIZED_BY_THEME |= {"failures": 0}
 # A quantized program costs several plain ones, and so does one with several methods.
 _VARIANTS = {None: 54, "half": 13, "strides": 11, "methods": 12}
 _VARIANTS_BY_THEME = {None: {None: 0}, "forms": {None: 110, "half": 90, "quantized": 120}}
+_VARIANTS_BY_THEME |= {"winograd": {"quantized": 8}}
 
 
 @dataclass(frozen=True)

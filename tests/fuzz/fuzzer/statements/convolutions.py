@@ -129,5 +129,26 @@ def convolution(scope: Scope) -> None:
     maybe(scope, 0.5, scope.one_of(*_NEIGHBOURS), x)
 
 
+def dense_convolution(scope: Scope) -> None:
+    """Without groups, and also with long kernels, as Winograd's algorithm takes them."""
+    x = maybe(scope, 0.2, _pad, scope.pick(is_image))
+    transposed, stride = scope.chance(0.25), _per_dim(scope, x, 1, 1, 1, 1, 2, 3)
+    arguments = [
+        x.shape[1],
+        scope.one_of(1, 3, 4, 9),
+        _per_dim(scope, x, 2, 3, 3, 3, 4, 5, 7, 11),
+        stride,
+    ]
+    arguments += [f"padding={_per_dim(scope, x, 0, 1, 1, 2, 3, 6)}", f"bias={scope.chance(0.7)}"]
+    if scope.chance(0.3):
+        arguments.append(f"dilation={_per_dim(scope, x, 1, 2, 3, 5)}")
+    if transposed and stride in (2, 3) and scope.chance(0.4):
+        arguments.append("output_padding=1")
+    made = f"nn.Conv{'Transpose' * transposed}{x.rank - 2}d({', '.join(map(str, arguments))})"
+    x = scope.assign(f"{scope.new_layer(made, x.dtype)}({x})")
+    scope.features.add("convolution")
+    maybe(scope, 0.45, activate, maybe(scope, 0.3, _residual, maybe(scope, 0.3, normalize, x)))
+
+
 def image_operator(scope: Scope) -> None:
     scope.one_of(*_NEIGHBOURS)(scope, scope.pick(is_image))

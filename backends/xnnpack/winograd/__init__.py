@@ -1,0 +1,1 @@
+"""Convolutions with fewer or faster multiplications, written into a finished delegate."""
