@@ -10,6 +10,7 @@ from unclone.fx_passes.core.errors import DonationWarning as DonationWarning
 from unclone.fx_passes.core.errors import PlannerWarning as PlannerWarning
 from unclone.fx_passes.core.errors import QuantizationWarning as QuantizationWarning
 from unclone.fx_passes.core.errors import SharedStateWarning as SharedStateWarning
+from unclone.fx_passes.core.errors import SlowKernelWarning as SlowKernelWarning
 from unclone.fx_passes.core.errors import UncloneError as UncloneError
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from executorch.exir import ExecutorchProgramManager
 
 from unclone.backends.report import Report, Verification
 from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
+from unclone.fx_passes.conditions.data_sizes import Limits
 from unclone.fx_passes.core.compat import pytree
 
 
@@ -40,6 +41,7 @@ class Lowered:
     # The backends in the file that cannot run on this machine, and what lowers it without them.
     absent_backends: tuple[str, ...] = ()
     rehearse: Callable[[], Lowered] | None = dataclasses.field(default=None, repr=False)
+    max_data_size: Limits = None
 
     @property
     def runnable(self) -> Lowered:

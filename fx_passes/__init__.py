@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         RewriteUpdates,
     )
     from unclone.fx_passes.preparation import prepare
+    from unclone.fx_passes.substitutes.table import exportable_libraries
 
 __all__ = [
     "Decision",
@@ -35,9 +36,15 @@ __all__ = [
     "RewriteAttention",
     "RewriteUpdates",
     "UncloneError",
+    "exportable_libraries",
     "prepare",
     "recurrent_loops",
 ]
+_MODULES = {
+    "exportable_libraries": "substitutes.table",
+    "prepare": "preparation",
+    "recurrent_loops": "control_flow.recurrence",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -45,7 +52,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module(f"{__name__}.core.compat")
-    module = {"prepare": "preparation", "recurrent_loops": "control_flow.recurrence"}.get(
-        name, "passes"
-    )
+    module = _MODULES.get(name, "passes")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -21,7 +21,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from unclone.fx_passes.conditions import declared_sizes, preconditions, size_conditions
+from unclone.fx_passes.conditions import (
+    data_sizes,
+    declared_sizes,
+    preconditions,
+    single_rows,
+    size_conditions,
+)
 from unclone.fx_passes.control_flow import body_literals, counted_loops, open_loops, recurrence
 from unclone.fx_passes.core import alias, compat, ops, origin, programs, shapes
 from unclone.fx_passes.core.alias import AliasAnalysis
@@ -31,7 +37,7 @@ from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.core.values import bytes_of, is_dense_tensor, overlap
-from unclone.fx_passes.stand_ins import complex_pairs, table
+from unclone.fx_passes.stand_ins import complex_pairs, suppression, table
 from unclone.fx_passes.tracing import decomposing
 
 _STARTS_AT_ZERO = "unclone_starts_at_zero"
@@ -51,6 +57,10 @@ class StandIns:
     spared: Collection[str] = ()
     # Whether the pipeline finishes the loops of `open_loops.py`.
     has_open_loops: bool = False
+    # The user's bounds for sizes that depend on data.
+    limits: data_sizes.Limits = None
+    # Whether the pipeline and all its backends are known to take such sizes.
+    may_select: bool = False
 
     def note(self, node: Node, lacking: Collection[str], **details: Any) -> None:
         names = ", ".join(dict.fromkeys(lacking))
@@ -75,9 +85,18 @@ def functionalize(
     _rename_namesakes_of_inputs(program, other_inputs)
     needs = table.Needs()
     if stand_ins:
-        needs = table.needs_of(program.graph_module, stand_ins.spared, stand_ins.has_open_loops)
+        for size, most in data_sizes.bound(program, stand_ins.limits):
+            reason = f"a call fails unless the size {size}, is at most {most:,}"
+            stand_ins.record.add(decision(size.node, "checked", reason, bytes=0))
+        single_rows.rule_out(program)
+        needs = table.needs_of(
+            program.graph_module, stand_ins.spared, stand_ins.has_open_loops, stand_ins.may_select
+        )
         for node, lacking in needs.written.items():
             stand_ins.note(node, lacking)
+        suppression.stop_at_the_cap(needs.written)
+        if needs.written and not program.range_constraints:
+            program = declared_sizes.independent_copy(program, gets_sizes=True)
     program = _retraced(program, prefers_loops, needs.table)
     if stand_ins and (paired := complex_pairs.make_pairs(program)):
         for node, name in paired:

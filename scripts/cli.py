@@ -94,6 +94,19 @@ def _error(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
+def _share(text: str) -> float:
+    if (number := _error(text)) > 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
+    return number
+
+
+def _bounds(text: str) -> int | dict[str, int]:
+    if "=" not in text:
+        return _positive(text)
+    pairs = (part.rpartition("=") for part in text.split(","))
+    return {name.strip(): _positive(most) for name, _, most in pairs}
+
+
 def _budget(text: str) -> int | str:
     return text if text == "min" else _size(text)
 
@@ -219,6 +232,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         metavar="SIZE",
         help="what faster convolutions may add to the file; default: 15%% of the weights, or 4MB",
     )
+    add(
+        "--max-data-size",
+        type=_bounds,
+        metavar="N",
+        help="the bound of each size that depends on data and has none; or NAME=N,NAME=N",
+    )
     switch("--exact", help="make only bit-exact rewrites")
     switch(
         "--store-zero-state",
@@ -268,6 +287,12 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     hf("prompt", metavar="TEXT", help=prompts)
     hf("log_mel", action="store_true", help="for Whisper, add `forward`: from samples to features")
     hf("audio_seconds", type=_positive, metavar="N", help="for Whisper, its window; default: 30")
+    hf(
+        "threshold",
+        type=_share,
+        metavar="X",
+        help="for a detector, return the boxes above this score",
+    )
     hf("image_size", type=_positive, metavar="N", help="default: what the model's processor gives")
     hf("dtype", choices=DTYPES, help="default: float32")
 

@@ -16,7 +16,8 @@ NAMES = {
         ArenaPlanner AtenCopyConfig CopyAwarePartitioner CopyConfig DelegateFaultWarning
         DonationWarning JoinPartitions Lowered PARTITIONER_CONFIGS PlannerWarning Report Runner
         SharedStateWarning UncloneError check_export export_recipe lower lower_verified
-        separate_packed_weights QuantizationWarning lower_quantized measure_loss Cache""",
+        separate_packed_weights QuantizationWarning lower_quantized measure_loss Cache
+        SlowKernelWarning""",
     "unclone.backends.checker": "Finding capture_intent check",
     "unclone.backends.memory.packing": "Extent Item most_live pack",
     "unclone.backends.pte": "InvalidProgram clear_counters_first",
@@ -26,7 +27,7 @@ NAMES = {
     "unclone.fx_passes": """
         Decision DonationWarning FoldConstants MergeChains Record RemoveBroadcasts RemoveClones
         RemoveCopies RemoveIdentities RewriteAttention RewriteUpdates UncloneError prepare
-        recurrent_loops""",
+        recurrent_loops exportable_libraries""",
     "unclone.scripts.cli": "main",
     "unclone.scripts.examples": "minilm shufflenet streaming",
     "unclone.scripts.huggingface": "Decoder",
@@ -38,7 +39,7 @@ KEYWORDS = {
         donate strict_donation exact constant_methods partitioners transform_passes
         compile_config backend_config generate_etrecord progress store_zero_state in_place_kernels
         keep_portable fit quantized_io cache_dtype rolling_cache caller_cache share_state
-        allow_training""",
+        allow_training max_data_size""",
     ("unclone.backends", "lower_quantized"): "program samples measure max_error",
     ("unclone.backends", "measure_loss"): "lowered float_program samples measure quantized",
     ("unclone.backends", "ArenaPlanner"): """

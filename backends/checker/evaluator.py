@@ -50,6 +50,9 @@ class Evaluator:
             return Evaluation([args[0].form.shape[args[1]]], 0, True)
         if name == "sym_numel":
             return Evaluation([sizes.product(args[0].form.shape)], 0, True)
+        if op == operators.SLICE:
+            # One slice has several spellings.
+            args = (args[0], args[1] % len(args[0].form.shape), args[2] or 0, *args[3:])
         keys = list(map(self.terms.key, args))
         if name in operators.SHAPE_ONLY:
             keys[0] = args[0].form.shape

@@ -189,14 +189,8 @@ class Replay:
             self._call(call)
             return
         source = Operand(whole.content, form)
-        outcomes = [
-            self._evaluator.call(
-                operators.SLICE, (source, dim, start, wanted[dims[0]], 1), (whole.form,)
-            )
-            for dim in (dims[0], dims[0] - len(wanted))
-            for start in (0, None)
-        ]
-        outcome = next((o for o in outcomes if self._evaluator.is_meant(o.term)), outcomes[0])
+        args = source, dims[0], 0, wanted[dims[0]], 1
+        outcome = self._evaluator.call(operators.SLICE, args, (whole.form,))
         if self._intent:
             self._require_meant(outcome, call.op, [(0, place) for place in self._places_in(index)])
         part, form = outcome.results[0]

@@ -42,7 +42,13 @@ def make_functional(work: Work) -> None:
     if obstacle := delegation.why_no_loops(list(map(ops.kind, layers))):
         for layer in layers:
             work.record.add(decision(layer, "declined", f"it is not made a loop: {obstacle}"))
-    stand_ins = state.StandIns(work.record, delegation.spared_kinds, not target.is_recipe)
+    stand_ins = state.StandIns(
+        work.record,
+        delegation.spared_kinds,
+        has_open_loops=not target.is_recipe,
+        limits=target.max_data_size,
+        may_select=not target.is_recipe and all(one.is_known for one in delegation.backends),
+    )
     prefers_loops = not target.exact and not obstacle
     work.program = preparation.make_functional(
         work.exported, target.input_names, stand_ins, target.allow_training, prefers_loops

@@ -23,6 +23,8 @@ def objection(
         for one in backend.partitioners
         for op in backend.kept_whole(one, program)
     ]
+    # It is no core operator, but has a kernel.
+    preserved.append(torch.ops.aten.repeat_interleave.Tensor)
     try:
         compat.edge_verifier(config, preserved)(program)
     except (compat.SpecViolationError, AssertionError) as error:

@@ -32,6 +32,7 @@ from unclone.backends.pte.stats import inspect_pte
 from unclone.backends.report import Donation, Report, StoredCache
 from unclone.fx_passes import preparation
 from unclone.fx_passes.attention.cache_storage import PagedCache
+from unclone.fx_passes.conditions import data_sizes
 from unclone.fx_passes.core import collector, compat, versions
 from unclone.fx_passes.core.errors import DonationWarning, UncloneError
 from unclone.fx_passes.core.programs import by_method
@@ -59,6 +60,7 @@ def lower(
     in_place_kernels: bool = True,
     keep_portable: Iterable[str] = (),
     fit: int | Literal["min"] | None = None,
+    max_data_size: int | Mapping[str, int] | None = None,
     quantized_io: bool = False,
     cache_dtype: str | torch.dtype | None = None,
     rolling_cache: bool = False,
@@ -71,10 +73,12 @@ def lower(
     `fallback` takes what `backend` leaves. `partitioners` replace their own.
     `transform_passes` run before ours. `processor` is the family that the file should be fast on.
     `fit` is a budget for the arena, and `weight_growth` for faster convolutions, both in bytes.
+    `max_data_size` bounds the sizes that depend on data: all that have no bound, or some by name.
     Raises `UncloneError` rather than return a program that the checker cannot prove.
     """
     programs, named = by_method(program), registry.chosen(backend, fallback)
     refusals.refuse_bad_budget(fit)
+    data_sizes.require_valid(max_data_size, programs)
     refusals.refuse_bad_growth(weight_growth)
     # A budget means that memory is short, and faster convolutions take more outside the arena.
     if fit and weight_growth is None:
@@ -122,6 +126,7 @@ def lower(
             input_names=preparation.input_names(programs),
             donated=donated[name],
             budget=fit,
+            max_data_size=max_data_size,
             quantized_io=quantized_io,
             store_zero_state=store_zero_state,
             in_place_kernels=in_place_kernels,
@@ -186,7 +191,14 @@ def _lowered(
         pipeline.run(pipeline.FILE, build)
     signatures = {name: _signature(programs[name], build, name) for name in programs}
     report = _report(backend, build)
-    return Lowered(build.buffer, report, build.manager, signatures, caches=tuple(build.caches))
+    return Lowered(
+        build.buffer,
+        report,
+        build.manager,
+        signatures,
+        caches=tuple(build.caches),
+        max_data_size=first.max_data_size,
+    )
 
 
 def _partitioners(build: Build, work: Work) -> list[Any]:

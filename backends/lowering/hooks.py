@@ -14,7 +14,7 @@ from unclone.backends.lowering import pipeline
 from unclone.backends.lowering.user_passes import ProgramPass
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory import clearing
-from unclone.fx_passes.conditions import preconditions
+from unclone.fx_passes.conditions import preconditions, size_arithmetic
 
 
 def edge_phase(build: Build, work: Work) -> ProgramPass:
@@ -55,9 +55,10 @@ class LatePhase:
 def backend_config(build: Build) -> ExecutorchBackendConfig:
     late = {name: LatePhase(build, work) for name, work in build.methods.items()}
 
-    def keep_assertions(module: GraphModule) -> PassResult:
-        preconditions.keep(module, [work.exported for work in build.methods.values()])
+    def finish_numbers(module: GraphModule) -> PassResult:
+        preconditions.keep(module)
+        size_arithmetic.spell_out(module)
         return PassResult(module, True)
 
-    given = [*build.config.passes, keep_assertions]
+    given = [*build.config.passes, finish_numbers]
     return dataclasses.replace(build.config, passes=given, memory_planning_pass=late)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from unclone.backends import checker
 from unclone.backends.backend import Owner, edit_delegates
-from unclone.backends.lowering import attention_loops, caller_cache, refusals, trial
+from unclone.backends.lowering import attention_loops, caller_cache, refusals, slow_kernels, trial
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.planner import Request
@@ -23,7 +23,7 @@ from unclone.backends.pte.edits.tied_weights import SMALLEST, store_once
 from unclone.backends.runtime.cache_layout import ID_METHOD
 from unclone.fx_passes.conditions import declared_sizes, preconditions
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
-from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.errors import SlowKernelWarning, UncloneError
 from unclone.fx_passes.core.record import Decision
 from unclone.fx_passes.core.rewriter import decision
 from unclone.fx_passes.passes import run_rules
@@ -128,6 +128,11 @@ def record_why_portable(work: Work) -> None:
     for node in {(origin.of(node).node, ops.name(node)): node for node in working}.values():
         if reason := origin.why_portable(node):
             work.record.add(decision(node, "declined", reason))
+
+
+def warn_of_slow_kernels(work: Work) -> None:
+    for message in slow_kernels.warnings_for(work.module):
+        warnings.warn(f"In {work.target.method}, {message}", SlowKernelWarning, stacklevel=2)
 
 
 def require_declared_sizes(work: Work) -> None:

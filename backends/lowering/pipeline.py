@@ -90,6 +90,7 @@ STAGES = (
     Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
     Stage("plan memory", LATE, late.plan),
     Stage("say why operators stay portable", LATE, late.record_why_portable),
+    Stage("warn of slow portable kernels", LATE, late.warn_of_slow_kernels),
     Stage("hold inputs to their declared sizes", LATE, late.require_declared_sizes),
     Stage("refuse an arena that no device has", LATE, late.require_a_possible_arena),
 

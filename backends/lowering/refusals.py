@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NoReturn
@@ -13,6 +14,7 @@ import torch
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from unclone.backends import pte, registry
 from unclone.backends.backend import Backend
@@ -257,16 +259,35 @@ def _message(activity: str, cause: BaseException) -> str:
     text = str(cause).strip()
     if "did not preserve symbolic metadata" in text:
         return (
-            "ExecuTorch cannot trace a loop or a branch that takes a tensor whose size depends on "
-            "data. Give it the whole tensor and a mask."
+            "ExecuTorch's own passes cannot trace a loop or a branch that takes a tensor whose "
+            "size depends on data. They run in the recipe, and beside a `map`. Use `lower` and "
+            "`scan`, or give it the whole tensor and a mask."
         )
     if "concrete upper-bounded" in text or "int_oo" in text:
         return (
             "A dynamic size has no upper bound, so no memory can be planned for it. "
-            "Give its Dim a `max`, or bound it with torch._check."
+            "Give its Dim a `max`, or bound it with torch._check or `max_data_size`."
         )
-    summary = " ".join(text.split("\n\n")[0].split())[:400]
-    return f"ExecuTorch failed while {activity}: {type(cause).__name__}: {summary}"
+    summary = " ".join(text.split("\n\n")[0].split())[:400].rstrip(".")
+    place = f", at {origin.describe(node)}" if (node := _node_at_fault(cause)) else ""
+    if isinstance(cause, GuardOnDataDependentSymNode):
+        return (
+            f"ExecuTorch failed while {activity}{place}: it has to know more of a size that "
+            "depends on data. Say what holds for that size with torch._check, such as that it is "
+            "not 0, or work on the whole tensor with a mask."
+        )
+    return (
+        f"ExecuTorch failed while {activity}{place}: {type(cause).__name__}: {summary}. "
+        f"{'Write that step with other operators, and please' if node else 'Please'} report this "
+        "as a bug; --verbose shows where it arose."
+    )
+
+
+def _node_at_fault(error: BaseException) -> Node | None:
+    """The operator that the innermost pass or trace was working on."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    held = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("node", "n", "old"))
+    return next((one for one in held if isinstance(one, Node) and origin.of(one).source), None)
 
 
 def cache_options(dtype: object, rolls: bool, is_callers: bool) -> CacheOptions:

@@ -15,6 +15,7 @@ from unclone.backends.lowering import planners, user_passes
 from unclone.backends.lowering.partitioners import Delegation
 from unclone.backends.memory.tiling.fitting import ArenaLimit
 from unclone.fx_passes.attention.cache_storage import CacheOptions
+from unclone.fx_passes.conditions import data_sizes
 from unclone.fx_passes.core import labels, values
 from unclone.fx_passes.core.rewriter import Options
 
@@ -35,6 +36,7 @@ class Target:
     input_names: Collection[str] = ()
     donated: list[int] = field(default_factory=list)
     budget: ArenaLimit | None = None
+    max_data_size: data_sizes.Limits = None
     quantized_io: bool = False
     store_zero_state: bool = False
     in_place_kernels: bool = True

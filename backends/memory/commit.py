@@ -47,7 +47,11 @@ def _size_loop_results(step: Step) -> None:
 
     for position, result in enumerate(step.results):
         if not all(isinstance(size, int) for size in result.fake.shape[position >= carries :]):
-            sizes = list(map(at_run_time, result.fake.shape))
+            shape = result.fake.shape
+            if position < carries and shapes.is_data_dependent(result.fake):
+                # A carry keeps its shape, though a trace may give its size a new symbol.
+                shape = shapes.value(ops.nodes_in(step.node.args[1])[position]).shape
+            sizes = list(map(at_run_time, shape))
             out = add.alloc(result.fake, result.spec)
             add.raw(aten.empty.out, [sizes], {"out": out}, result.fake, result.spec)
 

@@ -220,6 +220,7 @@ class _Planning:
         normalize.make_copies_blocking(module)
         empty_products.zero_empty_products(module)
         layouts.legalize_layouts(module)
+        layouts.cast_by_the_plain_kernel(module)
         normalize.wrap_negative_indices(module)
 
     def _boundary(self, module: GraphModule) -> Boundary:

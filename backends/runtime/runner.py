@@ -42,6 +42,12 @@ _KERNEL_LIBRARIES = {
 
 _LARGE_FILE = 1 << 28
 
+# Only the report says which preconditions a file has.
+_A_PRECONDITION = (
+    ". The call breaks a precondition of the file: an assertion, or the bound of a size that "
+    "depends on data. The report of its lowering lists them as `checked`."
+)
+
 
 class CallFailed(UncloneError):
     """The runtime took the arguments, and a kernel or a delegate then failed."""
@@ -329,7 +335,9 @@ class _LoadedMethod:
                 raise CallFailed(
                     f"Method {self._name!r} does not take these sizes: {wrong}."
                 ) from None
-            message = f"The runtime failed in method {self._name!r}: {error}{self._checks}"
+            is_a_check = "aten::scalar_tensor" in str(error)
+            checks = self._checks or (_A_PRECONDITION if is_a_check else "")
+            message = f"The runtime failed in method {self._name!r}: {error}{checks}"
             raise CallFailed(message) from error
 
         skipped = len(self._mutated) if write_back else 0

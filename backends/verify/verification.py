@@ -25,6 +25,8 @@ from unclone.backends.verify.reference import ModuleReference, ProgramReference,
 from unclone.backends.verify.rounded_caches import with_rounded_caches
 from unclone.backends.verify.rounding import Rounding
 from unclone.backends.verify.row_order import reordered
+from unclone.backends.verify.size_limits import LimitPassed, raising_beyond
+from unclone.fx_passes.conditions import data_sizes
 from unclone.fx_passes.core import ops, quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError, first_line
@@ -97,6 +99,7 @@ def verify(
         seed = torch.get_rng_state()
         trial.run_original(module, calls, at_largest)
         is_random = not torch.equal(seed, torch.get_rng_state())
+        trial.keep_within(lowered.max_data_size)
     result = trial.compare(Runner(lowered, data_path=data_path), by_value=not is_random)
     if is_random:
         result = _with_fixed_draws(given, result, lower_again or _plainly_like(lowered))
@@ -116,6 +119,7 @@ def _require_memory(lowered: Lowered) -> None:
 def _plainly_like(lowered: Lowered) -> Callable[[Programs], Verification]:
     def lower_and_verify(programs: Programs) -> Verification:
         options: dict[str, Any] = {"share_state": len(programs) > 1, "allow_training": True}
+        options["max_data_size"] = lowered.max_data_size
         return verify(lower(programs, backend=lowered.report.backend, **options), programs)
 
     return lower_and_verify
@@ -148,6 +152,8 @@ class _Examination:
     # Whether the expected results are a module's, and not those of the programs themselves.
     ran_a_module: bool = False
 
+    has_limits: bool = False
+
     def run_original(self, module: nn.Module | None, count: int, at_largest: bool) -> None:
         """Find the most varied calls that the original accepts, and note its results."""
         for variety in samples.VARIETIES:
@@ -178,6 +184,27 @@ class _Examination:
             f"The original fails on every input that was tried ({cause}), so nothing can be "
             "compared. Give example inputs that it accepts several times in a row."
         ) from failure
+
+    def keep_within(self, limits: data_sizes.Limits) -> None:
+        """Drop the calls in which a size that depends on data passes the user's bound."""
+        strict = {name: raising_beyond(one, limits) for name, one in self.programs.items()}
+        self.has_limits = any(strict.values())
+        if not self.has_limits:
+            return
+        programs = {name: strict[name] or one for name, one in self.programs.items()}
+        reference, within = ProgramReference(programs, shared_state=self.shared_state), []
+        for call in self.calls:
+            try:
+                if call.expected:
+                    _observe(reference, call)
+                within.append(call)
+            except LimitPassed as error:
+                self._note(f"A call with the sizes {call.sizes} would fail, since {error}.")
+                if self._has_state:
+                    break
+        self.calls = within
+        if not any(call.expected for call in within):
+            raise UncloneError(f"No call can be compared. {self.notes[-1]} Give a larger bound.")
 
     def _reference(self, module: nn.Module | None) -> tuple[_Reference, nn.Module | None]:
         if module is not None:
@@ -241,7 +268,8 @@ class _Examination:
                     continue
                 if not isinstance(error, CallFailed):
                     raise
-                if not call.ruling_out:
+                # With other random numbers, the file may pass a bound that the original kept to.
+                if not call.ruling_out and (by_value or not self.has_limits):
                     raise self._mismatch(number, f"it gives no result. {error}") from error
                 self._note(f"A call of {call.method} with the sizes {call.sizes} fails.")
                 if self._has_state:
@@ -268,6 +296,9 @@ class _Examination:
     def _error(self, number: int, name: str, got: Any, rounding: Rounding, by_value: bool) -> float:
         """The largest error of one result. Raises unless rounding accounts for it."""
         wanted = (self.calls[number].expected or {})[name]
+        if not by_value and data_sizes.any_in(self.programs[self.calls[number].method]):
+            # Even shapes may follow from the random numbers.
+            return 0.0
         if problem := mismatch(got, wanted) if by_value else kind_mismatch(got, wanted):
             are_tensors = torch.is_tensor(got) and torch.is_tensor(wanted)
             rows = reordered(got, wanted) if are_tensors else None

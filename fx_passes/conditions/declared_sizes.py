@@ -16,8 +16,9 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
+from unclone.fx_passes.conditions import layout_questions
 from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.size_bounds import TRACED_LEAST
@@ -33,14 +34,31 @@ class DeclaredSize(NamedTuple):
     planned: int
 
 
-def _dispatch(mode: compat.FakeTensorMode, func: Any, *args: Any, **kwargs: Any) -> object:
+def _dispatch(
+    mode: compat.FakeTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> object:
     """Trace a convolution without asking which of PyTorch's own libraries would run it.
 
     That choice depends on the batch, and means nothing to ExecuTorch.
     """
+    if func is torch.ops.aten.slice_copy.Tensor and free_unbacked_symbols(_sizes_among(args)):
+        return _slice_copy(mode, *args, **(kwargs or {}))
     is_convolution = func is torch.ops.aten.convolution.default
     with compat.without_desktop_libraries() if is_convolution else contextlib.nullcontext():
-        return compat.FakeTensorMode.dispatch(mode, func, *args, **kwargs)
+        return compat.FakeTensorMode.dispatch(mode, func, types, args, kwargs or {})
+
+
+def _sizes_among(operands: Any) -> list[Any]:
+    return [one for one in operands if isinstance(one, (torch.Tensor, torch.SymInt))]
+
+
+def _slice_copy(mode: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Torch can trace the view `x[:5]` of a size that depends on data, but not its copy."""
+    with mode:
+        view = torch.ops.aten.slice.Tensor(*args, **kwargs)
+        pending, offset = mode.shape_env.pending_fresh_unbacked_symbols, view.storage_offset()
+        pending[:] = [one for one in pending if one not in compat.symbols_in(offset)]
+        return view.new_empty(view.shape)
 
 
 def declared(program: ExportedProgram) -> list[DeclaredSize]:
@@ -56,18 +74,22 @@ def declared(program: ExportedProgram) -> list[DeclaredSize]:
     return list(found.values())
 
 
-def independent_copy(program: ExportedProgram) -> ExportedProgram:
-    """A copy that can be edited and traced without a change to `program`. Weights are shared."""
+def independent_copy(program: ExportedProgram, gets_sizes: bool = False) -> ExportedProgram:
+    """A copy that can be edited and traced without a change to `program`. Weights are shared.
+
+    With `gets_sizes`, a trace may add sizes that depend on data to a program that has none.
+    """
     duplicate = compat.copy_program(program)
     sizes = declared(program)
     has_tensors = any(map(shapes.is_tensor, programs.inputs(program)))
     # Sizes that depend on data have ranges too, and tracing leaves notes about them behind.
-    if not sizes and not (program.range_constraints and has_tensors):
+    reads_data = any(compat.NEW_SIZES in n.meta for n in programs.all_nodes(program.graph_module))
+    if not sizes and not ((program.range_constraints or reads_data or gets_sizes) and has_tensors):
         return duplicate
     old_mode = _mode_of(program.graph_module)
     mode = compat.FakeTensorMode(
         allow_non_fake_inputs=old_mode.allow_non_fake_inputs,
-        shape_env=_widened(old_mode.shape_env, sizes),
+        shape_env=_widened(old_mode.shape_env or ShapeEnv(), sizes),
         static_shapes=old_mode.static_shapes,
         export=True,
     )
@@ -111,6 +133,7 @@ def _widened(shared: ShapeEnv, sizes: list[DeclaredSize]) -> ShapeEnv:
             size.most if compat.is_of_a_convolution(causes.upper) else bounds.upper,
         )
     own.var_to_range_sloc = {k: copy.copy(v) for k, v in own.var_to_range_sloc.items()}
+    layout_questions.answer_in(own)
     return own
 
 

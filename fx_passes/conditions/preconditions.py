@@ -7,13 +7,11 @@ planner changes no state before one has passed.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import compat, ops, origin, programs, shapes
@@ -22,7 +20,6 @@ from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.size_bounds import TRACED_LEAST
 
 _NOTE = "unclone_precondition"
-_NMS = "torchvision::nms"
 _CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
 _ON_TENSORS = {
     **{name: getattr(aten, name).Tensor for name in "lt le gt ge eq ne add sub mul".split()},
@@ -73,7 +70,7 @@ def check_the_tensor_instead(number: Node, before: Callable[[Node], Builder]) ->
     assertions = [node for node in later if ops.kind(node) == "_assert_scalar"]
     with_sizes = [test for test in map(ops.first, assertions) if _sizes_in(test)]
     for assertion in assertions:
-        if _needs_a_check(ops.first(assertion), with_sizes, set()):
+        if _needs_a_check(ops.first(assertion), with_sizes):
             build = before(assertion)
             holds = _on_tensors(build, ops.first(assertion), {number, *later})
             require(build, holds, _described(assertion, "its `torch._check` holds"))
@@ -99,22 +96,19 @@ def _described(assertion: Node, message: str) -> Precondition:
     return Precondition(f"{message} ({source})" if source else message)
 
 
-def keep(root: GraphModule, exported: Iterable[ExportedProgram]) -> None:
+def keep(root: GraphModule) -> None:
     """Give each assertion a copy of its flag onto itself, which no pass takes for unused."""
-    nodes = (node for method in exported for node in programs.all_nodes(method.graph_module))
-    kept_boxes = {origin.of(node).node for node in nodes if ops.kind(node) == _NMS}
     for module in programs.graph_modules(root):
         asserted = (n.args[0] for n in module.graph.nodes if ops.kind(n) == "_assert_scalar")
         tests = [test for test in asserted if isinstance(test, Node)]
         with_sizes = [test for test in tests if _sizes_in(test)]
-        needed = {test for test in tests if _needs_a_check(test, with_sizes, kept_boxes)}
+        needed = {test for test in tests if _needs_a_check(test, with_sizes)}
         for node in list(module.graph.nodes):
             build, kind = Builder(node), ops.kind(node)
             if kind == "_assert_async":
                 flag, message = ops.first(node), f"its assertion {node.args[1]!r} holds"
             elif kind == "_assert_scalar" and node.args[0] in needed:
-                test = _with_the_runtimes_logic(ops.first(node))
-                flag = build(aten.scalar_tensor.default, test, dtype=torch.bool)
+                flag = build(aten.scalar_tensor.default, ops.first(node), dtype=torch.bool)
                 message = "its `torch._check` holds"
             else:
                 continue
@@ -122,7 +116,7 @@ def keep(root: GraphModule, exported: Iterable[ExportedProgram]) -> None:
         module.recompile()
 
 
-def _needs_a_check(test: Node, with_sizes: list[Node], kept_boxes: set[str]) -> bool:
+def _needs_a_check(test: Node, with_sizes: list[Node]) -> bool:
     """Export also asserts the range that it has worked out for each number that depends on data."""
     if any(_follows_from(other, test) for other in with_sizes):
         return False
@@ -132,11 +126,17 @@ def _needs_a_check(test: Node, with_sizes: list[Node], kept_boxes: set[str]) -> 
     match ops.kind(test), test.args:
         case "le", (Node() as size, int()):
             # The runtime holds a tensor to its planned bytes.
-            return ops.kind(size) != "sym_size"
+            return ops.kind(size) != "sym_size" or not _is_the_only_dynamic(size)
         case "ge", (Node() as size, int(least)) if ops.kind(size) == "sym_size":
             # torchvision claims that `nms` keeps at least two boxes.
-            return least > 0 and not (least == 2 and origin.of(ops.first(size)).node in kept_boxes)
+            return least > 0 and not (
+                least == 2 and ops.kind(ops.first(size)) == "torchvision::nms"
+            )
     return True
+
+
+def _is_the_only_dynamic(size: Node) -> bool:
+    return shapes.view_sizes(shapes.value(ops.first(size)).shape) is not None
 
 
 def _follows_from(other: Node, bound: Node) -> bool:
@@ -159,16 +159,3 @@ def _sizes_in(test: Node) -> list[sympy.Symbol]:
     if (symbolic := getattr(shapes.scalar(test), "node", None)) is None:
         return []
     return [s for s in symbolic.expr.free_symbols if not symbolic.shape_env.is_unbacked_symint(s)]
-
-
-def _with_the_runtimes_logic(test: Node) -> Node:
-    """The runtime has no `!=`, `and` or `or` for numbers."""
-    build, kind = Builder(test), ops.kind(test)
-    if kind == "ne":
-        return build(torch.sym_not, build(operator.eq, *test.args))
-    if kind not in ("and_", "or_", "sym_not"):
-        return test
-    one, *others = map(_with_the_runtimes_logic, ops.nodes_in(test.args))
-    if kind == "sym_not":
-        return build(torch.sym_not, one)
-    return build(torch.sym_ite, one, *([*others, one] if kind == "and_" else [one, *others]))

@@ -9,7 +9,10 @@ import dataclasses
 import functools
 import inspect
 import operator
+import os
 import re
+import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,6 +28,7 @@ versions.require_matching(EXECUTORCH_VERSION, TORCH_VERSION)
 import executorch.runtime  # noqa: F401
 
 # isort: on
+import sympy
 import torch
 from executorch.exir import EdgeCompileConfig, memory
 from executorch.exir.dialects._ops import ops as edge_ops
@@ -35,6 +39,7 @@ from executorch.exir.program import _program
 from executorch.exir.tensor import TensorSpec
 from torch._decomp import get_decompositions as get_decompositions
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo.source import EphemeralSource
 from torch._export import utils as export_utils
 from torch._export.pass_base import _ExportPassBaseDeprecatedDoNotUse
 from torch._export.passes._node_metadata_hook import _node_metadata_hook, _set_node_metadata_hook
@@ -47,13 +52,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, dynamic_shapes
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _common_getitem_elimination_pass
 from torch.export.graph_signature import InputSpec
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrain_range
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch as no_dispatch
@@ -133,6 +138,7 @@ def tags_of(target: Any) -> Sequence[torch.Tag]:
 
 
 REAL_FFT, INVERSE_REAL_FFT = torch.ops.aten._fft_r2c.default, torch.ops.aten._fft_c2r.default
+FROZEN_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 CONJUGATE = torch.ops.aten._conj_physical.default
 
 
@@ -236,6 +242,112 @@ def new_size(neighbour: torch.Tensor, least: int, most: int) -> torch.SymInt:
         size = mode.shape_env.create_unbacked_symint()
     constrain_range(size, min=least, max=most)
     return size
+
+
+def declared_dims(
+    module: Any, args: Any, kwargs: Any, given: Any
+) -> list[tuple[Any, dict[int, Any]]]:
+    """Each input tensor with its entries of `dynamic_shapes`, in whatever form that was given."""
+    if isinstance(given, torch.export.ShapesCollection):
+        given = given.dynamic_shapes(module, args, kwargs)
+    inputs: Any = dynamic_shapes._combine_args(module, args, kwargs)
+    inputs = inputs if isinstance(given, dict) else type(given)(inputs.values())
+    found = []
+
+    def note(_: Any, tensor: Any, dims: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and dims:
+            found.append((tensor, dims if isinstance(dims, dict) else dict(enumerate(dims))))
+
+    dynamic_shapes._tree_map_with_path(note, inputs, given, tree_name="inputs")
+    return found
+
+
+def is_about_declared_sizes(error: Exception) -> bool:
+    """Whether export has traced the model, and then failed to hold it to its named `Dim`s."""
+    # It can also fail while it words its advice.
+    steps = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "Constraints violated" in str(error) or "produce_guards_and_solve_constraints" in steps
+
+
+def must_stay_dynamic(dim: Any) -> bool:
+    """Whether it is `Dim.DYNAMIC`, with or without a range."""
+    return getattr(dim, "type", None) == dynamic_shapes._DimHintType.DYNAMIC
+
+
+def size_of(dim: Any, roots: dict[str, int]) -> int:
+    """The value of a named `Dim`, or of one that is derived from another."""
+    return int(dim.fn(roots[dim.root.__name__])) if hasattr(dim, "root") else roots[dim.__name__]
+
+
+def traced_as(size: Any) -> set[Any]:
+    """The symbol with which an input's size began."""
+    return set() if isinstance(size, int) or not size.node._expr.is_Symbol else {size.node._expr}
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumption:
+    """What export has assumed of the dynamic sizes, and the `path:line` that made it."""
+
+    claim: Any
+    source: str
+
+    def is_broken_by(self, sizes: dict[Any, int]) -> bool:
+        return bool(self.claim.xreplace(sizes) == False)  # noqa: E712
+
+
+def assumptions(program: ExportedProgram) -> list[Assumption]:
+    guards = mode_of_inputs(program.graph_module).shape_env.guards
+    places = (guard.sloc.framework_loc for guard in guards)
+    sources = (f"{at.filename}:{at.lineno}" if hasattr(at, "lineno") else "" for at in places)
+    return [Assumption(guard.expr, source) for guard, source in zip(guards, sources, strict=True)]
+
+
+def like_an_input(size: Any, example: int) -> Any:
+    """An unrelated dynamic size with this example, in the environment of `size`."""
+    environment = size.node.shape_env
+    symbols = vars(environment).setdefault("unclone_by_example", {})
+    if example not in symbols:
+        symbols[example] = environment.create_symbol(example, EphemeralSource(), DimDynamic.DYNAMIC)
+    return environment.create_symintnode(symbols[example], hint=example)
+
+
+def equate(size: Any, known: int | torch.SymInt) -> None:
+    """Replace the symbol of a size that depends on data by what it turns out to be."""
+    expression = sympy.Integer(known) if isinstance(known, int) else known.node.expr
+    if size.node.expr.is_Symbol and size.node.expr != expression:
+        size.node.shape_env._eliminate_unbacked(size.node.expr, expression)
+
+
+def forget_least(size: Any) -> None:
+    """Let a size that depends on data be as small as 0, whatever its operator has claimed."""
+    symbol, environment = size.node.expr, size.node.shape_env
+    known = environment.var_to_range[symbol]
+    environment.var_to_range[symbol] = type(known)(0, known.upper)
+    environment._update_version_counter()
+
+
+def executorch_asks_for_a_layout() -> bool:
+    """Whether the question about a size that is being answered comes from such code."""
+    frame: Any = sys._getframe(1)
+    while _PASSES_QUESTIONS_ON.search(frame.f_code.co_filename):
+        frame = frame.f_back
+    return bool(_ASKS_FOR_LAYOUTS.search(frame.f_code.co_filename))
+
+
+def _files(*endings: str) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(os.path.normpath(one)) + "$" for one in endings))
+
+
+_PASSES_QUESTIONS_ON = _files(
+    "conditions/layout_questions.py",
+    "torch/__init__.py",
+    "torch/fx/experimental/sym_node.py",
+    "torch/fx/experimental/symbolic_shapes.py",
+)
+_ASKS_FOR_LAYOUTS = _files(
+    "executorch/exir/tensor.py",
+    "executorch/backends/xnnpack/_passes/channels_last_tagged_reshape_pass.py",
+)
 
 
 def execute(method: Any, inputs: Sequence[Any], clone_outputs: bool) -> list[Any]:

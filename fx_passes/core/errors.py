@@ -31,6 +31,10 @@ class KeptResultsWarning(UncloneWarning):
     """Costly results could not be written to the cache folder."""
 
 
+class SlowKernelWarning(UncloneWarning):
+    """An operator that no delegate took is expected to take much of a call."""
+
+
 class PlannerWarning(UncloneWarning):
     """A graph was left to ExecuTorch's own planner."""
 

@@ -259,7 +259,7 @@ class Rewriter:
         old, new = shapes.value(node), shapes.value(source)
         if not shapes.same_layout(old, new):
             return None
-        if shapes.same_sizes(old.stride(), new.stride()):
+        if self._lie_alike(old, new):
             return {}
         changed: dict[Node, Any] = {node: new}
         pending = list(node.users)
@@ -280,12 +280,19 @@ class Rewriter:
             pairs = list(zip(before, after, strict=True))
             if not all(shapes.same_layout(a, b) for a, b in pairs):
                 return None
-            if not all(shapes.same_sizes(a.stride(), b.stride()) for a, b in pairs):
+            if not all(self._lie_alike(a, b) for a, b in pairs):
                 changed[user] = fake
                 for later in user.users:
                     heapq.heappush(pending, later)
         del changed[node]
         return changed
+
+    def _lie_alike(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        """Of a body's results, torch also compares where each starts in its storage."""
+        starts_matter = self.is_body and not self.edge
+        if starts_matter and not shapes.equal(one.storage_offset(), other.storage_offset()):
+            return False
+        return shapes.same_sizes(one.stride(), other.stride())
 
     def _redirect(self, node: Node, new: Node) -> None:
         self.changes += 1

@@ -64,6 +64,12 @@ def is_data_dependent(tensor: Tensor) -> bool:
     return has_free_unbacked_symbols(tensor)
 
 
+def may_be_zero(size: Size) -> bool:
+    """Whether it depends on data, which may select nothing."""
+    is_from_data = not isinstance(size, int) and has_free_unbacked_symbols(size)
+    return is_from_data and not statically_known_true(size > 0)
+
+
 def same_stride(a: Size, b: Size) -> bool:
     """Torch writes max(1, size) into strides, which matters only when there is no element."""
     if equal(a, b):
@@ -131,6 +137,14 @@ def dim_order(tensor: Tensor) -> list[int]:
 def is_bounded(size: Size) -> bool:
     symbol: Any = None if isinstance(size, int) else size.node
     return symbol is None or bool(symbol.shape_env.bound_sympy(symbol.expr).upper.is_Integer)
+
+
+def has_a_limit(size: Size) -> bool:
+    """Whether `upper_bound` holds for it. An input's size without a maximum has the example's."""
+    if isinstance(size, int) or not has_free_unbacked_symbols(size):
+        return True
+    largest = size_bounds.largest(size)
+    return largest is not None and largest <= size_bounds.MOST_OF_A_SIZE
 
 
 def upper_bound(size: Size) -> int:

@@ -14,6 +14,8 @@ from unclone.fx_passes.core import compat
 
 # Export traces as if no dynamic size were 0 or 1, and then accepts both.
 TRACED_LEAST = 2
+# The runtime holds a size in 32 bits. Torch gives larger bounds where it knows none.
+MOST_OF_A_SIZE = 2**31 - 1
 _MOST_TRIED = 1 << 20
 
 

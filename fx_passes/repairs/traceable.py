@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -25,7 +26,9 @@ def make_traceable(rewriter: Rewriter) -> None:
     for node in rewriter.calls("select"):
         _select_by_tensor(rewriter, node)
     for node in rewriter.calls("split", "split_with_sizes", "chunk"):
-        if not shapes.is_static(shapes.value(ops.first(node))):
+        if ops.kind(node) == "split_with_sizes" and ops.nodes_in(node.args[1]):
+            _split_by_counts(rewriter, node)
+        elif not shapes.is_static(shapes.value(ops.first(node))):
             split_into_slices(rewriter, node, "a split would fix its dynamic size")
     for node in rewriter.calls("scan", "map_impl"):
         _loop_over_contiguous(rewriter, node)
@@ -111,6 +114,20 @@ def split_into_slices(rewriter: Rewriter, node: Node, reason: str) -> None:
         build = rewriter.before(piece)
         part = build(aten.slice.Tensor, source, dim, start, start + sizes[position])
         rewriter.replace(piece, part, "rewritten", reason)
+
+
+def _split_by_counts(rewriter: Rewriter, node: Node) -> None:
+    """Edge's verifier takes `len` of a piece, which must not depend on data."""
+    source, counts, dim = ops.arguments(node).values()
+    is_from_data = any(map(shapes.is_data_dependent, shapes.results(node)))
+    if not is_from_data or not rewriter.stays_valid(source, node):
+        return
+    add: Any = functools.partial(rewriter.before(node), operator.add)
+    starts = list(itertools.accumulate(counts[:-1], add, initial=0))
+    for piece in list(node.users):
+        at: Any = piece.args[1]
+        part = rewriter.before(piece)(aten.narrow.default, source, dim, starts[at], counts[at])
+        rewriter.replace(piece, part, "rewritten", "ExecuTorch cannot check a split by counts")
 
 
 def _loop_over_contiguous(rewriter: Rewriter, loop: Node) -> None:

@@ -198,6 +198,18 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     return torch.zeros(bins, dtype=torch.int64).scatter_add(0, places, is_inside.long()).to(x.dtype)
 
 
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """The result keeps the bound that `data_sizes.py` has found for it."""
+    x = x.long()
+    compat.assert_tensor((x >= 0).all(), "no value that is counted is negative")
+    length: Any = (torch.constant_pad_nd(x, [0, 1], -1).max() + 1).clamp(min=minlength).item()
+    compat.assume(length >= minlength)
+    if weights is not None and weights.dtype != torch.float32:
+        weights = weights.double()
+    terms = torch.ones_like(x) if weights is None else weights
+    return terms.new_zeros(length).index_put((x,), terms, accumulate=True)
+
+
 def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     if shapes.equal(x.numel(), 0):
         return torch.full((size, x.dim()), fill_value)

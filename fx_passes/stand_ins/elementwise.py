@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from unclone.fx_passes.core import compat
 
 
 def _floats(*operands: Any) -> list[Tensor]:
@@ -118,3 +120,34 @@ def exponential(x: Tensor, lambd: float = 1, **_: Any) -> Tensor:
 
 def bernoulli(x: Tensor, p: float | None = None, **_: Any) -> Tensor:
     return (torch.rand(x.shape) < (x if p is None else p)).to(x.dtype)
+
+
+def normal(
+    mean: Tensor | float, std: Tensor | float = 1.0, size: Any = None, **more: Any
+) -> Tensor:
+    tensors = [one for one in (mean, std) if isinstance(one, Tensor)]
+    if isinstance(std, Tensor):
+        compat.assert_tensor((std >= 0).all(), "no standard deviation is negative")
+    shape = torch.broadcast_shapes(*(one.shape for one in tensors)) if tensors else size
+    return torch.randn(shape, dtype=tensors[0].dtype if tensors else more.get("dtype")) * std + mean
+
+
+def normal_like(x: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
+    return normal(mean, std, x.shape, dtype=x.dtype)
+
+
+def uniform(x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
+    """As in PyTorch, a number that rounds up to `high` becomes `low`."""
+    drawn = (torch.rand(x.shape, dtype=torch.float64) * (high - low) + low).to(x.dtype)
+    return drawn.masked_fill(drawn == x.new_full((), high), low)
+
+
+def shift(kernel: Callable[..., Tensor], x: Tensor | int, bits: Tensor | int) -> Tensor:
+    """`<<` and `>>`. Unlike PyTorch, the kernels do not say what a shift by too many bits gives."""
+    dtype = torch.result_type(x, bits)
+    x, bits = (one if isinstance(one, Tensor) else torch.full((), one) for one in (x, bits))
+    x, bits, width = x.to(dtype), bits.to(dtype), torch.iinfo(dtype).bits
+    fits = (bits >= 0) & (bits < width)
+    shifted = kernel(x, bits.where(fits, width - 1))
+    keeps_the_sign = kernel is torch.bitwise_right_shift and dtype.is_signed
+    return shifted if keeps_the_sign else shifted * fits

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from unclone.fx_passes.core import shapes
 
+# From this length on, finding the ties costs less than sorting everything again.
+_LONG_ROW = 2048
+
 
 def _along_rows(x: Tensor, dim: int) -> Tensor:
     return x.reshape(1) if not x.dim() else x.movedim(dim, -1).contiguous()
@@ -29,18 +32,45 @@ def _starts_of_runs(rows: Tensor) -> Tensor:
 
 
 def sort(
-    x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+    x: Tensor,
+    dim: int = -1,
+    descending: bool = False,
+    *,
+    stable: bool | None = None,
+    may_select: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Always stable, as PyTorch's is on a processor.
 
-    `topk` leaves equal values in any order. So a second one orders by run, and then by position.
+    `topk` leaves equal values in any order, so a second one puts those right. `may_select` lets it
+    take just the ties, whose number depends on data. ExecuTorch's own pipeline fails on that.
     """
     rows = _along_rows(x.to(torch.uint8) if x.dtype == torch.bool else x, dim)
     count = rows.shape[-1]
     values, positions = rows.topk(count, largest=descending)
-    firsts = _starts_of_runs(values).cumsum(-1) * count
-    positions = (firsts + positions).topk(count, largest=False)[0] - firsts
+    if may_select and x.is_floating_point() and shapes.upper_bound(count) >= _LONG_ROW:
+        positions = _with_few_ties_in_order(values, positions, descending)
+    else:
+        positions = _in_order_within(_starts_of_runs(values), positions, count)
     return _as_given(values.to(x.dtype), x, dim), _as_given(positions, x, dim)
+
+
+def _in_order_within(starts: Tensor, positions: Tensor, limit: int) -> Tensor:
+    """Sorts each run of positions, all of which are less than `limit`."""
+    firsts = starts.cumsum(-1) * limit
+    return (firsts + positions).topk(positions.shape[-1], largest=False)[0] - firsts
+
+
+def _with_few_ties_in_order(values: Tensor, positions: Tensor, descending: bool) -> Tensor:
+    """Sorts again only what may be equal to a neighbour, or lies beside a NaN."""
+    count, flat, places = values.shape[-1], values.flatten(), positions.flatten()
+    before, after = (torch.constant_pad_nd(flat, pad) for pad in ([1, 0], [0, 1]))
+    is_clear = (before - after if descending else after - before) > 0
+    both = (is_clear.narrow(0, start, flat.shape[0]) for start in (0, 1))
+    tied = (~torch.logical_and(*both)).nonzero().squeeze(1)
+    rows = tied // torch.sym_max(count, 1)  # type: ignore[operator]
+    starts = _starts_of_runs(flat[tied]) | _starts_of_runs(rows)
+    in_order = _in_order_within(starts, places[tied], count)
+    return places.index_put((tied,), in_order).view(positions.shape)
 
 
 def _picked(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from unclone.fx_passes.core import shapes
+from unclone.fx_passes.core import compat, shapes, size_bounds
 
 
 def filled_up(rows: Tensor, room: int) -> Tensor:
@@ -18,3 +18,10 @@ def filled_up(rows: Tensor, room: int) -> Tensor:
 def first_rows(rows: Tensor, count: shapes.Size) -> Tensor:
     """Unlike a slice, it leaves tracing no doubt that there are so many."""
     return rows[:count] if isinstance(count, int) else rows.index_select(0, torch.arange(count))
+
+
+def as_size(count: Tensor, most: int) -> shapes.Size:
+    size = count.item()
+    compat.assume(size >= 0)
+    compat.assume(size <= max(most, size_bounds.TRACED_LEAST))
+    return size  # type: ignore[return-value]

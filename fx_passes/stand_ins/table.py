@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -21,12 +22,15 @@ from unclone.fx_passes.core import compat, facts, ops, origin, programs, shapes
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.stand_ins import (
     accumulating,
-    boxes,
     elementwise,
     fourier,
+    layers,
+    masks,
     ordering,
     pools,
     regions,
+    suppression,
+    windows,
 )
 
 aten = torch.ops.aten
@@ -57,6 +61,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "put.default": accumulating.put,
     "histc.default": accumulating.histc,
     "nonzero_static.default": accumulating.nonzero_static,
+    "bincount.default": accumulating.bincount,
     "multinomial.default": accumulating.multinomial,
     "avg_pool3d.default": pools.avg_pool3d,
     "_adaptive_avg_pool3d.default": pools.adaptive_avg_pool3d,
@@ -85,16 +90,44 @@ _OURS: dict[str, Callable[..., Any]] = {
     "exponential.default": elementwise.exponential,
     "bernoulli.default": elementwise.bernoulli,
     "bernoulli.p": elementwise.bernoulli,
+    "uniform.default": elementwise.uniform,
+    "normal_functional.default": elementwise.normal_like,
+    **{
+        f"normal.{mean}_{std}": elementwise.normal
+        for mean, std in itertools.product(("Tensor", "float"), repeat=2)
+    },
+    **{
+        name: functools.partial(elementwise.shift, getattr(torch, f"bitwise_{way}_shift"))
+        for way in ("left", "right")
+        for name in (
+            *(f"__{way[0]}shift__.{operand}" for operand in ("Scalar", "Tensor")),
+            f"bitwise_{way}_shift.Scalar_Tensor",
+        )
+    },
+    **{
+        f"{name}_window.{overload}": getattr(windows, name)
+        for name in ("hamming", "blackman", "bartlett", "kaiser")
+        for overload in getattr(aten, f"{name}_window").overloads()
+        if not overload.endswith("out")
+    },
+    "_grouped_mm.default": layers.grouped_mm,
 }
 # PyTorch has decompositions for these, which export does not apply by default.
 _PYTORCHS = "addmv.default dist.default ldexp.Tensor".split()
 # The operator has kernels, but not for these overloads.
-_ODD_OVERLOADS = (aten.round.decimals, aten.scatter.reduce, aten.scatter.value_reduce)
+_ODD_OVERLOADS = (
+    aten.round.decimals,
+    aten.scatter.reduce,
+    aten.scatter.value_reduce,
+    aten.bitwise_left_shift.Scalar_Tensor,
+    aten.bitwise_right_shift.Scalar_Tensor,
+)
 # A rule or ExecuTorch may still replace these after decomposition.
 _GONE_LATER = """_assert_async _assert_scalar _assert_tensor_metadata diagonal_scatter
     empty_permuted""".split()
-# Each has a `while_loop`.
-_LOOPING: Table = {"nms": boxes.nms, "roi_align": regions.roi_align}
+_TORCHVISIONS: Table = {"deform_conv2d": layers.deform_conv2d}
+# Each of these has a `while_loop`.
+_LOOPING: Table = {"nms": suppression.nms, "roi_align": regions.roi_align}
 
 
 @functools.cache
@@ -182,16 +215,31 @@ def _for_reals(function: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
-def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = False) -> Needs:
-    """`spared` are the kinds of operator that a delegate takes as they are."""
+def is_left_to_us(name: str) -> bool:
+    """With an out variant of torchvision's operator, the user means to bring a kernel."""
+    packet = getattr(torch.ops.torchvision, name, None)
+    return packet is not None and not hasattr(packet, "out")
+
+
+def needs_of(
+    root: GraphModule,
+    spared: Collection[str] = (),
+    may_loop: bool = False,
+    may_select: bool = False,
+) -> Needs:
+    """`spared` are the kinds of operator that a delegate takes as they are.
+
+    With `may_select`, a stand-in may bring in a size that depends on data just to be faster.
+    """
     stand_ins, kernels, needs = dict(_stand_ins()), _kernels() | set(spared), Needs()
-    if may_loop:
-        for name, function in _LOOPING.items():
-            # With an out variant, the user means to bring a kernel to the device.
-            if (packet := getattr(torch.ops.torchvision, name, None)) and not hasattr(
-                packet, "out"
-            ):
-                stand_ins[packet.default] = function
+    for name, function in (_TORCHVISIONS | (_LOOPING if may_loop else {})).items():
+        if is_left_to_us(name):
+            stand_ins[getattr(torch.ops.torchvision, name).default] = function
+    if may_loop and is_left_to_us("nms"):
+        stand_ins[suppression.operator()] = _LOOPING["nms"]
+    if may_select:
+        for op in (aten.sort.default, aten.sort.stable):
+            stand_ins[op] = functools.partial(stand_ins[op], may_select=True)
     # A library that the user has loaded may bring a kernel.
     stand_ins = {
         op: one for op, one in stand_ins.items() if _kind(op) not in kernels or op in _ODD_OVERLOADS
@@ -214,6 +262,8 @@ def needs_of(root: GraphModule, spared: Collection[str] = (), may_loop: bool = F
     if has_finds or needs.table or needs.missing or _has_odd_update(root):
         # Stand-ins and pairs of reals may use a stand-in. An update becomes one only in tracing.
         needs.table = {op: _for_reals(one) for op, one in stand_ins.items()} | needs.table
+    if may_select and any(map(masks.reads_by_a_long_mask, programs.all_nodes(root))):
+        needs.table.setdefault(aten.index.Tensor, _for_reals(masks.index))
     return needs
 
 

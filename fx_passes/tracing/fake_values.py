@@ -7,14 +7,14 @@ is slow to look into, and leaves out most calls with dynamic sizes.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import compat, ops
+from unclone.fx_passes.core import compat, ops, programs
 
 DELEGATE_CALL = "executorch_call_delegate"
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -23,13 +23,29 @@ _NUMBERS = torch.types.py_sym_types
 _known: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def is_plain(module: GraphModule) -> bool:
-    """Whether it has dense tensors for inputs, and no loops, branches or other bodies."""
+def is_plain(module: GraphModule, may_have: Collection[str] = ()) -> bool:
+    """Whether it has dense tensors for inputs, and no bodies but of these kinds of operator."""
     inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     are_dense = all(type(t) is compat.FakeTensor and t.layout == torch.strided for t in tensors)
-    calls = (node for node in module.graph.nodes if compat.is_higher_order(node.target))
-    return bool(tensors) and are_dense and all(ops.kind(node) == DELEGATE_CALL for node in calls)
+    calls = [
+        (node, inner)
+        for inner in programs.graph_modules(module)
+        for node in inner.graph.nodes
+        if compat.is_higher_order(node.target) and ops.kind(node) != DELEGATE_CALL
+    ]
+    if not (
+        tensors and are_dense and all(ops.kind(n) in may_have and not n.kwargs for n, _ in calls)
+    ):
+        return False
+    bodies = [body for call in calls for body in bodies_of(*call)]
+    return len(set(bodies)) == len(bodies)
+
+
+def bodies_of(call: Node, module: GraphModule) -> list[GraphModule]:
+    holders = (one for one in call.args if isinstance(one, Node) and one.op == "get_attr")
+    held = (getattr(module, str(holder.target)) for holder in holders)
+    return [body for body in held if isinstance(body, GraphModule)]
 
 
 @contextlib.contextmanager

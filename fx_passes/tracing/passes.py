@@ -20,12 +20,13 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 
-from unclone.fx_passes.core import compat, ops, programs
+from unclone.fx_passes.core import compat, ops, programs, shapes
 from unclone.fx_passes.tracing import fake_values
 
 _BASES = (ExportPass, compat.TorchExportPass)
 # A pass that overrides any other method of its base may rely on how that traces.
 _SUPPORTED = {"__init__", "__call__", "call", "call_operator", "requires", "ensures"}
+_WITH_BODIES = ("cond", "scan")
 
 
 def in_place(given: Any) -> Any:
@@ -61,16 +62,19 @@ class _Untraced:
     _walk: _Walk | None = None
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        if not fake_values.is_plain(graph_module):
+        if not fake_values.is_plain(graph_module, _WITH_BODIES):
             return super().call(graph_module)  # type: ignore[misc]
         with fake_values.computing(graph_module) as mode:
-            self._walk = _Walk(graph_module, mode)
-            try:
-                self._walk.over_all_nodes(self)
-            finally:
-                self._walk = None
+            self.walk_over(graph_module, mode)
         # Callers take the result for another module than the one that they gave.
         return PassResult(compat.module_without_code(graph_module, graph_module.graph), True)
+
+    def walk_over(self, module: GraphModule, mode: Any) -> None:
+        outer, self._walk = self._walk, _Walk(module, mode)
+        try:
+            self._walk.over_all_nodes(self)
+        finally:
+            self._walk = outer
 
     def call_operator(self, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
         if self._walk is None:
@@ -89,6 +93,8 @@ class _Walk:
                 node.meta["val"] = map_arg(node.args[0], self._value)
             elif node.op != "call_function":
                 compat.rename_if_builtin(node)
+            elif ops.kind(node) in _WITH_BODIES:
+                self._over_bodies(node, rules)
             elif only_recomputes or not ops.schema(node):
                 self._recompute(node)
             else:
@@ -99,6 +105,28 @@ class _Walk:
         for attribute in self._graph.find_nodes(op="get_attr"):
             if not attribute.users:
                 self._graph.erase_node(attribute)
+
+    def _over_bodies(self, call: Node, rules: _Untraced) -> None:
+        """As in a trace, a body is worked out from the call's operands, and keeps its inputs."""
+        is_scan, bodies = ops.kind(call) == "scan", fake_values.bodies_of(call, self._module)
+        given: Any = map_arg((call.args[1] if is_scan else (), call.args[-1]), self._value)
+        carries, operands = given
+        before = [self._results_of(body) for body in bodies]
+        for body in bodies:
+            own = {formal: formal.meta["val"] for formal in body.graph.find_nodes(op="placeholder")}
+            slices = list(own.values())[len(carries) : len(own) - len(operands)]
+            for formal, value in zip(own, [*carries, *slices, *operands], strict=True):
+                formal.meta["val"] = value
+            rules.walk_over(body, self._mode)
+            for formal, value in own.items():
+                formal.meta["val"] = value
+            body.recompile()
+        if before != [self._results_of(body) for body in bodies] or "val" not in call.meta:
+            self._recompute(call)
+
+    def _results_of(self, body: GraphModule) -> Any:
+        results = map_arg(body.graph.output_node().args, lambda node: node.meta.get("val"))
+        return fake_values.description(results)
 
     def emit(self, op: Any, args: Any, kwargs: Any, meta: Any) -> ProxyValue:
         """The node for one call that the pass asks for. Mostly, that is the node as it stands."""
@@ -115,9 +143,19 @@ class _Walk:
         return ProxyValue(node.meta["val"], node)
 
     def _recompute(self, node: Node) -> None:
-        value = node.meta["val"] = self._result(node, self._value, node.meta.get("val"))
-        if fake_values.new_sizes(self._mode):
+        before = node.meta.get("val")
+        value = self._result(node, self._value, before)
+        if fake_values.new_sizes(self._mode) and before is not None:
+            # A size that depends on data keeps its symbol, and so all that is known of it.
+            fake_values.new_sizes(self._mode).clear()
+            value = compat.pytree.tree_map(
+                _with_sizes_of,
+                value,
+                type(value)(before) if isinstance(value, (list, tuple)) else before,
+            )
+        elif fake_values.new_sizes(self._mode):
             node.meta[compat.NEW_SIZES] = compute_unbacked_bindings(self._mode.shape_env, value)
+        node.meta["val"] = value
         if not node.meta.get(compat.SOURCE_NODES):
             node.meta[compat.SOURCE_NODES] = [NodeSource(node)]
         # A trace leaves this for tensors that cannot be faked, and later passes look it up.
@@ -176,6 +214,12 @@ class _Walk:
         attribute.meta = {k: v for k, v in self._node.meta.items() if k in compat.TRACED_META}
         attribute.meta["val"] = self._mode.from_tensor(operand, static_shapes=True)
         return attribute
+
+
+def _with_sizes_of(new: Any, old: Any) -> Any:
+    if not isinstance(new, torch.Tensor):
+        return old
+    return torch.empty_permuted(old.shape, shapes.dim_order(new), dtype=new.dtype)
 
 
 def _are_same(one: Any, other: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import peers
 import torch
 import whole_models
+from arm_model import CORES, model_call
 from timing import interleaved, print_table, quiet, set_threads
 from torch import Tensor, nn
 from torch.nn import functional
@@ -45,6 +46,20 @@ def _boxes(count: int, side: float) -> Tensor:
 def _nms(scale: int) -> Case:
     count = 8400 * scale
     return partial(ops.nms, iou_threshold=0.45), (_boxes(count, 600), torch.randperm(count) * 1.0)
+
+
+def _nms_after_a_threshold(scale: int) -> Case:
+    """As many boxes pass at each scale."""
+
+    def kept(boxes: Tensor, scores: Tensor) -> Tensor:
+        (passed,) = torch.where(scores < 200)
+        return passed[ops.nms(boxes[passed], scores[passed], 0.45)]
+
+    return kept, _nms(scale)[1]
+
+
+def _nms_with_a_cap(scale: int) -> Case:
+    return lambda boxes, scores: ops.nms(boxes, scores, 0.45)[:100], _nms(scale)[1]
 
 
 def _roi_align(scale: int) -> Case:
@@ -95,6 +110,8 @@ OPERATORS: dict[str, Callable[[int], Case]] = {
         (torch.randint(10_000, (1000 * n,)), torch.arange(0, 1000 * n, 20)),
     ),
     "nms": _nms,
+    "nms after a threshold": _nms_after_a_threshold,
+    "nms with a cap": _nms_with_a_cap,
     "roi_align": _roi_align,
     "istft": _istft,
     "fft2": lambda n: (lambda x: torch.fft.fft2(x).abs(), (torch.randn(n, 256, 256),)),
@@ -125,9 +142,9 @@ def _assert_same_boxes(runner: Runner, model: nn.Module, all_calls: list[Any]) -
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-2)
 
 
-def _ours(path: Path, model: nn.Module, all_calls: list[tuple[Tensor, ...]]) -> Path:
+def _ours(path: Path, model: nn.Module, all_calls: list[Any], processor: Any = "arm") -> Path:
     if not path.exists():
-        lowered = lower(torch.export.export(model, all_calls[0]))
+        lowered = lower(torch.export.export(model, all_calls[0]), processor=processor)
         if isinstance(model, whole_models.Detector):
             _assert_same_boxes(Runner(lowered), model, all_calls)
         else:
@@ -154,7 +171,7 @@ def operator_row(name: str, scale: int, folder: Path, rounds: int) -> dict[str, 
 
 def model_row(name: str, folder: Path, rounds: int) -> dict[str, str]:
     model, inputs = whole_models.make(name)
-    files = {"unclone": _ours(folder / f"{name}.pte", model, list(map(inputs, (2, 3))))}
+    files = {"unclone": _ours(folder / f"{name}.pte", model, list(map(inputs, (2, 3))), "x86")}
     try:
         if not (path := folder / f"{name}.onnx").exists():
             torch.onnx.export(model, inputs(2), path, verbose=False, external_data=False)
@@ -165,6 +182,17 @@ def model_row(name: str, folder: Path, rounds: int) -> dict[str, str]:
     return _row(name, _timed(files, model, inputs(2), rounds), files["unclone"])
 
 
+def print_split_on_arm(folder: Path) -> None:
+    """The detector's network ends with its last convolution."""
+    model, inputs = whole_models.make("detector")
+    file = _ours(folder / "detector for Arm.pte", model, [inputs(2)]).read_bytes()
+    steps = model_call(file, inputs(2), CORES["A76"]).steps
+    end = max(at for at, step in enumerate(steps) if "Convolution" in step.name) + 1
+    parts = {"network": steps[:end], "post-processing": steps[end:]}
+    cycles = {name: sum(step.cycles for step in own) for name, own in parts.items()}
+    print_table([{f"{name}, M cycles": f"{own / 1e6:.1f}" for name, own in cycles.items()}])
+
+
 def main() -> None:
     known = [*OPERATORS, *whole_models.NAMES]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -172,6 +200,7 @@ def main() -> None:
     add("names", nargs="*", default=known, help=f"default: all of {', '.join(known)}")
     add("--rounds", type=int, default=3, help="0 only lowers, which is of use with --keep")
     add("--keep", type=Path, help="a folder for the files; those that it holds are used again")
+    add("--arm", action="store_true", help="also split the detector's cycles on a model of Arm")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown name: {', '.join(sorted(unknown))}")
@@ -182,6 +211,8 @@ def main() -> None:
         operators = [name for name in options.names if name in OPERATORS]
         print_table([operator_row(name, n, *settings) for name in operators for n in (1, 10)])
         print_table([model_row(name, *settings) for name in options.names if name not in OPERATORS])
+        if options.arm:
+            print_split_on_arm(settings[0])
 
 
 if __name__ == "__main__":

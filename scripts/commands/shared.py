@@ -96,6 +96,7 @@ def _lower_as_it_is(
         "weight_growth": quantizing.settings_of(options).weight_growth(options.weight_growth),
         "constant_methods": model.constant_methods,
         "backend_config": model.backend_config,
+        "max_data_size": options.max_data_size or model.max_data_size,
         "progress": terminal.step,
     }
     try:

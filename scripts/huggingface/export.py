@@ -22,6 +22,7 @@ from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 from unclone.fx_passes.core.programs import operator_namespaces
+from unclone.scripts.exporting import ExportFailure, export
 from unclone.scripts.huggingface import kinds, refusals
 from unclone.scripts.huggingface.expectation import Expectation, expect
 from unclone.scripts.huggingface.kind import Exportable
@@ -76,8 +77,8 @@ class HubModel:
         config = self.original.config
         try:
             programs = export_all(self.wrapped.methods)
-        except Exception as error:
-            reason = f"fails in torch.export{refusals.place_and_cause(error)}"
+        except ExportFailure as error:
+            reason = f"fails in torch.export{error.place}: {error.reason}"
             raise Unsupported(config, reason, self._remedy(progress)) from error
         # `lower` would refuse these too, but only after minutes of work.
         if _lack_kernels(programs):
@@ -136,11 +137,9 @@ class HubModel:
 
 
 def export_all(methods: dict[str, Exportable]) -> Programs:
-    with torch.no_grad():
-        return {
-            key: torch.export.export(m.module.eval(), m.inputs, dynamic_shapes=m.dynamic_shapes)
-            for key, m in methods.items()
-        }
+    return {
+        k: export(m.module.eval(), m.inputs, None, m.dynamic_shapes) for k, m in methods.items()
+    }
 
 
 def _fingerprint(model: Any) -> str:

@@ -50,6 +50,8 @@ class Wrapped:
     backend_config: ExecutorchBackendConfig | None = None
     # Methods that prepare the input. They are no part of the model, and are never quantized.
     preprocessing: dict[str, Exportable] = field(default_factory=dict)
+    # The bound of a size that depends on data, if the model does not imply one.
+    max_data_size: int | None = None
 
     @property
     def all_methods(self) -> dict[str, Exportable]:

@@ -9,6 +9,7 @@ from unclone.fx_passes.core.errors import UncloneError
 FEATURES, SPEECH = "feature-extraction", "automatic-speech-recognition"
 SENTENCES, IMAGES_AND_TEXTS = "sentence-similarity", "zero-shot-image-classification"
 GENERATION, TRANSLATION = "text-generation", "text2text-generation"
+TEXT_TO_SPEECH = "text-to-speech"
 # Each task's class in transformers, and the endings that mark an architecture's name as for it.
 TASKS = {
     FEATURES: ("AutoModel", ()),
@@ -22,6 +23,7 @@ TASKS = {
     SPEECH: ("AutoModelForCTC", ("ForCTC",)),
     "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),
     "object-detection": ("AutoModelForObjectDetection", ("ForObjectDetection",)),
+    TEXT_TO_SPEECH: ("AutoModelForTextToWaveform", ()),
     SENTENCES: ("AutoModel", ()),
     IMAGES_AND_TEXTS: ("AutoModelForZeroShotImageClassification", ()),
 }
@@ -46,6 +48,7 @@ class HuggingFaceOptions:
     log_mel: bool = False
     audio_seconds: int | None = None
     prompt: str | None = None
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
         for flag, most in LIMITS.items():

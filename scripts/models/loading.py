@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -12,18 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.backends.runtime.keywords import NAMES_METHOD, InputNames
-from unclone.fx_passes.control_flow.recurrence import recurrent_loops
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import graph_modules
+from unclone.scripts import exporting
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.models.pt2 import load_pt2
 from unclone.scripts.models.sources import Source
-from unclone.scripts.wording import cause, innermost_line, package_of, short_source
+from unclone.scripts.wording import cause
 
 if TYPE_CHECKING:
     from unclone.scripts.huggingface.expectation import Expectation
@@ -39,6 +39,7 @@ class Model:
     module: nn.Module | None = None
     constant_methods: dict[str, Any] | None = None
     backend_config: Any = None
+    max_data_size: int | None = None
     # For `hf:`: what the model's own library gives.
     expectation: Expectation | None = None
     hub: HubModel | None = None
@@ -79,6 +80,7 @@ def load_model(
         programs,
         constant_methods=hub.wrapped.constant_methods(),
         backend_config=hub.wrapped.backend_config,
+        max_data_size=hub.wrapped.max_data_size,
         expectation=expectation,
         hub=hub,
         preprocessing=export.export_all(hub.wrapped.preprocessing),
@@ -136,7 +138,7 @@ def _call_function(source: Source) -> Any:
         ) from error
     except Exception as error:
         raise UncloneError(
-            f"{source.location}:{source.function} failed{_where(error)}: {cause(error)}"
+            f"{source.location}:{source.function} failed{exporting.place_of(error)}: {cause(error)}"
         ) from error
 
 
@@ -178,18 +180,7 @@ def _export(module: nn.Module, inputs: Any, dynamic_shapes: Any = None) -> Model
             f"The example inputs are a {type(inputs).__name__}. "
             "Give a tuple of arguments, or a dict of keyword arguments."
         )
-    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-
-    def traced() -> ExportedProgram:
-        try:
-            with torch.no_grad(), recurrent_loops() if is_recurrent else contextlib.nullcontext():
-                return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        except Exception as error:
-            raise UncloneError(
-                f"torch.export failed{_where(error)}: {cause(error)} "
-                "Change the model or its example inputs; --verbose shows torch's advice."
-            ) from error
-
+    traced = functools.partial(exporting.export, module, args, kwargs, dynamic_shapes)
     model = Model({"forward": (program := traced())}, module)
     if in_training := [layer for layer in module.modules() if layer.training]:
         with contextlib.ExitStack() as stack:
@@ -205,12 +196,3 @@ def _export(module: nn.Module, inputs: Any, dynamic_shapes: Any = None) -> Model
 def _code(program: ExportedProgram) -> list[str]:
     """With the bodies of loops and branches."""
     return [one.code for one in graph_modules(program.graph_module)]
-
-
-def _where(error: Exception) -> str:
-    """The innermost line outside installed packages that the error passed through."""
-    if isinstance(error, SyntaxError) and error.filename:
-        return f" at {short_source(error.filename)}:{error.lineno}"
-    foreign = ("<", os.path.dirname(os.__file__), __file__)
-    line = innermost_line(error, lambda path: not (package_of(path) or path.startswith(foreign)))
-    return f" at {short_source(line)}" if line else ""

@@ -17,6 +17,7 @@ from unclone.backends.runtime.runner import load_kernels
 from unclone.fx_passes.core import compat
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.stand_ins import suppression
 from unclone.scripts.models.sources import program_entries
 from unclone.scripts.wording import cause
 
@@ -60,6 +61,10 @@ def _strings_under(documents: Iterable[str | bytes], *keys: str) -> set[str]:
 def _register_operators(path: Path, targets: set[str]) -> None:
     operators = {tuple(one.split(".")[2:4]) for one in targets if one.startswith("torch.ops.")}
     namespaces = {namespace for namespace, _ in operators}
+    if ("unclone", "nms") in operators:
+        # It stands for torchvision's in a program that was exported under `exportable_libraries`.
+        suppression.operator()
+        namespaces.add("torchvision")
     for namespace in namespaces & _OPERATOR_LIBRARIES.keys():
         with contextlib.suppress(ImportError):
             importlib.import_module(_OPERATOR_LIBRARIES[namespace])

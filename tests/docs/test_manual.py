@@ -21,6 +21,7 @@ PAGES = [
         f"docs/guides/{name}.md"
         for name in ("fitting", "microcontrollers", "loops", "quantization", "caches", "backends")
     ),
+    "docs/guides/data-sizes.md",
     *(f"docs/internals/{name}.md" for name in ("memory", "packing")),
 ]
 

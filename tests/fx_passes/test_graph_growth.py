@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import export, module, pure
 from parameterized import parameterized
 from torch import nn
@@ -42,6 +43,11 @@ def _istft(hop):
     return pure(lambda x: torch.istft(torch.polar(x, x), 256, hop, window=torch.ones(256)))
 
 
+def _deformed(side):
+    weight, offsets = (2, 2, side, side), (1, 2 * side * side, 1, 1)
+    return pure(ops.deform_conv2d), (1, 2, side, side), offsets, weight
+
+
 # Each takes the argument, and gives a model and its inputs' shapes. Then a usual and a huge value.
 GROWING = {
     "roi_align": (
@@ -50,6 +56,7 @@ GROWING = {
         64,
     ),
     "istft": (lambda hop: (_istft(hop), (129, 4)), 64, 1),
+    "deform_conv2d": (_deformed, 3, 31),
     "fold": (lambda n: (_layer(nn.Fold((n + 3, n + 3), n)), (1, n * n, 16)), 3, 64),
     "unfold": (lambda n: (_layer(nn.Unfold(n)), (1, 8, n + 40, n + 40)), 3, 40),
     "conv3d": (lambda n: (_layer(nn.Conv3d(2, 2, (n, 1, 1))), (1, 2, n + 1, 4, 4)), 3, 300),
@@ -62,6 +69,15 @@ GROWING = {
     "integer_power": (lambda n: (pure(lambda x: x.long() ** n), (4,)), 3, 100_000),
     "cumprod": (lambda n: (pure(lambda x: x.long().cumprod(0)), (n,)), 8, 100_000),
     "searchsorted": (lambda n: (pure(torch.searchsorted), (n,), (4,)), 8, 100_000),
+    "experts": (
+        lambda n: (
+            pure(lambda x, w: F.grouped_mm(x, w, offs=torch.arange(n).int())),
+            (n, 4),
+            (n, 4, 4),
+        ),
+        2,
+        300,
+    ),
 }
 # Some grow with the logarithm of their argument, or up to a limit.
 _MOST_GROWTH = 250

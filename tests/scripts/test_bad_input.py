@@ -74,7 +74,8 @@ class TestBadInput:
             ("models.py", "models.py:NAME"),
             ("models.py:absent", "no function absent. It has: wrap, small"),
             ("absent.module:build", "no module absent"),
-            ("models.py:raises", r"at models.py:83: ValueError: no [red]weights\x1b[2J here"),
+            ("models.py:raises", r"`): ValueError: no [red]weights\x1b[2J here"),
+            ("models.py:raises", "at models.py:83 (`raise ValueError("),
             ("models.py:only_module", "returned (ReLU)"),
             ("models.py:branches_on_data", "torch.export failed at models.py:79"),
             ("models.py:no_kernel", "view"),
@@ -89,7 +90,7 @@ class TestBadInput:
     @parameterized.expand(
         [
             ("syntax", b"def build(:\n", "at bad.py:1: SyntaxError"),
-            ("import", b"\nimport absent_package\n", "at bad.py:2: ModuleNotFoundError"),
+            ("import", b"\nimport absent_package\n", "bad.py:2 (`import absent_package`): ModuleNot"),
             ("exit", b"raise SystemExit(0)\n", "__main__"),
             ("utf_16", "x = 1\n".encode("utf-16"), "UTF-8"),
         ]

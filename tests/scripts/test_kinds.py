@@ -40,7 +40,7 @@ def model(source, has_decoder):
         ("CausalModel", "input_ids", False, GENERATION, "max_seq_len max_prompt_len logits"),
         ("TextModel", "input_ids", False, "fill-mask", TEXTS),
         ("ImageModel", "pixel_values", False, FEATURES, "image_size"),
-        ("ImageModel", "pixel_values", True, "object-detection", "image_size"),
+        ("Detector", "pixel_values", True, "object-detection", "image_size threshold"),
         ("AudioModel", "input_values", False, SPEECH, "max_seq_len"),
     ]
 )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -17,6 +18,11 @@ from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
 from unclone.fx_passes.core import ops, programs, shapes
 from unclone.fx_passes.core.compat import pytree
+
+_REALS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_REALS |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+# Below this, the gain is not worth one more kernel in a selective build.
+_LARGE_CAST = 64 << 10
 
 
 def legalize_layouts(module: GraphModule) -> None:
@@ -29,6 +35,19 @@ def legalize_layouts(module: GraphModule) -> None:
         elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
             if not ops.is_foreign(node) and not ops.schema(node).name.startswith("dim_order_ops"):  # type: ignore[union-attr]
                 _legalize_kernel(node)
+
+
+def cast_by_the_plain_kernel(module: GraphModule) -> None:
+    """The kernel that can also change a dim order takes twenty times as long for each element."""
+    for node in module.graph.nodes:
+        if ops.kind(node) != "_to_copy" or "dim_order" not in node.kwargs:
+            continue
+        ends = node, ops.first(node)
+        dtypes = {shapes.value(end).dtype for end in ends}
+        are_plain = all(outgraph.label(end) == _default(end) for end in ends)
+        if are_plain and len(dtypes & _REALS) == 2 and shapes.nbytes(node) >= _LARGE_CAST:
+            node.target = outgraph.aten._to_copy.out
+            node.kwargs = {"out": node.kwargs["out"]}
 
 
 def _use_standard_labels(node: Node) -> None:

@@ -92,8 +92,8 @@ def why_unfit(rewriter: Rewriter, source: Node, result: Node) -> str | None:
     fits = shapes.is_standard if compat.uses_dim_order(rewriter.program) else shapes.is_contiguous
     if any(tensor.dtype not in FLOATS for tensor in tensors):
         return "unclone rewrites it in float32 and float16 only"
-    if any(map(shapes.is_data_dependent, tensors)) or not elements(source) * elements(result):
-        return "unclone does not rewrite it where a size depends on data, or is zero"
+    if not elements(source) * elements(result):
+        return "unclone does not rewrite it where a size is zero"
     return None if all(map(fits, tensors)) else "unclone does not rewrite it in this layout"
 
 

@@ -19,6 +19,7 @@ from unclone.backends.xnnpack.forms import (
     repairs,
     rotations,
     sampling,
+    spare_rows,
     volumes,
 )
 from unclone.backends.xnnpack.guards import claims, quantized_weights
@@ -34,6 +35,8 @@ BEFORE_EDGE = (
     weight_only.multiply_widened_weights_from_the_left,
     arithmetic.mean_squares_to_linears,
     folds.folds_to_sums,
+    spare_rows.add_a_sample_to_batches,
+    spare_rows.add_a_row_to_products,
 )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from unclone.backends.xnnpack.guards.empty_tensors import why_too_empty
 from unclone.backends.xnnpack.guards.quantized_weights import why_unpackable
 from unclone.fx_passes.core import compat, ops, quantization, shapes
 
@@ -144,6 +145,8 @@ def why_wrong(node: Node, state: Collection[Node]) -> str | None:
         return reasons[0]
     if changes_scale_by_moving(node):
         return "XNNPACK moves integers as they are, though the scale changes here"
+    if reason := why_too_empty(node):
+        return reason
     guard = GUARDS.get(ops.kind(node))
     return guard(node, ops.arguments(node)) if guard else None
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
-from torch import Tensor
+import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from unclone.fx_passes.core import ops, shapes
-
-# The configs of these operators look at sizes only to check that no tensor is empty.
-_TAKE_ANY_SIZE = ops.ELEMENTWISE | {"bmm", "_softmax", "permute", "view", "cat", "linear"}
+from unclone.fx_passes.core import compat, ops, shapes
 
 
 def _is_fixed_slice(node: Node) -> bool:
@@ -27,24 +25,41 @@ def _is_fixed_slice(node: Node) -> bool:
     return is_fixed and not shapes.is_static(source) and all(map(shapes.is_bounded, source.shape))
 
 
-def _is_never_empty(tensor: Tensor) -> bool:
-    return all(statically_known_true(size > 0) and shapes.is_bounded(size) for size in tensor.shape)
-
-
 @contextlib.contextmanager
-def at_their_bounds(node: Node) -> Iterator[None]:
-    """Give `node` its largest sizes while a config checks it, if XNNPACK can run any size."""
-    fakes = {n: shapes.value(n) for n in (node, *node.all_input_nodes) if shapes.is_tensor(n)}
-    from_data = list(filter(shapes.is_data_dependent, fakes.values()))
-    takes_them = _is_fixed_slice(node) or (from_data and ops.kind(node) in _TAKE_ANY_SIZE)
-    # Of a 4-D tensor, the backend asks whether it is channels-last, which depends on its sizes.
-    if not takes_them or not all(_is_never_empty(fake) and fake.dim() < 4 for fake in from_data):
+def as_configs_take_them(node: Node) -> Iterator[None]:
+    """While a config checks `node`, a size that depends on data looks like an input's dynamic one.
+
+    The guards keep out what cannot take a size of 0. A slice gets its largest sizes.
+    """
+    near = (node, *node.all_input_nodes)
+    fakes = {one: one.meta["val"] for one in near if shapes.results(one)}
+    if _is_fixed_slice(node):
+        shown = functools.partial(_resized, shapes.upper_bound)
+    elif any(shapes.is_data_dependent(fake) for one in fakes for fake in shapes.results(one)):
+        shown = functools.partial(_resized, _like_an_inputs)
+    else:
         yield
         return
     try:
-        for value, fake in fakes.items():
-            value.meta["val"] = fake.new_empty(list(map(shapes.upper_bound, fake.shape)))
+        for one, fake in fakes.items():
+            one.meta["val"] = compat.pytree.tree_map_only(torch.Tensor, shown, fake)
         yield
     finally:
-        for value, fake in fakes.items():
-            value.meta["val"] = fake
+        for one, fake in fakes.items():
+            one.meta["val"] = fake
+
+
+def _like_an_inputs(size: shapes.Size) -> shapes.Size:
+    return (
+        size
+        if isinstance(size, int)
+        else compat.like_an_input(size, max(shapes.upper_bound(size), 2))
+    )
+
+
+def _resized(change: Any, fake: torch.Tensor) -> torch.Tensor:
+    if shapes.is_static(fake):
+        return fake
+    with compat.faking(compat.fake_mode_of([fake])):
+        sizes = list(map(change, fake.shape))
+        return torch.empty_permuted(sizes, shapes.dim_order(fake), dtype=fake.dtype)

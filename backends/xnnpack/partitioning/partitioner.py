@@ -179,7 +179,7 @@ def made_copy_aware(theirs: Any) -> Any:
 
 
 def _is_taken(node: Node, config_takes: Callable[[Node], bool]) -> bool:
-    with dynamic_sizes.at_their_bounds(node):
+    with dynamic_sizes.as_configs_take_them(node):
         if config_takes(node):
             return True
     origin.note_objection(node, reasons.of_a_config(node))

@@ -26,6 +26,6 @@ def of_a_config(node: Node) -> str:
     tensors = filter(shapes.is_tensor, (node, *node.all_input_nodes))
     dtypes = {shapes.value(tensor).dtype for tensor in tensors}
     if dtypes in ({torch.float32}, {torch.float16}):
-        return "XNNPACK takes no tensor that may be empty, and no operand that is a size"
+        return "XNNPACK takes no empty tensor, and no operand that is a size"
     names = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)
     return f"XNNPACK does not take it in {' with '.join(names)}"

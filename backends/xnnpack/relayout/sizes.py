@@ -19,6 +19,11 @@ _SAME_SHAPE = ("Softmax", xnn.CONVERT, "Copy", "PReLU")
 
 
 def shapes_in(delegate: Any, graph: xnn.XnnGraph) -> Shapes:
+    nodes = delegate.original_module.graph.nodes
+    sizes = (size for node in nodes for result in fakes.results(node) for size in result.shape)
+    # A rewrite moves a dimension of at most 1 freely, which is wrong if the data can make it 0.
+    if any(fakes.may_be_zero(size) and fakes.upper_bound(size) == 1 for size in sizes):
+        return {}
     given = map(fakes.value, programs.user_inputs(delegate.original_module))
     return shapes_of(
         graph, [[not isinstance(t.shape[dim], int) for dim in fakes.dim_order(t)] for t in given]

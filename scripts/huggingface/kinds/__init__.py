@@ -10,9 +10,11 @@ from unclone.scripts.huggingface.kind import Kind, is_encoder_decoder
 from unclone.scripts.huggingface.kinds import (
     audio,
     decoders,
+    detectors,
     dual_encoders,
     images,
     sentences,
+    speech,
     text_encoders,
     translators,
     whisper,
@@ -25,9 +27,11 @@ KINDS: tuple[type[Kind], ...] = (
     sentences.SentenceModel,
     dual_encoders.DualEncoder,
     whisper.Whisper,
+    speech.SpeechModel,
     translators.Translator,
     decoders.CausalModel,
     text_encoders.TextModel,
+    detectors.Detector,
     images.ImageModel,
     audio.AudioModel,
 )

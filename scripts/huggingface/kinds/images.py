@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -126,7 +126,7 @@ def pixel_statistics(config: Any) -> dict[str, Any]:
 
 class ImageModel(SingleCallModel):
     called = "image models"
-    flags = ("image_size",)
+    flags: ClassVar[tuple[str, ...]] = ("image_size",)
 
     @staticmethod
     def own_task(config: Any) -> str | None:

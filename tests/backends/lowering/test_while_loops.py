@@ -150,10 +150,10 @@ def test_a_map_of_dynamic_length(backend):
     checked(module(forward, layer=nn.Linear(3, 3)), given, [{0: LENGTH}] * 2, backend=backend)
 
 
-def test_a_size_that_depends_on_data_cannot_enter_a_loop():
+def test_a_size_that_depends_on_data_can_enter_a_loop():
     model = pure(lambda x, turns: repeated(torch.sin, x[x > 0], turns))
-    with pytest.raises(UncloneError, match="size depends on data"):
-        lower(export(model, (torch.ones(3), torch.tensor(2))))
+    given = [(torch.tensor([1.0, sign, 3]) * sign, torch.tensor(2)) for sign in (1, -1, 0)]
+    checked(model, given)
 
 
 def test_no_other_loop_can_pass_for_one_that_stops_on_data():

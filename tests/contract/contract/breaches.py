@@ -43,8 +43,8 @@ def registered():
     )
     # One function may stand for several spellings of an operator.
     on_pairs = {function: name for name, function in reversed(complex_pairs._OURS.items())}
-    stand_ins = {*table._OURS, *table._PYTORCHS, *table._LOOPING, *on_pairs.values()}
-    return {*inexact_or_forms, multiply_less.__name__, *stand_ins}
+    stand_ins = {*table._OURS, *table._PYTORCHS, *table._LOOPING, *table._TORCHVISIONS}
+    return {*inexact_or_forms, multiply_less.__name__, *stand_ins, *on_pairs.values()}
 
 
 @contextlib.contextmanager
@@ -72,6 +72,7 @@ def noting_what_fires(fired):
         mock.patch.object(Rule, "__call__", noting_rule),
         mock.patch.object(table, "_stand_ins", lambda: stand_ins),
         mock.patch.dict(table._LOOPING, watched(table._LOOPING)),
+        mock.patch.dict(table._TORCHVISIONS, watched(table._TORCHVISIONS)),
         mock.patch.dict(complex_pairs._OURS, watched(complex_pairs._OURS)),
     ):
         yield

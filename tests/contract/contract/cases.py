@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops import scan, while_loop
-from torchvision.ops import nms, roi_align
+from torchvision.ops import deform_conv2d, nms, roi_align
 
 from contract.inputs import DTYPES, EXTREME, FLOATS
+from unclone.fx_passes.stand_ins import table
 
 N = None
 WIDE = (torch.float32, torch.float64)
@@ -485,6 +486,76 @@ def regions(x):
 @case((N, 40), "unfold_backward.default", least=1, long=33, is_static=True, adds_up=True)
 def frames_that_overlap_many_others(x):
     return torch.ops.aten.unfold_backward(x, [2 * x.shape[0] + 38], 0, 40, 2)
+
+
+@case((2, N), "sort.stable", least=1, long=2100, dtypes=(torch.float32, torch.float16))
+def long_sort(x):
+    return x.sort(stable=True, dim=1), x.sort(stable=True, dim=1, descending=True)
+
+
+@case((1, 2, N, 4), "deform_conv2d", least=1, long=9, dtypes=WIDE, is_static=True, adds_up=True)
+def deformed(x, w):
+    offsets = (_positions(x, 7) - 3.3).to(x.dtype).repeat(1, 2, 1, 1)[..., 1:]
+    return deform_conv2d(x, offsets, w(2, 2, 1, 2))
+
+
+@case((N, 4), "_grouped_mm.default", least=1, long=33, dtypes=FLOATS[:1], adds_up=True)
+def grouped_products(x, w):
+    ends = (torch.arange(1, 4) * x.shape[0] // 3).int()
+    return F.grouped_mm(x, w(3, 4, 4), offs=ends)
+
+
+@case((N,), "bincount.default", dtypes=WIDE, adds_up=True)
+def counts(x):
+    return _positions(x, 3).bincount(minlength=4), _positions(x, 7).bincount(x)
+
+
+def _named(*names):
+    return " ".join(name for name in table._OURS if any(part in name for part in names))
+
+
+@case((2, N), _named("shift"), dtypes=(torch.int64, torch.int32, torch.uint8))
+def shifts(x):
+    bits = (_positions(x, 73) - 3).to(x.dtype)
+    return x << 3, x >> 70, x << bits, x >> bits, 5 << bits, 99 >> bits
+
+
+@case((N,), _named("_window"), least=1, long=33, dtypes=WIDE, is_static=True)
+def windows(x):
+    settings = {"hamming": (0.6, 0.3), "kaiser": (5.0,), "blackman": (), "bartlett": ()}
+    return [
+        getattr(torch, f"{name}_window")(x.shape[0], *(False, *more)[:given], dtype=x.dtype)
+        for name, more in settings.items()
+        for given in range(len(more) + 2)
+    ]
+
+
+def _are_spread(x, uniform, *normal):
+    is_inside = ((uniform >= 2) & (uniform < 3)).all()
+    fit = (abs(one.mean() - 5) < 0.7 and 1.4 < one.std() < 2.6 for one in normal)
+    return is_inside and (x.numel() < 300 or all(fit))
+
+
+@case((N,), _named("normal", "uniform"), allows=_are_spread, dtypes=WIDE)
+def spread_draws(x):
+    means, spreads = torch.full_like(x, 5), torch.full_like(x, 2)
+    drawn = [torch.normal(*pair) for pair in ((means, 2.0), (5.0, spreads), (means, spreads))]
+    sized = torch.normal(5.0, 2.0, x.shape, dtype=x.dtype)
+    return x.clone().uniform_(2, 3), x.clone().normal_(5, 2), sized, *drawn
+
+
+@case(
+    (6, N),
+    "add_a_sample_to_batches add_a_row_to_products",
+    least=1,
+    long=9,
+    dtypes=FLOATS[:1],
+    is_static=True,
+    adds_up=True,
+)
+def selected_rows(x, w):
+    rows = x[x[:, 0] > 0][None]
+    return F.conv1d(rows.transpose(0, 1), w(2, 1, 1)), rows.mT @ rows, rows.mT.tanh().softmax(-1)
 
 
 @case((2, N), "complex polar angle abs view_as_real view_as_complex", dtypes=WIDE, least=1)

@@ -17,6 +17,7 @@ STATEMENT_FEATURES = (
     "control flow",
     "while loop",
     "operator without a kernel",
+    "size that depends on data",
     "assertion",
     "calls that must fail",
     "long cache",

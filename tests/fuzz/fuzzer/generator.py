@@ -48,7 +48,7 @@ def _draw(rng: random.Random, theme: str | None) -> Program:
         is_dynamic=is_dynamic,
     )
     has_images = recipe.theme in ("convolution", "forms", "layout", "winograd")
-    has_images |= recipe.theme == "stand-ins" and scope.chance(0.5)
+    has_images |= recipe.theme in ("stand-ins", "data-sizes") and scope.chance(0.5)
     shape = _image_shape(scope) if has_images else _main_shape(scope)
     count = scope.one_of(2, 2, 2, 3) if recipe.variant == "methods" else 1
     methods = [_method(scope, recipe, name, shape) for name in _METHOD_NAMES[:count]]
@@ -134,6 +134,8 @@ def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Metho
 
 def _length(recipe: Recipe) -> tuple[int, int]:
     """The bounds of a method's number of statements. Its last step may add a few more."""
+    if recipe.theme == "data-sizes":
+        return 2, 5
     if recipe.opening:
         return 0, 2
     if recipe.variant == "methods" or recipe.theme == "attention":
@@ -185,7 +187,7 @@ def _outputs(scope: Scope, recipe: Recipe) -> list[Output]:
         chosen.append(scope.one_of(*chosen))
     scope.rng.shuffle(chosen)
 
-    outputs = []
+    outputs = [Output(str(one)) for one in scope.selections if mentions(one.value) == 1]
     for value in chosen:
         if scope.chance(0.15):
             outputs.append(Output(f"{value}.clone()", is_clone=True))
@@ -227,6 +229,8 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     is_float = recipe.variant != "quantized" and "torchao weights" not in scope.features
     if has_linears and is_float and not recipe.is_basic and scope.chance(0.3):
         is_delegated = options["backend"] == "xnnpack" and scope.chance(0.8)
+        # The command does not round the input of a linear whose rows depend on data.
+        is_delegated &= recipe.theme != "data-sizes"
         options["qlinear"] = "8da8w" if is_delegated else "8w"
     if scope.caches and scope.caches[0].may_roll:
         options["rolling_cache"] = True

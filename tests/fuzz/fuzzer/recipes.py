@@ -13,6 +13,7 @@ from fuzzer.statements import (
     checks,
     control_flow,
     convolutions,
+    data_sizes,
     failures,
     forms,
     layouts,
@@ -108,16 +109,26 @@ THEME_STEPS = {
         checks.assertion: 4,
         activations.activated_linear: 8,
     },
+    "data-sizes": {
+        data_sizes.select: 6,
+        data_sizes.rearrange: 16,
+        data_sizes.compute: 12,
+        data_sizes.layer: 24,
+        data_sizes.along_the_size: 14,
+        data_sizes.sum_up: 18,
+        stand_ins.boxes: 0.5,
+    },
     "reuse": {weights.apply_layer_twice: 10, weights.reuse_layer: 30},
 }
 # Each method of these themes starts with the theme's first step.
-_OPENING_THEMES = ("cache", "layout", "reuse", "winograd")
+_OPENING_THEMES = ("cache", "layout", "reuse", "winograd", "data-sizes")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
 _THEMES |= {"cache": 18, "layout": 18, "reuse": 10, "stand-ins": 12, "failures": 10}
+_THEMES |= {"data-sizes": 12}
 _QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "layout": 70, "reuse": 200}
-_QUANTIZED_BY_THEME |= {"cache": 10, "stand-ins": 14, None: 0}
+_QUANTIZED_BY_THEME |= {"cache": 10, "stand-ins": 14, "data-sizes": 25, None: 0}
 # The reference of a quantized program is traced again, and has no guards.
 _QUANTIZED_BY_THEME |= {"failures": 0}
 # A quantized program costs several plain ones, and so does one with several methods.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import unclone.backends  # noqa: F401  (loads the runtime before any kernel library)
+from unclone.fx_passes import exportable_libraries
 
 # isort: split
 import torch
@@ -135,7 +136,8 @@ def export_method(model, method, program):
     if PLAIN_CONTROL_FLOW.keys() & set(function.__code__.co_names):
         torch.compiler.reset()
     example = next(inputs for name, inputs in program["make_calls"]() if name == method)
-    return torch.export.export(model, example, dynamic_shapes=program["DYNAMIC_SHAPES"][method])
+    with exportable_libraries():
+        return torch.export.export(model, example, dynamic_shapes=program["DYNAMIC_SHAPES"][method])
 
 
 def quantized(model, program):

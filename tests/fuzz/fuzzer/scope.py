@@ -98,6 +98,8 @@ class Scope:
         # Whether the first input has a dynamic size. Others can have one anyway.
         self.is_dynamic = is_dynamic
         self.caches: list = []
+        # The tensors of this method that have a size which depends on data.
+        self.selections: list = []
         self.channels_last = channels_last
         self.float_dtype = float_dtype
         self.odd_strides = odd_strides
@@ -126,7 +128,7 @@ class Scope:
 
     def start_method(self, *, keeps_state: bool) -> None:
         self.earlier_statements += self.statements
-        self.statements = []
+        self.statements, self.selections = [], []
         self.variables = [v for v in self.variables if keeps_state and v.text.startswith("self.")]
 
     def chance(self, probability: float) -> bool:
@@ -160,9 +162,13 @@ class Scope:
         except (RuntimeError, IndexError, ValueError) as error:
             raise Unfit from error
 
+    def results(self) -> list[torch.Tensor]:
+        """What each call has last assigned to `result`."""
+        return [namespace["result"] for namespace in self._calls]
+
     def evaluate(self, expression: str, *, source: Value | None = None) -> Value:
         self.execute(f"result = {expression}")
-        value = Value(expression, [namespace["result"] for namespace in self._calls])
+        value = Value(expression, self.results())
         for tensor in value.tensors:
             if tensor.dim() != value.rank or tensor.dim() > 5:
                 raise Unfit

@@ -159,6 +159,8 @@ def _measured(model, make_calls, expected, noise):
     allowed, magnitudes = defaultdict(float), defaultdict(lambda: 1.0)
     for _ in range(_NOISY_RUNS):
         for place, near, exact in _pairs(run_eager(model, make_calls(), noise), expected):
+            if not exact.numel():
+                continue
             moved = (near.double() - exact.double()).abs().nan_to_num(LARGEST).max().item()
             if moved and not exact.is_floating_point():
                 raise ValueError("its values are too sensitive")

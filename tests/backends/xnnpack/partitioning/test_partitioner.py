@@ -195,14 +195,14 @@ def test_a_call_with_most_of_a_large_model_is_cut(_, layers, count):
     assert lowered.report.stats.delegate_calls == count
 
 
-@parameterized.expand([("never empty", 1, True), ("maybe empty", 0, False)])
-def test_a_linear_on_as_many_rows_as_the_data_say(_, least, is_delegated):
+@parameterized.expand([("never empty", 1), ("maybe empty", 0)])
+def test_a_linear_on_as_many_rows_as_the_data_say(_, least):
     def forward(self, x, count):
         rows = count.item()
         torch._check(rows >= least)
         torch._check(rows <= 6)
         return self.layer(x[:rows])
 
-    given = [(*calls((6, 8))[0], torch.tensor(count)) for count in (3, 6, 1)]
+    given = [(*calls((6, 8))[0], torch.tensor(count)) for count in (3, 6, least, 1)]
     lowered = checked(module(forward, layer=torch.nn.Linear(8, 4)), given)
-    assert any("XNNFullyConnected" in nodes for nodes in xnnpack_nodes(lowered)) == is_delegated
+    assert any("XNNFullyConnected" in nodes for nodes in xnnpack_nodes(lowered))
