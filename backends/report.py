@@ -131,6 +131,8 @@ class Loss:
     samples: int
     # Most costly first.
     layers: list[LayerLoss]
+    # What else to know of the figures and of the plan, in sentences.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

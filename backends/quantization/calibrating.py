@@ -1,4 +1,4 @@
-"""Runs the float model on samples, and collects what each linear layer gets, for GPTQ."""
+"""Runs the float model on samples, and collects what each layer gets, for GPTQ."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from unclone.backends.quantization.kept import KeptResults
-from unclone.backends.quantization.layers import Layer
+from unclone.backends.quantization.layers import CONVOLUTION, Layer
 from unclone.backends.quantization.progress import Progress, numbered
 from unclone.backends.quantization.sensitivity import backward_pass
 from unclone.backends.quantization.trust import SeenInputs
 from unclone.backends.quantization.watching import Apply, Watching
 from unclone.backends.quantization.workload import Workload
+from unclone.fx_passes.core import ops
 from unclone.fx_passes.core.errors import UncloneError
 
 # Takes a layer and what it got, or None if it is too wide or there are no samples.
@@ -23,6 +25,8 @@ Use = Callable[[Layer, SeenInputs | None], None]
 
 # The moments that are held at a time.
 _MOST_MOMENT_BYTES = 1 << 30
+# Of each call of a convolution. Neighbouring patches are too alike to be worth the time.
+_PATCHES = 256
 
 
 class _AllSeen(Exception):
@@ -48,7 +52,7 @@ def calibrate(
         if layer in wanted:
             use(layer, seen)
 
-    left = [layer for layer in layers if samples and _moment_bytes([layer]) <= _MOST_MOMENT_BYTES]
+    left = [layer for layer in layers if samples and _has_moments(layer)]
     for layer in (layer for layer in layers if layer not in left):
         checked(layer, None)
     is_one_pass = _moment_bytes(left) <= _MOST_MOMENT_BYTES
@@ -64,8 +68,15 @@ def calibrate(
                 checked(layer, seen.pop(layer))
 
 
+def _has_moments(layer: Layer) -> bool:
+    """A convolution's outputs must all read the same patch."""
+    uses = [node for _, node in layer.uses if layer.role == CONVOLUTION]
+    is_split = any(ops.arguments(n)["groups"] > 1 or "transpose" in ops.kind(n) for n in uses)
+    return not is_split and _moment_bytes([layer]) <= _MOST_MOMENT_BYTES
+
+
 def _moment_bytes(layers: Sequence[Layer]) -> int:
-    return sum(4 * layer.weight.shape[1] ** 2 for layer in layers)
+    return sum(4 * layer.width**2 for layer in layers)
 
 
 def _groups(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
@@ -82,6 +93,25 @@ def _groups(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
 def _effect(gradient: Tensor) -> Tensor:
     """A row counts by how much the results depend on it, so padding does not count at all."""
     return gradient.norm(dim=-1, keepdim=True)
+
+
+def _rows(layer: Layer, x: Tensor, gradient: Tensor | None, random: torch.Generator) -> Tensor:
+    """What the weight's rows are multiplied with. Of a convolution, some of its input's patches."""
+    if layer.role != CONVOLUTION:
+        return x if gradient is None else x * _effect(gradient)
+    kernel = layer.weight.shape[2:]
+    dilation = (ops.arguments(layer.uses[0][1])["dilation"] * len(kernel))[: len(kernel)]
+    spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilation, strict=True)]
+    x = x if x.dim() == layer.weight.dim() else x[None]
+    # One patch is centred on each position.
+    patches = functional.pad(x, [n for s in reversed(spans) for n in ((s - 1) // 2, s // 2)])
+    for dim, (span, step) in enumerate(zip(spans, dilation, strict=True), start=2):
+        patches = patches.unfold(dim, span, 1)[..., ::step]
+    positions = x[:, 0].shape
+    picked = torch.randperm(positions.numel(), generator=random)[:_PATCHES]
+    places = torch.unravel_index(picked, positions)
+    rows = patches.movedim(1, len(positions))[places].flatten(1)
+    return rows if gradient is None else rows * _effect(gradient.view_as(x).movedim(1, -1)[places])
 
 
 def _effects(
@@ -144,13 +174,14 @@ def _layer_by_layer(
 def _sample_by_sample(
     workload: Workload, samples: Sequence[Any], layers: Sequence[Layer], progress: Progress
 ) -> dict[Layer, SeenInputs]:
-    seen, current = {layer: SeenInputs(layer.weight.shape[1]) for layer in layers}, 0
+    seen, current = {layer: SeenInputs(layer.width) for layer in layers}, 0
+    random = torch.Generator().manual_seed(0)
 
     def add_by_effect(layer: Layer, x: Tensor, gradient: Tensor) -> None:
-        seen[layer].add(x * _effect(gradient), current)
+        seen[layer].add(_rows(layer, x, gradient, random), current)
 
     def add_evenly(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
-        seen[layer].add(x, current)
+        seen[layer].add(_rows(layer, x, None, random), current)
         return apply(x, weight)
 
     def run_all(run: Callable[[Any], object]) -> None:

@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from unclone.backends.quantization.exporting import export_like
 from unclone.backends.quantization.settings import Quantization
 from unclone.backends.quantization.workload import Run, Workload
 from unclone.backends.runtime.samples import user_inputs
+from unclone.fx_passes.conditions import size_conditions
+from unclone.fx_passes.core import compat, origin, programs, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.core.record import Record
+from unclone.fx_passes.core.rewriter import Options, Rewriter
 
 _CHANNELS = (1, 3, 4)
+_NHWC = (0, 2, 3, 1)
 # Resizing overshoots a little.
 _STRAY_STEPS = 8
 
@@ -49,7 +53,7 @@ class CameraInput:
 
     def _exact_pixels(self, image: Tensor) -> Tensor:
         image = image.flip(1) if self._is_flipped else image
-        return (image.permute(0, 2, 3, 1) - self._shift) / self._scale
+        return (image.permute(_NHWC) - self._shift) / self._scale
 
     def _pixels(self, image: Tensor) -> Tensor:
         return self._exact_pixels(image).round().clamp(0, 255).to(torch.uint8).contiguous()
@@ -59,7 +63,7 @@ class CameraInput:
         return self._passing_through(workload, self._checked)
 
     def driving(self, workload: Workload) -> Workload:
-        """The same workload, for the programs that `added_to` gives."""
+        """The same workload, for the programs that `add_to` has changed."""
         return self._passing_through(workload, self._pixels)
 
     def _checked(self, image: Tensor) -> Tensor:
@@ -83,28 +87,26 @@ class CameraInput:
 
         return dataclasses.replace(workload, drive=drive)
 
-    def added_to(self, methods: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
+    def add_to(self, methods: Mapping[str, ExportedProgram]) -> None:
+        """Edits functional programs in place."""
         program = methods[self._method]
-        module = program.module(check_guards=False)
-        graph = module.graph
-        placeholders = graph.find_nodes(op="placeholder")
-        pixels = placeholders[self._position]
-        readers = list(pixels.users)
-        module.register_buffer("pixel_scale", self._scale)
-        module.register_buffer("pixel_shift", self._shift)
-        with graph.inserting_before(placeholders[-1].next):
-            image = graph.call_function(aten.to.dtype, (pixels, torch.float32))
-            image = graph.call_function(aten.mul.Tensor, (image, graph.get_attr("pixel_scale")))
-            image = graph.call_function(aten.add.Tensor, (image, graph.get_attr("pixel_shift")))
-            image = graph.call_function(aten.permute.default, (image, [0, 3, 1, 2]))
-            if self._is_flipped:
-                image = graph.call_function(aten.flip.default, (image, [1]))
-            image = graph.call_function(aten.contiguous.default, (image,))
+        inputs = list(programs.user_inputs(program))
+        pixels, conditions = inputs[self._position], size_conditions.of(program)
+        readers, floats = list(pixels.users), shapes.value(pixels)
+        with compat.faking(compat.fake_mode_of([floats])):
+            pixels.meta["val"] = floats.new_empty(floats.permute(_NHWC).shape, dtype=torch.uint8)
+        rewriter = Rewriter(program, program.graph_module, Record(), Options())
+        build = rewriter.before(inputs[-1].next, pixels)
+        image = build(aten._to_copy.default, pixels, dtype=torch.float32)
+        image = build(aten.add.Tensor, build(aten.mul.Tensor, image, self._scale), self._shift)
+        image = build(aten.permute.default, image, [0, 3, 1, 2])
+        image = build(aten.flip.default, image, [1]) if self._is_flipped else image
+        order = torch.contiguous_format if shapes.is_contiguous(floats) else torch.channels_last
+        image = build(aten.clone.default, image, memory_format=order)
         for reader in readers:
             reader.replace_input_with(pixels, image)
-        # A plain module, without the hook that checks inputs against the old shapes.
-        edited = torch.fx.GraphModule(module, graph)
-        return {
-            **methods,
-            self._method: export_like(edited, program, {self._position: self._pixels}),
-        }
+        moved = [size_conditions.permuted(one, self._position, _NHWC) for one in conditions]
+        size_conditions.note(program, moved)
+        compat.change_input(program, self._position, self._pixels)
+        origin.unstamp(program.graph_module)
+        programs.sync_outputs(program)

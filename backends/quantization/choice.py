@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from unclone.backends.quantization.layers import EMBEDDING, LINEAR, Layer
+from unclone.backends import registry
+from unclone.backends.quantization.layers import CONVOLUTION, EMBEDDING, LINEAR, Layer
 from unclone.backends.quantization.rounding import Precision
 from unclone.backends.quantization.settings import Quantization, is_named
 from unclone.fx_passes.core.errors import UncloneError
@@ -14,6 +15,9 @@ from unclone.fx_passes.core.errors import UncloneError
 # XNNPACK's groups of 4-bit weights are multiples of this.
 _GROUP = 32
 _LARGER_GROUPS = (128, 96, 64)
+# Below this share of the weights, convolutions are not worth static int8's work for a target size.
+_LEAST_CONVOLUTIONS = 0.1
+STATIC = Precision(8, is_static=True)
 
 
 class WayToStore(NamedTuple):
@@ -37,8 +41,35 @@ def is_kept(layer: Layer, patterns: Sequence[str]) -> bool:
     return any(is_named(module, patterns) for module in layer.modules)
 
 
+def asked(layers: Sequence[Layer], settings: Quantization) -> list[Layer]:
+    return [layer for layer in layers if not is_kept(layer, settings.keep_float)]
+
+
 def _eight_bits(layer: Layer) -> Precision:
-    return Precision(8, 0, layer.role == LINEAR)
+    return STATIC if layer.role == CONVOLUTION else Precision(8, 0, layer.role == LINEAR)
+
+
+def static_roles(layers: Sequence[Layer], settings: Quantization) -> tuple[str, ...]:
+    """The kinds of layer that get static int8 where they can."""
+    if settings.quantize:
+        return CONVOLUTION, LINEAR
+    sizes = [layer.weight.numel() for layer in layers if layer.role == CONVOLUTION]
+    matter = sum(sizes) > _LEAST_CONVOLUTIONS * sum(layer.weight.numel() for layer in layers)
+    is_mixed = settings.target_size is not None and not settings.no_calibration
+    return (CONVOLUTION,) if is_mixed and matter else ()
+
+
+def for_static(
+    usable: Sequence[Layer], static: Sequence[Layer], settings: Quantization, backend: str
+) -> dict[Layer, list[Precision]]:
+    """The fastest first. A linear may round its input in each call instead, or not at all."""
+    found = {layer: [one] for layer, one in by_flags(usable, settings).items()}
+    found |= {layer: [STATIC] for layer in static}
+    for layer in asked(usable, settings):
+        if layer.role == LINEAR and "qlinear 8da8w" not in registry.named(backend).refuses:
+            found.setdefault(layer, []).append(_eight_bits(layer))
+            found[layer] += [Precision(8)] * (layer in static)
+    return found
 
 
 def by_flags(layers: Sequence[Layer], settings: Quantization) -> dict[Layer, Precision]:
@@ -51,35 +82,37 @@ def by_flags(layers: Sequence[Layer], settings: Quantization) -> dict[Layer, Pre
             if layer.role != role or is_kept(layer, settings.keep_float):
                 continue
             width, is_dynamic = layer.weight.shape[1], scheme.startswith("8da")
-            asked = Precision(int(scheme[-2]), group or 0, is_dynamic)
-            if group is None and asked.bits == 4:
-                asked = (
-                    Precision(8, 0, is_dynamic) if width % _GROUP else asked._replace(group=_GROUP)
+            wanted = Precision(int(scheme[-2]), group or 0, is_dynamic)
+            if group is None and wanted.bits == 4:
+                wanted = (
+                    Precision(8, 0, is_dynamic) if width % _GROUP else wanted._replace(group=_GROUP)
                 )
             # With the same integers as its embedding, a head takes no room in the file.
             shares_table = layer.tied is not None and chosen.get(layer.tied) == Precision(8)
-            if shares_table or is_kept(layer, settings.keep_8bit):
-                asked = Precision(8, 0, is_dynamic)
-            if asked.group and width % asked.group:
+            if shares_table or not layer.takes_four_bits or is_kept(layer, settings.keep_8bit):
+                wanted = Precision(8, 0, is_dynamic)
+            if wanted.group and width % wanted.group:
                 raise UncloneError(
                     f"Groups of {group} do not divide layers of width {width}. "
                     f"Give --{flag}_group_size a divisor, or 0 for one group per row."
                 )
-            chosen[layer] = asked
+            chosen[layer] = wanted
     return chosen
 
 
-def candidates(layers: Sequence[Layer], settings: Quantization) -> dict[Layer, list[Precision]]:
+def candidates(
+    layers: Sequence[Layer], static: Collection[Layer], settings: Quantization
+) -> dict[Layer, list[Precision]]:
     """The precisions among which a target size chooses, besides float."""
     found = {}
     for layer in layers:
         pair = [layer, *filter(None, [layer.tied])]
         is_free = not any(one.stays_stored or is_kept(one, settings.keep_float) for one in pair)
-        if layer.role not in (LINEAR, EMBEDDING) or not is_free:
+        if not is_free or (layer.role == CONVOLUTION and layer not in static):
             continue
         found[layer] = [_eight_bits(layer)]
         # A tied table in 4 bits would be stored twice, which is more than once in 8.
-        if not layer.tied and not is_kept(layer, settings.keep_8bit):
+        if layer.takes_four_bits and not (layer.tied or is_kept(layer, settings.keep_8bit)):
             width = layer.weight.shape[1]
             larger = next((group for group in _LARGER_GROUPS if not width % group), _GROUP)
             groups = [group for group in sorted({_GROUP, larger}) if not width % group]

@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from unclone.backends.budget import Budget
 from unclone.backends.lowered import Lowered
-from unclone.backends.quantization import choice, weights
+from unclone.backends.quantization import choice, coverage, weights
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.camera import CameraInput
 from unclone.backends.quantization.layers import (
     CONVOLUTION,
-    LINEAR,
     Layer,
     find_layers,
-    weighted,
     with_recurrent_linears,
 )
-from unclone.backends.quantization.loss import Programs, loss_of
+from unclone.backends.quantization.loss import Programs, error_between, loss_of
+from unclone.backends.quantization.plan import Plan
 from unclone.backends.quantization.progress import Progress
 from unclone.backends.quantization.ranking import by_share
-from unclone.backends.quantization.rounding import Precision, Rounded
+from unclone.backends.quantization.relaxing import Relaxation, Step
 from unclone.backends.quantization.settings import NOISE, Quantization
-from unclone.backends.quantization.static import statically_quantized
-from unclone.backends.quantization.watching import Apply, Watching
-from unclone.backends.quantization.writing import with_weights
+from unclone.backends.quantization.static import Activations
+from unclone.backends.quantization.workload import Workload
+from unclone.backends.quantization.writing import written
 from unclone.backends.verify.diagnosis import lower_verified
-from unclone.fx_passes.core import ops, programs, quantization, shapes
-from unclone.fx_passes.core.compat import pytree
+from unclone.fx_passes.core import programs, quantization
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
-from unclone.fx_passes.core.rewriter import decision
 
 Methods = dict[str, ExportedProgram]
 Lower = Callable[[Methods], Lowered]
@@ -46,10 +43,9 @@ Lower = Callable[[Methods], Lowered]
 class Quantized:
     lowered: Lowered
     programs: Methods
-    # The weights that were rounded here. PT2E's are not among them.
-    rounded: dict[Layer, Rounded]
-    # What each of them adds to the error, if they are all that rounds.
-    costs: dict[Layer, float] | None
+    plan: Plan
+    # Whether the weights are those of programs that were prepared for static int8.
+    is_static: bool
 
 
 def lower_quantized(
@@ -58,12 +54,14 @@ def lower_quantized(
     *,
     measure: str = NOISE,
     max_error: float | None = None,
+    labels: Iterable[Any] | None = None,
     **options: Any,
 ) -> Lowered:
     """Quantize, then `lower_verified`, then measure the loss into `report.loss`.
 
     `options` are the fields of `Quantization` and the arguments of `lower`. `samples` is a list of
-    input tuples. Its last quarter measures the loss, and the rest calibrates.
+    input tuples. Its last quarter measures the loss, and the rest calibrates. `labels` has each
+    one's class, for the accuracy.
     """
     own = {one.name: options.pop(one.name) for one in fields(Quantization) if one.name in options}
     settings, methods, budget = (
@@ -75,17 +73,23 @@ def lower_quantized(
         raise UncloneError(
             "Give `qlinear`, `qembedding`, `quantize`, `target_size` or `cache_dtype`."
         )
-    settings.require_backend(options.get("backend", "xnnpack"))
+    settings.require_backend(backend := options.get("backend", "xnnpack"))
     options["weight_growth"] = settings.weight_growth(options.get("weight_growth"))
 
     def workload() -> workloads.Workload:
-        made = workloads.of_programs(methods, samples, measure, calibrates=True)
+        made = workloads.of_programs(methods, samples, measure, calibrates=True, labels=labels)
         budget.require_evidence(made.source, len(made.held_out))
         return made
 
     progress = options.get("progress") or (lambda _: None)
     lowered = quantize_and_lower(
-        methods, settings, workload, lambda ones: lower_verified(ones, **options), progress
+        methods,
+        settings,
+        workload,
+        partial(lower_verified, **options),
+        progress,
+        max_error,
+        backend,
     ).lowered
     if overrun := budget.overrun(lowered.report):
         raise UncloneError(f"Over budget.\n{overrun}")
@@ -98,191 +102,172 @@ def quantize_and_lower(
     make_workload: Callable[[], workloads.Workload],
     lower: Lower,
     progress: Progress,
+    max_error: float | None,
+    backend: str,
 ) -> Quantized:
     """Making the workload can take minutes, so all that can be refused without it is first."""
     progress("finding the layers")
     modules = (method.graph_module for method in methods.values())
     if settings.is_asked and any(map(quantization.is_used_by, modules)):
         raise UncloneError("The model is quantized already. Give the float one.")
+    given = methods
     if settings.rounds_linears:
         methods = {name: with_recurrent_linears(method) for name, method in methods.items()}
-    layers, record = find_layers(methods), Record()
-    _require_layers(methods, layers, settings)
+    layers = find_layers(methods)
+    coverage.require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
-    _note_what_stays_float(methods, layers, settings, record)
-    usable = _without_unknown_rows(layers, record) if settings.has_dynamic_activations else layers
-    mixer = None if settings.target_size is None else _mixer(methods, usable, settings)
-    precisions = choice.by_flags(usable, settings)
-    weights.require_finite(list(precisions))
+    roles = choice.static_roles(layers, settings)
+    job = _Job(methods, layers, settings, lower, progress)
+    if settings.target_size is not None:
+        job.mixer([layer for layer in layers if layer.role in roles])
+    weights.require_finite([*choice.by_flags(job.usable, settings)])
+    weights.require_finite(
+        [layer for layer in choice.asked(layers, settings) if layer.role in roles]
+    )
+    camera = CameraInput(methods, settings) if settings.uint8_image else None
 
     workload = make_workload()
-    _require_finite_inputs(layers, workload, settings)
-    if mixer:
-        mixer.prepare(workload, progress)
-        result = _for_a_size(methods, usable, settings.target_size or 0, mixer, lower)
-    elif settings.quantize:
-        _require_static(usable, workload)
-        camera = CameraInput(methods, settings) if settings.uint8_image else None
-        rounded = _by_flags(precisions, settings, workload, progress)
+    coverage.require_finite_inputs(layers, workload, settings)
+    obstacle = coverage.why_no_static(layers, workload)
+    if obstacle and settings.quantize:
+        raise UncloneError(obstacle)
+    if roles and not obstacle:
         checked = camera.checking(workload) if camera else workload
-        quantized = with_weights(methods, rounded)
-        quantized = statically_quantized(quantized, settings, checked, record, progress)
+        activations = Activations(given, roles, settings, checked, progress)
+        job = _Job(activations.methods, activations.layers, settings, lower, progress, activations)
+    if settings.target_size is not None:
+        return job.for_a_size(workload)
+    return job.statically(workload, camera, max_error, backend) if roles else job.by_flags(workload)
+
+
+class _Job:
+    """The three ways to choose a plan. Each ends in a file with its loss."""
+
+    def __init__(
+        self,
+        methods: Methods,
+        layers: Sequence[Layer],
+        settings: Quantization,
+        lower: Lower,
+        progress: Progress,
+        activations: Activations | None = None,
+    ) -> None:
+        self._activations = activations
+        self._methods, self._layers, self._settings = methods, layers, settings
+        self._lower, self._progress, self._record = lower, progress, Record()
+        is_dynamic = settings.has_dynamic_activations
+        self.usable = coverage.without_unknown_rows(layers, self._record) if is_dynamic else layers
+
+    def by_flags(self, workload: Workload) -> Quantized:
+        precisions = {k: [one] for k, one in choice.by_flags(self.usable, self._settings).items()}
+        samples = () if self._settings.no_calibration else workload.calibration
+        rounded = weights.round_layers(precisions, workload, samples, self._progress)
+        held_out, progress = workload.held_out, self._progress
+        costs = weights.costs_of(rounded, workload, held_out, progress, "ranking layers")
+        plan = Plan({k: one for k, (one,) in rounded.items()}, {k: c for k, (c,) in costs.items()})
+        self._note_floats()
+        return self._with_loss(self._lowered(plan), workload)
+
+    def mixer(self, static: Sequence[Layer]) -> weights.Mixer:
+        mixer = weights.Mixer(self._methods, self.usable, static, self._settings)
+        if (target := self._settings.target_size or 0) < mixer.least_size:
+            raise _too_small(target, mixer.least_size, self._layers, static)
+        return mixer
+
+    def for_a_size(self, workload: Workload) -> Quantized:
+        activations = self._activations
+        static = activations.static if activations else []
+        mixer, target = self.mixer(static), self._settings.target_size or 0
+        mixer.prepare(
+            activations.workload if activations else workload, activations, self._progress
+        )
+        self._note_floats()
+        aim = target
+        while True:
+            plan, expected = mixer.mix(aim)
+            result = self._lowered(plan)
+            if (size := len(result.lowered.buffer)) <= target:
+                return self._with_loss(result, workload)
+            if expected <= mixer.least_size:
+                raise _too_small(target, size, self._layers, static)
+            # Lowering stored more than was expected, so leave that much room.
+            aim = max(expected - (size - target), mixer.least_size)
+
+    def statically(
+        self, workload: Workload, camera: CameraInput | None, max_error: float | None, backend: str
+    ) -> Quantized:
+        activations = self._activations
+        assert activations
+        precisions = choice.for_static(self.usable, activations.static, self._settings, backend)
+        own, progress = activations.workload, self._progress
+        # GPTQ looks better than it is on the samples that it was fitted to.
+        fitting, weighing = workloads.split(own.calibration)
+        rounded = weights.round_layers(precisions, own, fitting, progress)
+        costs = weights.costs_of(rounded, own, weighing, progress, "ranking layers")
+        relaxation = Relaxation(activations, rounded, costs)
+        self._note_floats()
+
+        def finished(step: Step) -> Quantized:
+            result = self._lowered(relaxation.plan(step), camera)
+            notes = relaxation.notes(step)
+            return self._with_loss(result, camera.driving(workload) if camera else workload, notes)
+
+        if max_error is None:
+            return finished(relaxation.steps(workload.measure)[-1])
+
+        def is_within(step: Step) -> bool:
+            progress(f"trying a plan that takes {step.time:.0%} more time")
+            tried = own.with_programs(written(self._methods, relaxation.plan(step)))
+            return error_between(tried, own, weighing) <= max_error
+
+        steps = relaxation.steps(None)
+        at, stride = bisect.bisect(steps, False, hi=len(steps) - 1, key=is_within), 1
+        # The samples that measure may disagree with those that chose.
+        while True:
+            result = finished(steps[at])
+            if not Budget(error=max_error).overrun(result.lowered.report) or at == len(steps) - 1:
+                return result
+            at, stride = min(at + stride, len(steps) - 1), 2 * stride
+
+    def _note_floats(self) -> None:
+        activations = self._activations
+        if self._settings.rounds_linears:
+            usual = "convolutions take --quantize int8, or --target-size with samples"
+            convolutions = (layer for layer in self._layers if layer.role == CONVOLUTION)
+            reasons = {
+                layer: activations.reasons.get(layer, "") if activations else usual
+                for layer in convolutions
+            }
+            coverage.note_what_stays_float(self._methods, self._layers, reasons, self._record)
+
+    def _lowered(self, plan: Plan, camera: CameraInput | None = None) -> Quantized:
+        quantized = written(self._methods, plan)
         if camera:
-            quantized, workload = camera.added_to(quantized), camera.driving(workload)
-        result = Quantized(lower(quantized), quantized, rounded, None)
-    else:
-        rounded = _by_flags(precisions, settings, workload, progress)
-        single = {layer: [one] for layer, one in rounded.items()}
-        costs = weights.costs_of(single, workload, workload.held_out, progress, "ranking layers")
-        quantized = with_weights(methods, rounded)
-        result = Quantized(
-            lower(quantized), quantized, rounded, {k: v for k, (v,) in costs.items()}
-        )
-    return _with_loss(result, methods, layers, workload, record, progress)
+            camera.add_to(quantized)
+        return Quantized(self._lower(quantized), quantized, plan, self._activations is not None)
+
+    def _with_loss(
+        self, result: Quantized, workload: Workload, notes: Sequence[str] = ()
+    ) -> Quantized:
+        # In float16 every layer rounds, and only the finished programs tell how.
+        is_ranked = all(layer.weight.itemsize > 2 for layer in self._layers)
+        unranked = {} if is_ranked else result.programs
+        loss = loss_of(result.lowered, self._methods, unranked, workload, self._progress)
+        if is_ranked:
+            costs = {k: (result.plan.weights[k].name, c) for k, c in result.plan.costs.items()}
+            loss = replace(loss, layers=by_share(costs), notes=[*loss.notes, *notes])
+        report = result.lowered.report
+        report = replace(report, decisions=[*self._record, *report.decisions], loss=loss)
+        return replace(result, lowered=replace(result.lowered, report=report))
 
 
-def _with_loss(
-    result: Quantized,
-    methods: Methods,
-    layers: Sequence[Layer],
-    workload: workloads.Workload,
-    record: Record,
-    progress: Progress,
-) -> Quantized:
-    # In float16 every layer rounds, and only the finished programs tell how.
-    is_ranked = result.costs is not None and all(one.weight.itemsize > 2 for one in layers)
-    loss = loss_of(
-        result.lowered, methods, {} if is_ranked else result.programs, workload, progress
-    )
-    if is_ranked:
-        costs = {k: (result.rounded[k].name, cost) for k, cost in (result.costs or {}).items()}
-        loss = replace(loss, layers=by_share(costs))
-    report = result.lowered.report
-    report = replace(report, decisions=[*record, *report.decisions], loss=loss)
-    return replace(result, lowered=replace(result.lowered, report=report))
-
-
-def _require_layers(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> None:
-    if settings.qlinear and not any(layer.role == LINEAR for layer in layers):
-        raise UncloneError("The model has no linear layers. Leave --qlinear out.")
-    # A table that is read only at fixed positions is no layer, but the flag is not mistaken then.
-    kinds = {ops.kind(node) for method in methods.values() for node in method.graph.nodes}
-    if settings.qembedding and "embedding" not in kinds:
-        raise UncloneError("The model has no embedding layers. Leave --qembedding out.")
-
-
-def _require_finite_inputs(
-    layers: Sequence[Layer], workload: workloads.Workload, settings: Quantization
-) -> None:
-    """A sample may have infinity, as a mask does, unless that reaches a layer."""
-    samples = [*workload.calibration, *workload.held_out]
-    if not any(one.isinf().any() for one in pytree.tree_leaves(samples) if torch.is_tensor(one)):
-        return
-    model, reached = workload.float_model(), []
-
-    def visit(layer: Layer, apply: Apply, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if x.isinf().any() and not choice.is_kept(layer, settings.keep_float):
-            reached.append(layer)
-        return apply(x, weight)
-
-    for number, sample in enumerate(samples, start=1):
-        with torch.no_grad(), Watching(layers, visit):
-            model(sample)
-        if reached:
-            raise UncloneError(
-                f"An infinite value of sample {number} reaches {reached[0].name}, and no integer "
-                "stands for it. Leave that sample out, or keep the layer with --keep-float."
-            )
-
-
-def _require_static(layers: Sequence[Layer], workload: workloads.Workload) -> None:
-    if workload.source == workloads.RANDOM or not workload.calibration:
-        raise UncloneError(
-            "Static int8 takes the range of each activation from real inputs. "
-            "Give --samples with at least two, and better a hundred."
-        )
-    if any(layer.weight.dtype != torch.float32 for layer in layers):
-        raise UncloneError("Static int8 needs a float32 model.")
-
-
-def _note_what_stays_float(
-    methods: Methods, layers: Sequence[Layer], settings: Quantization, record: Record
-) -> None:
-    found = {node for layer in layers for _, node in layer.uses}
-    rounds_linears = settings.rounds_linears
-    for name, method in methods.items():
-        for node in programs.all_nodes(method.graph_module):
-            if not (how := weighted(node)) or (how.is_transposed and how.role != CONVOLUTION):
-                continue
-            if node.graph is not method.graph and not (rounds_linears and node in found):
-                reason = "in a branch or a loop, only --qlinear reaches the outermost one's linears"
-            elif rounds_linears and how.role == CONVOLUTION:
-                reason = "only --quantize int8 covers convolutions"
-            elif rounds_linears and node not in found:
-                reason = "its weight changes or has one column, or its result is constant"
-            else:
-                continue
-            record.add(decision(node, "declined", f"it is not quantized: {reason}", method=name))
-
-
-def _without_unknown_rows(layers: Sequence[Layer], record: Record) -> list[Layer]:
-    """torchao asks whether a linear has one row, and tracing cannot say if that depends on data."""
-    reason = "it is not quantized: whether its input has one row depends on data"
-    usable = []
-    for layer in layers:
-        sizes = [size for _, node in layer.uses for size in shapes.value(node).shape]
-        if layer.role == LINEAR and any(map(_may_be_one_by_data, sizes)):
-            record.add(decision(layer.uses[0][1], "declined", reason, method=layer.uses[0][0]))
-            if layer.tied:
-                layer.tied.tied, layer.tied.stays_stored = None, True
-        else:
-            usable.append(layer)
-    return usable
-
-
-def _may_be_one_by_data(size: Any) -> bool:
-    return bool(free_unbacked_symbols(size)) and not statically_known_true(size != 1)
-
-
-def _by_flags(
-    precisions: Mapping[Layer, Precision],
-    settings: Quantization,
-    workload: workloads.Workload,
-    progress: Progress,
-) -> dict[Layer, Rounded]:
-    samples = () if settings.no_calibration else workload.calibration
-    single = {layer: [one] for layer, one in precisions.items()}
-    rounded = weights.round_layers(single, workload, samples, progress)
-    return {layer: one for layer, (one,) in rounded.items()}
-
-
-def _mixer(methods: Methods, layers: Sequence[Layer], settings: Quantization) -> weights.Mixer:
-    mixer, target = weights.Mixer(methods, layers, settings), settings.target_size or 0
-    if target < mixer.least_size:
-        raise _too_small(target, mixer.least_size, layers)
-    return mixer
-
-
-def _for_a_size(
-    methods: Methods, layers: Sequence[Layer], target: int, mixer: weights.Mixer, lower: Lower
-) -> Quantized:
-    aim = target
-    while True:
-        rounded, expected = mixer.mix(aim)
-        quantized = with_weights(methods, rounded)
-        lowered = lower(quantized)
-        if (size := len(lowered.buffer)) <= target:
-            return Quantized(lowered, quantized, rounded, mixer.costs(rounded))
-        if expected <= mixer.least_size:
-            raise _too_small(target, size, layers)
-        # Lowering stored more than was expected, so leave that much room.
-        aim = max(expected - (size - target), mixer.least_size)
-
-
-def _too_small(target: int, least: int, layers: Sequence[Layer]) -> UncloneError:
-    convolutions = sum(layer.weight.nbytes for layer in layers if layer.role == CONVOLUTION)
-    hint = " Convolutions are most of it, and --quantize int8 shrinks those."
+def _too_small(
+    target: int, least: int, layers: Sequence[Layer], static: Sequence[Layer]
+) -> UncloneError:
+    floats = (layer for layer in layers if layer.role == CONVOLUTION and layer not in static)
+    hint = " Convolutions are most of it. In int8 they need a float32 model and --samples."
+    is_most = 2 * sum(layer.weight.nbytes for layer in floats) > least
     return UncloneError(
         f"No mix of precisions fits in {target:,} bytes. The smallest target size for this model "
-        f"is {least:,} bytes.{hint if 2 * convolutions > least else ''}"
+        f"is {least:,} bytes.{hint if is_most and not static else ''}"
     )

@@ -51,6 +51,13 @@ def given_rounds(methods: Mapping[str, ExportedProgram], samples: Any) -> list[d
     return [dict(zip(flat, calls, strict=True)) for calls in zip(*flat.values(), strict=True)]
 
 
+def given_labels(labels: Iterable[Any], count: int) -> list[Tensor]:
+    found = [np.asarray(one) for one in islice(labels, count + 1)]
+    if len(found) != count or any(one.dtype.kind not in "iu" for one in found):
+        raise UncloneError(f"Give `labels` the number of a class for each of the {count} samples.")
+    return [torch.tensor(one.tolist()) for one in found]
+
+
 def _flat(program: ExportedProgram, call: Any, number: int) -> list[Any]:
     """One call's inputs, once they are known to be what the program takes."""
     inputs, wanted = _in_order(program, call, number), user_inputs(program)

@@ -17,7 +17,7 @@ from unclone.fx_passes.core import ops, origin, programs, shapes
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
-from unclone.fx_passes.core.values import digest
+from unclone.fx_passes.core.values import KnownValues, digest
 
 LINEAR, EMBEDDING, CONVOLUTION = "linear", "embedding", "convolution"
 
@@ -65,6 +65,21 @@ class Layer:
         return digest(self.weight)
 
     @property
+    def width(self) -> int:
+        """How many inputs one result is made of."""
+        return self.weight.shape[1:].numel()
+
+    @property
+    def is_in_a_body(self) -> bool:
+        pairs = zip(self.uses, self.sources, strict=True)
+        return any(node.graph is not source.graph for (_, node), source in pairs)
+
+    @property
+    def takes_four_bits(self) -> bool:
+        """A table in a loop or a branch is read by plain operators, which know only bytes."""
+        return self.role == LINEAR or (self.role == EMBEDDING and not self.is_in_a_body)
+
+    @property
     def origin(self) -> origin.Origin:
         return origin.of(self.uses[0][1])
 
@@ -93,6 +108,15 @@ def weight_of(node: Node) -> Node:
     return ops.nodes_in(node.args[WEIGHTED[ops.kind(node)].weight])[0]
 
 
+def bias_of(node: Node) -> Node | None:
+    """Of a `linear` or a convolution."""
+    return ops.arguments(node)["bias"]
+
+
+def known_values(method: ExportedProgram) -> KnownValues:
+    return Rewriter(method, method.graph_module, Record(), Options()).known
+
+
 def ancestors(node: Node) -> list[Node]:
     """`node`, and all that it is computed from."""
     return list(reachable([node], lambda one: one.all_input_nodes))
@@ -107,25 +131,31 @@ def with_recurrent_linears(method: ExportedProgram) -> ExportedProgram:
 
 def calls_with_bodies(module: GraphModule) -> list[bodies.ControlFlow]:
     """The loops and branches whose layers can be quantized. Those inside them cannot."""
-    nodes = (node for node in module.graph.nodes if ops.kind(node) in bodies.KINDS)
+    nodes = (node for node in module.graph.nodes if ops.kind(node) in bodies.ALL_KINDS)
     return [call for node in nodes if (call := bodies.ControlFlow(node, module)).is_editable]
 
 
+def passed_operands(module: GraphModule) -> dict[Node, Node]:
+    """For the inputs of those bodies that are the same in every turn, what is passed to them."""
+    pairs = (call.operands_in(body) for call in calls_with_bodies(module) for body in call.bodies)
+    return {formal: operand for own in pairs for formal, operand in own.items()}
+
+
 def layer_weights(module: GraphModule) -> dict[Node, Node]:
-    """Each weighted operator's weight. For a linear in a body, that is an operand of the call."""
-    weights = {node: weight_of(node) for node in module.graph.nodes if weighted(node)}
-    for call in calls_with_bodies(module):
-        for body in call.bodies:
-            operands = call.operands_in(body)
-            for node in body.graph.nodes:
-                if (how := weighted(node)) and how.role == LINEAR and weight_of(node) in operands:
-                    weights[node] = operands[weight_of(node)]
-    return weights
+    """Each weighted operator's weight. For a layer in a body, that is an operand of the call."""
+    passed = passed_operands(module)
+    weights = {node: weight_of(node) for node in programs.all_nodes(module) if weighted(node)}
+    return {
+        node: passed.get(weight, weight)
+        for node, weight in weights.items()
+        if node.graph is module.graph or weight in passed
+    }
 
 
 def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
     """Equal weights in one role are one layer, also across methods."""
     layers: dict[tuple[str, str], Layer] = {}
+    passed = {name: passed_operands(method.graph_module) for name, method in methods.items()}
     for method, node, source, weight in _fixed_weights(methods):
         how = WEIGHTED[ops.kind(node)]
         rows = how.by_rows(weight).contiguous()
@@ -135,7 +165,7 @@ def find_layers(methods: Mapping[str, ExportedProgram]) -> list[Layer]:
         new = Layer(how.role, rows)
         layer = layers.setdefault((new.digest, how.role), new)
         layer.uses.append((method, node))
-        layer.stays_stored |= not _only_layers_read(source)
+        layer.stays_stored |= not _only_layers_read(source, passed[method])
         layer.sources.append(source)
     for (content, role), layer in layers.items():
         if role == LINEAR and (table := layers.get((content, EMBEDDING))):
@@ -147,7 +177,7 @@ def _fixed_weights(
     methods: Mapping[str, ExportedProgram],
 ) -> Iterator[tuple[str, Node, Node, Tensor]]:
     """Each weighted operator whose weight is the same in every call, with its node and value."""
-    known = {n: Rewriter(m, m.graph_module, Record(), Options()).known for n, m in methods.items()}
+    known = {name: known_values(method) for name, method in methods.items()}
     # What one method writes is state in the others too.
     changing = {
         spec.target
@@ -164,17 +194,15 @@ def _fixed_weights(
                 yield name, node, weight, known[name].compute(weight)
 
 
-def _only_layers_read(weight: Node) -> bool:
+def _only_layers_read(weight: Node, passed: Mapping[Node, Node]) -> bool:
     def leads_to_layers(node: Node) -> bool:
         return all(is_for_layers(node, user) for user in node.users)
 
     def is_for_layers(node: Node, user: Node) -> bool:
         if weighted(user):
             return weight_of(user) is node
-        if ops.kind(user) in bodies.KINDS and (module := user.graph.owning_module):
-            call = bodies.ControlFlow(user, module)
-            pairs = (pair for body in call.bodies for pair in call.operands_in(body).items())
-            formals = [formal for formal, operand in pairs if operand is node]
+        if ops.kind(user) in bodies.ALL_KINDS:
+            formals = [formal for formal, operand in passed.items() if operand is node]
             return bool(formals) and all(map(leads_to_layers, formals))
         return len(user.all_input_nodes) == 1 and user.op != "output" and leads_to_layers(user)
 

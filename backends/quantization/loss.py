@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from unclone.backends.quantization.measures import Tally, has_blown_up
 from unclone.backends.quantization.progress import Progress, numbered
 from unclone.backends.quantization.ranking import rank_layers
 from unclone.backends.quantization.settings import NOISE
+from unclone.backends.quantization.workload import Workload
 from unclone.backends.report import Loss
 from unclone.backends.runtime.runner import Runner
 from unclone.backends.runtime.samples import user_inputs
@@ -33,13 +35,14 @@ def measure_loss(
     *,
     measure: str = NOISE,
     quantized: Programs | None = None,
+    labels: Iterable[Any] | None = None,
 ) -> Loss:
     """What `lowered` loses against `float_program`, on a list of input tuples.
 
     With `quantized`, the program that was lowered, it also ranks the layers by what each costs.
     """
     methods = by_method(float_program)
-    workload = workloads.of_programs(methods, samples, measure, calibrates=False)
+    workload = workloads.of_programs(methods, samples, measure, calibrates=False, labels=labels)
     return loss_of(
         lowered, methods, by_method(quantized) if quantized else {}, workload, lambda _: None
     )
@@ -65,11 +68,21 @@ def loss_of(
     is_random = workload.source == workloads.RANDOM
     first = 1 if is_random else len(workload.calibration) + 1
     results = _results(lowered, workload, samples, first, "measuring the loss", progress)
-    for sample, (actual, expected) in zip(samples, results, strict=True):
-        tally.add(actual, expected, sample if workload.has_texts and not is_random else None)
+    for sample, (actual, expected), label in zip_longest(samples, results, workload.labels):
+        tally.add(actual, expected, sample if workload.has_texts and not is_random else None, label)
     error, figures = tally.result()
     ranked = rank_layers(find_layers(methods), quantized, workload, progress) if quantized else []
-    return Loss(workload.measure, error, figures, workload.source, len(samples), ranked)
+    notes = [*workload.notes, *([] if is_random else tally.doubts(len(samples)))]
+    return Loss(workload.measure, error, figures, workload.source, len(samples), ranked, notes)
+
+
+def error_between(tried: Workload, exact: Workload, samples: Sequence[Any]) -> float:
+    """What one's model loses against the other's, without a file."""
+    tally, models = Tally(exact.measure), (tried.float_model(), exact.float_model())
+    with torch.no_grad():
+        for sample in samples:
+            tally.add(models[0](sample), models[1](sample), None)
+    return tally.result()[0]
 
 
 def _results(

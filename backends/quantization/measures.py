@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from unclone.fx_passes.core.lazy_weights import pieces
 _LARGEST_ORDINARY = 6e4
 # JSON has no infinity.
 _WORST, _BEST_DECIBELS = 1e30, 200.0
+_ENOUGH_CHOICES, _ENOUGH_SAMPLES = 400, 8
 
 
 def _rows(output: Tensor, measure: str) -> Tensor:
@@ -57,8 +59,10 @@ class Tally:
         # For each output, the sums of the squared errors and of the squared values.
         self._energies: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
-    def add(self, actual: list[Tensor], expected: list[Tensor], text: Tensor | None) -> None:
-        """With `text`, the tokens that a language model was given, it measures perplexity too."""
+    def add(
+        self, actual: list[Tensor], expected: list[Tensor], text: Tensor | None, label: Any = None
+    ) -> None:
+        """With a language model's `text` it measures perplexity too, and with a label accuracy."""
         for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
             if problem := kind_mismatch(got.float(), wanted.float()):
                 raise UncloneError(f"Cannot compare with the float model: a result {problem}.")
@@ -76,10 +80,29 @@ class Tally:
         if self._measure == COSINE:
             self._by_row["cosine"].append(torch.cosine_similarity(got, wanted, eps=1e-20))
             return
+        if label is not None:
+            self._add_accuracy(got, wanted, torch.as_tensor(label).flatten())
         following = None if text is None else text.flatten()[1:, None]
         # In pieces, since the logits of a text take 65 MB, and each step makes another such tensor.
         for rows, piece in pieces(got) if len(got) else [(slice(0), got)]:
             self._add_choices(piece, wanted[rows], None if following is None else following[rows])
+
+    def _add_accuracy(self, got: Tensor, wanted: Tensor, right: Tensor) -> None:
+        if len(right) != len(got) or not ((right >= 0) & (right < got.shape[1])).all():
+            raise UncloneError(
+                f"A sample has the label {right.tolist()}, but its result needs {len(got)} from 0 "
+                f"to {got.shape[1] - 1}."
+            )
+        self._by_row["accuracy"].append(got.argmax(1) == right)
+        self._by_row["float_accuracy"].append(wanted.argmax(1) == right)
+
+    def doubts(self, samples: int) -> list[str]:
+        """Whether there were too few samples to trust the figures."""
+        if 0 < (choices := sum(map(len, self._by_row.get("agreement", ())))) < _ENOUGH_CHOICES:
+            # Two standard errors of a share near a half, where they are largest.
+            margin = f"{min(100 / math.sqrt(choices), 100):.0f} points"
+            return [f"Too few samples to trust the percentages: each may be off by {margin}."]
+        return ["Too few samples to trust these figures."] * (samples < _ENOUGH_SAMPLES)
 
     def _add_choices(self, got: Tensor, wanted: Tensor, following: Tensor | None) -> None:
         self._by_row["agreement"].append(got.argmax(1) == wanted.argmax(1))

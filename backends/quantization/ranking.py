@@ -18,7 +18,7 @@ from unclone.backends.quantization.layers import (
     Layer,
     Weighted,
     ancestors,
-    calls_with_bodies,
+    passed_operands,
     weight_of,
     weighted,
 )
@@ -76,12 +76,10 @@ def _evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
 
 def _narrowed(program: ExportedProgram) -> Iterator[_Narrowed]:
     stored = {node: tensor for node, _, tensor in programs.stored(program)}
-    nodes = list(program.graph.nodes)
-    for call in calls_with_bodies(program.graph_module):
-        for body in call.bodies:
-            stored |= {own: stored[n] for own, n in call.operands_in(body).items() if n in stored}
-            nodes += body.graph.nodes
-    for node in nodes:
+    stored |= {
+        own: stored[n] for own, n in passed_operands(program.graph_module).items() if n in stored
+    }
+    for node in programs.all_nodes(program.graph_module):
         if not (how := weighted(node)):
             continue
         sources = ancestors(weight_of(node))

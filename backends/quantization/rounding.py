@@ -32,6 +32,8 @@ class Precision(NamedTuple):
     group: int = 0
     # Whether the layer's input is rounded to 8 bits at run time, so that it computes in integers.
     is_dynamic: bool = False
+    # Or whether its input and its result are, with ranges that are fixed in the file.
+    is_static: bool = False
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -45,6 +47,7 @@ class Precision(NamedTuple):
 
 class Rounded(NamedTuple):
     precision: Precision
+    # With the weight's shape.
     integers: Tensor
     # By rows and groups.
     scales: Tensor
@@ -52,16 +55,23 @@ class Rounded(NamedTuple):
     @property
     def name(self) -> str:
         """Such as `8da4w/32`."""
-        bits, group, is_dynamic = self.precision
-        return f"{'8da' * is_dynamic}{bits}w{f'/{group}' * (self.scales.shape[1] > 1)}"
+        bits, group, is_dynamic, is_static = self.precision
+        inputs = "8da" * is_dynamic + "8a" * is_static
+        return f"{inputs}{bits}w{f'/{group}' * (self.scales.shape[1] > 1)}"
+
+    def with_scales(self, scales: Tensor) -> Rounded:
+        """With other scales for its rows, which are no smaller."""
+        integers = (self.integers.flatten(1) * (self.scales / scales)).round().to(torch.int8)
+        return self._replace(integers=integers.view_as(self.integers), scales=scales)
 
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         def read(rows: Any) -> Tensor:
             scales = self.scales[rows]
-            groups = self.integers[rows].unflatten(1, (scales.shape[1], -1)).float()
-            return groups.mul_(scales[..., None]).flatten(1).to(dtype)
+            groups = self.integers[rows].flatten(1).unflatten(1, (scales.shape[1], -1)).float()
+            return groups.mul_(scales[..., None]).reshape(-1, *shape[1:]).to(dtype)
 
-        return lazily(tuple(self.integers.shape), dtype, lambda: read)
+        shape = tuple(self.integers.shape)
+        return lazily(shape, dtype, lambda: read) if len(shape) == 2 else read(slice(None))
 
 
 class InputStatistics:
@@ -90,7 +100,8 @@ class InputStatistics:
 def round_weight(weight: Tensor, precision: Precision, inputs: InputStatistics | None) -> Rounded:
     integers, scales = torch.empty(weight.shape, dtype=torch.int8), []
     for rows, part in pieces(weight, _PART_ELEMENTS if inputs else 0):
-        integers[rows], own = _rounded(part.detach().float(), precision, inputs)
+        flat, own = _rounded(part.detach().float().flatten(1), precision, inputs)
+        integers[rows] = flat.reshape(part.shape)
         scales.append(own)
     return Rounded(precision, integers, torch.cat(scales))
 

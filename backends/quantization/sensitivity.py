@@ -32,6 +32,8 @@ _Listener = Callable[[Layer, Tensor, Tensor], None]
 
 # How autograd says that a built-in or a custom operator has no derivative.
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
+# Autograd comes to whatever this is added to.
+_ANCHOR = torch.zeros((), requires_grad=True)
 
 
 class Change(NamedTuple):
@@ -42,6 +44,14 @@ class Change(NamedTuple):
     round_input: Callable[[Tensor], Tensor] | None
 
 
+def tapped(tensor: Tensor, listen: Callable[[Tensor], None]) -> Tensor:
+    """A copy, whose gradient a `backward_pass` tells to `listen`."""
+    tensor = tensor + _ANCHOR
+    if tensor.requires_grad:
+        tensor.register_hook(lambda gradient: listen(gradient.float()))
+    return tensor
+
+
 def backward_pass(
     workload: Workload, layers: Sequence[Layer], at_input: _Listener, at_result: _Listener | None
 ) -> Callable[[Any], None]:
@@ -50,14 +60,6 @@ def backward_pass(
     For a convolution, `at_result` hears the gradient at the weight.
     """
     model, generator = workload.float_model(), torch.Generator().manual_seed(0)
-    anchor = torch.zeros((), requires_grad=True)
-
-    def tapped(tensor: Tensor, listen: Callable[[Tensor], None]) -> Tensor:
-        """A copy. The anchor makes autograd come here."""
-        tensor = tensor + anchor
-        if tensor.requires_grad:
-            tensor.register_hook(lambda gradient: listen(gradient.float()))
-        return tensor
 
     def visit(layer: Layer, apply: Apply, x: Tensor, weight: Tensor) -> Tensor:
         # The model may overwrite `x` later.
@@ -77,7 +79,7 @@ def backward_pass(
                 outputs = model(sample)
             # Integer results have no gradient.
             if (total := measures.probe(outputs, workload.measure, generator)).requires_grad:
-                torch.autograd.grad(total, anchor, allow_unused=True)
+                torch.autograd.grad(total, _ANCHOR, allow_unused=True)
         except RuntimeError as error:
             if not _NO_DERIVATIVE.search(str(error)):
                 raise UncloneError(

@@ -82,11 +82,11 @@ class Quantization:
 
     @property
     def rounds_linears(self) -> bool:
-        return bool(self.qlinear) or self.target_size is not None
+        return bool(self.qlinear or self.quantize) or self.target_size is not None
 
     @property
     def has_dynamic_activations(self) -> bool:
-        return self.target_size is not None or (self.qlinear or "").startswith("8da")
+        return self.rounds_linears and self.qlinear != "8w"
 
     def weight_growth(self, given: int | None) -> int | None:
         """Within a target size, the bytes go to precision unless the user gives some to speed."""

@@ -74,7 +74,7 @@ class SeenInputs:
 
     def _best_doubt(self, weight: Tensor, precision: Precision) -> float | None:
         checks = torch.cat(self._checks())
-        part = weight[:: max(1, len(weight) // _TRIED_OUTPUTS)].float().contiguous()
+        part = weight[:: max(1, len(weight) // _TRIED_OUTPUTS)].float().flatten(1).contiguous()
 
         def error_with(inputs: InputStatistics | None) -> float:
             return float(

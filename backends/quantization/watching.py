@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from unclone.backends.quantization.layers import WEIGHTED, Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.control_flow import recurrence
+from unclone.fx_passes.core.compat import pytree
 
 # A layer's operator, as a function of its input and of its weight by rows.
 Apply = Callable[[Tensor, Tensor], Tensor]
@@ -41,9 +42,16 @@ def _scan(body: Any, carries: Sequence[Any], sequences: Any, operands: Sequence[
     return [*carries, *map(torch.stack, zip(*turns, strict=True))]
 
 
+def _while(goes_on: Any, body: Any, carries: Sequence[Any], operands: Sequence[Any]) -> Any:
+    while pytree.tree_leaves(goes_on(*carries, *operands))[0]:
+        carries = body(*carries, *operands)
+    return tuple(carries)
+
+
 _IN_PYTHON: dict[Any, Callable[..., Any]] = {
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.scan: _scan,
+    torch.ops.higher_order.while_loop: _while,
     torch.ops.higher_order.map_impl: lambda body, *rest: _scan(body, (), *rest),
 }
 

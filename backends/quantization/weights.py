@@ -14,11 +14,13 @@ from torch.export import ExportedProgram
 from unclone.backends.quantization import calibrating, choice, sensitivity
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.kept import KeptResults
-from unclone.backends.quantization.layers import EMBEDDING, LINEAR, Layer, ancestors
+from unclone.backends.quantization.layers import EMBEDDING, Layer, ancestors
+from unclone.backends.quantization.plan import Plan
 from unclone.backends.quantization.progress import Countdown, Progress
 from unclone.backends.quantization.rounding import Precision, Rounded, round_weight, rounded_by_rows
 from unclone.backends.quantization.sensitivity import Change
 from unclone.backends.quantization.settings import Quantization
+from unclone.backends.quantization.static import Activations
 from unclone.backends.quantization.trust import SeenInputs
 from unclone.fx_passes.core import programs
 from unclone.fx_passes.core.errors import UncloneError
@@ -47,7 +49,7 @@ def round_layers(
     """Each layer in each of its precisions. Each is kept as soon as it is done."""
     # Fitting weights to random inputs would make them worse on real ones.
     real = () if workload.source == workloads.RANDOM else samples
-    linears = [layer for layer in precisions if layer.role == LINEAR]
+    linears = [layer for layer in precisions if layer.role != EMBEDDING]
     kept, rounded = KeptResults(), {}
     fitted = functools.cache(lambda: real and [workload.identity(real), *map(_named, linears)])
 
@@ -64,7 +66,10 @@ def round_layers(
         countdown().starting(text, layer.weight.numel())
         coarsest = min(precisions[layer], key=lambda one: one.bits)
         inputs = seen.statistics(layer.weight, coarsest) if seen else None
-        rounded[layer] = [round_weight(layer.weight, one, inputs) for one in precisions[layer]]
+        # Precisions that differ only in how the input is rounded have the same integers.
+        kinds = {one[:2]: one for one in precisions[layer]}
+        made = {kind: round_weight(layer.weight, one, inputs) for kind, one in kinds.items()}
+        rounded[layer] = [made[one[:2]]._replace(precision=one) for one in precisions[layer]]
         kept.put(entry(layer), [(one.integers, one.scales) for one in rounded[layer]])
 
     wanted = {layer for layer in linears if not is_kept(layer)}
@@ -125,20 +130,25 @@ class Mixer:
         self,
         methods: Mapping[str, ExportedProgram],
         layers: Sequence[Layer],
+        static: Sequence[Layer],
         settings: Quantization,
     ) -> None:
-        self._precisions = choice.candidates(layers, settings)
+        self._precisions = choice.candidates(layers, static, settings)
         self._rest = _size_without(methods, list(self._precisions))
         free = {layer: [0.0] * len(own) for layer, own in self._precisions.items()}
         self._options = choice.options(self._precisions, free)
         self._calibrates = not settings.no_calibration
+        self._activations: Activations | None = None
         self._rounded: dict[Layer, list[Rounded]] = {}
         self._costs: dict[Layer, list[float]] = {}
         # An estimate, like every size here, and rather too large than too small.
         self.least_size = self._rest + choice.least_size(self._options)
         require_finite(list(self._precisions))
 
-    def prepare(self, workload: workloads.Workload, progress: Progress) -> None:
+    def prepare(
+        self, workload: workloads.Workload, activations: Activations | None, progress: Progress
+    ) -> None:
+        self._activations = activations
         # GPTQ looks better than it is on the samples that it was fitted to.
         fitting, weighing = workloads.split(workload.calibration or workload.held_out)
         fitting = fitting if self._calibrates else ()
@@ -148,24 +158,26 @@ class Mixer:
             layer: self._costs.get(layer) or [_relative_error(layer, one) for one in own]
             for layer, own in rounded.items()
         }
+        if activations:
+            static = {layer: own[0] for layer, own in rounded.items() if own[0].precision.is_static}
+            for layer, cost in activations.plan(static, {}).costs.items():
+                costs[layer] = [costs[layer][0] + cost]
         self._options = choice.options(self._precisions, costs)
 
-    def costs(self, mix: Mapping[Layer, Rounded]) -> dict[Layer, float]:
-        return {
-            layer: self._costs[layer][self._precisions[layer].index(one.precision)]
-            for layer, one in mix.items()
-            if layer in self._costs
-        }
-
-    def mix(self, size: int) -> tuple[dict[Layer, Rounded], int]:
-        """The layers that are not left in float, and the size that is expected of the file."""
+    def mix(self, size: int) -> tuple[Plan, int]:
+        """With the size that is expected of the file."""
         chosen = choice.best_within(self._options, size - self._rest)
-        rounded = {
-            layer: self._rounded[layer][self._precisions[layer].index(precision)]
+        picks = {
+            layer: self._precisions[layer].index(precision)
             for option in chosen
             for layer, precision in option.precisions.items()
         }
-        return rounded, self._rest + sum(option.size for option in chosen)
+        rounded = {layer: self._rounded[layer][at] for layer, at in picks.items()}
+        costs = {
+            layer: self._costs[layer][at] for layer, at in picks.items() if layer in self._costs
+        }
+        plan = self._activations.plan(rounded, costs) if self._activations else Plan(rounded, costs)
+        return plan, self._rest + sum(option.size for option in chosen)
 
 
 def _relative_error(layer: Layer, rounded: Rounded) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from unclone.backends.quantization.autograd import as_autograd_allows, with_copies_for_autograd
-from unclone.backends.quantization.given import given_rounds
+from unclone.backends.quantization.given import given_labels, given_rounds
 from unclone.backends.quantization.kept import fingerprint
-from unclone.backends.quantization.settings import MEASURES
+from unclone.backends.quantization.settings import KL, MEASURES, TOP1
 from unclone.backends.runtime.samples import VARIETIES, clone_input, sample_inputs
-from unclone.backends.verify.reference import ModuleReference, ProgramReference
+from unclone.backends.verify.reference import ModuleReference, Observer, ProgramReference
 from unclone.fx_passes.core import programs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError, first_line
@@ -26,6 +26,7 @@ GIVEN, GENERATED, RANDOM = "given", "generated", "random"
 # Calls a method by its name, with flat inputs.
 Run = Callable[..., Any]
 Model = Callable[[Any], list[Tensor]]
+Drive = Callable[[Run, Any], list[Tensor]]
 
 _RANDOM_CALLS = 4
 
@@ -41,13 +42,17 @@ class Workload:
     # Makes the float model in its initial state. Gradients must flow through it.
     float_model: Callable[[], Model]
     # Gives a sample's results from the methods of the file, or of any program like it.
-    drive: Callable[[Run, Any], list[Tensor]]
+    drive: Drive
     # Gives a hash of the float model: its code, settings and weights.
     description: Callable[[], str]
     # Whether each sample is a text's tokens, and its result their logits.
     has_texts: bool = False
     # Makes the module that the user wrote, where `float_model` makes its exported program.
     original: Callable[[], Model] | None = None
+    # If they are known, the right classes of each held-out sample.
+    labels: Sequence[Any] = ()
+    # What the user should know of the samples.
+    notes: Sequence[str] = ()
 
     def identity(self, samples: Sequence[Any]) -> str:
         """A hash of all that the float model's results on these samples depend on."""
@@ -55,6 +60,14 @@ class Workload:
         with torch.no_grad():
             result = [] if self.has_texts else self.float_model()(samples[0])
         return fingerprint([self.description(), self.measure, [*samples], result])
+
+    def with_programs(
+        self, methods: Mapping[str, ExportedProgram], observe: Observer | None = None
+    ) -> Workload:
+        """The same samples, with these programs as the model."""
+        model = _running(methods, self.drive, observe)
+        description = functools.cache(lambda: _description(methods))
+        return replace(self, float_model=model, description=description, has_texts=False)
 
 
 def split(samples: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -69,32 +82,26 @@ def of_programs(
     measure: str,
     calibrates: bool,
     module: nn.Module | None = None,
+    labels: Iterable[Any] | None = None,
 ) -> Workload:
     """`samples` are tuples of inputs, in a list, or in a list for each method. None is random."""
     if measure not in MEASURES:
         raise UncloneError(f"`measure` is {measure!r}. Give one of {', '.join(MEASURES)}.")
 
+    if labels is not None and (samples is None or measure not in (KL, TOP1)):
+        raise UncloneError("`labels` need `samples`, and the measure top1 or kl.")
+
     def drive(run: Run, sample: dict[str, list[Any]]) -> list[Tensor]:
         results = [run(name, *map(clone_input, inputs)) for name, inputs in sample.items()]
         return [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, Tensor)]
 
-    def as_model(reference: Callable[[str, Sequence[Any]], list[Any]]) -> Model:
-        return lambda sample: drive(lambda name, *inputs: reference(name, inputs), sample)
-
-    differentiable = {name: as_autograd_allows(method) for name, method in methods.items()}
-    shared = _buffers_alike(methods)
-
-    def float_model() -> Model:
-        model = as_model(ProgramReference(differentiable, has_gradients=True, shared_state=shared))
-        # The reference writes only to copies of these.
-        stored = (one for method in methods.values() for one in method.state_dict.values())
-        return with_copies_for_autograd(model, stored)
+    float_model = _running(methods, drive)
 
     def original() -> Model:
         # If the module cannot be copied, its exported program is used.
         with contextlib.suppress(UncloneError):
             if module is not None:
-                return as_model(ModuleReference(module, *methods.values()))
+                return _as_model(ModuleReference(module, *methods.values()), drive)
         return float_model()
 
     running = float_model, drive, functools.cache(lambda: _description(methods))
@@ -107,7 +114,27 @@ def of_programs(
         if failure := _first_failure(float_model(), part):
             number, error = failure
             raise UncloneError(f"The float model fails on sample {offset + number}: {error}")
-    return Workload(GIVEN, measure, calibration, held_out, *running, original=original)
+    own = [] if labels is None else given_labels(labels, len(rounds))[len(calibration) :]
+    return Workload(GIVEN, measure, calibration, held_out, *running, original=original, labels=own)
+
+
+def _as_model(reference: Callable[[str, Sequence[Any]], list[Any]], drive: Drive) -> Model:
+    return lambda sample: drive(lambda name, *inputs: reference(name, inputs), sample)
+
+
+def _running(
+    methods: Mapping[str, ExportedProgram], drive: Drive, observe: Observer | None = None
+) -> Callable[[], Model]:
+    differentiable = {name: as_autograd_allows(method) for name, method in methods.items()}
+    shared = _buffers_alike(methods)
+
+    def model() -> Model:
+        reference = ProgramReference(differentiable, None, True, shared, observe)
+        # The reference writes only to copies of these.
+        stored = (one for method in methods.values() for one in method.state_dict.values())
+        return with_copies_for_autograd(_as_model(reference, drive), stored)
+
+    return model
 
 
 def _description(methods: Mapping[str, ExportedProgram]) -> str:

@@ -1,4 +1,4 @@
-"""Puts rounded weights into programs, spelled with the operators that torchao would export."""
+"""Puts a plan into programs, spelled with the operators that torchao and PT2E would export."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from torch.fx.node import map_arg
 from unclone.backends.quantization.layers import (
     EMBEDDING,
     WEIGHTED,
-    Layer,
     ancestors,
     calls_with_bodies,
     layer_weights,
     weight_of,
 )
+from unclone.backends.quantization.plan import Activation, Plan
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.conditions import declared_sizes
 from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
@@ -36,16 +36,18 @@ from unclone.fx_passes.tracing import fake_values
 importlib.import_module(compat.QUANTIZED_OPERATORS)
 importlib.import_module("torchao.quantization")
 
-_torchao = torch.ops.torchao
-_INT8 = (torch.int8, *quantization.range_of(8))
+_torchao, _pt2e = torch.ops.torchao, torch.ops.quantized_decomposed
+_DEQUANTIZE = _pt2e.dequantize_per_tensor.default
+_RANGE = quantization.range_of(8)
+_INT8 = (torch.int8, *_RANGE)
 
 
-def with_weights(
-    methods: Mapping[str, ExportedProgram], rounded: Mapping[Layer, Rounded]
-) -> dict[str, ExportedProgram]:
-    """Copies of the programs, in which these layers are quantized."""
+def written(methods: Mapping[str, ExportedProgram], plan: Plan) -> dict[str, ExportedProgram]:
+    """Copies of the programs, quantized as the plan says."""
     writers = {name: _MethodQuantizer(m) for name, m in methods.items()}
-    for layer, weight in rounded.items():
+    for writer in writers.values():
+        writer.round_activations(plan.activations)
+    for layer, weight in plan.weights.items():
         for method, node in layer.uses:
             writers[method].quantize(node, weight)
     loaded: dict[int, Tensor] = {}
@@ -89,6 +91,9 @@ class _MethodQuantizer:
         how, build = WEIGHTED[ops.kind(node)], Builder(node)
         self._float_weights.update(ancestors(self._weights[node]))
         x = ops.nodes_in(node.args[how.input])[0]
+        if rounded.precision.is_static:
+            node.update_arg(how.weight, self._by_channel(node, rounded))
+            return
         if how.role == EMBEDDING:
             # The other arguments only affect gradients.
             node.args, node.kwargs = (self._affine(node, rounded), x), {}
@@ -111,6 +116,37 @@ class _MethodQuantizer:
             call = aten.reshape.default, build(*call), row
         # The node itself becomes the last step, so that it keeps its name and its readers.
         node.target, node.args, node.kwargs = call[0], call[1:], {}
+
+    def round_activations(self, activations: Mapping[Node, Activation]) -> None:
+        own = {self._copies[node]: one for node, one in activations.items() if node in self._copies}
+        known = self._rewriter.known
+        constants = {
+            value for value in self._program.graph.nodes if value in own and value in known
+        }
+
+        for value, (grid, readers) in own.items():
+            arguments = *grid, *_RANGE, torch.int8
+            if value in constants:
+                self._float_weights.update(ancestors(value))
+                floats = known.compute(value).contiguous()
+                integers = self._constant(_pt2e.quantize_per_tensor(floats, *arguments), value)
+            else:
+                last = (
+                    value.graph.find_nodes(op=value.op)[-1] if value.op == "placeholder" else value
+                )
+                build = Builder(last.next, value)
+                integers = build(_pt2e.quantize_per_tensor.default, value, *arguments)
+            # XNNPACK's partitioner wants a dequantize for each reader.
+            for reader in map(self._copies.__getitem__, readers):
+                build = Builder(reader, value if reader.op == "output" else None)
+                reader.replace_input_with(value, build(_DEQUANTIZE, integers, *arguments))
+
+    def _by_channel(self, node: Node, rounded: Rounded) -> Node:
+        how, scales = WEIGHTED[ops.kind(node)], rounded.scales.flatten()
+        stored = how.by_rows(rounded.integers).contiguous(), scales, torch.zeros_like(scales).long()
+        arguments = int(how.is_transposed), *rounded.precision.bounds, torch.int8
+        constants = (self._constant(tensor, node) for tensor in stored)
+        return Builder(node)(_pt2e.dequantize_per_channel.default, *constants, *arguments)
 
     def _constant(self, tensor: Tensor, user: Node) -> Node:
         if call := self._calls.get(user.graph):
@@ -156,12 +192,7 @@ class _MethodQuantizer:
         program = self._program
         for call in self._calls.values():
             call.drop_unused()
-        for node in reversed(program.graph.nodes):
-            if node in self._float_weights and not node.users:
-                if node.op == "placeholder":
-                    programs.drop_input(program, node)
-                else:
-                    program.graph.erase_node(node)
+        programs.drop_unread(program, self._float_weights)
         _load_float_weights(program, loaded)
         # The new nodes have a recorded origin, and the model's own may have none yet. Lowering
         # would take that for a program that it has traced before, and mark those as a pass's work.

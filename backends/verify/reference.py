@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from unclone.backends.verify import large_weights, noise
+from unclone.fx_passes.control_flow import bodies
 from unclone.fx_passes.core import compat, quantization
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import all_nodes, stored
+
+# Is shown each value of a method and of its bodies, and gives it back, or a copy.
+Observer = Callable[[fx.Node, Any], Any]
 
 _STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -67,18 +71,29 @@ class _Interpreter(fx.Interpreter):
     With a source of noise, it disturbs each inexact operator's operand by about its rounding error.
     """
 
-    def __init__(self, module: fx.GraphModule, source: noise.Noise | None) -> None:
+    def __init__(
+        self, module: fx.GraphModule, source: noise.Noise | None, observe: Observer | None
+    ) -> None:
         super().__init__(module)
+        self._observe = observe
         self._noise, self.extra_traceback = source, False
 
     def run_node(self, node: fx.Node) -> Any:
         if large_weights.is_dequantized_by(node):
             return large_weights.dequantized(node, self.env.__getitem__)
         self._quantizes = quantization.is_quantize(node)
-        return super().run_node(node)
+        value = super().run_node(node)
+        return self._observe(node, value) if self._observe else value
+
+    def _entered(self, body: fx.GraphModule) -> Any:
+        """Interpreting is slow, so a body gets noise only if it quantizes."""
+        source = self._noise if quantization.is_used_by(body) else None
+        return _Interpreter(body, source, self._observe).run if source or self._observe else body
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(target, "__name__", "").split(".")[0]
+        if name in bodies.ALL_KINDS:
+            args = tuple(self._entered(x) if isinstance(x, fx.GraphModule) else x for x in args)
         if self._noise and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             if self._quantizes:
                 args = (self._noise.disturbed(args[0], noise.QUANTIZATION), *args[1:])
@@ -103,7 +118,9 @@ class ProgramReference:
         noise_seed: int | None = None,
         has_gradients: bool = False,
         shared_state: Collection[str] = (),
+        observe: Observer | None = None,
     ) -> None:
+        self._observe = observe
         self._programs, self._has_gradients = programs, has_gradients
         self._noise = None if noise_seed is None else noise.Noise(noise_seed)
         written = set().union(*map(written_state, programs.values()))
@@ -138,8 +155,9 @@ class ProgramReference:
                     held.detach() if self._has_gradients and torch.is_tensor(held) else held
                 )
         run = program.graph_module
-        if self._noise or any(map(large_weights.is_dequantized_by, program.graph.nodes)):
-            run = _Interpreter(program.graph_module, self._noise).run
+        is_large = any(map(large_weights.is_dequantized_by, program.graph.nodes))
+        if self._noise or self._observe or is_large:
+            run = _Interpreter(program.graph_module, self._noise, self._observe).run
         with torch.set_grad_enabled(self._has_gradients and torch.is_grad_enabled()):
             # Write-backs are simultaneous, so every result is copied before the first lands.
             results = pytree.tree_map_only(Tensor, Tensor.clone, run(*values.values()))

@@ -15,7 +15,7 @@ import builtins
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -140,12 +140,12 @@ def at_least(program: ExportedProgram, symbol: sympy.Symbol, least: int) -> Iter
                 yield f"inputs[{position}].size()[{dim}] >= {size.xreplace({symbol: least})}"
 
 
-def permuted(condition: str, orders: Mapping[int, Sequence[int]]) -> str:
-    """The condition for inputs, by position, whose dimensions now come in these orders."""
+def permuted(condition: str, position: int, order: Sequence[int]) -> str:
+    """The condition after the dimensions of one input have come into this order."""
 
     def moved(size: re.Match[str]) -> str:
-        order = orders.get(int(size[1]))
-        return f"inputs[{size[1]}].size()[{order.index(int(size[2]))}]" if order else size[0]
+        is_moved = int(size[1]) == position
+        return f"inputs[{position}].size()[{order.index(int(size[2]))}]" if is_moved else size[0]
 
     return _SIZE.sub(moved, condition)
 

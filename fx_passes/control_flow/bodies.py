@@ -1,4 +1,4 @@
-"""Edits the operands that a `cond`, `map` or `scan` hands to its bodies."""
+"""Edits the operands that a branch or a loop hands to its bodies."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from torch.fx import GraphModule, Node
 from unclone.fx_passes.core import ops, origin
 
 KINDS = ("cond", "map_impl", "scan")
+# A `while_loop` is rewritten before the stages that take the others.
+ALL_KINDS = (*KINDS, "while_loop")
 
 
 class ControlFlow:
-    """One `cond`, `map` or `scan` call.
+    """One `cond`, `map`, `scan` or `while_loop` call.
 
     A body's inputs are the carried values, a slice of each sequence, then the fixed operands.
     """
@@ -24,7 +26,8 @@ class ControlFlow:
         self._module = module
         kind = ops.kind(node)
         self._sequences_at = {"scan": 2, "map_impl": 1}.get(kind)
-        self.carries = len(self._listed(1)) if kind == "scan" else 0
+        carries_at = {"scan": 1, "while_loop": 2}.get(kind)
+        self.carries = len(self._listed(carries_at)) if carries_at else 0
 
     @property
     def bodies(self) -> list[GraphModule]:

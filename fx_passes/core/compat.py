@@ -391,6 +391,17 @@ def forget_example_inputs(program: ExportedProgram) -> None:
     program._example_inputs = None
 
 
+def change_input(
+    program: ExportedProgram, position: int, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """Converts a flat input's example, and drops the guards, which speak of its old sizes."""
+    program._guards_code = []
+    if program.example_inputs:
+        examples = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
+        examples[position] = convert(examples[position])
+        program._example_inputs = pytree.tree_unflatten(examples, program.call_spec.in_spec)
+
+
 def transform(program: ExportedProgram, manager: Any) -> ExportedProgram:
     """Run a pass manager for graph modules, as `EdgeProgramManager.transform` does."""
     from executorch.exir.program._program import _transform_with_pass_manager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -110,6 +110,16 @@ def drop_input(program: ExportedProgram, node: Node) -> None:
     program.state_dict.pop(str(spec.target), None)
     program.constants.pop(str(spec.target), None)
     program.graph.erase_node(node)
+
+
+def drop_unread(program: ExportedProgram, nodes: Collection[Node]) -> None:
+    """Remove those of these weights, and of the steps that compute them, that nothing reads."""
+    for node in reversed(program.graph.nodes):
+        if node in nodes and not node.users:
+            if node.op == "placeholder":
+                drop_input(program, node)
+            else:
+                program.graph.erase_node(node)
 
 
 def outputs(program: ExportedProgram) -> list[tuple[OutputSpec, Any]]:

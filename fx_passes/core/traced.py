@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 # Any other name means its `Tensor` or `Scalar` overload if it has both, and else its default one.
 _OVERLOADS = {
+    "flatten": aten.flatten.using_ints,
     "max": aten.max.dim,
     "mean": aten.mean.dim,
     "squeeze": aten.squeeze.dim,
     "sum": aten.sum.dim_IntList,
+    "unflatten": aten.unflatten.int,
     "where": aten.where.self,
 }
 

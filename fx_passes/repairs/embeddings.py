@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from unclone.fx_passes.core import ops, quantization, shapes
-from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -30,7 +30,8 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
         if ops.kind(table) != quantization.DEQUANTIZE_AFFINE or not quantization.fits(table, 8):
             continue
         args, dtype = ops.arguments(table), shapes.value(node).dtype
-        if shapes.value(args["scale"]).numel() == 1 < args["block_size"][0]:
+        is_by_rows = args["block_size"][0] == 1
+        if rewriter.is_body if is_by_rows else shapes.value(args["scale"]).numel() == 1:
             _look_up_integers(rewriter, node, table)
             continue
         bounds = quantization.range_of(_bits_in_the_file(table))
@@ -47,12 +48,25 @@ def fit_tables_to_kernels(rewriter: Rewriter) -> None:
 
 
 def _look_up_integers(rewriter: Rewriter, node: Node, table: Node) -> None:
-    build, args, dtype = rewriter.before(node), ops.arguments(table), shapes.value(node).dtype
-    rows = build.cast(build(node.target, args["input"], node.args[1]), dtype)
-    for op, given in ((aten.sub.Tensor, args["zero_point"]), (aten.mul.Tensor, args["scale"])):
-        rows = build(op, rows, build.view(given, [1])) if given else rows
-    reason = "its kernel takes a scale for each row, not one for the table"
-    rewriter.replace(node, build.cast(rows, dtype), "rewritten", reason)
+    args, dtype = ops.arguments(table), shapes.value(node).dtype
+    stored = args["input"], args["scale"], args["zero_point"]
+    rows = rewriter.before(node).trace(_scaled_rows, *stored, node.args[1], dtype)
+    reason = "its kernel needs a scale for each row, and is not found in a loop or a branch"
+    rewriter.replace(node, rows, "rewritten", reason)
+
+
+def _scaled_rows(
+    table: Tensor, scales: Tensor, zero_points: Tensor | None, indices: Tensor, dtype: torch.dtype
+) -> Tensor:
+    def of_rows(stored: Tensor) -> Tensor:
+        if stored.shape.numel() == 1:
+            return stored.reshape(1)
+        return torch.embedding(stored.reshape(table.shape[0], -1), indices).unsqueeze(-1)
+
+    groups = max(1, scales.shape.numel() // table.shape[0])
+    rows = torch.embedding(table, indices).to(dtype).unflatten(-1, (groups, -1))
+    rows = rows if zero_points is None else rows - of_rows(zero_points)
+    return (rows * of_rows(scales)).flatten(-2).to(dtype)
 
 
 def _bits_in_the_file(table: Node) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from architectures import ARCHITECTURES
 from arm_model import CORES, model_call, model_ncnn_call
-from contenders import DIRECT, NCNN, OURS, STOCK, Files
+from contenders import DIRECT, NCNN, OUR_QUANTIZER, OURS, STOCK, Files
 from models import distance
 from timing import print_table, quiet
 
@@ -38,7 +38,7 @@ def _modelled(
             else:
                 call = model_call(file, inputs, CORES[core])
         except RuntimeError as error:
-            if contender == OURS:
+            if contender != STOCK:
                 raise
             print(f"{contender} fails on {files.name} in {files.precision}: {str(error)[-200:]}")
             return None
@@ -52,7 +52,8 @@ def _modelled(
 
 
 def compare(precision: str, folder: Path, options: argparse.Namespace) -> None:
-    ncnn, contenders = options.ncnn, (options.over, OURS)
+    by = OUR_QUANTIZER if options.our_quantizer and precision == "int8" else OURS
+    ncnn, contenders = options.ncnn, (options.over, by)
     rows, gains = [], defaultdict(list)
     for name in options.models:
         files, row = Files(folder, name, precision), {precision: name}
@@ -100,6 +101,7 @@ def main() -> None:
     add("--cores", nargs="+", choices=CORES, default=list(CORES))
     add("--over", choices=(STOCK, DIRECT), default=STOCK, help="direct has weight_growth=0")
     add("--ncnn", type=Path, help="where ncnn's static library for aarch64 is installed")
+    add("--our-quantizer", action="store_true", help="in int8, in place of PT2E")
     add("--keep", type=Path, help="a folder for files and results; those in it are used again")
     options = parser.parse_args()
     quiet()

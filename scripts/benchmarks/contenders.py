@@ -22,6 +22,7 @@ from unclone.backends.stock import lower_stock
 
 OURS, STOCK, OUR_FLOAT, ONNX, LITERT = "unclone", "stock", "unclone fp32", "ONNX Runtime", "LiteRT"
 OURS_FOR_X86, DIRECT, NCNN = "unclone for x86", "direct", "ncnn"
+OUR_QUANTIZER = "unclone quantizing"
 _OPTIONS: dict[str, dict[str, Any]] = {
     OURS: {},
     OURS_FOR_X86: {"processor": "x86"},
@@ -91,18 +92,20 @@ class Files:
         if contender == ONNX:
             source = self._in_float32().path(ONNX)
             return lambda: peers.write_onnx_int8(self.plain, source, path, self._is_dynamic)
-        if contender == OURS and self._is_dynamic:
-            program, samples = self.plain.export(), list(map(self.plain.inputs, range(4)))
+        if contender == OUR_QUANTIZER or (contender == OURS and self._is_dynamic):
+            # The fifth input judges the files.
+            samples = [self.plain.inputs(call) for call in range(9) if call != 4]
+            program = self.plain.export()
             return lambda: path.write_bytes(
-                lower_quantized(program, samples, qlinear="8da8w").buffer
+                lower_quantized(program, samples, quantize="int8").buffer
             )
         program = self._program
         if contender == STOCK:
-            return lambda: path.write_bytes(_stock_that_loads(program).buffer)
+            return lambda: path.write_bytes(stock_that_loads(program).buffer)
         return lambda: path.write_bytes(lower(program, **_OPTIONS[contender]).buffer)
 
 
-def _stock_that_loads(program: torch.export.ExportedProgram) -> Any:
+def stock_that_loads(program: torch.export.ExportedProgram) -> Any:
     """XNNPACK refuses some of stock's int8 padding. A user would keep that outside it."""
     manager = lower_stock(program)
     try:

@@ -78,7 +78,7 @@ def cnn(name: str) -> Workload:
     return Workload(model, random_floats(1, 3, 224, 224))
 
 
-def with_pt2e(workload: Workload, is_dynamic: bool = False) -> Workload:
+def with_pt2e(workload: Workload, is_dynamic: bool = False, calls: int = 4) -> Workload:
     """int8 with a scale for each channel, on every operator that XNNPACK's quantizer knows."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -88,7 +88,7 @@ def with_pt2e(workload: Workload, is_dynamic: bool = False) -> Workload:
         workload.export().module(), xnnpack.XNNPACKQuantizer().set_global(config)
     )
     with torch.no_grad():
-        for call in range(4):
+        for call in range(calls):
             observed(*workload.inputs(call))
     return Workload(convert_pt2e(observed), workload.inputs)
 

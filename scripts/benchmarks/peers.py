@@ -26,7 +26,9 @@ def write_onnx(workload: Workload, path: Path) -> None:
     torch.onnx.export(workload.module, workload.inputs(0), path, verbose=False, external_data=False)
 
 
-def write_onnx_int8(workload: Workload, float_path: Path, path: Path, is_dynamic: bool) -> None:
+def write_onnx_int8(
+    workload: Workload, float_path: Path, path: Path, is_dynamic: bool, calls: int = 4
+) -> None:
     """Unsigned activations and a scale for each channel, which is its fastest on x86."""
     from onnxruntime import quantization
 
@@ -36,7 +38,7 @@ def write_onnx_int8(workload: Workload, float_path: Path, path: Path, is_dynamic
         quantization.quantize_dynamic(prepared, path, per_channel=True)
         return
     names = [given.name for given in onnxruntime.InferenceSession(prepared).get_inputs()]
-    feeds = (_by_name(names, workload.inputs(call)) for call in range(4))
+    feeds = (_by_name(names, workload.inputs(call)) for call in range(calls))
     reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
     unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(prepared, path, reader, per_channel=True, activation_type=unsigned)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import random
 import re
 import resource
 import shutil
@@ -35,7 +34,6 @@ from unclone.scripts.huggingface import samples
 # Written by a language model, for this purpose.
 PROSE = Path(__file__).with_name("prose.txt")
 MINILM, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
-RESNET = "microsoft/resnet-50"
 _CHAT = "--max_seq_len 4096 --max_prompt_len 512 --logits last"
 # A model's name, the flags that all its recipes share, and the recipes.
 RECIPES = {
@@ -54,9 +52,8 @@ RECIPES = {
         ],
     ),
     "whisper": (WHISPER, "", ["--target-size 50MB", "--qlinear 8da4w --qembedding 8w"]),
-    "resnet50": (RESNET, "", ["--quantize int8", "--dtype float16"]),
 }
-_SPOKEN, _CROPS = 16, 48
+_SPOKEN = 16
 # What gives a file's loss in words, and what makes one timed call.
 Trial = tuple[Callable[[Runner], str], Callable[[Runner], object]]
 
@@ -73,28 +70,17 @@ def _speak(sentences: list[str], folder: Path) -> None:
         subprocess.run(command, input=sentence.encode(), check=True)
 
 
-def _collect_recordings(folder: Path) -> None:
+def collect_recordings(read: Path, telephone: Path) -> tuple[Path, Path]:
     """People's speech: ten clips at 16 kHz, and every second one of 60 long telephone prompts."""
-    folder.mkdir(exist_ok=True)
     clips = Path("/usr/share/pocketsphinx/test/data").glob("*/*.wav")
     prompts = Path("/usr/share/asterisk/sounds/en_US_f_Allison").glob("*.wav")
     # Among the nine longest are some that exceed Whisper's 30 seconds.
     by_length = sorted(prompts, key=lambda path: (-path.stat().st_size, path.name))
-    for path in (*clips, *by_length[9:69:2]):
-        shutil.copy(path, folder)
-
-
-def _crop(folder: Path, seed: int) -> None:
-    """Parts of the two photographs that come with scikit-learn."""
-    from PIL import Image
-    from sklearn.datasets import load_sample_images
-
-    folder.mkdir(exist_ok=True)
-    rng, photos = random.Random(seed), load_sample_images().images
-    for number in range(_CROPS):
-        photo, side = photos[number % 2], rng.randint(200, 420)
-        top, left = (rng.randrange(size - side) for size in photo.shape[:2])
-        Image.fromarray(photo[top : top + side, left : left + side]).save(folder / f"{number}.png")
+    for folder, paths in ((read, clips), (telephone, by_length[9:69:2])):
+        folder.mkdir(exist_ok=True)
+        for path in paths:
+            shutil.copy(path, folder)
+    return read, telephone
 
 
 def _make_samples(model: str, calibration: Path, unseen: Path) -> None:
@@ -106,11 +92,8 @@ def _make_samples(model: str, calibration: Path, unseen: Path) -> None:
     elif model == "whisper":
         _speak(technical[:_SPOKEN], calibration)
         unseen.mkdir(exist_ok=True)
-        _collect_recordings(unseen / "recorded")
+        collect_recordings(unseen / "recorded", unseen / "recorded")
         _speak(prose[:_SPOKEN], unseen / "synthetic")
-    elif model == "resnet50":
-        _crop(calibration, 0)
-        _crop(unseen, 1)
 
 
 def _lower(name: str, flags: list[str], path: Path) -> None:
@@ -215,29 +198,12 @@ def _whisper(unseen: Path) -> Trial:
     return loss, lambda run: ours(run, clips["recorded"][0])
 
 
-def _resnet50(unseen: Path) -> Trial:
-    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
-    images = samples.images(unseen, RESNET, torch.Size([1, 3, 224, 224]))
-    expected = [model(image).logits for image in images]
-
-    def loss(run: Runner) -> str:
-        found = _figures("top1", ((run(x), e, None) for x, e in zip(images, expected, strict=True)))
-        return "same top class {agreement:.0%}, KL {kl:.3f}".format(**found)
-
-    return loss, lambda run: run(images[0])
-
-
-TRIALS = {"smollm2": _smollm2, "minilm": _minilm, "whisper": _whisper, "resnet50": _resnet50}
-
-
-def _loaded(path: Path, is_half: bool) -> Any:
-    runner = Runner(path)
-    return (lambda x: runner(x.half())) if is_half else runner
+TRIALS = {"smollm2": _smollm2, "minilm": _minilm, "whisper": _whisper}
 
 
 def _rows(model: str, paths: dict[str, Path], unseen: Path) -> list[list[str]]:
     loss, call = TRIALS[model](unseen)
-    runners = {flags: _loaded(path, "float16" in flags) for flags, path in paths.items()}
+    runners = {flags: Runner(path) for flags, path in paths.items()}
     losses = {flags: loss(run) for flags, run in runners.items()}
     timed = {flags: partial(lambda run, _=0: call(run), run) for flags, run in runners.items()}
     times = interleaved(timed, 15)

@@ -88,15 +88,14 @@ def lower_and_measure(
     from unclone.scripts.models.loading import load_model
 
     settings, original = settings_of(options), model
+    max_error = getattr(options, "max_error", None)
     if options.float_model:
         source = parse_source(options.float_model)
         original = load_model(source, HuggingFaceOptions(), terminal.step, verified=False)
 
     def workload() -> Workload:
         made = _workload(options, terminal, original, settings)
-        Budget(error=getattr(options, "max_error", None)).require_evidence(
-            made.source, len(made.held_out)
-        )
+        Budget(error=max_error).require_evidence(made.source, len(made.held_out))
         return made
 
     if model.hub and model.expectation and options.cache_dtype:
@@ -116,13 +115,21 @@ def lower_and_measure(
         unset = {name: value for name, value in measured if not getattr(settings, name)}
         settings = replace(settings, **unset)
     result = quantize_and_lower(
-        model.programs, settings, workload, lambda ones: lower(holding(ones)), terminal.step
+        model.programs,
+        settings,
+        workload,
+        lambda ones: lower(holding(ones)),
+        terminal.step,
+        max_error,
+        options.backend,
     )
     quantized = holding(result.programs)
-    # PT2E's layers have no counterpart in transformers' forward.
-    if model.hub and model.expectation and not settings.quantize:
+    # Fixed ranges have no counterpart in transformers' forward.
+    if model.hub and model.expectation and not result.is_static:
         terminal.step("running transformers' own forward with the rounded weights")
-        quantized.expectation = model.expectation.with_rounded(model.hub.original, result.rounded)
+        quantized.expectation = model.expectation.with_rounded(
+            model.hub.original, result.plan.weights
+        )
     return result.lowered, quantized
 
 

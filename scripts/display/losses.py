@@ -25,6 +25,8 @@ def summary(loss: Loss) -> list[str]:
     figures = [
         text.format(loss.figures[name]) for name, text in _FIGURES.items() if name in loss.figures
     ]
+    if "accuracy" in loss.figures:
+        figures.append("accuracy {accuracy:.1%}, from {float_accuracy:.1%}".format(**loss.figures))
     if {"perplexity", "float_perplexity"} <= loss.figures.keys():
         figures.append(
             "perplexity {perplexity:.4g}, from {float_perplexity:.4g}".format(**loss.figures)
@@ -40,7 +42,7 @@ def summary(loss: Loss) -> list[str]:
     if loss.layers:
         counts = Counter(layer.precision for layer in loss.layers).most_common()
         lines.append(f"Layers: {', '.join(f'{count} in {name}' for name, count in counts)}.")
-    return lines
+    return [*lines, *loss.notes]
 
 
 def layer_rows(loss: Loss, most: int | None = None) -> list[list[str]]:

@@ -125,9 +125,8 @@ class HubModel:
         def description() -> str:
             return f"{weights()} {type(kind).__name__} {kind.task} {flags}"
 
-        return Workload(
-            source, kind.measure(), *parts, float_model, drive, description, kind.has_texts
-        )
+        made = Workload(source, kind.measure(), *parts, float_model, drive, description)
+        return replace(made, has_texts=kind.has_texts, labels=sampling.labels, notes=sampling.notes)
 
     def refusal(self, error: UncloneError) -> UncloneError:
         """What to say of an error from lowering."""

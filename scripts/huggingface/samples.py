@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,13 @@ from unclone.backends.runtime.samples import evaluate_size, size_ranges, user_in
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.files import read_start
 from unclone.scripts.huggingface import library
+from unclone.scripts.huggingface.classes import class_numbers
 from unclone.scripts.wording import cause
 
 # Of more files or lines, this many are picked. More would take longer and change little.
 _MOST = 256
+# With a folder for each class, more are picked, which only measure the accuracy.
+_MOST_LABELLED = 1024
 # What lies among samples to describe them. Any other file is read, or stops the run.
 _NOTES = frozenset(".csv .db .ini .json .jsonl .md .tsv .txt .xml .yaml .yml".split())
 _NOTE_NAMES = ("LICENSE", "README")
@@ -42,6 +45,9 @@ class Sampling:
     programs: dict[str, ExportedProgram]
     settings: Quantization
     progress: Callable[[str], None]
+    # What `by_class` has found: the class of each held-out sample, or why there is none.
+    labels: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -66,10 +72,29 @@ class Sampling:
     def split(self, found: Sequence[Any]) -> Parts:
         return split(found) if self.settings.is_asked else ((), found)
 
+    def by_class(
+        self, path: Path, kind: str, classifies: bool, read: Callable[[int], list[list[Any]]]
+    ) -> Parts:
+        """`read` takes the most files to pick from the folder, and gives the samples of each."""
+        places = [file.relative_to(path).parts for file in _listed(path, kind)]
+        is_sorted = classifies and min(map(len, places)) > 1
+        numbers = class_numbers({one[0] for one in places}, self.model.config) if is_sorted else {}
+        if isinstance(numbers, str) or not numbers:
+            self.notes += [numbers] if isinstance(numbers, str) else []
+            return self.split([sample for own in read(_MOST) for sample in own])
+        files = list(zip(_picked(places, _MOST_LABELLED), read(_MOST_LABELLED), strict=True))
+        fitted = len(self.split(files[:_MOST])[0])
+        self.labels += [numbers[place[0]] for place, own in files[fitted:] for _ in own]
+        calibration, held_out = (
+            [sample for _, own in part for sample in own]
+            for part in (files[:fitted], files[fitted:])
+        )
+        return calibration, held_out
 
-def _picked(items: list[Any]) -> list[Any]:
+
+def _picked(items: list[Any], most: int = _MOST) -> list[Any]:
     """In a fixed random order, since a folder may be sorted by class."""
-    return random.Random(0).sample(items, min(len(items), _MOST))
+    return random.Random(0).sample(items, min(len(items), most))
 
 
 def _needed(found: Any, what: str, name: str) -> Any:
@@ -147,7 +172,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         yield from _walk(entry, seen) if entry.is_dir() else [entry]
 
 
-def _files(path: Path, kind: str, read: Callable[[Path], Tensor]) -> list[Tensor]:
+def _listed(path: Path, kind: str) -> list[Path]:
     if not path.is_dir():
         raise UncloneError(f"{path} is not a folder. This model needs a folder of {kind} files.")
     files = [
@@ -157,8 +182,12 @@ def _files(path: Path, kind: str, read: Callable[[Path], Tensor]) -> list[Tensor
     ]
     if not files:
         raise UncloneError(f"{path} has no samples. This model needs a folder of {kind} files.")
+    return files
+
+
+def _files(path: Path, kind: str, read: Callable[[Path], Tensor], most: int) -> list[Tensor]:
     found = []
-    for file in _picked(files):
+    for file in _picked(_listed(path, kind), most):
         read_start(file, f"{kind} files")
         try:
             found.append(read(file))
@@ -170,7 +199,7 @@ def _files(path: Path, kind: str, read: Callable[[Path], Tensor]) -> list[Tensor
     return found
 
 
-def images(path: Path, name: str, shape: Sequence[int | None]) -> list[Tensor]:
+def images(path: Path, name: str, shape: Sequence[int | None], most: int = _MOST) -> list[Tensor]:
     """`shape` is that of the file's input, with None for a dynamic size."""
     import pillow_heif
     from PIL import Image, ImageOps
@@ -193,10 +222,10 @@ def images(path: Path, name: str, shape: Sequence[int | None]) -> list[Tensor]:
         size = [fixed or own for fixed, own in zip(shape[2:], pixels.shape[2:], strict=True)]
         return torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
 
-    return _files(path, "image", read)
+    return _files(path, "image", read, most)
 
 
-def sounds(path: Path, name: str, key: str) -> list[Tensor]:
+def sounds(path: Path, name: str, key: str, most: int = _MOST) -> list[Tensor]:
     """What the feature extractor gives under `key`, for each sound file."""
     import soundfile
     from scipy import signal
@@ -212,4 +241,4 @@ def sounds(path: Path, name: str, key: str) -> list[Tensor]:
         wave = signal.resample_poly(channels.mean(1), prepare.sampling_rate, rate)
         return library.features(prepare, wave.astype(np.float32))[key]
 
-    return _files(path, "sound", read)
+    return _files(path, "sound", read, most)

@@ -54,6 +54,13 @@ class SingleCallModel(Kind):
         """The longest input of a model that comes without its tokenizer or its like."""
         return HubTrial(calls, self.theirs, self.ours, f"{FORWARD} at {size}", [no_raw_input(lack)])
 
+    @property
+    def classifies(self) -> bool:
+        """Whether a sample has one right class."""
+        return (
+            self.task in ("image-classification", "audio-classification") and self.measure() == TOP1
+        )
+
     def measure(self) -> str:
         is_regression = "classification" in self.task and self.model.config.num_labels == 1
         return NOISE if is_regression else _MEASURES.get(self.task, TOP1)

@@ -46,6 +46,8 @@ def _serve(connection: Connection, log: str) -> None:
     with open(log, "a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
+    # After a fork torch makes its pool anew, and aborts if the threads of autograd race for that.
+    torch.set_num_threads(1)
     while True:
         connection.send(judge(connection.recv()))
 

@@ -146,8 +146,9 @@ HALF_LAYER = replace(
         replace(LAYER, quantization={"is_dynamic": False, "is_per_channel": False}),
         replace(LAYER, quantization={"is_dynamic": True, "is_per_channel": True}),
         replace(LAYER, options={"qlinear": "8da8w"}),
+        replace(LAYER, options={"static_int8": 0}),
     ],
-    ids=["half", "static", "dynamic", "ours"],
+    ids=["half", "static", "dynamic", "ours", "our static"],
 )
 def test_a_coarse_tolerance_allows_rounding_and_no_more(program):
     def in_single_precision(scale):

@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
 import wave
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from parameterized import parameterized
 from quantizable import Branches, correlated, seeded
+
+from unclone.scripts.huggingface.classes import class_numbers
 
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
@@ -156,8 +160,45 @@ def save_hub_model(kind):
     return model
 
 
+LABELS = {0: "tabby, tabby cat", 1: "crane", 2: "crane, bird", 3: "fire engine", 4: "bird, fowl"}
+
+
+@parameterized.expand(
+    [
+        (["Tabby_Cat", "fire-engine", "crane", "4"], [0, 3, 1, 4]),
+        (["tabby", "bird"], "'bird' names 2 of"),
+        (["tabby", "holidays"], "'holidays' names none of"),
+        (["5"], "'5' names none of"),
+    ]
+)
+def test_folders_name_classes(folders, expected):
+    found = class_numbers(folders, SimpleNamespace(id2label=LABELS))
+    assert expected in found if isinstance(expected, str) else [*found.values()] == expected
+
+
+def test_so_do_imagenets_own():
+    config = SimpleNamespace(id2label=dict.fromkeys(range(1000), ""))
+    assert class_numbers(["n01443537"], config) == {"n01443537": 1}
+
+
 @pytest.mark.long
 class TestHubModels:
+    def test_a_folder_for_each_class_gives_the_accuracy(self, monkeypatch):
+        import transformers
+        from PIL import Image
+
+        save_hub_model("image")
+        classify = transformers.pipeline("image-classification", "model")
+        for number, image in enumerate(sorted(Path("samples").iterdir()) * 3):
+            label = classify(Image.open(image), top_k=1)[0]["label"]
+            (folder := Path("sorted", label)).mkdir(parents=True, exist_ok=True)
+            shutil.copy(image, folder / f"{number}.png")
+        monkeypatch.setattr("unclone.scripts.huggingface.samples._MOST", 8)
+        flags = "--task image-classification --samples sorted --quantize int8".split()
+        out = self.unclone.succeeds("lower", "hf:model", *LOWER, *flags)
+        assert (loss()["samples"], loss()["figures"]["float_accuracy"]) == (6, 1)
+        assert "%, from 100.0%" in out and "Too few samples" in out
+
     # Each kind and each flag once. The other pairs take a quarter of an hour.
     @parameterized.expand(
         [

@@ -1,7 +1,12 @@
 """Small models and samples for the tests of quantization."""
 
+import copy
+
 import torch
+from arm_host import arm_runners
 from torch import nn
+
+from unclone.backends import Runner
 
 
 def seeded(make):
@@ -58,3 +63,15 @@ def image_calls(count):
 
 def relative_error(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def assert_near(lowered, model, calls, limit, convert=lambda x: x):
+    """On x86, and on Arm with the weight cache on."""
+    for where, runner in [("Python", Runner(lowered)), *arm_runners(lowered)]:
+        eager = copy.deepcopy(model)
+        for call in calls:
+            assert relative_error(runner(*map(convert, call)), eager(*call)) < limit, where
+
+
+def precisions(lowered):
+    return {layer.module: layer.precision for layer in lowered.report.loss.layers}

@@ -22,6 +22,10 @@ _FITS_INT8, _TOO_LARGE = 0, 1000
 
 
 def write_checks(root: GraphModule, signature: ExportGraphSignature) -> None:
+    # Folding constants, ExecuTorch puts the copy of a returned one among the inputs.
+    start = outgraph.first_instruction(root)
+    for node in root.graph.find_nodes(op="placeholder"):
+        start.prepend(node)
     for module in programs.graph_modules(root):
         for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
             if precondition := preconditions.of(node):

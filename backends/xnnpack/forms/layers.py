@@ -75,15 +75,22 @@ def with_its_norm(rewriter: Rewriter, node: Node, conv: Convolution) -> tuple[No
     """Fold the batch norm after `node` into `conv`. The backend cannot, once `conv` is split up."""
     if (result := norm_after(rewriter, node)) is None:
         return node, conv
+    weight, bias = folded_norm(rewriter, result, conv.weight, conv.bias)
+    return result, replace(conv, weight=weight, bias=bias)
+
+
+def folded_norm(
+    rewriter: Rewriter, result: Node, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """In float64, for what `norm_after` gave. The weight has a row for each output channel."""
     norm = ops.first(result)
     args = ops.arguments(norm)
     given = {
         name: rewriter.known.compute(n) for name, n in args.items() if n in norm.all_input_nodes[1:]
     }
     scale = given.get("weight", 1) / (given["running_var"].double() + args["eps"]).sqrt()
-    bias = ((0 if conv.bias is None else conv.bias) - given["running_mean"].double()) * scale
-    weight = conv.weight * scale.view(-1, *[1] * (conv.weight.dim() - 1))
-    return result, replace(conv, weight=weight, bias=bias + given.get("bias", 0))
+    shift = ((0 if bias is None else bias) - given["running_mean"].double()) * scale
+    return weight * scale.view(-1, *[1] * (weight.dim() - 1)), shift + given.get("bias", 0)
 
 
 def replace_by_sum(rewriter: Rewriter, result: Node, terms: list[Node], reason: str) -> None:

@@ -79,8 +79,13 @@ class AudioModel(SingleCallModel):
         return HubTrial({"the longest sound": given}, self.theirs, by_keyword, subject)
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
-        least, most = sampling.lengths("forward")
-        sounds = samples.sounds(path, sampling.name, "input_values")
-        waves = (wave for sound in sounds for wave in sound.split(most, 1))
-        padded = (nn.functional.pad(wave, (0, max(0, least - wave.shape[1]))) for wave in waves)
-        return sampling.split([{"input_values": wave} for wave in padded])
+        shortest, longest = sampling.lengths("forward")
+
+        def padded(wave: Tensor) -> Call:
+            return {"input_values": nn.functional.pad(wave, (0, max(0, shortest - wave.shape[1])))}
+
+        def read(most: int) -> list[list[Call]]:
+            sounds = samples.sounds(path, sampling.name, "input_values", most)
+            return [list(map(padded, sound.split(longest, 1))) for sound in sounds]
+
+        return sampling.by_class(path, "sound", self.classifies, read)

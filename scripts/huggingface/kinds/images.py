@@ -169,8 +169,11 @@ class ImageModel(SingleCallModel):
         return [own(transform(self.inputs.raw)[None]).to(model.dtype)]
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
-        found = samples.images(path, sampling.name, sampling.shape("forward"))
-        return sampling.split([{"pixel_values": image} for image in found])
+        def read(most: int) -> list[list[Call]]:
+            found = samples.images(path, sampling.name, sampling.shape("forward"), most)
+            return [[{"pixel_values": image}] for image in found]
+
+        return sampling.by_class(path, "image", self.classifies, read)
 
     def pixel_statistics(self) -> dict[str, Any]:
         return pixel_statistics(self.model.config)

@@ -5,10 +5,19 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_host import arm_runners
 from harness import decisions, export, instructions, module, xnnpack_nodes, xnnpack_operators
 from parameterized import parameterized
-from quantizable import Branches, Tied, correlated, image_calls, relative_error, seeded, token_calls
+from quantizable import (
+    Branches,
+    Tied,
+    assert_near,
+    correlated,
+    image_calls,
+    precisions,
+    relative_error,
+    seeded,
+    token_calls,
+)
 from torch import nn
 from torch.export import Dim
 
@@ -21,18 +30,6 @@ pytestmark = pytest.mark.slow
 
 ROWS = correlated(8)
 ANY_ROWS = [{0: Dim("rows", min=1, max=64)}]
-
-
-def assert_near(lowered, model, calls, limit, convert=lambda x: x):
-    """On x86, and on Arm with the weight cache on."""
-    for where, runner in [("Python", Runner(lowered)), *arm_runners(lowered)]:
-        eager = copy.deepcopy(model)
-        for call in calls:
-            assert relative_error(runner(*map(convert, call)), eager(*call)) < limit, where
-
-
-def precisions(lowered):
-    return {layer.module: layer.precision for layer in lowered.report.loss.layers}
 
 
 def spellings(m, x):

@@ -52,6 +52,7 @@ _PROGRAM_FEATURES = {
     "static quantization": lambda program: (program.quantization or {}).get("is_dynamic") is False,
     "dynamic quantization": lambda program: (program.quantization or {}).get("is_dynamic"),
     "linears that we quantize": lambda program: program.options.get("qlinear"),
+    "our static int8": lambda program: "static_int8" in program.options,
     "unusual input strides": _has_odd_strides,
     "several methods": lambda program: len(program.methods) > 1,
     "shared state": lambda program: max(_buffers(program).values(), default=0) > 1,

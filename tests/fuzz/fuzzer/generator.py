@@ -239,4 +239,9 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     has_state = any("register_buffer" in line for line in scope.members.values())
     if scope.zero_state and has_state and scope.chance(0.7 if scope.caches else 0.25):
         options["caller_cache"] = True
+    has_layers = any(re.search(r"nn\.(Linear|Conv)", line) for line in scope.members.values())
+    can_be_static = is_float and recipe.theme and recipe.variant != "half" and delegates
+    if has_layers and can_be_static and "qlinear" not in options and scope.chance(0.25):
+        # How many of the costliest activations leave int8.
+        options["static_int8"] = scope.one_of(0, 0, 1, 2)
     return options

@@ -7,6 +7,7 @@ import contextlib
 import tempfile
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 from any_scheme import any_scheme
 from any_tiling import any_tiling
@@ -27,13 +28,25 @@ from fuzzer.tolerance import (
     HalfNoise,
     QuantizationNoise,
     RoundingNoise,
+    StaticNoise,
     difference,
     tolerances,
 )
 from unclone.backends import lower
-from unclone.backends.quantization.layers import LINEAR, find_layers, with_recurrent_linears
+from unclone.backends.quantization import choice, ranges
+from unclone.backends.quantization.layers import (
+    CONVOLUTION,
+    LINEAR,
+    find_layers,
+    with_recurrent_linears,
+)
+from unclone.backends.quantization.plan import Plan
+from unclone.backends.quantization.relaxing import Relaxation
 from unclone.backends.quantization.rounding import Precision, round_weight
-from unclone.backends.quantization.writing import with_weights
+from unclone.backends.quantization.settings import NOISE, Quantization
+from unclone.backends.quantization.static import Activations
+from unclone.backends.quantization.workload import GIVEN, Workload
+from unclone.backends.quantization.writing import written
 from unclone.backends.runtime.runner import CallFailed
 from unclone.fx_passes.core.errors import UncloneError
 
@@ -66,6 +79,8 @@ def prepare(program):
         noise = HalfNoise() if program["IS_HALF"] else None
         if "qlinear" in program["OPTIONS"]:
             noise = RoundingNoise()
+        if "static_int8" in program["OPTIONS"]:
+            noise = StaticNoise()
         if program["QUANTIZATION"] is not None:
             model, noise = quantized(model, program), QuantizationNoise()
         if dtype := program["OPTIONS"].get("cache_dtype"):
@@ -76,7 +91,29 @@ def prepare(program):
         exported = {name: export_method(model, name, program) for name in program["INPUT_NAMES"]}
     except Exception as error:
         raise Discarded(f"{type(error).__name__}: {error}") from error
+    if "static_int8" in program["OPTIONS"]:
+        exported = _in_static_int8(exported, program)
     return exported, expected
+
+
+def _in_static_int8(exported, program):
+    """Calibrated on the calls that judge it, without clipping, so that only rounding is lost."""
+
+    def drive(run, call):
+        results = run(call[0], *(x.clone() for x in call[1]))
+        return list(filter(torch.is_tensor, results))
+
+    calls, settings = [*program["make_calls"]()], Quantization(quantize="int8")
+    workload = Workload(GIVEN, NOISE, calls, calls, None, drive, None).with_programs(exported)
+    found = Activations(exported, (CONVOLUTION, LINEAR), settings, workload, lambda _: None)
+    rounded = {
+        layer: [round_weight(layer.weight, precision, None) for precision in own]
+        for layer, own in choice.for_static(found.layers, found.static, settings, "xnnpack").items()
+    }
+    with mock.patch.object(ranges, "_CLIPPING", 1e9):
+        relaxation = Relaxation(found, rounded, {})
+        step = relaxation.steps(None)[: 1 + program["OPTIONS"]["static_int8"]][-1]
+        return written(found.methods, relaxation.plan(step))
 
 
 def lower_with(
@@ -89,6 +126,7 @@ def lower_with(
     tiling_seed=None,
     scheme_seed=None,
     qlinear=None,
+    static_int8=None,
     **options,
 ):
     if qlinear:
@@ -96,7 +134,7 @@ def lower_with(
         exported = {name: with_recurrent_linears(method) for name, method in exported.items()}
         linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
         rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}
-        exported = with_weights(exported, rounded)
+        exported = written(exported, Plan(rounded, {}))
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=alloc_graph_input),
         external_constants=external_constants,

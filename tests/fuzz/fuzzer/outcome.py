@@ -134,5 +134,6 @@ def _smaller(program: Program) -> Iterator[Program]:
     yield replace(program, donated=())
     for name in sorted(program.options.keys() - {"backend"}):
         yield replace(program, options={k: v for k, v in program.options.items() if k != name})
-    if program.quantization is None and program.options.get("qlinear") != "8da8w":
+    is_int8 = program.options.get("qlinear") == "8da8w" or "static_int8" in program.options
+    if program.quantization is None and not is_int8:
         yield replace(program, options={**program.options, "backend": "portable"})

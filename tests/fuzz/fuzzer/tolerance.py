@@ -93,6 +93,20 @@ class RoundingNoise(HalfNoise):
         super().disturb(operator, args, result)
 
 
+class StaticNoise(RoundingNoise):
+    """Also moves the results of layers, and of what joins them, by half a step of their range."""
+
+    def disturb(self, operator, args, result):
+        kind = operator.overloadpacket.__name__.rstrip("_")
+        if kind in ("convolution", "addmm", "mm", "add", "mul", "cat") and result.numel():
+            step = _magnitude(result) / 255
+            if kind == "convolution":
+                step += _magnitude(args[0]) * _magnitude(args[1]) * args[1][0].numel() ** 0.5 / 400
+            if result.is_floating_point():
+                result.add_(self.signs(result) * step)
+        super().disturb(operator, args, result)
+
+
 class QuantizationNoise(_Noise):
     """Moves each activation by one step as it is quantized."""
 
