@@ -24,7 +24,10 @@ from unclone.backends.stock import lower_stock
 
 _MB = 1e6
 _EAGER = "eager"
-_RIVALS = {"fp32": (OURS_FOR_X86, DIRECT, STOCK, ONNX, LITERT, NCNN), "int8": (STOCK, ONNX, OUR_FLOAT)}
+_RIVALS = {
+    "fp32": (OURS_FOR_X86, DIRECT, STOCK, ONNX, LITERT, NCNN),
+    "int8": (STOCK, ONNX, OUR_FLOAT),
+}
 
 
 def _working_files(files: Files, without: list[str]) -> dict[str, Path]:

@@ -90,7 +90,11 @@ class TestBadInput:
     @parameterized.expand(
         [
             ("syntax", b"def build(:\n", "at bad.py:1: SyntaxError"),
-            ("import", b"\nimport absent_package\n", "bad.py:2 (`import absent_package`): ModuleNot"),
+            (
+                "import",
+                b"\nimport absent_package\n",
+                "bad.py:2 (`import absent_package`): ModuleNot",
+            ),
             ("exit", b"raise SystemExit(0)\n", "__main__"),
             ("utf_16", "x = 1\n".encode("utf-16"), "UTF-8"),
         ]

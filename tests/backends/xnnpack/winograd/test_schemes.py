@@ -166,7 +166,9 @@ def test_the_parts_of_one_convolution_do_not_take_each_others_sizes(scheme, coun
 
     all_calls = [calls((1, 2, rows, 4), (1, 3, 2 * rows, 8))[0] for rows in (4, 23, 5, 6)]
     with every_form():
-        assert run(scheme, module(forward, conv=PLAIN), all_calls, [{2: ANY}, {2: 2 * ANY}]) == count
+        assert (
+            run(scheme, module(forward, conv=PLAIN), all_calls, [{2: ANY}, {2: 2 * ANY}]) == count
+        )
 
 
 def test_a_size_between_whole_tiles_fails_the_call():
