@@ -287,6 +287,9 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
     hf("prompt", metavar="TEXT", help=prompts)
     hf("log_mel", action="store_true", help="for Whisper, add `forward`: from samples to features")
     hf("audio_seconds", type=_positive, metavar="N", help="for Whisper, its window; default: 30")
+    hf("timestamps", action="store_true", help="for Whisper, write each segment's times")
+    longest = "for Whisper, take a recording of up to N seconds; implies --log_mel and --timestamps"
+    hf("recording_seconds", type=_positive, metavar="N", help=longest)
     hf(
         "threshold",
         type=_share,

@@ -114,6 +114,10 @@ class Runner:
         # With `caller_cache`, what calls read and update. Set it to switch conversations.
         self.cache = Cache(self._layout) if self._layout else None
 
+    @property
+    def methods(self) -> list[str]:
+        return list(self._methods)
+
     def new_cache(self) -> Cache:
         """An empty cache for another conversation. Set `cache` to it."""
         return Cache(self._cache_layout())

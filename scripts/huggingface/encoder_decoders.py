@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from executorch.exir import ExecutorchBackendConfig
@@ -159,6 +159,8 @@ def last_logits(logits: Tensor) -> Tensor:
 class EncoderDecoder(Kind):
     """A case or a sample is a source with a target, which transformers takes at once."""
 
+    # What `generate` needs besides, to give one sequence with its prompt.
+    generating: ClassVar[tuple[tuple[str, Any], ...]] = ()
     # The length of the decoder's cache, which `wrap` sets.
     slots: int
 
@@ -224,7 +226,7 @@ class EncoderDecoder(Kind):
         given, most = self.their_inputs(model, source), min(self.slots, _ANSWER_TOKENS)
         settings = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
         try:
-            answer = model.generate(**given, **settings, max_length=most)
+            answer = model.generate(**given, **settings, **dict(self.generating), max_length=most)
         except Exception as error:
             raise UncloneError(f"The float model cannot answer a sample: {cause(error)}") from error
         return answer.sequences[:, :-1][:, : self.slots]

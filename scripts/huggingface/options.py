@@ -30,7 +30,13 @@ TASKS = {
 DTYPES = ("float32", "float16")
 LOGITS = ("last", "all")
 # Far more than a device can run. What a model needs at a size below these is limited too.
-LIMITS = {"image_size": 4096, "max_seq_len": 2**22, "max_batch_size": 4096, "audio_seconds": 3600}
+LIMITS = {
+    "image_size": 4096,
+    "max_seq_len": 2**22,
+    "max_batch_size": 4096,
+    "audio_seconds": 3600,
+    "recording_seconds": 3600,
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class HuggingFaceOptions:
     max_batch_size: int | None = None
     log_mel: bool = False
     audio_seconds: int | None = None
+    timestamps: bool = False
+    recording_seconds: int | None = None
     prompt: str | None = None
     threshold: float | None = None
 

@@ -63,6 +63,40 @@ def test_a_sound_file_gives_the_text_of_transformers():
         assert heard in text.lower()
 
 
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+def test_a_long_recording_gives_the_segments_of_transformers():
+    name = "openai/whisper-tiny"
+    script = example("transcribe.py", name, "--recording_seconds", "90")
+    days = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+    spoken = " ".join(
+        f"On {day} the train leaves at {hour} in the morning. It stops in the city, and then it "
+        "goes on to the sea."
+        for hour, day in enumerate(days * 2, start=2)
+    )
+    subprocess.run(["espeak-ng", "-s", "140", "-w", "speech.wav", spoken], check=True)
+    sound = script["read_sound"]("speech.wav")[: 70 * 16_000]
+    assert len(sound) == 70 * 16_000
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
+    given = processor(sound, sampling_rate=16_000, return_tensors="pt", **whole)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
+    (expected,) = model.generate(**given, return_timestamps=True, return_segments=True)["segments"]
+    actual = [*script["segments"](Runner("out.pte"), sound, processor.tokenizer.eos_token_id)]
+    assert [(round(a, 2), round(b, 2), processor.decode(words)) for a, b, words in actual] == [
+        (
+            round(float(one["start"]), 2),
+            round(float(one["end"]), 2),
+            processor.decode(one["tokens"]),
+        )
+        for one in expected
+    ]
+    assert (
+        len(actual) > 8
+        and actual[-1][1] > 65
+        and "Friday" in processor.decode(sum((one[2] for one in actual), []))
+    )
+
+
 def test_an_image_gets_the_scores_of_transformers():
     name, texts = "google/siglip-base-patch16-224", ["a photo of a dahlia", "a temple", "a cat"]
     image = pytest.importorskip("sklearn.datasets").load_sample_image("flower.jpg")

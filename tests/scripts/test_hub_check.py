@@ -13,7 +13,14 @@ pytest.importorskip("transformers")
 
 import tiny_libraries as tiny
 
-from unclone.scripts.huggingface import caches, encoder_decoders, kinds, limits, repairs
+from unclone.scripts.huggingface import (
+    caches,
+    encoder_decoders,
+    kinds,
+    limits,
+    repairs,
+    whisper_rules,
+)
 from unclone.scripts.huggingface.export import HubModel
 from unclone.scripts.huggingface.kinds import (
     decoders,
@@ -21,7 +28,6 @@ from unclone.scripts.huggingface.kinds import (
     sentences,
     text_encoders,
     translators,
-    whisper,
 )
 from unclone.scripts.huggingface.options import FEATURES, HuggingFaceOptions
 
@@ -98,12 +104,12 @@ FAULTS = {
     ),
     "start_token": (
         tiny.whisper,
-        replacing(whisper.Transcriber, "forward", encoder_decoders.TextDecoder.forward),
+        replacing(whisper_rules.Transcriber, "forward", encoder_decoders.TextDecoder.forward),
         "generate from raw sound",
     ),
     "forced_tokens": (
         tiny.whisper,
-        replacing(whisper, "allowed_tokens", _no_rules),
+        replacing(whisper_rules, "_allowed_tokens", _no_rules),
         "generate from raw sound",
     ),
 }
@@ -174,9 +180,9 @@ class TestWhispersPrompts:
         tiny.whisper(**settings)
         assert "Matches transformers' generate from raw sound" in check()
 
-    def test_timestamps_are_refused(self):
+    def test_timestamps_are_refused_for_a_model_without_their_tokens(self):
         tiny.whisper(return_timestamps=True)
-        with pytest.raises(UncloneError, match="writes timestamps"):
+        with pytest.raises(UncloneError, match="has no tokens for timestamps"):
             check()
 
 

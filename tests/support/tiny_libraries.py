@@ -125,13 +125,17 @@ def t5():
     return model, tokenizer(model_max_length=24)
 
 
-def whisper(**generation):
+def whisper(timestamps=0, **generation):
     """Tokens from 40 on are special, as those from 50,257 on are in the real one."""
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     layers = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
     tokens = {"pad_token_id": 40, "bos_token_id": 40, "eos_token_id": 40}
     tokens["decoder_start_token_id"] = 41
-    lengths = {"max_source_positions": 50, "max_target_positions": 16, "vocab_size": 48}
+    lengths = {
+        "max_source_positions": 50,
+        "max_target_positions": 16,
+        "vocab_size": 48 + timestamps,
+    }
     model = saved(
         "WhisperForConditionalGeneration", d_model=16, init_std=0.5, **layers, **tokens, **lengths
     )
