@@ -22,10 +22,10 @@ from unclone.backends.quantization.layers import (
     with_recurrent_linears,
 )
 from unclone.backends.quantization.loss import Programs, error_between, loss_of
-from unclone.backends.quantization.plan import Plan
+from unclone.backends.quantization.plan import QuantizationPlan
 from unclone.backends.quantization.progress import Progress
 from unclone.backends.quantization.ranking import by_share
-from unclone.backends.quantization.relaxing import Relaxation, Step
+from unclone.backends.quantization.relaxing import Relaxation, Relaxed
 from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import Activations
 from unclone.backends.quantization.workload import Workload
@@ -43,7 +43,7 @@ Lower = Callable[[Methods], Lowered]
 class Quantized:
     lowered: Lowered
     programs: Methods
-    plan: Plan
+    plan: QuantizationPlan
     # Whether the weights are those of programs that were prepared for static int8.
     is_static: bool
 
@@ -117,7 +117,7 @@ def quantize_and_lower(
     coverage.require_layers(methods, layers, settings)
     choice.require_known_names(layers, settings)
     roles = choice.static_roles(layers, settings)
-    job = _Job(methods, layers, settings, lower, progress)
+    job = _Chooser(methods, layers, settings, lower, progress)
     if settings.target_size is not None:
         job.mixer([layer for layer in layers if layer.role in roles])
     weights.require_finite([*choice.by_flags(job.usable, settings)])
@@ -134,13 +134,15 @@ def quantize_and_lower(
     if roles and not obstacle:
         checked = camera.checking(workload) if camera else workload
         activations = Activations(given, roles, settings, checked, progress)
-        job = _Job(activations.methods, activations.layers, settings, lower, progress, activations)
+        job = _Chooser(
+            activations.methods, activations.layers, settings, lower, progress, activations
+        )
     if settings.target_size is not None:
         return job.for_a_size(workload)
     return job.statically(workload, camera, max_error, backend) if roles else job.by_flags(workload)
 
 
-class _Job:
+class _Chooser:
     """The three ways to choose a plan. Each ends in a file with its loss."""
 
     def __init__(
@@ -164,7 +166,9 @@ class _Job:
         rounded = weights.round_layers(precisions, workload, samples, self._progress)
         held_out, progress = workload.held_out, self._progress
         costs = weights.costs_of(rounded, workload, held_out, progress, "ranking layers")
-        plan = Plan({k: one for k, (one,) in rounded.items()}, {k: c for k, (c,) in costs.items()})
+        plan = QuantizationPlan(
+            {k: one for k, (one,) in rounded.items()}, {k: c for k, (c,) in costs.items()}
+        )
         self._note_floats()
         return self._with_loss(self._lowered(plan), workload)
 
@@ -207,7 +211,7 @@ class _Job:
         relaxation = Relaxation(activations, rounded, costs)
         self._note_floats()
 
-        def finished(step: Step) -> Quantized:
+        def finished(step: Relaxed) -> Quantized:
             result = self._lowered(relaxation.plan(step), camera)
             notes = relaxation.notes(step)
             return self._with_loss(result, camera.driving(workload) if camera else workload, notes)
@@ -215,7 +219,7 @@ class _Job:
         if max_error is None:
             return finished(relaxation.steps(workload.measure)[-1])
 
-        def is_within(step: Step) -> bool:
+        def is_within(step: Relaxed) -> bool:
             progress(f"trying a plan that takes {step.time:.0%} more time")
             tried = own.with_programs(written(self._methods, relaxation.plan(step)))
             return error_between(tried, own, weighing) <= max_error
@@ -240,7 +244,7 @@ class _Job:
             }
             coverage.note_what_stays_float(self._methods, self._layers, reasons, self._record)
 
-    def _lowered(self, plan: Plan, camera: CameraInput | None = None) -> Quantized:
+    def _lowered(self, plan: QuantizationPlan, camera: CameraInput | None = None) -> Quantized:
         quantized = written(self._methods, plan)
         if camera:
             camera.add_to(quantized)

@@ -49,7 +49,7 @@ class Group:
     meets_floats: bool
 
 
-class Placement:
+class RoundedValues:
     def __init__(
         self,
         nodes: Iterable[Node],

@@ -28,7 +28,7 @@ class Activation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     # A precision also says how the layer's input is rounded. A layer that is not here stays float.
     weights: Mapping[Layer, Rounded]
     # What each of them adds to the error, where that is known.

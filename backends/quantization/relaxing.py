@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from unclone.backends.quantization import placing
 from unclone.backends.quantization.layers import Layer
-from unclone.backends.quantization.plan import Plan
+from unclone.backends.quantization.plan import QuantizationPlan
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.settings import COSINE, KL, NOISE, TOP1
 from unclone.backends.quantization.static import Activations
@@ -23,10 +23,12 @@ from unclone.fx_passes.core import ops
 # Inputs unlike the samples lose two or three times the estimate.
 _AIMS = {KL: (0.015, 0.005), TOP1: (0.015, 0.005), COSINE: (5e-3, 1e-3), NOISE: (0.1**2, 0.03**2)}
 _MOST_TIME, _MOST_BYTES = 0.12, 0.08
+# There, a step must also take away this many times the share of the error that it adds to those.
+_LEAST_RETURN = 2
 _COSTS = Costs()
 
 
-class Step(NamedTuple):
+class Relaxed(NamedTuple):
     """All that has left static int8 up to here, with estimates."""
 
     spared: frozenset[Node]
@@ -36,6 +38,12 @@ class Step(NamedTuple):
     size: float
     # The linears that multiply in float, with their weights still in int8.
     with_float_inputs: frozenset[Layer] = frozenset()
+
+
+def _is_affordable(step: Relaxed, last: Relaxed) -> bool:
+    growth = step.time - last.time + step.size - last.size
+    pays = 1 - step.error / last.error >= _LEAST_RETURN * growth
+    return pays and step.time <= _MOST_TIME and step.size <= _MOST_BYTES
 
 
 class Relaxation:
@@ -65,13 +73,13 @@ class Relaxation:
         self._total_time = conversions + sum(own[0] for own in self._times.values()) or 1.0
         self._total_size = sum(layer.weight.numel() for layer in rounded) or 1
 
-    def steps(self, measure: str | None) -> list[Step]:
+    def steps(self, measure: str | None) -> list[Relaxed]:
         """With a measure they stop at its aims, and without one they go on to the end."""
         must, may = _AIMS[measure] if measure else (-math.inf, -math.inf)
         error = sum(self._errors.values()) + sum(own[0] for own in self._costs.values())
-        steps = [Step(frozenset(), error, 0.0, 0.0)]
+        steps = [Relaxed(frozenset(), error, 0.0, 0.0)]
 
-        def worth(step: Step) -> float:
+        def worth(step: Relaxed) -> float:
             # A largest error asks for the fastest plan, whatever its size.
             growth = (step.size - last.size) / _MOST_BYTES if measure else 0
             return (last.error - step.error) / max(
@@ -86,13 +94,13 @@ class Relaxation:
             if measure:
                 offers = [one for one in offers if one.error < last.error]
             if last.error <= must:
-                offers = [x for x in offers if x.time <= _MOST_TIME and x.size <= _MOST_BYTES]
+                offers = [one for one in offers if _is_affordable(one, last)]
             if not offers:
                 break
             steps.append(max(offers, key=worth))
         return steps
 
-    def _after(self, last: Step, group: placing.Group) -> Step:
+    def _after(self, last: Relaxed, group: placing.Group) -> Relaxed:
         """The step at which these values are no longer rounded."""
         nodes = group.operators - last.spared
         layers = self._layers_of(nodes)
@@ -104,9 +112,9 @@ class Relaxation:
         time += sum(self._conversion(x, spared) - self._conversion(x, last.spared) for x in near)
         size = sum(3 * layer.weight.numel() for layer in layers if self._goes_to_float(layer))
         grown = last.time + time / self._total_time, last.size + size / self._total_size
-        return Step(spared, last.error - gain, *grown, last.with_float_inputs)
+        return Relaxed(spared, last.error - gain, *grown, last.with_float_inputs)
 
-    def _with_floats(self, last: Step, layer: Layer) -> Step:
+    def _with_floats(self, last: Relaxed, layer: Layer) -> Relaxed:
         _, dynamic, in_float = self._costs[layer]
         time = sum(self._times[node][2] - self._times[node][1] for _, node in layer.uses)
         return last._replace(
@@ -115,7 +123,7 @@ class Relaxation:
             with_float_inputs=last.with_float_inputs | {layer},
         )
 
-    def plan(self, step: Step) -> Plan:
+    def plan(self, step: Relaxed) -> QuantizationPlan:
         has_left = self._layers_of(step.spared)
         picks = {x: (x in has_left) + (x in step.with_float_inputs) for x in self._rounded}
         picks = {layer: at for layer, at in picks.items() if at < len(self._rounded[layer])}
@@ -123,7 +131,7 @@ class Relaxation:
         costs = {layer: self._costs[layer][at] for layer, at in picks.items()}
         return self._activations.plan(weights, costs, step.spared)
 
-    def notes(self, step: Step) -> list[str]:
+    def notes(self, step: Relaxed) -> list[str]:
         floats = [*map(self._goes_to_float, self._layers_of(step.spared))]
         counts = {
             "in float": floats.count(True),
@@ -163,7 +171,8 @@ class Relaxation:
             return static, static
         pixels = given / inputs if "transpose" in ops.kind(node) else made / outputs
         static = pixels * _COSTS.of_int8_pixel(taps, inputs, outputs)
-        in_float = max(static, pixels * layer.weight.numel() / _COSTS.products_per_copy)
+        per_tap = inputs / _COSTS.products_per_copy + _COSTS.tap_of_an_output
+        in_float = max(static, pixels * outputs * taps * per_tap)
         # Quantizing in each call reads the input twice, first for its range.
         dynamic = [] if self._goes_to_float(layer) else [static + 2 * given]
         return static, *dynamic, in_float

@@ -21,8 +21,8 @@ from unclone.backends.quantization.layers import (
     known_values,
     passed_operands,
 )
-from unclone.backends.quantization.placing import Group, Placement
-from unclone.backends.quantization.plan import Activation, Grid, Plan
+from unclone.backends.quantization.placing import Group, RoundedValues
+from unclone.backends.quantization.plan import Activation, Grid, QuantizationPlan
 from unclone.backends.quantization.progress import Progress, numbered
 from unclone.backends.quantization.rounding import Rounded
 from unclone.backends.quantization.sensitivity import backward_pass
@@ -158,11 +158,11 @@ class Activations:
                 self.reasons[layer] = "no sample shows the range of its input and of its result"
         self.static = [layer for layer in self.static if layer not in self.reasons]
 
-    def placed(self, layers: Collection[Layer], spared: Collection[Node] = ()) -> Placement:
+    def placed(self, layers: Collection[Layer], spared: Collection[Node] = ()) -> RoundedValues:
         uses = {node for layer in layers for _, node in layer.uses}
-        return Placement(self._nodes, uses, self._known, {*spared, *self._numbers})
+        return RoundedValues(self._nodes, uses, self._known, {*spared, *self._numbers})
 
-    def grids(self, placement: Placement) -> list[tuple[Group, Grid, float]]:
+    def grids(self, placement: RoundedValues) -> list[tuple[Group, Grid, float]]:
         """Each group of values, with its range and with what that adds to the error."""
         found = []
         for group in placement.groups:
@@ -179,7 +179,7 @@ class Activations:
         weights: Mapping[Layer, Rounded],
         costs: Mapping[Layer, float],
         spared: Collection[Node] = (),
-    ) -> Plan:
+    ) -> QuantizationPlan:
         """Adds the activations of the static layers, each with its cost at the nearest layer."""
         static = {layer: one for layer, one in weights.items() if one.precision.is_static}
         placement = self.placed(static, spared)
@@ -202,7 +202,7 @@ class Activations:
             for layer in near if error else ():
                 totals[layer] += error / len(near)
         activations = {v: Activation(grids[v], tuple(r)) for v, r in placement.readers.items()}
-        return Plan({**weights, **static}, dict(totals), activations)
+        return QuantizationPlan({**weights, **static}, dict(totals), activations)
 
     def _with_room_for_bias(
         self, layer: Layer, rounded: Rounded, grids: Mapping[Node, Grid]

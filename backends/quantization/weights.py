@@ -15,7 +15,7 @@ from unclone.backends.quantization import calibrating, choice, sensitivity
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.kept import KeptResults
 from unclone.backends.quantization.layers import EMBEDDING, Layer, ancestors
-from unclone.backends.quantization.plan import Plan
+from unclone.backends.quantization.plan import QuantizationPlan
 from unclone.backends.quantization.progress import Countdown, Progress
 from unclone.backends.quantization.rounding import Precision, Rounded, round_weight, rounded_by_rows
 from unclone.backends.quantization.sensitivity import Change
@@ -66,7 +66,7 @@ def round_layers(
         countdown().starting(text, layer.weight.numel())
         coarsest = min(precisions[layer], key=lambda one: one.bits)
         inputs = seen.statistics(layer.weight, coarsest) if seen else None
-        # Precisions that differ only in how the input is rounded have the same integers.
+        # QuantizationPlan that differ only in how the input is rounded have the same integers.
         kinds = {one[:2]: one for one in precisions[layer]}
         made = {kind: round_weight(layer.weight, one, inputs) for kind, one in kinds.items()}
         rounded[layer] = [made[one[:2]]._replace(precision=one) for one in precisions[layer]]
@@ -164,7 +164,7 @@ class Mixer:
                 costs[layer] = [costs[layer][0] + cost]
         self._options = choice.options(self._precisions, costs)
 
-    def mix(self, size: int) -> tuple[Plan, int]:
+    def mix(self, size: int) -> tuple[QuantizationPlan, int]:
         """With the size that is expected of the file."""
         chosen = choice.best_within(self._options, size - self._rest)
         picks = {
@@ -176,7 +176,11 @@ class Mixer:
         costs = {
             layer: self._costs[layer][at] for layer, at in picks.items() if layer in self._costs
         }
-        plan = self._activations.plan(rounded, costs) if self._activations else Plan(rounded, costs)
+        plan = (
+            self._activations.plan(rounded, costs)
+            if self._activations
+            else QuantizationPlan(rounded, costs)
+        )
         return plan, self._rest + sum(option.size for option in chosen)
 
 

@@ -22,7 +22,7 @@ from unclone.backends.quantization.layers import (
     layer_weights,
     weight_of,
 )
-from unclone.backends.quantization.plan import Activation, Plan
+from unclone.backends.quantization.plan import Activation, QuantizationPlan
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.conditions import declared_sizes
 from unclone.fx_passes.core import compat, ops, origin, programs, quantization, shapes
@@ -42,7 +42,9 @@ _RANGE = quantization.range_of(8)
 _INT8 = (torch.int8, *_RANGE)
 
 
-def written(methods: Mapping[str, ExportedProgram], plan: Plan) -> dict[str, ExportedProgram]:
+def written(
+    methods: Mapping[str, ExportedProgram], plan: QuantizationPlan
+) -> dict[str, ExportedProgram]:
     """Copies of the programs, quantized as the plan says."""
     writers = {name: _MethodQuantizer(m) for name, m in methods.items()}
     for writer in writers.values():

@@ -1,4 +1,4 @@
-"""`x[mask]` by positions. The kernel searches a mask from its start for each value that it gives."""
+"""`x[mask]` by positions. The kernel searches a mask from its start for each value it gives."""
 
 from __future__ import annotations
 

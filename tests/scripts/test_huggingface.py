@@ -66,7 +66,7 @@ class TestRefusals:
             ("--qlinear_group_size 32", "without --qlinear"),
             (
                 "--image_size 8",
-                "--image_size applies only to CLIP and its like, image models, and not",
+                "--image_size applies only to CLIP and its like, detectors, image models, and not",
             ),
         ]
     )

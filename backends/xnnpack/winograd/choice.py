@@ -44,7 +44,7 @@ class Offer(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Group:
+class _SharedLayers:
     """Layers that share a weight. They get one scheme, so that they still do."""
 
     layers: list[DenseLayer]
@@ -83,7 +83,7 @@ def _default_budget(delegates: Sequence[DelegateData]) -> int:
     return max(int(_SHARE_OF_GROWTH * sum(weights.values())), _LEAST_GROWTH)
 
 
-def _groups(delegates: Sequence[DelegateData]) -> list[_Group]:
+def _groups(delegates: Sequence[DelegateData]) -> list[_SharedLayers]:
     alike: dict[tuple[object, ...], list[DenseLayer]] = defaultdict(list)
     for delegate in (one for one in delegates if not one.owner.exact):
         for layer in layers_of(delegate):
@@ -106,7 +106,7 @@ def _groups(delegates: Sequence[DelegateData]) -> list[_Group]:
             _together([own[p] for own in each]) for p in each[0] if all(p in own for own in each)
         ]
         freed = layers[0].stored.nbytes * (readers[str(name)] == len(layers))
-        groups.append(_Group(layers, offers, freed, offers[0]))
+        groups.append(_SharedLayers(layers, offers, freed, offers[0]))
     return groups
 
 
@@ -139,12 +139,12 @@ def _time(offer: Offer, starting: float) -> float:
     return offer.price + offer.operators * starting
 
 
-def _worthwhile(group: _Group, starting: float) -> list[Offer]:
+def _worthwhile(group: _SharedLayers, starting: float) -> list[Offer]:
     most = (1 - _LEAST_GAIN[group.layers[0].image.dtype]) * _time(group.offers[0], starting)
     return [offer for offer in group.offers if _time(offer, starting) <= most]
 
 
-def _spend(groups: Sequence[_Group], budget: int, starting: float) -> Counter[DelegateData]:
+def _spend(groups: Sequence[_SharedLayers], budget: int, starting: float) -> Counter[DelegateData]:
     """Take the step that saves most time for each byte, again and again.
 
     Gives how many operators each delegate gains.
@@ -176,7 +176,7 @@ def _spend(groups: Sequence[_Group], budget: int, starting: float) -> Counter[De
     return added
 
 
-def _record(group: _Group, starting: float) -> None:
+def _record(group: _SharedLayers, starting: float) -> None:
     offer, action, wording = group.chosen, "rewritten", "as {}, it is {}"
     if not offer.scheme:
         if not (missed := _worthwhile(group, starting)):

@@ -40,7 +40,7 @@ from unclone.backends.quantization.layers import (
     find_layers,
     with_recurrent_linears,
 )
-from unclone.backends.quantization.plan import Plan
+from unclone.backends.quantization.plan import QuantizationPlan
 from unclone.backends.quantization.relaxing import Relaxation
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.settings import NOISE, Quantization
@@ -134,7 +134,7 @@ def lower_with(
         exported = {name: with_recurrent_linears(method) for name, method in exported.items()}
         linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
         rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}
-        exported = written(exported, Plan(rounded, {}))
+        exported = written(exported, QuantizationPlan(rounded, {}))
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=alloc_graph_input),
         external_constants=external_constants,
