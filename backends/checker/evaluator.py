@@ -39,6 +39,8 @@ class Evaluator:
         self.draws: Counter[int] = Counter()  # calls so far of each random operator
         self._random_ops = random_ops
         self._meant: dict[int, list[Any]] = {}
+        # For a size of the intent, an earlier one that must be equal.
+        self._earlier_sizes: dict[int, int] = {}
 
     def is_meant(self, term: int) -> bool:
         return term in self._meant
@@ -102,9 +104,20 @@ class Evaluator:
         term = self.terms.term("loop", turns, self.terms.key((tuple(first), tuple(then))))
         return Evaluation(self._results(term, forms, None), term, False)
 
+    def _record(self, term: int, declared: Sequence[Declared]) -> None:
+        """A call that the intent makes twice may have other names for its sizes each time."""
+        earlier = self._earlier_sizes
+        own = [
+            tuple(earlier.get(n, n) for n in d.shape) if type(d) is Form else d for d in declared
+        ]
+        for first, again in zip(self._meant.setdefault(term, own), own, strict=True):
+            if isinstance(first, tuple) and isinstance(again, tuple):
+                pairs = zip(again, first, strict=True)
+                earlier |= {new: old for new, old in pairs if not sizes.is_known(new)}
+
     def _results(self, term: int, declared: Sequence[Declared], otherwise: Any) -> list[Any]:
-        if self.recording and term not in self._meant:
-            self._meant[term] = [d.shape if type(d) is Form else d for d in declared]
+        if self.recording:
+            self._record(term, declared)
         meant = self._meant.get(term)
         results: list[Any] = []
         for index, form in enumerate(declared):
