@@ -10,6 +10,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import executorch.runtime  # noqa: F401  (must load before any kernel library)
 
@@ -20,7 +21,7 @@ from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 
-def load_runner(program: str, model: str) -> TextLLMRunner:
+def load_runner(program: str, model: str, kind: type = TextLLMRunner) -> Any:
     """A runner that gives tokens as the vocabulary spells them, and adds none to a prompt.
 
     It would decode each token alone, which fails for a character of several, such as an emoji.
@@ -29,10 +30,10 @@ def load_runner(program: str, model: str) -> TextLLMRunner:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tokenizer.json")
         path.write_text(json.dumps(settings | {"decoder": None, "post_processor": None}))
-        return TextLLMRunner(program, str(path))
+        return kind(program, str(path))
 
 
-def generate(runner: TextLLMRunner, prompt: str, most_tokens: int = -1) -> list[str]:
+def generate(runner: Any, prompt: Any, most_tokens: int = -1) -> list[str]:
     """Goes on from the earlier text, until the end token, `most_tokens` or the cache's end."""
     pieces: list[str] = []
     # `warming` keeps the runner from printing each token itself.

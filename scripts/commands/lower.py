@@ -12,6 +12,7 @@ from unclone.scripts.commands import shared
 from unclone.scripts.display import decisions, losses, methods, tables
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import write_all
+from unclone.scripts.huggingface.options import GENERATION
 from unclone.scripts.wording import plural
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
     terminal.show(decisions.summary(lowered.report), *tables.donations(lowered.report))
     # Lowering has already warned of state that methods share.
     terminal.show(*(r.message for r in lowered.report.requirements if r.kind != "shared_arenas"))
-    if model.hub and "logits" in model.hub.kind.flags and not options.logits:
+    if model.hub and model.hub.kind.task == GENERATION and not options.logits:
         terminal.show(*_advice_on_logits(lowered))
     terminal.show(*_verdict(lowered, model), *findings)
     if loss := lowered.report.loss:

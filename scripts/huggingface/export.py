@@ -20,7 +20,6 @@ from unclone.backends.quantization.workload import GIVEN, Run, Workload
 from unclone.fx_passes.core import versions
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.scripts.exporting import ExportFailure, export
 from unclone.scripts.huggingface import kinds, refusals
@@ -130,9 +129,8 @@ class HubModel:
 
     def refusal(self, error: UncloneError) -> UncloneError:
         """What to say of an error from lowering."""
-        usual = isinstance(error, OperatorRefusal) and refusals.usual_cause(self.original)
         model_type = self.original.config.model_type
-        return usual or UncloneError(f"Cannot lower this {model_type} model. {error}")
+        return UncloneError(f"Cannot lower this {model_type} model. {error}")
 
 
 def export_all(methods: dict[str, Exportable]) -> Programs:

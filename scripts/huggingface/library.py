@@ -78,6 +78,12 @@ def image_processor(name: str) -> Any:
     return _loaded("AutoImageProcessor", name) if has_one else None
 
 
+def processor(name: str) -> Any:
+    """Of images together with text. None if the model lacks either part."""
+    has_both = _has_any(name, _TOKENIZER_FILES) and _has_any(name, _PROCESSOR_FILES)
+    return _loaded("AutoProcessor", name) if has_both else None
+
+
 def feature_extractor(name: str) -> Any:
     """None if the model has none."""
     return _loaded("AutoFeatureExtractor", name) if _has_any(name, _PROCESSOR_FILES) else None

@@ -9,7 +9,7 @@ from unclone.fx_passes.core.errors import UncloneError
 FEATURES, SPEECH = "feature-extraction", "automatic-speech-recognition"
 SENTENCES, IMAGES_AND_TEXTS = "sentence-similarity", "zero-shot-image-classification"
 GENERATION, TRANSLATION = "text-generation", "text2text-generation"
-TEXT_TO_SPEECH = "text-to-speech"
+TEXT_TO_SPEECH, IMAGES_IN_TEXT = "text-to-speech", "image-text-to-text"
 # Each task's class in transformers, and the endings that mark an architecture's name as for it.
 TASKS = {
     FEATURES: ("AutoModel", ()),
@@ -19,6 +19,7 @@ TASKS = {
     "question-answering": ("AutoModelForQuestionAnswering", ("ForQuestionAnswering",)),
     "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
     GENERATION: ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    IMAGES_IN_TEXT: ("AutoModelForImageTextToText", ()),
     TRANSLATION: ("AutoModelForSeq2SeqLM", ()),
     SPEECH: ("AutoModelForCTC", ("ForCTC",)),
     "audio-classification": ("AutoModelForAudioClassification", ("ForAudioClassification",)),

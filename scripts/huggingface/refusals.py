@@ -40,36 +40,5 @@ def place_and_cause(error: Exception) -> str:
     return f"{place} ({cause(error).rstrip('.')})"
 
 
-@contextlib.contextmanager
-def naming_the_usual_cause(model: Any) -> Iterator[None]:
-    """Most models that have one fail, each in a way of its own that would not help the user."""
-    try:
-        yield
-    except Unsupported as error:
-        if error.remedy == EXPORT_IT_YOURSELF and (refusal := usual_cause(model)):
-            raise refusal from error
-        raise
-
-
-def usual_cause(model: Any) -> Unsupported | None:
-    """For a model that has failed."""
-    config = model.config
-    if any(name.rpartition(".")[2] == "experts" for name, _ in model.named_modules()):
-        reason = (
-            "is a mixture of experts, and ExecuTorch has no kernel that picks an expert's weights "
-            "for each token"
-        )
-        return Unsupported(config, reason, "Choose a dense model.")
-    return vision_language(config) if is_vision_language(config) else None
-
-
-def vision_language(config: Any) -> Unsupported:
-    reason = "is a vision-language model, and hf: cannot put an image into a text"
-    remedy = "Choose a model of text alone, or one such as CLIP that embeds images and texts apart."
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        remedy = "For its language model alone, give --task text-generation."
-    return Unsupported(config, reason, remedy)
-
-
 def is_vision_language(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -147,13 +147,17 @@ def lines(path: Path, name: str, least: int, most: int) -> list[dict[str, Tensor
 
 def captions(folder: Path, name: str, length: int) -> list[dict[str, Tensor]]:
     """The lines of the text files that lie among a folder's images, each padded to `length`."""
-    if not (files := [one for one in _walk(folder, set()) if one.suffix.lower() == ".txt"]):
+    if not (files := _text_files(folder)):
         raise UncloneError(f"{folder} has no .txt file. Add one, with a text on each line.")
     found = _picked([one for file in files for one in lines(file, name, length, length)])
     # SigLIP's tokenizer gives no mask, since that model attends to its padding.
     everything = {"attention_mask": torch.ones(1, length, dtype=torch.int64)}
     names = ("input_ids", "attention_mask")
     return [{key: (everything | dict(one))[key] for key in names} for one in found]
+
+
+def _text_files(folder: Path) -> list[Path]:
+    return [one for one in _walk(folder, set()) if one.suffix.lower() == ".txt"]
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -185,7 +189,7 @@ def _listed(path: Path, kind: str) -> list[Path]:
     return files
 
 
-def _files(path: Path, kind: str, read: Callable[[Path], Tensor], most: int) -> list[Tensor]:
+def _files(path: Path, kind: str, read: Callable[[Path], Any], most: int) -> list[Any]:
     found = []
     for file in _picked(_listed(path, kind), most):
         read_start(file, f"{kind} files")
@@ -199,24 +203,39 @@ def _files(path: Path, kind: str, read: Callable[[Path], Tensor], most: int) -> 
     return found
 
 
-def images(path: Path, name: str, shape: Sequence[int | None], most: int = _MOST) -> list[Tensor]:
-    """`shape` is that of the file's input, with None for a dynamic size."""
+def _image(file: Path, mode: str) -> Any:
     import pillow_heif
     from PIL import Image, ImageOps
 
     pillow_heif.register_heif_opener()
+    # Given a path, Pillow scrambles a grey TIFF that is stored on its side.
+    with file.open("rb") as stream, Image.open(stream) as opened:
+        image = ImageOps.exif_transpose(opened)
+    # Pillow converts a grey image of over 8 bits by clipping it at 255.
+    if image.mode in ("I", "F"):
+        raise ValueError("it has 32-bit or signed pixels, and does not say which is white")
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert(mode)
+
+
+def photographs(path: Path, most: int) -> list[Any]:
+    """As Pillow's images, for a processor that takes them together with a text."""
+    return _files(path, "image", lambda file: _image(file, "RGB"), most)
+
+
+def questions(folder: Path) -> list[str]:
+    """The lines of the text files that lie among a folder's images."""
+    lines = (line for file in _text_files(folder) for line in _text(file).split("\n"))
+    return _picked([*filter(None, map(str.strip, lines))])
+
+
+def images(path: Path, name: str, shape: Sequence[int | None], most: int = _MOST) -> list[Tensor]:
+    """`shape` is that of the file's input, with None for a dynamic size."""
     prepare = _needed(library.image_processor(name), "image processor", name)
 
     def read(file: Path) -> Tensor:
-        # Given a path, Pillow scrambles a grey TIFF that is stored on its side.
-        with file.open("rb") as stream, Image.open(stream) as opened:
-            image = ImageOps.exif_transpose(opened)
-        # Pillow converts a grey image of over 8 bits by clipping it at 255.
-        if image.mode in ("I", "F"):
-            raise ValueError("it has 32-bit or signed pixels, and does not say which is white")
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGB" if shape[1] == 3 else "L")
+        image = _image(file, "RGB" if shape[1] == 3 else "L")
         pixels = prepare(image, return_tensors="pt")["pixel_values"].float()
         # With --image_size, the file takes another size than the processor gives.
         size = [fixed or own for fixed, own in zip(shape[2:], pixels.shape[2:], strict=True)]

@@ -66,16 +66,15 @@ def load_model(
         return Model({"forward": load_pt2(Path(source.location))})
     if source.kind != "hf":
         return _from_a_function(source, step)
-    from unclone.scripts.huggingface import export, kinds, refusals
+    from unclone.scripts.huggingface import export, kinds
 
     model, task = kinds.load(source.location, options, rounds_linears)
-    with refusals.naming_the_usual_cause(model):
-        hub, expectation = export.HubModel(model, task, options, is_quantized), None
-        if verified:
-            step("running the model's own library")
-            expectation = hub.expectation()
-        step("exporting")
-        programs = hub.programs(step)
+    hub, expectation = export.HubModel(model, task, options, is_quantized), None
+    if verified:
+        step("running the model's own library")
+        expectation = hub.expectation()
+    step("exporting")
+    programs = hub.programs(step)
     return Model(
         programs,
         constant_methods=hub.wrapped.constant_methods(),

@@ -204,9 +204,9 @@ class TestSlidingWindows:
 class TestOtherKinds:
     @parameterized.expand(
         [
-            ("mixtral", "AutoModelForCausalLM", (), "is a mixture of experts"),
-            ("llava", "AutoModelForImageTextToText", ("--task", "text-generation"), "vision-lang"),
-            ("blip", "AutoModelForImageTextToText", (), "vision-language"),
+            ("llava", "AutoModelForImageTextToText", ("--task", "text-generation"), "--task out"),
+            ("blip", "AutoModelForImageTextToText", (), "of which hf: covers idefics3"),
+            ("qwen2_vl", "AutoModelForImageTextToText", (), "the runner only counts positions"),
         ]
     )
     def test_they_are_refused_by_name(self, model_type, auto_class, flags, cause):

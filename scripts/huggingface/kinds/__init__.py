@@ -17,9 +17,16 @@ from unclone.scripts.huggingface.kinds import (
     speech,
     text_encoders,
     translators,
+    vision_language,
     whisper,
 )
-from unclone.scripts.huggingface.options import FEATURES, GENERATION, TASKS, HuggingFaceOptions
+from unclone.scripts.huggingface.options import (
+    FEATURES,
+    GENERATION,
+    IMAGES_IN_TEXT,
+    TASKS,
+    HuggingFaceOptions,
+)
 from unclone.scripts.wording import cause
 
 # They are asked in this order, and the first that answers has the model.
@@ -29,6 +36,7 @@ KINDS: tuple[type[Kind], ...] = (
     whisper.Whisper,
     speech.SpeechModel,
     translators.Translator,
+    vision_language.VisionLanguageModel,
     decoders.CausalModel,
     text_encoders.TextModel,
     detectors.Detector,
@@ -46,9 +54,7 @@ def own_task(config: Any) -> str:
     for task, (_, endings) in TASKS.items():
         if pretrained.architecture(config).endswith(endings):
             return task
-    if refusals.is_vision_language(config):
-        raise refusals.vision_language(config)
-    return FEATURES
+    return IMAGES_IN_TEXT if refusals.is_vision_language(config) else FEATURES
 
 
 def load(name: str, options: HuggingFaceOptions, rounds_linears: bool = False) -> tuple[Any, str]:

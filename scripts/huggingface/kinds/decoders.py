@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
@@ -45,7 +46,6 @@ from unclone.scripts.huggingface.trials import (
     some_tokens,
 )
 
-_CACHE_LENGTH = 1024
 _IMPLIED = {
     "cache_position": Implied("positions"),
     "attention_mask": Implied("constant", 1),
@@ -81,12 +81,15 @@ class Decoder(nn.Module):
         self.model, self._logits = repairs.for_a_fixed_cache(model), logits
         self._argument = caches.cache_argument(model)
         repairs.require_one_rope(model.config, cache_length)
-        token = some_tokens(model.config, 1)
+        token = self._some_token()
         cache = caches.filled_cache(
             model.config, cache_length, lambda empty: self._call(token, torch.arange(1), empty)
         )
         self.cache = caches.CacheBuffers(cache)
         self.used = caches.UsedSlots() if clears_slots else None
+
+    def _some_token(self) -> Tensor:
+        return some_tokens(self.model.config, 1)
 
     def _call(self, input_ids: Tensor, positions: Tensor, cache: Any) -> Tensor:
         given = {self._argument: cache, **repairs.missing_arguments(self.model, positions)}
@@ -104,7 +107,7 @@ class Decoder(nn.Module):
 class _WithEveryToken(nn.Module):
     """ExecuTorch's runner reads, and writes, a logit for each token that the tokenizer has."""
 
-    def __init__(self, decoder: Decoder, width: int) -> None:
+    def __init__(self, decoder: nn.Module, width: int) -> None:
         super().__init__()
         self.decoder, self._width = decoder, width
 
@@ -118,7 +121,7 @@ def _widened(logits: Tensor, width: int) -> Tensor:
     return torch.cat([logits, logits.new_full((*logits.shape[:2], missing), -torch.inf)], -1)
 
 
-class _Text(NamedTuple):
+class Text(NamedTuple):
     """The file takes it in pieces, and transformers in one pass.
 
     One pass is what a model was trained as, and needs no positions or masks from us.
@@ -127,18 +130,15 @@ class _Text(NamedTuple):
     tokens: Tensor
     # Where each piece starts, and where the last ends.
     edges: list[int]
+    # What transformers gets besides the tokens, such as the pixels of images.
+    more: Mapping[str, Tensor] = MappingProxyType({})
 
     @staticmethod
-    def in_turns(tokens: Tensor, turns: set[int], most_at_once: int) -> _Text:
+    def in_turns(tokens: Tensor, turns: set[int], most_at_once: int) -> Text:
         """A piece starts at each of `turns`."""
         count = tokens.shape[1]
         spans = pairwise(sorted({0, count, *(turn for turn in turns if 0 < turn < count)}))
-        return _Text(tokens, [*(e for a, b in spans for e in range(a, b, most_at_once)), count])
-
-    def fed(self, run: Run) -> Iterator[Tensor]:
-        """The logits of each piece."""
-        for start, end in pairwise(self.edges):
-            yield run("forward", self.tokens[:, start:end], torch.arange(start, end))
+        return Text(tokens, [*(e for a, b in spans for e in range(a, b, most_at_once)), count])
 
 
 class CausalModel(Kind):
@@ -147,13 +147,19 @@ class CausalModel(Kind):
     # A large model's longest text is cut short.
     tries_largest_call = False
     has_texts = True
+    # The defaults of --max_seq_len and --logits.
+    usual_slots: ClassVar[int] = 1024
+    usual_logits: ClassVar[str] = "all"
+    decoder: ClassVar[type[Decoder]] = Decoder
 
     @staticmethod
-    def load(config: Any, task: str, options: HuggingFaceOptions) -> None:
+    def load(config: Any, task: str, options: HuggingFaceOptions) -> Any:
         """transformers loads the language model of some vision-language models, but not of all."""
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if task == GENERATION and not is_causal and refusals.is_vision_language(config):
-            raise refusals.vision_language(config)
+            reason = "is a vision-language model, whose language model does not load alone"
+            raise refusals.Unsupported(config, reason, "Leave --task out.")
+        return None
 
     @staticmethod
     def matches(model: Any, task: str) -> bool:
@@ -165,12 +171,13 @@ class CausalModel(Kind):
         self.config = config = model.config.get_text_config()
         # A runner samples from as many logits as the tokenizer has tokens.
         self.known = len(self.tokenizer or ())
-        default = min(_CACHE_LENGTH, repairs.rope_switch(config) or _CACHE_LENGTH)
+        default = min(self.usual_slots, repairs.rope_switch(config) or self.usual_slots)
         self.slots = slots = limits.length_for(model, options, default)
         self.sample_length = min(_SAMPLE_TOKENS, slots)
-        decoder = Decoder(model, slots, options.logits or "all")
+        logits = options.logits or self.usual_logits
+        decoder = self.decoder(model, slots, logits)
         self.most_at_once = most = self._most_at_once(decoder)
-        self.last_only, width = options.logits == "last", max(config.vocab_size, self.known)
+        self.last_only, width = logits == "last", max(config.vocab_size, self.known)
         count, shapes = min(3, most), None
         if most > 1:
             per_token = slots + (0 if self.last_only else width)
@@ -209,6 +216,14 @@ class CausalModel(Kind):
         # Export cannot prove its guards for a call that fills the whole cache at once.
         return 1 if takes_one or slots <= 4 else min(asked or slots, slots - 1)
 
+    def _call(self, run: Run, tokens: Tensor, start: int) -> Tensor:
+        return run("forward", tokens, torch.arange(start, start + tokens.shape[1]))
+
+    def _fed(self, run: Run, text: Text) -> Iterator[Tensor]:
+        """The logits of each piece."""
+        for start, end in pairwise(text.edges):
+            yield self._call(run, text.tokens[:, start:end], start)
+
     def trial(self) -> HubTrial:
         """Two texts in a row, which unlike samples are fed in uneven pieces."""
         config, slots, most = self.config, self.slots, self.most_at_once
@@ -228,11 +243,11 @@ class CausalModel(Kind):
         turns = {count - left for left in (9, 8, 7, 2, 1)}
         second = some_tokens(config, min(slots - 1, 3) or 1)
         texts = {
-            f"a text of {count} tokens": _Text.in_turns(some_tokens(config, count), turns, most),
-            "the start of a second text": _Text.in_turns(second, set(), 1),
+            f"a text of {count} tokens": Text.in_turns(some_tokens(config, count), turns, most),
+            "the start of a second text": Text.in_turns(second, set(), 1),
         }
 
-        def ours(run: Run, text: _Text) -> Tensor:
+        def ours(run: Run, text: Text) -> Tensor:
             return self._our_logits(run, text)[..., : config.vocab_size]
 
         return HubTrial(texts, self._their_logits, ours, notes=notes)
@@ -251,38 +266,39 @@ class CausalModel(Kind):
         if count < slots:
             notes.append(f"To save time, no text filled all {slots:,} slots.")
 
-        def theirs(model: Any, text: _Text) -> Results:
+        def theirs(model: Any, text: Text) -> Results:
             logits = _widened(self._their_logits(model, text), self.known)
             return {"the longest text": logits, "a step back": logits[:, -2:][:, :1]}
 
-        def ours(run: Run, text: _Text) -> Results:
+        def ours(run: Run, text: Text) -> Results:
             logits, back = self._our_logits(run, text), max(0, count - 2)
             try:
-                again = run("forward", tokens[:, back : back + 1], torch.tensor([back]))
+                again = self._call(run, tokens[:, back : back + 1], back)
             except (UncloneError, RuntimeError):
                 # The file may refuse, as may the wrapper. Only another answer is a fault.
                 again = logits[:, -2:][:, :1]
             return {"the longest text": logits, "a step back": again}
 
         # A short prompt leaves keys from before any length at which the model changes its ways.
-        text = _Text.in_turns(tokens, {4, count - 2, count - 1}, most)
+        text = Text.in_turns(tokens, {4, count - 2, count - 1}, most)
         subject = f"transformers{' from raw text,' * bool(tokenizer)} at {count:,} tokens"
         return HubTrial({"the longest text": text}, theirs, ours, subject, notes)
 
-    def _compared(self, text: _Text) -> Tensor:
+    def _compared(self, text: Text) -> Tensor:
         """The tokens whose logits are kept, counted from the text's end."""
         count = text.edges[-1]
         rows = torch.tensor(text.edges[1:]) - 1 if self.last_only else torch.arange(count)
         return rows[rows >= count - TOKENS] - count
 
-    def _their_logits(self, model: Any, text: _Text) -> Tensor:
+    def _their_logits(self, model: Any, text: Text) -> Tensor:
         can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
         skipping = {"logits_to_keep": TOKENS} if can_skip and text.edges[-1] > TOKENS else {}
-        return model(text.tokens, return_dict=True, **skipping).logits[:, self._compared(text)]
+        logits = model(text.tokens, return_dict=True, **text.more, **skipping).logits
+        return logits[:, self._compared(text)]
 
-    def _our_logits(self, run: Run, text: _Text) -> Tensor:
+    def _our_logits(self, run: Run, text: Text) -> Tensor:
         kept: deque[Tensor] = deque(maxlen=len(self._compared(text)))
-        for logits in text.fed(run):
+        for logits in self._fed(run, text):
             kept.extend(logits.split(1, dim=1))
         return torch.cat([*kept], 1)
 
@@ -290,8 +306,8 @@ class CausalModel(Kind):
         return [model(case, use_cache=False, return_dict=True).logits]
 
     def ours(self, run: Run, case: Tensor) -> list[Tensor]:
-        text = _Text.in_turns(case, set(), 1 if self.last_only else self.most_at_once)
-        return [torch.cat([*text.fed(run)], 1)[..., : self.config.vocab_size]]
+        text = Text.in_turns(case, set(), 1 if self.last_only else self.most_at_once)
+        return [torch.cat([*self._fed(run, text)], 1)[..., : self.config.vocab_size]]
 
     def read_samples(self, path: Path, sampling: Sampling) -> Parts:
         texts = samples.texts(path, sampling.name, self.sample_length)
