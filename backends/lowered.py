@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
@@ -12,6 +13,12 @@ from unclone.backends.report import Report, Verification
 from unclone.fx_passes.attention.cache_storage import Layout, PagedCache
 from unclone.fx_passes.conditions.data_sizes import Limits
 from unclone.fx_passes.core.compat import pytree
+
+
+def write_data(manager: ExecutorchProgramManager, folder: str) -> str | None:
+    """Write the program's `.ptd` file, if it has one, and give its path."""
+    manager.write_tensor_data_to_file(folder)
+    return next(map(str, Path(folder).glob("*.ptd")), None)
 
 
 @dataclasses.dataclass(frozen=True)

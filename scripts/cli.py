@@ -172,6 +172,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_options(profile, "FILE.pte|MODEL")
     profile.set_defaults(changed_model_options=_changed_model_options)
 
+    adapter = command("adapter", "write one more adapter for a .pte lowered with --adapter")
+    add = adapter.add_argument
+    add("file", metavar="FILE.pte")
+    add(
+        "adapter", nargs="?", metavar="ADAPTER", help="a folder or a hub name; default: none at all"
+    )
+    add("-o", "--output", required=True, metavar="OUT.ptd", help="the file to write")
+
     inspect = command("inspect", "show the methods, kernels, copies and size of any .pte")
     inspect.add_argument("file", metavar="FILE.pte")
     form = inspect.add_mutually_exclusive_group()
@@ -296,6 +304,8 @@ def _add_model_options(parser: argparse.ArgumentParser, metavar: str = "MODEL") 
         metavar="X",
         help="for a detector, return the boxes above this score",
     )
+    switched = "a LoRA adapter that the app loads from OUT.NAME.ptd; repeatable"
+    hf("adapter", action="append", metavar="ADAPTER", help=switched)
     hf("image_size", type=_positive, metavar="N", help="default: what the model's processor gives")
     hf("dtype", choices=DTYPES, help="default: float32")
 

@@ -85,6 +85,19 @@ def expand_attention(work: Work) -> None:
     attention_loops.expand_attention(work.module, work.target.delegation.for_loops)
 
 
+def store_swappable_weights_apart(work: Work) -> None:
+    delegates = (getattr(one, "original_module", None) for one in work.module.modules())
+    held = (spec for one in delegates if one for spec in programs.inputs(one).values())
+    if any(map(programs.is_swappable, held)):
+        raise UncloneError(
+            "This backend would build the adapter into the file. Use XNNPACK or the portable "
+            "kernels, or merge the adapter."
+        )
+    for node, spec in programs.specs_of(work.module.graph, work.signature).items():
+        if programs.is_swappable(spec):
+            node.meta[compat.DATA_FILE] = programs.SWAPPABLE
+
+
 def pass_state_in(work: Work) -> None:
     caller_cache.pass_state_in(work.module, work.signature)
 

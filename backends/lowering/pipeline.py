@@ -87,6 +87,7 @@ STAGES = (
     Stage("fail calls that break a precondition", LATE, late.check_preconditions),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,
           unless=lambda target: target.why_no_cached_attention),
+    Stage("store swappable weights apart", LATE, late.store_swappable_weights_apart),
     Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
     Stage("plan memory", LATE, late.plan),
     Stage("say why operators stay portable", LATE, late.record_why_portable),

@@ -21,6 +21,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends import pte
+from unclone.backends.lowered import write_data
 from unclone.backends.lowering.refusals import listed
 from unclone.backends.runtime.samples import Variety, sample_inputs
 from unclone.fx_passes.core import origin, shapes
@@ -29,12 +30,6 @@ from unclone.fx_passes.core.operator_refusal import OperatorRefusal
 
 _CALLING = "Calling the method "
 _REMEDY = "Write that operator with others, or give it another dtype."
-
-
-def write_data(manager: ExecutorchProgramManager, folder: str) -> str | None:
-    """Write the program's `.ptd` file, if it has one, and give its path."""
-    manager.write_tensor_data_to_file(folder)
-    return next(map(str, Path(folder).glob("*.ptd")), None)
 
 
 def require_runs(

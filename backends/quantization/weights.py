@@ -66,7 +66,7 @@ def round_layers(
         countdown().starting(text, layer.weight.numel())
         coarsest = min(precisions[layer], key=lambda one: one.bits)
         inputs = seen.statistics(layer.weight, coarsest) if seen else None
-        # QuantizationPlan that differ only in how the input is rounded have the same integers.
+        # Precisions that differ only in how the input is rounded have the same integers.
         kinds = {one[:2]: one for one in precisions[layer]}
         made = {kind: round_weight(layer.weight, one, inputs) for kind, one in kinds.items()}
         rounded[layer] = [made[one[:2]]._replace(precision=one) for one in precisions[layer]]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
+import shutil
 import tempfile
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,7 +23,7 @@ from executorch.runtime import Runtime
 from torch import Tensor
 
 from unclone.backends import pte
-from unclone.backends.lowered import Lowered
+from unclone.backends.lowered import Lowered, write_data
 from unclone.backends.pte.edits.loop_counters import clear_counters_first
 from unclone.backends.runtime.arguments import ConstantArgument, TensorArgument, why_sizes_are_wrong
 from unclone.backends.runtime.cache import Cache
@@ -66,9 +68,10 @@ def load_kernels(namespaces: Iterable[str]) -> None:
 class Runner:
     """A loaded program with its own state.
 
-    Given a `Lowered`, it takes arguments and returns results as the module does. Given bytes or a
-    path, it takes flat inputs and treats every input that is not memory-planned as donated. A file
-    that names its inputs, as one from `hf:` does, takes keywords either way.
+    Given a `Lowered`, it takes arguments and returns results as the module does, and needs no
+    `data_path`. Given bytes or a path, it takes flat inputs and treats every input that is not
+    memory-planned as donated. A file that names its inputs, as one from `hf:` does, takes keywords
+    either way.
     """
 
     def __init__(
@@ -91,6 +94,9 @@ class Runner:
         # Otherwise a call that fails inside a loop would make the next one skip turns.
         self._buffer = clear_counters_first(self._buffer)
         self._data_path = None if data_path is None else os.fspath(data_path)
+        if lowered and data_path is None:
+            self._data_path = write_data(lowered.manager, folder := tempfile.mkdtemp())
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._lock = threading.Lock()
         self._require_kernels(described.values())
 

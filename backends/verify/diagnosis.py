@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from unclone.backends.lowered import Lowered
-from unclone.backends.lowering import donation, trial
+from unclone.backends.lowering import donation
 from unclone.backends.lowering.entry import lower
 from unclone.backends.lowering.partitioners import nodes_by_method
 from unclone.backends.report import Verification
@@ -147,21 +146,14 @@ def _outcome(
             raise outcome
         return outcome
 
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            data_path = trial.write_data(lowered.runnable.manager, folder)
-            return verify(
-                lowered,
-                programs,
-                module=module,
-                data_path=data_path,
-                at_largest=at_largest,
-                lower_again=lower_again,
-            )
-        except Mismatch as mismatch:
-            return mismatch
-        except UncloneError as error:
-            raise CannotVerify(str(error)) from error
+    try:
+        return verify(
+            lowered, programs, module=module, at_largest=at_largest, lower_again=lower_again
+        )
+    except Mismatch as mismatch:
+        return mismatch
+    except UncloneError as error:
+        raise CannotVerify(str(error)) from error
 
 
 class _Bisection:

@@ -87,6 +87,8 @@ ARENA_SIZES = "non_const_buffer_sizes"
 # What torch and ExecuTorch carry through their own retracing.
 CUSTOM = "custom"
 DATA_FILE = "constant_tag"
+# Which delegate call a partitioner has put a node into.
+DELEGATION_TAG = "delegation_tag"
 DEBUG_HANDLE = "debug_handle"
 # Inside CUSTOM.
 DELEGATE_DATA_FILE = "delegate_constant_tag"
@@ -672,3 +674,18 @@ def xnnpack_preprocess_with(change: Callable[[list[type]], list[type]]) -> Calla
         return types.SimpleNamespace(transform=functools.partial(run, usual))
 
     return rebound(XnnpackBackend.preprocess, XNNPACKPassManager=manager)
+
+
+def data_file(tensors: dict[str, torch.Tensor]) -> bytes:
+    """A `.ptd` file of these contiguous tensors."""
+    from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
+    from executorch.exir.tensor import scalar_type_enum
+    from executorch.exir.tensor_layout import TensorLayout
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
+    # XNNPACK may read a little past a tensor.
+    buffers, entries = [one.numpy().tobytes() + bytes(16) for one in tensors.values()], {}
+    for number, (key, one) in enumerate(tensors.items()):
+        layout = TensorLayout(scalar_type_enum(one.dtype), [*one.shape], [*range(one.dim())])
+        entries[key] = DataEntry(number, 16, layout)
+    return bytes(FlatTensorSerializer().serialize(DataPayload(buffers, entries)))

@@ -26,6 +26,10 @@ _MUTATIONS = (
     OutputKind.PARAMETER_MUTATION,
 )
 
+# The end of the name of a weight that the app brings in a `.ptd` file. Nothing is computed from it,
+# and no delegate holds it.
+SWAPPABLE = "unclone_swappable"
+
 
 def by_method(given: ExportedProgram | Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
     """A program by itself is the method `forward`."""
@@ -101,6 +105,10 @@ def stored(program: ExportedProgram) -> Iterator[tuple[Node, InputSpec, Any]]:
     for node, spec in inputs(program).items():
         if spec.target is not None:
             yield node, spec, holder(program, spec.target).get(spec.target)
+
+
+def is_swappable(spec: InputSpec) -> bool:
+    return str(spec.target).endswith(SWAPPABLE)
 
 
 def drop_input(program: ExportedProgram, node: Node) -> None:

@@ -114,7 +114,7 @@ class KnownValues:
             if kind not in kinds or aliases.is_mutated(node):
                 continue
             # A tagged weight goes to a separate file. The app may replace that file.
-            tagged = compat.DELEGATE_DATA_FILE in origin.notes(node)
+            tagged = compat.DELEGATE_DATA_FILE in origin.notes(node) or programs.is_swappable(spec)
             if is_plain(tensor) and not tagged:
                 self._values[node] = tensor.detach()
                 self._is_known[node] = True

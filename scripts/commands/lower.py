@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unclone.backends.budget import Budget
@@ -27,10 +29,12 @@ def run(options: Namespace, terminal: Terminal) -> int:
     with terminal.working():
         lowered, model = shared.lower(options, terminal, model, verified=not options.no_verify)
         _require_budget(options, lowered)
-        findings = _compare_with_transformers(terminal, model, lowered)
+        data, paths = _adapters(options, lowered), shared.adapter_files(options, options.output)
+        findings = _compare_with_transformers(terminal, model, lowered, data)
         needs_stock = options.compare or options.html
         stock = shared.lower_with_stock(options, terminal, model) if needs_stock else None
         outputs = {options.output: lowered.buffer, **shared.reports(options, lowered, stock)}
+        outputs |= zip(paths, data.values(), strict=True)
     # Write ours first: stock's program has not been checked, and running it may crash the process.
     write_all(outputs)
 
@@ -66,13 +70,35 @@ def run(options: Namespace, terminal: Terminal) -> int:
     return 0
 
 
-def _compare_with_transformers(terminal: Terminal, model: Model, lowered: Lowered) -> list[str]:
+def _adapters(options: Namespace, lowered: Lowered) -> dict[str, bytes]:
+    """Each one's `.ptd` file."""
+    if not options.adapter:
+        return {}
+    from unclone.scripts.huggingface.adapter_slots import data_file
+
+    return {name: data_file(read_program(lowered.buffer), name) for name in options.adapter}
+
+
+def _compare_with_transformers(
+    terminal: Terminal, model: Model, lowered: Lowered, adapters: dict[str, bytes]
+) -> list[str]:
     from unclone.backends import Runner
 
-    if model.expectation is None:
+    if model.hub is None or model.expectation is None:
         return []
     terminal.step("comparing with the model's own library")
-    return model.expectation.check(Runner(lowered.runnable).run)
+    lines = [] if adapters else model.expectation.check(Runner(lowered.runnable).run)
+    for name, data in adapters.items():
+        expected = (
+            model.expectation.of_another(model.hub.with_adapter(name))
+            if lines
+            else model.expectation
+        )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            (path := Path(folder, "adapter.ptd")).write_bytes(data)
+            first, *others = expected.check(Runner(lowered.runnable, data_path=path).run)
+        lines += [f"{name}: {first}", *(() if lines else others)]
+    return lines
 
 
 def _require_budget(options: Namespace, lowered: Lowered) -> None:

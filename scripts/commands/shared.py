@@ -18,7 +18,7 @@ from unclone.scripts.commands import quantizing
 from unclone.scripts.display.terminal import Terminal
 from unclone.scripts.files import require_writable
 from unclone.scripts.huggingface.options import HuggingFaceOptions
-from unclone.scripts.models.sources import parse_source
+from unclone.scripts.models.sources import hub_name, parse_source
 
 if TYPE_CHECKING:
     from unclone.backends import Lowered
@@ -30,11 +30,18 @@ _FLAGS_THAT_LOWER_TAKES = """backend fallback processor donate strict_donation e
     caller_cache""".split()
 
 
+def adapter_files(options: Namespace, output: str | None) -> list[str]:
+    """Where each --adapter is written."""
+    names = (Path(one).absolute().name for one in options.adapter or ())
+    return [f"{output.removesuffix('.pte')}.{name}.ptd" for name in names] if output else []
+
+
 def load(
     options: Namespace, terminal: Terminal, output: str | None, verified: bool = False
 ) -> Model:
     source = parse_source(options.model)
-    outputs = output, options.report, options.html
+    options.adapter = options.adapter and list(map(hub_name, options.adapter))
+    outputs = output, options.report, options.html, *adapter_files(options, output)
     require_writable(outputs, source.path)
     if options.samples:
         require_writable(outputs, Path(options.samples), "the file of samples")

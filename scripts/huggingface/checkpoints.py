@@ -31,7 +31,7 @@ def load(config: Any) -> tuple[Any, Any] | None:
     own: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_special = any(hasattr(config, k) for k in ("quantization_config", "transformers_weights"))
     is_whole = getattr(own, "config_class", None) is type(config)
-    if is_special or not is_whole or library.path_of(name, "adapter_config.json"):
+    if is_special or not is_whole or library.path_of(name, library.ADAPTER):
         return None
     paths = _files(name)
     if not paths or sum(map(os.path.getsize, paths)) < LEAST_BYTES:

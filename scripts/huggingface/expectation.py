@@ -57,7 +57,7 @@ class Expectation:
     trial: HubTrial
     expected: Results
     allowed: _Errors
-    has_rounded_weights: bool = False
+    rounded: Mapping[Layer, Rounded] | None = None
     cache_dtype: str | None = None
     # From raw input and at the longest input, if this file can be held to the float model.
     whole: Expectation | None = None
@@ -75,7 +75,7 @@ class Expectation:
                 f"The file for this {self.model_type} model does not match {self.trial.subject}, "
                 f"so nothing was written. {error}"
             ) from error
-        rounded = " with the same rounded weights" if self.has_rounded_weights else ""
+        rounded = " with the same rounded weights" if self.rounded else ""
         size = f"relative error {typical:.1e}, at most {worst:.1e}"
         verdict = f"Matches {self.trial.subject}{rounded} ({size})."
         later = self.whole.check(run) if self.whole else self.earlier
@@ -100,9 +100,14 @@ class Expectation:
         """For a quantized file, which is held to the model with the same rounded weights."""
         with with_rounded_weights(rounded):
             expected = _own_results(original, self.trial)
-            changed = replace(self, expected=expected, has_rounded_weights=True, whole=None)
+            changed = replace(self, expected=expected, rounded=rounded, whole=None)
             to_eight_bits = any(weight.precision.is_dynamic for weight in rounded.values())
             return changed.allowing_for_rounding(original, True) if to_eight_bits else changed
+
+    def of_another(self, model: Any) -> Expectation:
+        """For the same file with another adapter, which `model` has."""
+        own = replace(self, expected=_own_results(model, self.trial), whole=None, earlier=())
+        return own.with_rounded(model, self.rounded) if self.rounded else own
 
     def with_cache(self, original: Any, dtype: str) -> Expectation:
         """For a file that stores keys and values in this dtype."""

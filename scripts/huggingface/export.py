@@ -22,7 +22,7 @@ from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.programs import operator_namespaces
 from unclone.scripts.exporting import ExportFailure, export
-from unclone.scripts.huggingface import kinds, refusals
+from unclone.scripts.huggingface import adapter_slots, adapters, kinds, refusals
 from unclone.scripts.huggingface.expectation import Expectation, expect
 from unclone.scripts.huggingface.kind import Exportable
 from unclone.scripts.huggingface.options import HuggingFaceOptions
@@ -43,11 +43,17 @@ class HubModel:
     ) -> None:
         self.kind = kinds.kind_of(model, task, options)(model, task, options, is_quantized)
         with refusing(model, f"cannot be set up for {task}"):
-            self._as_loaded = sharing_weights(model)
+            names = options.adapter or ()
+            slots = adapter_slots.Slots.for_all(model, names)
+            self._as_loaded = _with_adapter(model, *names[:1])
             self.kind.adapt()
+            self._base = sharing_weights(model)
             # What the file is compared with: no wrapper has touched it.
-            self.original = sharing_weights(model)
+            self.original = _with_adapter(model, *names[:1])
+            if names:
+                slots.add_to(model, names[0])
             self.wrapped = self.kind.wrap()
+            self.wrapped.facts[adapter_slots.SLOTS_METHOD] = slots.to_json() if names else None
             self._trial, self._whole_trial = self.kind.trial(), self.kind.whole_trial()
 
     def expectation(self) -> Expectation:
@@ -63,6 +69,10 @@ class HubModel:
             lines = whole.check(run) if whole else []
         earlier = (line.replace("Matches", "Before quantization, it matched") for line in lines)
         return replace(short, earlier=tuple(earlier))
+
+    def with_adapter(self, name: str) -> Any:
+        """As `original` is with the first."""
+        return _with_adapter(self._base, name)
 
     def _expected(self, trial: HubTrial) -> Expectation:
         reason = f"fails in transformers itself on the inputs of {self.kind.task}"
@@ -100,6 +110,7 @@ class HubModel:
         kind, model = self.kind, self._as_loaded
         if model.dtype != torch.float32:
             model, _ = kinds.load(model.config.name_or_path, replace(kind.options, dtype="float32"))
+            model = _with_adapter(model, *(kind.options.adapter or ())[:1])
         weights = cache(partial(_fingerprint, model))
         sampling = Sampling(model, weights, programs, settings, progress)
         with torch.no_grad():
@@ -131,6 +142,12 @@ class HubModel:
         """What to say of an error from lowering."""
         model_type = self.original.config.model_type
         return UncloneError(f"Cannot lower this {model_type} model. {error}")
+
+
+def _with_adapter(model: Any, name: str | None = None) -> Any:
+    """A copy, which has peft's own layers if there is an adapter."""
+    copy = sharing_weights(model)
+    return adapters.with_adapter(copy, name).get_base_model() if name else copy
 
 
 def export_all(methods: dict[str, Exportable]) -> Programs:

@@ -21,7 +21,9 @@ _TOKENIZER_FILES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
+ADAPTER = "adapter_config.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 # A tokenizer without a limit says 1e30.
 _NO_LIMIT = 10**9
 
@@ -52,11 +54,28 @@ def later_steps(config: Any) -> list[str]:
     return [module["type"].rpartition(".")[2] for module in modules[1:]]
 
 
-def _has_any(name: str, files: tuple[str, ...]) -> bool:
-    return any(path_of(name, file) for file in files)
+def base_of(name: str) -> str:
+    """The model that this adapter was trained on, or `name` if it is no adapter."""
+    if (adapter := settings(name, ADAPTER)) is None:
+        return name
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise UncloneError(f"{ADAPTER} of {name} names no base. Set base_model_name_or_path.")
+    if any(path_of(name, file) for file in _WEIGHT_FILES):
+        raise UncloneError(
+            f"{name} holds both a whole model and an adapter. Put them into two folders."
+        )
+    return str(base)
 
 
-def _loaded(auto_class: str, name: str) -> Any:
+def _holder(name: str, files: tuple[str, ...]) -> str | None:
+    """The model, or else its base, if it has any of these files."""
+    names = name, base_of(name)
+    return next((one for one in names if any(path_of(one, file) for file in files)), None)
+
+
+def _loaded(auto_class: str, name: str | None) -> Any:
+    if name is None:
+        return None
     try:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False)
     except Exception as error:
@@ -68,25 +87,24 @@ def _loaded(auto_class: str, name: str) -> Any:
 
 def tokenizer(name: str) -> Any:
     """None if the model has none. transformers would make one up, which knows no words."""
-    return _loaded("AutoTokenizer", name) if _has_any(name, _TOKENIZER_FILES) else None
+    return _loaded("AutoTokenizer", _holder(name, _TOKENIZER_FILES))
 
 
 def image_processor(name: str) -> Any:
     """None if the model has none. timm describes it in the model's own configuration."""
     is_timms = "pretrained_cfg" in (settings(name, "config.json") or {})
-    has_one = is_timms or _has_any(name, _PROCESSOR_FILES)
-    return _loaded("AutoImageProcessor", name) if has_one else None
+    return _loaded("AutoImageProcessor", name if is_timms else _holder(name, _PROCESSOR_FILES))
 
 
 def processor(name: str) -> Any:
     """Of images together with text. None if the model lacks either part."""
-    has_both = _has_any(name, _TOKENIZER_FILES) and _has_any(name, _PROCESSOR_FILES)
-    return _loaded("AutoProcessor", name) if has_both else None
+    holder = _holder(name, _PROCESSOR_FILES)
+    return _loaded("AutoProcessor", holder and _holder(holder, _TOKENIZER_FILES))
 
 
 def feature_extractor(name: str) -> Any:
     """None if the model has none."""
-    return _loaded("AutoFeatureExtractor", name) if _has_any(name, _PROCESSOR_FILES) else None
+    return _loaded("AutoFeatureExtractor", _holder(name, _PROCESSOR_FILES))
 
 
 def features(extractor: Any, sound: np.ndarray, **more: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unclone.fx_passes.core.errors import UncloneError
@@ -58,6 +59,7 @@ class HuggingFaceOptions:
     recording_seconds: int | None = None
     prompt: str | None = None
     threshold: float | None = None
+    adapter: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for flag, most in LIMITS.items():

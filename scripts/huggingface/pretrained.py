@@ -11,13 +11,18 @@ import transformers
 from torch import nn
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import checkpoints, library
+from unclone.scripts.huggingface import adapters, checkpoints, library
 from unclone.scripts.huggingface.options import HuggingFaceOptions
 from unclone.scripts.huggingface.refusals import Unsupported
 
 
 def configuration(name: str) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    base = library.base_of(name)
+    source = name if library.path_of(name, "config.json") else base
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if base != name:
+        config.name_or_path = name
+        adapters.count_labels(config, name)
     if config.model_type in ("vision-encoder-decoder", "speech-encoder-decoder"):
         raise Unsupported(config, "joins an encoder and a decoder of any kind")
     # timm saves a fine-tuned model's number of classes twice, and transformers fails on that.
@@ -36,14 +41,19 @@ def load(
 ) -> Any:
     """`lazily` is for a language model whose linear layers the file will not hold in float."""
     dtype = getattr(torch, options.dtype or "float32")
+    name, base = config.name_or_path, library.base_of(config.name_or_path)
     loaded = checkpoints.load(config) if lazily and dtype == torch.float32 else None
     model, loading = loaded or getattr(transformers, auto_class).from_pretrained(
-        config.name_or_path,
+        base,
         config=config,
         dtype=dtype,
         trust_remote_code=False,
         output_loading_info=True,
     )
+    if base != name:
+        model, replaced = adapters.merged(model, name)
+        model.name_or_path = model.config.name_or_path = name
+        loading["missing_keys"] = set(loading["missing_keys"]) - replaced
     # transformers fills missing weights with random ones, and says so only in its log.
     # wav2vec2 masks frames only in training, and only a head reads a pooler.
     unused = ("masked_spec_embed", *["pooler."] * (auto_class == "AutoModel"))
@@ -53,7 +63,7 @@ def load(
             f"{config.name_or_path} has no weights for {', '.join(sorted(missing)[:3])}, which the "
             f"task {task} needs. Choose the --task that it was trained for."
         )
-    if not options.task:
+    if not (options.task or adapters.task_of(name)):
         _require_nothing_left_out(model, task, loading["unexpected_keys"])
     return model
 

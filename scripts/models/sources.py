@@ -30,7 +30,7 @@ class Source:
 
 def parse_source(model: str) -> Source:
     if model.startswith("hf:"):
-        return _hugging_face(model.removeprefix("hf:"))
+        return Source("hf", hub_name(model.removeprefix("hf:")))
     location, _, function = model.rpartition(":")
     if location.lower().endswith(".py") and function.isidentifier():
         read_start(Path(location), "the path of a Python file")
@@ -43,20 +43,36 @@ def parse_source(model: str) -> Source:
     path = Path(model)
     if re.fullmatch(r"\w+(\.\w+)*:\w+", model) and not path.exists():
         return Source("module", location, function)
-    if (path / "config.json").is_file():
+    if _is_saved_model(path):
         raise UncloneError(f"{model} is a folder. For a Hugging Face model, write hf:{model}")
     _require_pt2(path)
     return Source("pt2", model)
 
 
-def _hugging_face(name: str) -> Source:
+def _is_saved_model(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
+
+
+def _refuse_gguf(path: Path) -> None:
+    if path.is_file() and read_start(path, _FORMS).startswith(b"GGUF"):
+        raise UncloneError(
+            f"{path} is in llama.cpp's format, GGUF, which unclone does not read. Give the model "
+            "that it was made from, as hf:ORG/MODEL, and --target-size for a file as small."
+        )
+
+
+def hub_name(name: str) -> str:
+    """Of a model or an adapter: a folder, or what may be a name on the hub."""
     # The shell does not expand a tilde after the colon.
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if name and path.is_dir():
-        if not (path / "config.json").is_file():
+        if not _is_saved_model(path):
+            for file in path.glob("*.gguf"):
+                _refuse_gguf(file)
             raise UncloneError(f"{path} has no config.json. Give a folder made by save_pretrained.")
         name = str(path)
     elif path.is_file():
+        _refuse_gguf(path)
         raise UncloneError(f"{path} is a file. Give the model's folder: hf:{path.parent}")
     elif not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise UncloneError(f"{name!r} is neither a folder nor a hub name such as hf:ORG/MODEL.")
@@ -64,10 +80,12 @@ def _hugging_face(name: str) -> Source:
         raise UncloneError(
             "Hugging Face models need the `hf` extra. Run: pip install 'transformers>=5'"
         )
-    return Source("hf", name)
+    return name
 
 
 def _require_pt2(path: Path) -> None:
+    for file in path.glob("*.gguf") if path.is_dir() else [path]:
+        _refuse_gguf(file)
     start = read_start(path, _FORMS)
     if start[4:6] == b"ET":
         raise UncloneError(

@@ -10,6 +10,7 @@ from typing import Any
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.canonical_partitioners.config_partitioner import format_target_name
+from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
@@ -116,6 +117,14 @@ class CopyAwarePartitioner(XnnpackPartitioner):
         for node in wrong:
             origin.note_guard(node, "XNNPACK would take it over the channels, so it stays outside")
         return [group for group in groups if wrong.isdisjoint(group)]
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        """A swappable weight stays an input. XNNPACK's weight cache would go by its name."""
+        result = super().partition(exported_program)
+        for node, spec in programs.inputs(result.tagged_exported_program).items():
+            if programs.is_swappable(spec):
+                node.meta.pop(compat.DELEGATION_TAG, None)
+        return result
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         if self.per_op_mode:

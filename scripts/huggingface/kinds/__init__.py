@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from unclone.fx_passes.core.errors import UncloneError
-from unclone.scripts.huggingface import pretrained, refusals
+from unclone.scripts.huggingface import adapters, pretrained, refusals
 from unclone.scripts.huggingface.kind import Kind, is_encoder_decoder
 from unclone.scripts.huggingface.kinds import (
     audio,
@@ -43,7 +43,7 @@ KINDS: tuple[type[Kind], ...] = (
     images.ImageModel,
     audio.AudioModel,
 )
-_FLAGS_OF_EVERY_KIND = ("task", "dtype", "disable_dynamic_shapes")
+_FLAGS_OF_EVERY_KIND = ("task", "adapter", "dtype", "disable_dynamic_shapes")
 
 
 def own_task(config: Any) -> str:
@@ -61,16 +61,17 @@ def load(name: str, options: HuggingFaceOptions, rounds_linears: bool = False) -
     """The model of this hub name or folder, and its task."""
     try:
         config = pretrained.configuration(name)
-        task = options.task or own_task(config)
+        task = options.task or adapters.task_of(name) or own_task(config)
         own = next(filter(None, (kind.load(config, task, options) for kind in KINDS)), None)
         lazily = rounds_linears and task == GENERATION
         model = own or pretrained.load(TASKS[task][0], config, task, options, lazily)
     except UncloneError:
         raise
     except Exception as error:
-        raise UncloneError(
-            f"Cannot load {name}: {cause(error)} Check the name or the folder's files, and --task."
-        ) from error
+        remedy = "Check the name or the folder's files, and --task."
+        if "gguf" in name.lower():
+            remedy = "unclone does not read GGUF. Give the model that it was made from."
+        raise UncloneError(f"Cannot load {name}: {cause(error)} {remedy}") from error
     return model.eval().requires_grad_(False), task
 
 
