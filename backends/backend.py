@@ -79,6 +79,8 @@ class Backend:
     is_known: bool = False
     # Faster operators than `matmul` and `to`, for attention over a cache.
     attention_operators: Callable[[], tuple[Any, Any]] | None = None
+    # Given a linear layer's delegate, gives one for each of a mixture's experts.
+    with_other_weights: Callable[..., list[Any]] | None = None
 
     # Finished delegates. Each is opened once, seen by every pass, and then closed.
     open_delegate: Callable[[Any, Backend, Owner], Any] | None = None

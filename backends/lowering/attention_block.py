@@ -168,13 +168,18 @@ def lower_block(block: Block, backend: Backend) -> ExportedProgram:
         }
         module = _BlockModule(block, backend)
         program = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
-        # Nothing here undoes a cast that no delegate takes, so the rules get no partitioner.
-        plain = [replace(backend, partitioners=())]
-        rewrite = ProgramPass(lambda edge: rewrite_edge(edge, plain, Record(), Options()))
-        partitioners = list(map(backend.hasten, backend.partitioners))
-        config = compat.without_verifier(None)
-        edge = steps.to_edge_transform_and_lower(
-            {"forward": program}, [rewrite], partitioners, None, config
-        )
+        return delegated(program, backend)
+
+
+def delegated(program: ExportedProgram, backend: Backend) -> ExportedProgram:
+    """A small program of ours, partitioned."""
+    # Nothing here undoes a cast that no delegate takes, so the rules get no partitioner.
+    plain = [replace(backend, partitioners=())]
+    rewrite = ProgramPass(lambda edge: rewrite_edge(edge, plain, Record(), Options()))
+    partitioners = list(map(backend.hasten, backend.partitioners))
+    config = compat.without_verifier(None)
+    edge = steps.to_edge_transform_and_lower(
+        {"forward": program}, [rewrite], partitioners, None, config
+    )
     backend.after_haste(edge.exported_program())
     return edge.exported_program()

@@ -21,9 +21,10 @@ from unclone.backends.runtime.runner import load_kernels
 from unclone.fx_passes import preparation, state
 from unclone.fx_passes.conditions import size_conditions
 from unclone.fx_passes.control_flow import recurrence
-from unclone.fx_passes.core import ops, programs, quantization
+from unclone.fx_passes.copies import experts
+from unclone.fx_passes.core import expert_product, ops, programs, quantization
 from unclone.fx_passes.core.errors import SharedStateWarning, UncloneError
-from unclone.fx_passes.core.record import Decision
+from unclone.fx_passes.core.record import Decision, Record
 from unclone.fx_passes.core.rewriter import decision
 
 
@@ -33,6 +34,22 @@ def use_integer_ends(build: Build) -> None:
     for name, work in build.methods.items():
         work.exported = edited[name]
     build.constant_methods |= quantized_io.constant_methods(build.integer_ends)
+
+
+def find_experts(work: Work) -> None:
+    backend, found = work.target.delegation.for_loops, Record()
+    spared = backend.keep_portable | backend.taken_by_others if backend else ()
+    rewritten, obstacle = (
+        experts.with_experts(work.exported, found, spared),
+        work.target.why_no_experts,
+    )
+    if obstacle and any(ops.kind(n) == expert_product.KIND for n in work.exported.graph.nodes):
+        raise UncloneError(f"This mixture was prepared for XNNPACK's delegates, but {obstacle}.")
+    for one in found:
+        gathers = {"action": "declined", "reason": f"its weights are gathered: {obstacle}"}
+        work.record.add(dataclasses.replace(one, **gathers) if obstacle else one)
+    if not obstacle:
+        work.exported = rewritten
 
 
 def make_functional(work: Work) -> None:

@@ -12,7 +12,14 @@ from torch.fx import GraphModule
 
 from unclone.backends import checker
 from unclone.backends.backend import Owner, edit_delegates
-from unclone.backends.lowering import attention_loops, caller_cache, refusals, slow_kernels, trial
+from unclone.backends.lowering import (
+    attention_loops,
+    caller_cache,
+    expert_loops,
+    refusals,
+    slow_kernels,
+    trial,
+)
 from unclone.backends.lowering.work import Build, Work
 from unclone.backends.memory.legalize.checks import write_checks
 from unclone.backends.memory.planner import Request
@@ -36,6 +43,7 @@ from unclone.fx_passes.state import starts_at_zero
 def take_partitioned(build: Build) -> None:
     for name, work in build.methods.items():
         work.program = build.edge.exported_program(name)
+        work.store = lambda key, data: compat.add_named_data(build.edge, key, data)
         for backend in work.target.backends:
             backend.after_haste(work.program)
 
@@ -83,6 +91,12 @@ def check_preconditions(work: Work) -> None:
 def expand_attention(work: Work) -> None:
     assert work.target.delegation.for_loops
     attention_loops.expand_attention(work.module, work.target.delegation.for_loops)
+
+
+def expand_experts(work: Work) -> None:
+    backend = work.target.delegation.for_loops
+    assert backend
+    expert_loops.expand_experts(work.module, work.signature, work.program, backend, work.store)
 
 
 def store_swappable_weights_apart(work: Work) -> None:

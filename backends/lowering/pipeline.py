@@ -59,6 +59,7 @@ EXPORTED, ATEN, EDGE, PARTITIONED, LATE, FILE = Phase
 STAGES = (
     Stage("take and return integers", EXPORTED, early.use_integer_ends, together=True,
           when=lambda target: target.quantized_io),
+    Stage("find mixtures of experts", EXPORTED, early.find_experts),
     Stage("make it functional", EXPORTED, early.make_functional),
     Stage("say which backends get no rewrites", EXPORTED, early.note_obstacles),
 
@@ -87,6 +88,8 @@ STAGES = (
     Stage("fail calls that break a precondition", LATE, late.check_preconditions),
     Stage("attend over the filled part of a cache", LATE, late.expand_attention,
           unless=lambda target: target.why_no_cached_attention),
+    Stage("give each expert its own rows", LATE, late.expand_experts,
+          when=lambda target: not target.why_no_experts),
     Stage("store swappable weights apart", LATE, late.store_swappable_weights_apart),
     Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
     Stage("plan memory", LATE, late.plan),

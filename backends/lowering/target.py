@@ -97,6 +97,18 @@ class Target:
             return "it needs unclone's memory planner"
         return self.delegation.why_no_loops(["scaled_dot_product_attention"])
 
+    @property
+    def why_no_experts(self) -> str | None:
+        """Why a mixture's experts cannot each have a delegate."""
+        backend = self.delegation.for_loops
+        if not (backend and backend.with_other_weights and backend.partitioners):
+            return "the backend has no way to pick an expert"
+        if self.config.external_constants:
+            return "the weights go into a separate file"
+        return (
+            None if planners.all_become_ours(self.config) else "it needs unclone's memory planner"
+        )
+
     @cached_property
     def options(self) -> Options:
         """The rules' settings. Weights in a separate file may be swapped, so none is folded."""

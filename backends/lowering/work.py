@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,8 @@ class Work:
     # From the late phase on: the graph in out-variant form, as `to_executorch` hands it over.
     module: GraphModule = field(init=False)
     signature: ExportGraphSignature = field(init=False)
+    # Adds a weight to the file under a name, for a delegate that is made this late.
+    store: Callable[[str, bytes], None] = field(init=False)
     planner: Any = None
     request: Request = field(init=False)
     intent: checker.Intent | None = None

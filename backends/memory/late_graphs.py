@@ -107,6 +107,11 @@ def for_each(
     return add.result(_results(add, torch.ops.higher_order.map_impl, args, [stack]), 0)
 
 
+def call_delegate(add: Inserter, delegate: Any, inputs: Sequence[Node], result: Tensor) -> Node:
+    args = [_attribute(add, delegate), *inputs]
+    return add.result(_results(add, executorch_call_delegate, args, [result]), 0)
+
+
 def inline(
     add: Inserter, program: ExportedProgram, inputs: Sequence[Node], example: int, actual: Node
 ) -> Node:

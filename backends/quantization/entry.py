@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from unclone.backends import registry
 from unclone.backends.budget import Budget
 from unclone.backends.lowered import Lowered
 from unclone.backends.quantization import choice, coverage, weights
@@ -31,6 +32,7 @@ from unclone.backends.quantization.static import Activations
 from unclone.backends.quantization.workload import Workload
 from unclone.backends.quantization.writing import written
 from unclone.backends.verify.diagnosis import lower_verified
+from unclone.fx_passes.copies.experts import with_experts
 from unclone.fx_passes.core import programs, quantization
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
@@ -96,6 +98,13 @@ def lower_quantized(
     return lowered
 
 
+def with_experts_for(backend: str, methods: Methods) -> Methods:
+    """With each mixture's experts as one layer, if that backend can pick them."""
+    if not registry.named(backend).with_other_weights:
+        return methods
+    return {name: with_experts(method, Record()) for name, method in methods.items()}
+
+
 def quantize_and_lower(
     methods: Methods,
     settings: Quantization,
@@ -110,7 +119,8 @@ def quantize_and_lower(
     modules = (method.graph_module for method in methods.values())
     if settings.is_asked and any(map(quantization.is_used_by, modules)):
         raise UncloneError("The model is quantized already. Give the float one.")
-    given = methods
+    as_written = methods
+    given = methods = with_experts_for(backend, methods)
     if settings.rounds_linears:
         methods = {name: with_recurrent_linears(method) for name, method in methods.items()}
     layers = find_layers(methods)
@@ -127,6 +137,9 @@ def quantize_and_lower(
     camera = CameraInput(methods, settings) if settings.uint8_image else None
 
     workload = make_workload()
+    if any(given[name] is not method for name, method in as_written.items()):
+        original = workload.original or workload.float_model
+        workload = replace(workload.with_programs(given), original=original)
     coverage.require_finite_inputs(layers, workload, settings)
     obstacle = coverage.why_no_static(layers, workload)
     if obstacle and settings.quantize:

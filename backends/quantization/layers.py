@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from unclone.fx_passes import state
 from unclone.fx_passes.control_flow import bodies, recurrence
-from unclone.fx_passes.core import ops, origin, programs, shapes
+from unclone.fx_passes.core import expert_product, ops, origin, programs, shapes
 from unclone.fx_passes.core.reachability import reachable
 from unclone.fx_passes.core.record import Record
 from unclone.fx_passes.core.rewriter import Options, Rewriter
@@ -30,15 +30,20 @@ class Weighted(NamedTuple):
     weight: int
     # Whether the weight's first dimension is the input's, and its second the result's.
     is_transposed: bool = False
+    # Whether it is a stack of experts. They are one layer, with the rows of all.
+    is_stacked: bool = False
 
     def by_rows(self, weight: Tensor) -> Tensor:
-        """With one row for each output channel or token. Applied twice, it changes nothing."""
+        """With one row for each output channel or token. For no stack, it is its own inverse."""
+        if self.is_stacked:
+            return weight.flatten(0, -2)
         return weight.transpose(0, 1) if self.is_transposed else weight
 
 
 WEIGHTED = {
     "linear": Weighted(LINEAR, 0, 1),
     "addmm": Weighted(LINEAR, 1, 2, True),
+    expert_product.KIND: Weighted(LINEAR, 0, 2, is_stacked=True),
     "embedding": Weighted(EMBEDDING, 1, 0),
     **dict.fromkeys(("mm", "matmul"), Weighted(LINEAR, 0, 1, True)),
     **dict.fromkeys(("conv1d", "conv2d"), Weighted(CONVOLUTION, 0, 1)),
@@ -99,7 +104,7 @@ def weighted(node: Node) -> Weighted | None:
         return None
     weight = shapes.value(weight_of(node))
     is_scaled = any(node.kwargs.get(factor, 1) != 1 for factor in ("alpha", "beta"))
-    fits = weight.dim() == 2 or found.role == CONVOLUTION
+    fits = weight.dim() == 2 + found.is_stacked or found.role == CONVOLUTION
     is_usable = weight.is_floating_point() and shapes.is_static(weight) and weight.numel()
     return found if fits and is_usable and not is_scaled else None
 

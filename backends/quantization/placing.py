@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from unclone.backends.quantization.layers import Layer
-from unclone.fx_passes.core import alias, ops, shapes
+from unclone.fx_passes.core import alias, expert_product, ops, shapes
 from unclone.fx_passes.core.reachability import reachable
 
 # XNNPACK's int8 kernels for depthwise convolutions go up to 5×5.
@@ -28,6 +28,8 @@ _MOVES = {*_CLAMPS, *ops.RESHAPES, *ops.PERMUTES, "alias", "clone", "max_pool2d"
 def why_not_static(layer: Layer, node: Node) -> str | None:
     """Of one use of a linear or a convolution."""
     groups, kind = ops.arguments(node).get("groups", 1), ops.kind(node)
+    if kind == expert_product.KIND:
+        return "experts are quantized in each call"
     if kind in ("addmm", "mm", "matmul"):
         return "XNNPACK takes it in static int8 only as `linear`"
     if groups > 1 and "transpose" in kind:

@@ -22,7 +22,7 @@ from torch.nn import functional
 from unclone.backends.quantization import measures
 from unclone.backends.quantization.layers import CONVOLUTION, EMBEDDING, Layer
 from unclone.backends.quantization.progress import Progress, numbered
-from unclone.backends.quantization.watching import Apply, Watching
+from unclone.backends.quantization.watching import Apply, Routed, Watching
 from unclone.backends.quantization.workload import Workload
 from unclone.fx_passes.core.errors import UncloneError, first_line
 from unclone.fx_passes.core.lazy_weights import pieces
@@ -57,7 +57,8 @@ def backward_pass(
 ) -> Callable[[Any], None]:
     """Takes samples in turn. Nothing is heard of a layer that no gradient leads to.
 
-    For a convolution, `at_result` hears the gradient at the weight.
+    For a convolution, `at_result` hears the gradient at the weight. For experts, it also gets
+    their `routing`.
     """
     model, generator = workload.float_model(), torch.Generator().manual_seed(0)
 
@@ -70,7 +71,8 @@ def backward_pass(
             return apply(x, weight)
         if layer.role == CONVOLUTION:
             return apply(x, tapped(weight.detach(), partial(at_result, layer, given)))
-        return tapped(apply(x, weight.detach()), partial(at_result, layer, given))
+        routing = {"routing": apply} if isinstance(apply, Routed) else {}
+        return tapped(apply(x, weight.detach()), partial(at_result, layer, given, **routing))
 
     @torch.enable_grad()
     def run(sample: Any) -> None:
@@ -112,9 +114,9 @@ def costs(
         amounts = {r: _squares((r(x) - x) * gradient) for r in set(roundings) if r}
         add(layer, [amounts[rounding] if rounding else 0.0 for rounding in roundings])
 
-    def at_result(layer: Layer, x: Tensor, gradient: Tensor) -> None:
+    def at_result(layer: Layer, x: Tensor, gradient: Tensor, routing: Routed | None = None) -> None:
         changed = [change.weight() for change in changes[layer]]
-        add(layer, _of_weights(layer, changed, x, gradient))
+        add(layer, _of_weights(layer, changed, x, gradient, routing))
 
     run = backward_pass(workload, list(changes), at_input, at_result)
     for _, sample in numbered(samples, doing, progress):
@@ -122,7 +124,9 @@ def costs(
     return {layer: own for layer, own in totals.items() if all(map(math.isfinite, own))}
 
 
-def _of_weights(layer: Layer, changed: Sequence[Tensor], x: Tensor, given: Tensor) -> list[float]:
+def _of_weights(
+    layer: Layer, changed: Sequence[Tensor], x: Tensor, given: Tensor, routing: Routed | None
+) -> list[float]:
     """GPTQ makes the errors within a row cancel, while those of different rows are unrelated."""
 
     def of_rows(gradient: Tensor, own: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
@@ -139,8 +143,13 @@ def _of_weights(layer: Layer, changed: Sequence[Tensor], x: Tensor, given: Tenso
         return of_rows(gradient, read(layer.weight), read).tolist()
     # The gradient of a whole weight can take a gigabyte.
     x, total = x.reshape(-1, x.shape[-1]), torch.zeros(len(changed))
-    for rows, own in pieces(layer.weight):
-        total += of_rows(given[:, rows].T @ x, own, itemgetter(rows))
+    if routing:
+        for expert in routing.indices.unique().tolist():
+            rows, got = routing.rows_of(expert), routing.indices == expert
+            total += of_rows(given[got].T @ x[got], layer.weight[rows], itemgetter(rows))
+    else:
+        for rows, own in pieces(layer.weight):
+            total += of_rows(given[:, rows].T @ x, own, itemgetter(rows))
     return total.tolist()
 
 

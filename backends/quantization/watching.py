@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from unclone.backends.quantization.layers import WEIGHTED, Layer
+from unclone.backends.quantization.layers import LINEAR, WEIGHTED, Layer
 from unclone.backends.quantization.rounding import Rounded
 from unclone.fx_passes.control_flow import recurrence
+from unclone.fx_passes.core import expert_product
 from unclone.fx_passes.core.compat import pytree
 
 # A layer's operator, as a function of its input and of its weight by rows.
@@ -56,6 +57,22 @@ _IN_PYTHON: dict[Any, Callable[..., Any]] = {
 }
 
 
+class Routed(NamedTuple):
+    """The operator of a stack of experts, in one call."""
+
+    indices: Tensor
+    sizes: torch.Size
+
+    def rows_of(self, expert: int) -> slice:
+        return slice(expert * self.sizes[1], (expert + 1) * self.sizes[1])
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        def expert(number: int, own: Tensor) -> Tensor:
+            return functional.linear(own, weight[self.rows_of(number)])
+
+        return expert_product.routed(x, self.indices, self.sizes, expert)
+
+
 def _fingerprint(role: str, weight: Tensor) -> tuple[Any, ...]:
     steps = [slice(None, None, max(1, size // _SAMPLED)) for size in weight.shape[:2]]
     return role, weight.shape, weight.detach()[tuple(steps)].half().contiguous().numpy().tobytes()
@@ -92,6 +109,11 @@ class Watching(TorchFunctionMode):
         if name in _CELLS and isinstance(args[3], bool):
             with self:
                 return partial(recurrence.layers, may_loop=False)(_CELLS[name], *args)
+        if name == "grouped_mm":
+            counts = kwargs["offs"].diff(prepend=torch.zeros(1, dtype=torch.int32))
+            return self._experts(args[0], torch.repeat_interleave(counts).long(), args[1].mT)
+        if name == "experts" and args[3] is None:
+            return self._experts(*args[:3])
         how = WEIGHTED.get(name)
         if how and len(args) > max(how.input, how.weight):
             x, weight = args[how.input], args[how.weight]
@@ -105,6 +127,12 @@ class Watching(TorchFunctionMode):
 
                 return self._visit(layer, apply, x, how.by_rows(weight))
         return func(*args, **kwargs)
+
+    def _experts(self, x: Tensor, indices: Tensor, stack: Tensor) -> Tensor:
+        """As our operator has them, or as transformers does, with the rows sorted by expert."""
+        apply, rows = Routed(indices % len(stack), stack.shape), stack.flatten(0, 1)
+        layer = self._find(LINEAR, rows)
+        return self._visit(layer, apply, x, rows) if layer else apply(x, rows)
 
 
 def with_rounded_weights(rounded: Mapping[Layer, Rounded]) -> Watching:

@@ -96,6 +96,13 @@ class _MethodQuantizer:
         if rounded.precision.is_static:
             node.update_arg(how.weight, self._by_channel(node, rounded))
             return
+        if how.is_stacked:
+            stacks = (
+                one.unflatten(0, shapes.value(weight_of(node)).shape[:2]) for one in rounded[1:]
+            )
+            how_rounded = rounded.precision.bits, rounded.precision.is_dynamic
+            node.args = *node.args[:2], *(self._constant(one, node) for one in stacks), *how_rounded
+            return
         if how.role == EMBEDDING:
             # The other arguments only affect gradients.
             node.args, node.kwargs = (self._affine(node, rounded), x), {}

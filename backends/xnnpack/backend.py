@@ -17,6 +17,7 @@ from unclone.backends.xnnpack.delegates.copies import copies_in
 from unclone.backends.xnnpack.delegates.delegate_data import DelegateData
 from unclone.backends.xnnpack.delegates.float16_weights import narrow_convolution_weights
 from unclone.backends.xnnpack.delegates.merged_linears import merge_linears
+from unclone.backends.xnnpack.delegates.other_weights import with_other_weights
 from unclone.backends.xnnpack.delegates.overlap import may_overwrite
 from unclone.backends.xnnpack.delegates.pixel_blocks import convolve_in_blocks
 from unclone.backends.xnnpack.delegates.weight_cache import name_packed_weights
@@ -77,6 +78,7 @@ BACKEND = Backend(
     costs=Costs(),
     costs_elsewhere={"x86": X86},
     is_known=True,
+    with_other_weights=with_other_weights,
     open_delegate=DelegateData,
     delegate_passes=(
         convolve_in_blocks,

@@ -472,6 +472,11 @@ def collect_named_data_again(edge: Any) -> None:
         collect_named_data_store_from_exported_program(program, edge._named_data_store)
 
 
+def add_named_data(edge: Any, key: str, data: bytes) -> None:
+    """`to_executorch` takes these once it has planned all methods."""
+    edge._named_data_store.add_named_data(key, data, 16)
+
+
 def edit_emitted_program(manager: Any, edit: Callable[[bytes], bytes]) -> None:
     """Edit the part of a file that comes before its segments. The weights are not copied."""
     pieces = manager._pte_data._buffers

@@ -68,6 +68,11 @@ def load(
         model = load_model(
             source, hub_options, terminal.step, verified, is_quantized, settings.rounds_linears
         )
+        if model.hub:
+            from unclone.backends.quantization.entry import with_experts_for
+
+            # Verification runs these programs, and would gather gigabytes of weights for a prompt.
+            model.programs = with_experts_for(options.backend, model.programs)
     if model.is_training and not options.allow_training:
         raise UncloneError(
             "The module is in training mode, and computes something else after `eval()`. Return "

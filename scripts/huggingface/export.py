@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -83,7 +84,10 @@ class HubModel:
         return found
 
     def programs(self, progress: Progress) -> Programs:
-        config = self.original.config
+        config, model = self.original.config, self.kind.model
+        if isinstance(model, transformers.PreTrainedModel):
+            # The one form of a mixture whose sizes do not depend on data.
+            model.set_experts_implementation("batched_mm")
         try:
             programs = export_all(self.wrapped.methods)
         except ExportFailure as error:
