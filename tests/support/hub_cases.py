@@ -23,6 +23,7 @@ from unclone.scripts import cli
 from unclone.scripts.huggingface import export
 from unclone.scripts.huggingface.options import (
     IMAGES_AND_TEXTS,
+    IMAGES_IN_TEXT,
     SENTENCES,
     TASKS,
     HuggingFaceOptions,
@@ -65,7 +66,8 @@ def hub_cases(every_task):
     """Each architecture as each kind of model that it can be, with one head or with all."""
     served = {task: {t for c in _auto_classes(task) for t in _model_types(c)} for task in TASKS}
     bodies = (GENERATION, TRANSLATION, "feature-extraction", SENTENCES)
-    heads = [task for task in TASKS if task not in bodies]
+    # The few vision-language models that are covered have tests of their own.
+    heads = [task for task in TASKS if task not in (*bodies, IMAGES_IN_TEXT)]
     for model_type in sorted(set().union(*served.values())):
         tasks = [t for t in (GENERATION, TRANSLATION) if model_type in served[t]]
         others = [t for t in (*heads, "feature-extraction") if model_type in served[t]]
