@@ -73,7 +73,12 @@ def with_experts(
 
 def _gather(node: Node) -> _Gathered | None:
     kind = ops.kind(node)
-    if kind == "index" and len(node.args[1]) == 1 or kind == "index_select" and node.args[1] in (0, -3):  # type: ignore[arg-type]
+    if (
+        kind == "index"
+        and len(node.args[1]) == 1
+        or kind == "index_select"
+        and node.args[1] in (0, -3)
+    ):  # type: ignore[arg-type]
         stack, indices = ops.nodes_in(node.args)
     else:
         return None

@@ -35,7 +35,9 @@ class Mixture(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.router = nn.Linear(INPUTS, experts)
-        self.up, self.down = (nn.Parameter(torch.randn(experts, *s) / 8) for s in ((32, INPUTS), (INPUTS, 32)))
+        self.up, self.down = (
+            nn.Parameter(torch.randn(experts, *s) / 8) for s in ((32, INPUTS), (INPUTS, 32))
+        )
         self.register_buffer("total", torch.zeros(INPUTS))
 
     def forward(self, x):
@@ -87,7 +89,9 @@ FIRES = {
 }
 STAYS = {
     "elementwise": lambda m, x, p: (m.w[p[:, 0]] * x[:, None]).sum(1),
-    "own_row_for_each_output": lambda m, x, p: (m.w[p[:, 0]] * x[:, None] .repeat(1, OUTPUTS, 1).cumsum(1)).sum(2),
+    "own_row_for_each_output": lambda m, x, p: (
+        m.w[p[:, 0]] * x[:, None].repeat(1, OUTPUTS, 1).cumsum(1)
+    ).sum(2),
     "reshaped_matrix": lambda m, x, p: m.w[p[:, 0]].reshape(-1, 48, 32) @ x[:, :32, None],
     "small": lambda m, x, p: m.w[:, :2][p[:, 0]] @ x[..., None],
     "changed_weights": _changed_weights,
