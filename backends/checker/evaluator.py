@@ -107,7 +107,7 @@ class Evaluator:
     def _record(self, term: int, declared: Sequence[Declared]) -> None:
         """A call that the intent makes twice may have other names for its sizes each time."""
         earlier = self._earlier_sizes
-        own = [
+        own: list[Any] = [
             tuple(earlier.get(n, n) for n in d.shape) if type(d) is Form else d for d in declared
         ]
         for first, again in zip(self._meant.setdefault(term, own), own, strict=True):

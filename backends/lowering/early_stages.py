@@ -46,8 +46,10 @@ def find_experts(work: Work) -> None:
     if obstacle and any(ops.kind(n) == expert_product.KIND for n in work.exported.graph.nodes):
         raise UncloneError(f"This mixture was prepared for XNNPACK's delegates, but {obstacle}.")
     for one in found:
-        gathers = {"action": "declined", "reason": f"its weights are gathered: {obstacle}"}
-        work.record.add(dataclasses.replace(one, **gathers) if obstacle else one)
+        reason = f"its weights are gathered: {obstacle}"
+        work.record.add(
+            dataclasses.replace(one, action="declined", reason=reason) if obstacle else one
+        )
     if not obstacle:
         work.exported = rewritten
 

@@ -64,11 +64,15 @@ def expand_experts(
     models: dict[object, Any] = {}
     blocks: dict[object, _Blocks] = {}
     stacks: set[Node] = set()
+
+    def value(stored: Node | None) -> Any:
+        name = stored and str(specs[stored].target)
+        return programs.holder(program, name)[name].detach() if name else None
+
     for node in [n for n in module.graph.nodes if ops.kind(n) == expert_product.KIND]:
         rows, indices, *stored, bits, is_dynamic, out = ops.arguments(node).values()
         stacks.update(filter(None, stored))
-        targets = [one and str(specs[one].target) for one in stored]
-        weights, scales = (one and programs.holder(program, one)[one].detach() for one in targets)
+        weights, scales = map(value, stored)
         with compat.unset_fake_temporarily():
             own = [None] * len(weights) if scales is None else scales.unbind()
             dtype, how = shapes.value(rows).dtype, (bits, is_dynamic)
@@ -79,9 +83,11 @@ def expand_experts(
                 models[key], zip(weights, own, strict=True), store
             )
         add = Inserter(node)
-        if (key := (indices, len(weights))) not in blocks:
-            blocks[key] = _in_blocks(add, indices, len(weights))
-        node.replace_all_uses_with(_product(add, rows, blocks[key], delegates, weights.shape[1]))
+        if (routing := (indices, len(weights))) not in blocks:
+            blocks[routing] = _in_blocks(add, indices, len(weights))
+        node.replace_all_uses_with(
+            _product(add, rows, blocks[routing], delegates, weights.shape[1])
+        )
         module.graph.erase_node(node)
         module.graph.erase_node(out)
     for stack in (one for one in stacks if not one.users):
@@ -161,8 +167,8 @@ def _product(
             fake = add.fake([block.shape[0], outputs], block.dtype)
             return late_graphs.call_delegate(add, delegates[first], [given["block"]], fake)
         middle = (first + stop) // 2
-        sides = (functools.partial(choose, *span) for span in ((first, middle), (middle, stop)))
-        return late_graphs.cond(add, add.scalar("lt", given["expert"], middle), *sides, given)
+        low, high = (functools.partial(choose, *span) for span in ((first, middle), (middle, stop)))
+        return late_graphs.cond(add, add.scalar("lt", given["expert"], middle), low, high, given)
 
     def turn(add: Inserter, own: Node, given: NamedNodes) -> Node:
         first = add.call(aten.slice_copy.Tensor_out, [own, 0, 0, 1], [1])

@@ -7,8 +7,9 @@ module that it came from, even where that has another dtype.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,8 @@ _IN_PYTHON: dict[Any, Callable[..., Any]] = {
 }
 
 
-class Routed(NamedTuple):
+@dataclass(frozen=True)
+class Routed:
     """The operator of a stack of experts, in one call."""
 
     indices: Tensor

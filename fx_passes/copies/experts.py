@@ -75,10 +75,10 @@ def _gather(node: Node) -> _Gathered | None:
     kind = ops.kind(node)
     if (
         kind == "index"
-        and len(node.args[1]) == 1
+        and len(ops.arguments(node)["indices"]) == 1
         or kind == "index_select"
         and node.args[1] in (0, -3)
-    ):  # type: ignore[arg-type]
+    ):
         stack, indices = ops.nodes_in(node.args)
     else:
         return None

@@ -39,7 +39,8 @@ def _stock(path: Path) -> Path:
     if not path.exists():
         options = HuggingFaceOptions()
         hub = export.HubModel(*kinds.load(MODEL, options), options)
-        hub.wrapped.methods["text_decoder"].module.decoder.used = None
+        decoder: Any = hub.wrapped.methods["text_decoder"].module.decoder
+        decoder.used = None
         facts = hub.wrapped.constant_methods()
         path.write_bytes(lower_stock(hub.programs(print), constant_methods=facts).buffer)
     return path
@@ -104,9 +105,8 @@ def main() -> None:
         print(is_same, text.shape[1], processor.decode(theirs), flush=True)
         cases.append((given, text[:, :-1]))
     with torch.no_grad():
-        print(
-            f"{paths['260MB'].stat().st_size:,} bytes; KL {_loss(paths['260MB'], model, cases[:-1]):.4f}"
-        )
+        loss = _loss(paths["260MB"], model, cases[:-1])
+    print(f"{paths['260MB'].stat().st_size:,} bytes; KL {loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -76,9 +76,10 @@ def main() -> None:
     if not options.rounds:
         return
     set_threads(2)
-    files, rows = {name: tokens.Loaded(path) for name, path in paths.items()}, {}
+    files = {name: tokens.Loaded(path) for name, path in paths.items()}
+    rows: dict[str, dict[str, str]] = {}
     for count in (1, 128):
-        calls = {name: partial(file.call, count) for name, file in files.items()}
+        calls: dict[str, Any] = {name: partial(file.call, count) for name, file in files.items()}
         calls |= {"the custom operator alone": _custom(count)} if count == 1 else {}
         for name, seconds in interleaved(calls, options.rounds).items():
             rows.setdefault(name, {"": name})[f"ms for {count}"] = f"{seconds * 1e3:.2f}"

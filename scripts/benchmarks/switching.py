@@ -25,7 +25,7 @@ def _adapter(folder: Path, targets: str | None) -> Path:
             r=16, lora_alpha=1, target_modules=targets, init_lora_weights=False
         )
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM)
-        peft.get_peft_model(model, config).save_pretrained(folder)
+        peft.get_peft_model(model, config).save_pretrained(str(folder))
     return folder
 
 

@@ -45,7 +45,8 @@ def read(name: str) -> dict[str, Lora]:
 
     def unfit(what: str) -> UncloneError:
         return UncloneError(
-            f"The adapter {name} {what}, and only plain LoRA can be switched. Merge it, with hf:{name}"
+            f"The adapter {name} {what}, and only plain LoRA can be switched. "
+            f"Merge it, with hf:{name}"
         )
 
     if type(config) is not LoraConfig:
@@ -55,13 +56,12 @@ def read(name: str) -> dict[str, Lora]:
         raise unfit(f"sets {changed[0]}")
     if config.init_lora_weights not in _PLAIN_STARTS:
         raise unfit(f"changes its base, as {config.init_lora_weights} does")
+    alphas = config.alpha_pattern or {}
     left, found = {key.removeprefix(adapters.PREFIX): one for key, one in weights.items()}, {}
     for layer in [key.removesuffix(".lora_A.weight") for key in left]:
         down, up = (left.get(f"{layer}.lora_{side}.weight") for side in "AB")
         if down is not None and up is not None and down.dim() == 2 and len(down) == up.shape[1]:
-            alpha = config.alpha_pattern.get(
-                get_pattern_key(config.alpha_pattern, layer), config.lora_alpha
-            )
+            alpha = alphas.get(get_pattern_key([*alphas], layer), config.lora_alpha)
             scale = alpha / (math.sqrt(len(down)) if config.use_rslora else len(down))
             found[layer] = Lora(down.float().T, up.float().T * scale)
             del left[f"{layer}.lora_A.weight"], left[f"{layer}.lora_B.weight"]
@@ -90,13 +90,15 @@ class Slots(NamedTuple):
     @staticmethod
     def for_all(model: Any, names: Iterable[str]) -> Slots:
         """Just large enough for each of these adapters."""
-        layers, sizes = dict(model.named_modules()), {}
+        layers = dict(model.named_modules())
+        sizes: dict[str, Any] = {}
         for name in names:
             for layer, lora in read(name).items():
                 kind = type(layers.get(layer)).__name__
                 if kind not in ("Linear", "Conv1D"):
                     raise UncloneError(
-                        f"The adapter {name} is for {layer}, which is no linear layer of this model. Check the base, and --task."
+                        f"The adapter {name} is for {layer}, which is no linear layer of this "
+                        "model. Check the base, and --task."
                     )
                 outputs, inputs = layers[layer].weight.shape[:: 1 if kind == "Linear" else -1]
                 sizes[layer] = max(sizes.get(layer, ()), (inputs, len(lora.up), outputs))

@@ -8,7 +8,6 @@ from harness import assert_matches_everywhere, checked, export
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
-from torch.nn import functional as F
 
 from unclone.backends import Runner, UncloneError, checker, lower, lower_quantized, pte
 from unclone.backends.lowering import expert_loops

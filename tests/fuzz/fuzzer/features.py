@@ -14,6 +14,7 @@ STATEMENT_FEATURES = (
     "read of old state",
     "folded constant",
     "torchao weights",
+    "experts",
     "control flow",
     "while loop",
     "operator without a kernel",

@@ -34,6 +34,7 @@ from fuzzer.tolerance import (
 )
 from unclone.backends import lower
 from unclone.backends.quantization import choice, ranges
+from unclone.backends.quantization.entry import with_experts_for
 from unclone.backends.quantization.layers import (
     CONVOLUTION,
     LINEAR,
@@ -131,6 +132,8 @@ def lower_with(
 ):
     if qlinear:
         precision = Precision(8, is_dynamic=qlinear == "8da8w")
+        if not external_constants:
+            exported = with_experts_for(options["backend"], exported)
         exported = {name: with_recurrent_linears(method) for name, method in exported.items()}
         linears = [layer for layer in find_layers(exported) if layer.role == LINEAR]
         rounded = {layer: round_weight(layer.weight, precision, None) for layer in linears}

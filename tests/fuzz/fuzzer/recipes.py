@@ -118,15 +118,20 @@ THEME_STEPS = {
         data_sizes.sum_up: 18,
         stand_ins.boxes: 0.5,
     },
+    "experts": {
+        weights.experts: 12,
+        activations.activated_linear: 4,
+        old_state.read_around_update: 6,
+    },
     "reuse": {weights.apply_layer_twice: 10, weights.reuse_layer: 30},
 }
 # Each method of these themes starts with the theme's first step.
-_OPENING_THEMES = ("cache", "layout", "reuse", "winograd", "data-sizes")
+_OPENING_THEMES = ("cache", "layout", "reuse", "winograd", "data-sizes", "experts")
 _BASIC_SHARE_IN_A_THEME = 0.25
 
 _THEMES = {"attention": 18, "convolution": 24, "activation": 14, "state": 16, None: 12}
 _THEMES |= {"cache": 18, "layout": 18, "reuse": 10, "stand-ins": 12, "failures": 10}
-_THEMES |= {"data-sizes": 12}
+_THEMES |= {"data-sizes": 12, "experts": 6}
 _QUANTIZED_BY_THEME = {"convolution": 28, "activation": 28, "layout": 70, "reuse": 200}
 _QUANTIZED_BY_THEME |= {"cache": 10, "stand-ins": 14, "data-sizes": 25, None: 0}
 # The reference of a quantized program is traced again, and has no guards.

@@ -35,6 +35,31 @@ def torchao_weights(scope: Scope) -> None:
     scope.features.add("torchao weights")
 
 
+def experts(scope: Scope) -> None:
+    """Each row's product with one of a stack of weights, in some spelling."""
+    x = scope.pick(lambda v: v.is_float and v.rank >= 2 and v.shape[-1] in range(2, 65))
+    if scope.depth:
+        raise Unfit
+    count, width, name = scope.one_of(1, 2, 3, 7), x.shape[-1], scope.name("weight")
+    shape = scope.one_of((1024 // width + 1, width), (width, 1024 // width + 1))
+    initial = f"values({width}, {count}, {shape[0]}, {shape[1]}).div({2 * width}).to({x.dtype})"
+    scope.add_member(name, f"self.{name} = nn.Parameter({initial})")
+    # From an input of its own, so that no rounding decides which expert is picked.
+    given = scope.new_input(x.shape[: scope.rng.randint(1, x.rank - 1)], torch.int64, hidden=True)
+    spare = "[..., None]" * (x.rank - 1 - given.rank)
+    picks = f"({given}{spare} % {count} - {scope.one_of(0, 0, count)})"
+    weights = f"self.{name}[{picks}]{'' if shape[1] == width else '.mT'}"
+    batch = "abcd"[: x.rank - 1]
+    product = scope.one_of(
+        f"({weights} @ {x}[..., None])[..., 0]",
+        f"({x}.unsqueeze(-2) @ {weights}.transpose(-1, -2)).squeeze(-2)",
+        f"torch.einsum('{batch}oi,{batch}i->{batch}o', {weights}, {x})",
+        f"({weights} * {x}.unsqueeze(-2)).sum(-1)",
+    )
+    scope.assign(f"{product}[..., : {scope.rng.randint(1, 9)}]")
+    scope.features.add("experts")
+
+
 def fold_constant(scope: Scope) -> None:
     x = scope.pick(lambda v: v.is_float and v.rank)
     width = x.shape[-1]
