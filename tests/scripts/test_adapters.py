@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from arm_host import PROCESSORS, ArmRunner, why_unavailable
 from parameterized import parameterized
 
 from unclone.backends import Runner, UncloneError
@@ -16,6 +17,9 @@ peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 import tiny_libraries as tiny  # noqa: E402
+import tiny_vision_language  # noqa: E402
+
+from unclone.scripts.huggingface import library  # noqa: E402
 
 OUT = ("-o", "out.pte", "--backend", "xnnpack")
 TEXT = torch.tensor([[5, 9, 7, 11, 6, 8]])
@@ -136,6 +140,10 @@ def test_the_app_switches_and_adds_adapters_without_lowering_again(unclone):
                 actual[0, 0], adapted(TEXT).logits[0, position], rtol=0, atol=1e-4
             )
 
+    if not why_unavailable():
+        # With XNNPACK's weight cache, and in an arena full of garbage.
+        assert_same(ArmRunner(file, PROCESSORS[0], "garbage", data_path="out.two.ptd"), second)
+
     for _ in range(12):
         later = adapter(model, "later", **any_lora(rng))
         unclone.succeeds("adapter", "out.pte", "later", "-o", "later.ptd")
@@ -157,6 +165,25 @@ def test_the_app_switches_and_adds_adapters_without_lowering_again(unclone):
     ):
         adapter(model, "later", **settings)
         assert message in unclone.fails("adapter", "base.pte", "later", "-o", "later.ptd")
+
+
+@pytest.mark.long
+def test_the_llm_runner_takes_an_adapter(unclone):
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    model = tiny_vision_language.llama()
+    adapted, tokenizer = adapter(model, "one", target_modules=LAYERS), library.tokenizer("model")
+    unclone.succeeds("lower", "hf:model", *OUT, "--adapter=one")
+    settings = json.loads(Path("model/tokenizer.json").read_text()) | {"decoder": None}
+    Path("pieces.json").write_text(json.dumps(settings))
+    runner, pieces = TextLLMRunner("out.pte", "pieces.json", "out.one.ptd"), []
+    config = GenerationConfig(echo=False, warming=True, temperature=0, max_new_tokens=9)
+    runner.generate("Hello", config, pieces.append)
+    given = tokenizer("Hello", return_tensors="pt")
+    plain, tuned = (
+        one.generate(**given, max_new_tokens=9)[0, 5:].tolist() for one in (model, adapted)
+    )
+    assert tokenizer.convert_tokens_to_ids(pieces) == tuned != plain
 
 
 class TestSwitchedTogetherWith:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ pytest.importorskip("transformers")
 import transformers
 from hub_cases import GENERATION, REFUSED, RIGHT, SPEECH, TRANSLATION, HubCase, build, judge
 
+from unclone.backends.lowering import expert_loops
 from unclone.backends.quantization.layers import LINEAR, Layer
 from unclone.backends.quantization.rounding import Precision, round_weight
 from unclone.backends.quantization.watching import with_rounded_weights
@@ -37,6 +39,13 @@ class TestArchitectures:
     def test_the_file_is_right(self, model_type, task, qlinear):
         case = HubCase(model_type, task, qlinear, backend="portable", slots=16)
         assert judge(case) == (RIGHT, "")
+
+    @parameterized.expand([("qwen3_moe", "8da8w"), ("gpt_oss", "8w"), ("mixtral", None)])
+    @pytest.mark.long
+    def test_a_mixture_of_experts_is_right(self, model_type, qlinear):
+        with mock.patch.object(expert_loops, "_product", wraps=expert_loops._product) as routing:
+            assert judge(HubCase(model_type, GENERATION, qlinear, slots=16)) == (RIGHT, "")
+        assert routing.call_count >= 2
 
     @parameterized.expand(
         [

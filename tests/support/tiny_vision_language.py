@@ -39,14 +39,21 @@ def _saved(architecture, processor, **config):
     return model, processor
 
 
-def idefics3(family="Idefics3"):
+def llama():
+    """Their language model alone, whose tokenizer ExecuTorch's runners can read."""
+    tiny.saved("LlamaForCausalLM", **_TEXT)
+    _tokenizer().save_pretrained(tiny.FOLDER)
+    return transformers.AutoModelForCausalLM.from_pretrained(tiny.FOLDER).requires_grad_(False)
+
+
+def idefics3():
     sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     processor = transformers.Idefics3Processor(
         transformers.Idefics3ImageProcessor(**sizes), _tokenizer(), 4, _TEMPLATE % "<image>"
     )
     parts = {"vision_config": _VISION, "text_config": {"model_type": "llama", **_TEXT}}
     return _saved(
-        f"{family}ForConditionalGeneration", processor, **parts, image_token_id=1, pad_token_id=0
+        "Idefics3ForConditionalGeneration", processor, **parts, image_token_id=1, pad_token_id=0
     )
 
 

@@ -2,14 +2,23 @@
 
 from unittest import mock
 
+import executorch.export
 import pytest
 import torch
-from harness import assert_matches_everywhere, checked, export
+from harness import assert_file_matches, assert_matches_everywhere, checked, export
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
 
-from unclone.backends import Runner, UncloneError, checker, lower, lower_quantized, pte
+from unclone.backends import (
+    Runner,
+    UncloneError,
+    checker,
+    export_recipe,
+    lower,
+    lower_quantized,
+    pte,
+)
 from unclone.backends.lowering import expert_loops
 
 EXPERTS, OUTPUTS, INPUTS = 5, 24, 64
@@ -159,6 +168,13 @@ def test_quantized_with_dynamic_sizes_and_state(settings, error, share):
     assert 0 < lowered.report.loss.error < error and len(lowered.report.loss.layers) == 2
     stored = sum(map(len, pte.read_program(lowered.buffer).delegate_weights.values()))
     assert stored < share * (model.up.nbytes + model.down.nbytes)
+
+
+def test_in_the_recipe():
+    model, inputs = Mixture().eval().requires_grad_(False), call(7)[:1]
+    buffer = executorch.export.export(model, [inputs], export_recipe()).get_pte_buffer()
+    assert len(pte.read_program(buffer).methods["forward"].delegates) > 12
+    assert_file_matches(buffer, model, [inputs] * 2)
 
 
 def test_in_float16():
