@@ -20,6 +20,9 @@ _SHARES = 2 ** (torch.arange(1, -48, -1).double() / 8)
 # A gradient says nothing of large changes, nor of values that no sample cared about. So each value
 # counts for at least this share of the mean. And errors from clipping have one sign, and add up.
 _LEAST_WEIGHT, _CLIPPING = 0.1, 4.0
+# The largest sample is compared with the largest but so many. A range grows by the square root of
+# their ratio, up to this one. Without that, EfficientNet is far off on one photograph in fifty.
+_RARE_SAMPLES, _MOST_RATIO = 3, 2.0
 _SMALLEST_SCALE = 1e-12
 
 
@@ -27,6 +30,17 @@ class Histogram:
     def __init__(self) -> None:
         # By bin: how many values there were, and the sum of their squared gradients.
         self.counts, self.effects = torch.zeros(_BINS), torch.zeros(_BINS)
+        self._extremes: list[float] = []
+
+    @property
+    def reach(self) -> float:
+        """How many times as far as the samples other inputs may go.
+
+        Where a few samples go far beyond the rest, others will go beyond those.
+        """
+        extremes = sorted(self._extremes, reverse=True) or [0.0]
+        usual = extremes[min(_RARE_SAMPLES, len(extremes) - 1)]
+        return min(extremes[0] / usual, _MOST_RATIO) ** 0.5 if 0 < usual < torch.inf else 1.0
 
     @property
     def has_a_range(self) -> bool:
@@ -43,16 +57,19 @@ class Histogram:
             self.effects += tally(gradient.flatten().square()).nan_to_num(0, 0)
 
         self.counts += tally(None)
+        self._extremes += [float(value.detach().abs().max())] if value.numel() else []
         return tapped(value, add_effect)
 
 
 def best_grid(histograms: Iterable[Histogram]) -> tuple[Grid, float]:
     """For values that share a range. With what it adds to the error, summed over the samples."""
+    histograms = list(histograms)
     pairs = torch.stack([torch.stack([one.counts, one.effects]) for one in histograms])
     counts, effects = pairs.sum(0).double()
     if not (used := (counts > 0) & _COUNTED).any():
         return Grid(1.0, 0), 0.0
-    values, counts, effects = _VALUES[used], counts[used], effects[used]
+    reach = max(one.reach for one in histograms)
+    values, counts, effects = _VALUES[used] * reach, counts[used], effects[used]
     mean = effects.sum() / counts.sum()
     weights = effects + _LEAST_WEIGHT * mean * counts if mean else counts
 

@@ -20,8 +20,8 @@ from unclone.fx_passes.core import ops
 
 # Without `max_error`, two estimated errors, in the units of `measures.probe`: one that must be
 # reached, and one that is worth reaching while the time and the bytes grow by at most these shares.
-# Inputs unlike the samples lose two or three times the estimate.
-_AIMS = {KL: (0.015, 0.005), TOP1: (0.015, 0.005), COSINE: (5e-3, 1e-3), NOISE: (0.1**2, 0.03**2)}
+# Inputs unlike the samples lose up to twice the estimate.
+_AIMS = {KL: (0.025, 0.005), TOP1: (0.025, 0.005), COSINE: (5e-3, 1e-3), NOISE: (0.1**2, 0.03**2)}
 _MOST_TIME, _MOST_BYTES = 0.12, 0.08
 # There, a step must also take away this many times the share of the error that it adds to those.
 _LEAST_RETURN = 2

@@ -16,6 +16,7 @@ import tokens
 # isort: split
 import torch
 import transformers
+from executorch.exir import EdgeCompileConfig
 from PIL import Image
 from timing import interleaved, print_table, quiet, set_threads
 
@@ -42,7 +43,10 @@ def _stock(path: Path) -> Path:
         decoder: Any = hub.wrapped.methods["text_decoder"].module.decoder
         decoder.used = None
         facts = hub.wrapped.constant_methods()
-        path.write_bytes(lower_stock(hub.programs(print), constant_methods=facts).buffer)
+        # Edge's verifier objects to `bucketize`, which the runtime has.
+        lenient = EdgeCompileConfig(_check_ir_validity=False)
+        stock = lower_stock(hub.programs(print), constant_methods=facts, compile_config=lenient)
+        path.write_bytes(stock.buffer)
     return path
 
 

@@ -34,6 +34,12 @@ def write_onnx_int8(
 
     prepared = path.with_suffix(".prepared.onnx")
     quantization.quant_pre_process(float_path, prepared, skip_symbolic_shape=True)
+    try:
+        onnxruntime.InferenceSession(prepared)
+    except Exception:
+        print("ONNX Runtime cannot load what its own optimizer made, so that is left out.")
+        skipped = {"skip_symbolic_shape": True, "skip_optimization": True}
+        quantization.quant_pre_process(float_path, prepared, **skipped)
     if is_dynamic:
         quantization.quantize_dynamic(prepared, path, per_channel=True)
         return
