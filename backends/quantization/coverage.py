@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from unclone.backends.quantization import choice
 from unclone.backends.quantization import workload as workloads
 from unclone.backends.quantization.layers import CONVOLUTION, EMBEDDING, LINEAR, Layer, weighted
 from unclone.backends.quantization.settings import Quantization
 from unclone.backends.quantization.watching import Apply, Watching
-from unclone.fx_passes.core import ops, programs, shapes
+from unclone.fx_passes.core import ops, programs
 from unclone.fx_passes.core.compat import pytree
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
@@ -88,22 +86,3 @@ def note_what_stays_float(
                 record.add(
                     decision(node, "declined", f"it is not quantized: {reason}", method=name)
                 )
-
-
-def without_unknown_rows(layers: Sequence[Layer], record: Record) -> list[Layer]:
-    """torchao asks whether a linear has one row, and tracing cannot say if that depends on data."""
-    reason = "it is not quantized: whether its input has one row depends on data"
-    usable = []
-    for layer in layers:
-        sizes = [size for _, node in layer.uses for size in shapes.value(node).shape]
-        if layer.role == LINEAR and any(map(_may_be_one_by_data, sizes)):
-            record.add(decision(layer.uses[0][1], "declined", reason, method=layer.uses[0][0]))
-            if layer.tied:
-                layer.tied.tied, layer.tied.stays_stored = None, True
-        else:
-            usable.append(layer)
-    return usable
-
-
-def _may_be_one_by_data(size: Any) -> bool:
-    return bool(free_unbacked_symbols(size)) and not statically_known_true(size != 1)

@@ -130,7 +130,7 @@ def quantize_and_lower(
     job = _Chooser(methods, layers, settings, lower, progress)
     if settings.target_size is not None:
         job.mixer([layer for layer in layers if layer.role in roles])
-    weights.require_finite([*choice.by_flags(job.usable, settings)])
+    weights.require_finite([*choice.by_flags(layers, settings)])
     weights.require_finite(
         [layer for layer in choice.asked(layers, settings) if layer.role in roles]
     )
@@ -170,11 +170,9 @@ class _Chooser:
         self._activations = activations
         self._methods, self._layers, self._settings = methods, layers, settings
         self._lower, self._progress, self._record = lower, progress, Record()
-        is_dynamic = settings.has_dynamic_activations
-        self.usable = coverage.without_unknown_rows(layers, self._record) if is_dynamic else layers
 
     def by_flags(self, workload: Workload) -> Quantized:
-        precisions = {k: [one] for k, one in choice.by_flags(self.usable, self._settings).items()}
+        precisions = {k: [one] for k, one in choice.by_flags(self._layers, self._settings).items()}
         samples = () if self._settings.no_calibration else workload.calibration
         rounded = weights.round_layers(precisions, workload, samples, self._progress)
         held_out, progress = workload.held_out, self._progress
@@ -186,7 +184,7 @@ class _Chooser:
         return self._with_loss(self._lowered(plan), workload)
 
     def mixer(self, static: Sequence[Layer]) -> weights.Mixer:
-        mixer = weights.Mixer(self._methods, self.usable, static, self._settings)
+        mixer = weights.Mixer(self._methods, self._layers, static, self._settings)
         if (target := self._settings.target_size or 0) < mixer.least_size:
             raise _too_small(target, mixer.least_size, self._layers, static)
         return mixer
@@ -215,7 +213,7 @@ class _Chooser:
     ) -> Quantized:
         activations = self._activations
         assert activations
-        precisions = choice.for_static(self.usable, activations.static, self._settings, backend)
+        precisions = choice.for_static(self._layers, activations.static, self._settings, backend)
         own, progress = activations.workload, self._progress
         # GPTQ looks better than it is on the samples that it was fitted to.
         fitting, weighing = workloads.split(own.calibration)

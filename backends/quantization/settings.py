@@ -84,10 +84,6 @@ class Quantization:
     def rounds_linears(self) -> bool:
         return bool(self.qlinear or self.quantize) or self.target_size is not None
 
-    @property
-    def has_dynamic_activations(self) -> bool:
-        return self.rounds_linears and self.qlinear != "8w"
-
     def weight_growth(self, given: int | None) -> int | None:
         """Within a target size, the bytes go to precision unless the user gives some to speed."""
         return 0 if given is None and self.target_size is not None else given

@@ -349,6 +349,8 @@ _PASSES_QUESTIONS_ON = _files(
 _ASKS_FOR_LAYOUTS = _files(
     "executorch/exir/tensor.py",
     "executorch/backends/xnnpack/_passes/channels_last_tagged_reshape_pass.py",
+    # It asks whether a size equals that of a block of 1, and does the same either way.
+    "torchao/quantization/quant_primitives.py",
 )
 
 

@@ -41,14 +41,20 @@ def _convolve(x, weight):
     return convolve(x, weight.to(x.dtype), padding=1)
 
 
+def _worst_scheme(weight):
+    """Of those that the layer may get, the one that rounds worst."""
+    if weight.ndim == 3:
+        return "h63"
+    return "h43 w43" if weight.shape[1] <= 256 else "h33 w33"
+
+
 def _in_float32(weight):
-    """Its breaches, in the scheme that rounds worst."""
     case = replace(
         _CASE,
         function=lambda x: _convolve(x, weight),
         shape=(None, weight.shape[1], *[7] * (weight.ndim - 2)),
         long=7,
-        scheme="h43 w43" if weight.ndim == 4 else "h63",
+        scheme=_worst_scheme(weight),
     )
     fired = set()
     found = list(breaches(case, torch.float32, "xnnpack", fired))

@@ -53,7 +53,8 @@ def cast_by_the_plain_kernel(module: GraphModule) -> None:
 def _use_standard_labels(node: Node) -> None:
     """No kernel knows a third order, so a tensor that tracing gave one becomes contiguous.
 
-    Dimensions of size 1 can also make up such an order for an ordinary layout.
+    Dimensions of size 1 can also make up such an order for an ordinary layout, or give a copy
+    another order than the one it was asked for, which its kernel rejects.
     """
     if node.op != "get_attr" and not all(map(shapes.is_standard, shapes.results(node))):
         node.meta["val"] = pytree.tree_map_only(Tensor, _standardized, node.meta["val"])
@@ -61,7 +62,7 @@ def _use_standard_labels(node: Node) -> None:
         if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
             outgraph.relabel(spec, shapes.dim_order(fake))
     order = node.kwargs.get("dim_order")
-    if isinstance(order, list) and order not in (sorted(order), shapes.CHANNELS_LAST):
+    if isinstance(order, list) and order != outgraph.label(node):
         node.update_kwarg("dim_order", outgraph.label(node))
 
 

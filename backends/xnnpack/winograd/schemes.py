@@ -30,6 +30,8 @@ _MOST_TAPS = 256
 # The most that rounding errors may grow, by `Matrices.amplification`. In float32 that admits
 # F(4, 3) along both axes, but not F(6, 3). In float16 it admits four points along one.
 _MOST_AMPLIFICATION = {"fp32": 14, "fp16": 1.5}
+# A sum's error grows with the root of its terms. In float32, a longer one leaves less for tiles.
+_USUAL_TERMS = 256
 
 
 class Scheme(NamedTuple):
@@ -71,6 +73,8 @@ def schemes_for(layer: DenseLayer) -> Iterator[Scheme]:
         pairs = (((first, second), rest) for second, rest in _tilings(left) if _suit(first, second))
         for tilings, rest in [((first,), left), *pairs]:
             amplification = math.prod(one.matrices.amplification for one in tilings)
+            if not is_half:
+                amplification *= math.sqrt(max(layer.weight.shape[-1] / _USUAL_TERMS, 1))
             if amplification > _MOST_AMPLIFICATION[layer.image.dtype]:
                 continue
             if max(rest) > 1 or is_half:

@@ -233,3 +233,13 @@ def test_a_large_cast_takes_the_plain_kernel_unless_it_is_channels_last():
     given = torch.randn(2, 4, 32, 32) * 9
     lowered = checked(model, [(given, given.contiguous(memory_format=torch.channels_last))])
     assert sorted(instructions(lowered)) == ["_to_copy", "_to_dim_order_copy"]
+
+
+def test_a_copy_to_an_order_that_its_sizes_leave_open():
+    def forward(m, x, mask):
+        return m.layer(m.images[mask > 0]), x.clone(memory_format=torch.channels_last)
+
+    images = nn.Buffer(torch.randn(4, 1, 7, 1).contiguous(memory_format=torch.channels_last))
+    model = module(forward, images=images, layer=nn.Conv2d(1, 4, 3, 2, 1))
+    all_calls = [(torch.randn(size, 1, 7, 1), torch.randn(4)) for size in (5, 3, 9)]
+    checked(model, all_calls, [{0: torch.export.Dim("n", min=3, max=9)}, None])

@@ -128,16 +128,18 @@ class TestWhatIsALayer:
         assert relative_error(Runner(lowered).run("one", x), model.loud(x)) < 0.02
         assert len(lowered.buffer) < 4 * model.loud.weight.numel()
 
-    def test_a_layer_whose_rows_depend_on_data_stays_float_and_says_so(self):
-        def forward(m, x):
-            count = (x[:, 0] > 0).sum().clamp(min=1).item()
-            torch._check(count >= 1), torch._check(count <= 16)
-            return m.inner(x[:count]).sum(0) + m.outer(x)
+    @parameterized.expand([("8da8w", 0.03), ("8da4w", 0.2)])
+    def test_a_layer_whose_rows_depend_on_data(self, scheme, limit):
+        def forward(m, x, count):
+            return m.inner(x[torch.arange(16) < count]).sum(0) + m.outer(x)
 
         model = module(forward, inner=nn.Linear(64, 64), outer=nn.Linear(64, 64))
-        lowered = lower_quantized(export(model, ROWS[0]), ROWS, qlinear="8da8w")
-        assert any("depends on data" in one.reason for one in decisions(lowered, "declined"))
-        assert_near(lowered, model, ROWS[:3], 0.03)
+        calls = [
+            (x, torch.tensor(n)) for (x,), n in zip(ROWS, (5, 0, 1, 16, 0, 2, 9, 3), strict=True)
+        ]
+        lowered = lower_quantized(export(model, calls[0]), calls, qlinear=scheme)
+        assert precisions(lowered)["inner"].startswith(scheme)
+        assert_near(lowered, model, calls, limit)
 
     @parameterized.expand([("branch", False), ("branch_in_a_branch", True)])
     def test_a_layer_in_a_body_unless_that_is_nested(self, _, is_nested):

@@ -229,8 +229,6 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
     is_float = recipe.variant != "quantized" and "torchao weights" not in scope.features
     if has_linears and is_float and not recipe.is_basic and scope.chance(0.3):
         is_delegated = options["backend"] == "xnnpack" and scope.chance(0.8)
-        # The command does not round the input of a linear whose rows depend on data.
-        is_delegated &= recipe.theme != "data-sizes"
         options["qlinear"] = "8da8w" if is_delegated else "8w"
     if scope.caches and scope.caches[0].may_roll:
         options["rolling_cache"] = True

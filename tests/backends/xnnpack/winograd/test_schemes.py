@@ -218,6 +218,11 @@ def test_what_is_left_alone(_, model, options):
         assert not rewritten(checked(model, calls((1, 4, 6, 6)), **options))
 
 
+@parameterized.expand([("h43 w43", 256, 1), ("h43 w43", 512, 0), ("h43 w23", 512, 1)])
+def test_a_long_sum_gets_smaller_tiles(scheme, channels, count):
+    assert run(scheme, chain(C2(channels, 4, 3, 1, 1)), calls((1, channels, 7, 7))) == count
+
+
 @parameterized.expand([("h23", 1), ("h43", 0), ("h23 w23", 0)])
 def test_float16_gets_only_the_smallest_tile(scheme, count):
     halves = [(x.half(),) for (x,) in calls(IMAGE)]
