@@ -208,6 +208,7 @@ def main() -> None:
     load_kernels(["quantized_decomposed"])
     with tempfile.TemporaryDirectory() as temporary:
         settings = options.keep or Path(temporary), options.rounds
+        settings[0].mkdir(parents=True, exist_ok=True)
         operators = [name for name in options.names if name in OPERATORS]
         print_table([operator_row(name, n, *settings) for name in operators for n in (1, 10)])
         print_table([model_row(name, *settings) for name in options.names if name not in OPERATORS])

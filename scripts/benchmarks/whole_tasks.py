@@ -142,7 +142,7 @@ def main() -> None:
     quiet()
     set_threads(2 if options.rounds else 1)
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        folder = options.keep or Path(temporary)
+        (folder := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
         print_table([_row(name, folder, options) for name in options.names])
 
 
