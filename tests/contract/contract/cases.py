@@ -502,12 +502,16 @@ def deformed(x, w):
 @case((N, 4), "_grouped_mm.default", least=1, long=33, dtypes=FLOATS[:1], adds_up=True)
 def grouped_products(x, w):
     ends = (torch.arange(1, 4) * x.shape[0] // 3).int()
+    if x.dtype == torch.float64:
+        # For the exact result. PyTorch has no such kernel.
+        return torch.cat(list(map(torch.mm, x.tensor_split(ends[:2].tolist()), w(3, 4, 4))))
     return F.grouped_mm(x, w(3, 4, 4), offs=ends)
 
 
 @case((N,), "bincount.default", dtypes=WIDE, adds_up=True)
 def counts(x):
-    return _positions(x, 3).bincount(minlength=4), _positions(x, 7).bincount(x)
+    # For no values, PyTorch gives integers even with weights.
+    return _positions(x, 3).bincount(minlength=4), _positions(x, 7).bincount(x).to(x.dtype)
 
 
 def _named(*names):
