@@ -51,6 +51,9 @@ class _CustomOperator(torch.nn.Module):
         self.up, self.down = (
             torch.zeros(EXPERTS, n * WIDTH * INNER, dtype=torch.uint8) for n in (2, 1)
         )
+        # torchao's header: its magic, layout and version; 4 bits, no zeros or bias; and its tile.
+        header = torch.tensor([6712, 1, 2, 4, 0, 0, 8, 16, 2], dtype=torch.int32).view(torch.uint8)
+        self.up[:, : len(header)] = self.down[:, : len(header)] = header
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weights = self.router, torch.empty(0), self.up, self.down
