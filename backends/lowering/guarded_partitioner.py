@@ -33,6 +33,7 @@ class GuardedPartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         result = self._theirs.partition(exported_program)
         program = result.tagged_exported_program
+        compat.keep_outputs_last(program.graph_module)
         nodes = list(programs.all_nodes(program.graph_module))
         assertions = [node for node in nodes if node.target in _ASSERTIONS]
         # A call that fails must leave state as it was, which only our planner sees to.

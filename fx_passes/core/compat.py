@@ -495,6 +495,22 @@ def share_between_calls(delegate: Any) -> None:
     delegate._share_handle_across_calls = True
 
 
+def keep_outputs_last(tagged: GraphModule) -> None:
+    """Before 1.6, partitioning sorts a graph anew, and may put an assertion behind its output.
+
+    Each module recompiles when it gets the sorted graph, so that is where this is put right.
+    """
+
+    def recompile(module: GraphModule) -> Any:
+        (output,) = module.graph.find_nodes(op="output")
+        next(iter(reversed(module.graph.nodes))).append(output)
+        return type(module).recompile(module)
+
+    for module in () if _SINCE_1_6 else tagged.modules():
+        if isinstance(module, GraphModule):
+            vars(module)["recompile"] = functools.partial(recompile, module)
+
+
 def rebound(function: Callable[..., Any], **names: Any) -> Callable[..., Any]:
     """A copy of a function that finds other things under these global names.
 

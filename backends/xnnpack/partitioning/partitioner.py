@@ -121,6 +121,7 @@ class CopyAwarePartitioner(XnnpackPartitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """A swappable weight stays an input. XNNPACK's weight cache would go by its name."""
         result = super().partition(exported_program)
+        compat.keep_outputs_last(result.tagged_exported_program.graph_module)
         for node, spec in programs.inputs(result.tagged_exported_program).items():
             if programs.is_swappable(spec):
                 node.meta.pop(compat.DELEGATION_TAG, None)

@@ -197,6 +197,12 @@ def _asserts_of_the_new_state(self, x, at):
     return x * 1
 
 
+def _asserts_long_after_its_result_is_ready(self, x, at):
+    new = (x * x).sigmoid()
+    torch._assert_async(~(~((new.sum() > -1) & (at < 3))).any(), "the index is small")
+    return new
+
+
 def _checks_a_number(self, x, at):
     number = at.item()
     torch._check((number != 7) & ((number < 3) | (number > 9)))
@@ -258,6 +264,7 @@ FAILING = [
     _asserts_before_the_update,
     _asserts_without_a_message,
     _asserts_of_the_new_state,
+    _asserts_long_after_its_result_is_ready,
     _checks_a_number,
     _checks_a_number_that_it_does_not_use,
     _checks_an_index,

@@ -306,7 +306,7 @@ def test_a_recurrent_layer_is_quantized_in_each_call(steps):
 @parameterized.expand([(True, []), (False, [0])])
 @all_static()
 def test_only_a_returned_clone_stays_out_of_a_donated_input(is_cloned, inside):
-    model = network(lambda m, x: m.b(x).clone() if is_cloned else m.b(x).erf())
+    model = network(lambda m, x: m.b(x).flip(1).clone() if is_cloned else m.b(x).flip(1))
     samples = calls((1, 8, 6, 6), count=8)
     lowered = lower_quantized(export(model, samples[0]), samples, quantize="int8", donate=[0])
     assert lowered.report.donations[0].outputs == inside
