@@ -44,7 +44,9 @@ def find_experts(work: Work) -> None:
         work.target.why_no_experts,
     )
     if obstacle and any(ops.kind(n) == expert_product.KIND for n in work.exported.graph.nodes):
-        raise UncloneError(f"This mixture was prepared for XNNPACK's delegates, but {obstacle}.")
+        raise UncloneError(
+            f"This mixture was prepared for a delegate for each expert, but {obstacle}."
+        )
     for one in found:
         reason = f"its weights are gathered: {obstacle}"
         work.record.add(

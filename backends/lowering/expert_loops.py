@@ -28,7 +28,7 @@ from unclone.fx_passes.core.errors import UncloneError
 _MOST_ROWS = 16
 
 
-class _Blocks(NamedTuple):
+class _RowBlocks(NamedTuple):
     # Each row's expert, the rows of each block, and each row's place among those.
     experts: Node
     rows: Node
@@ -62,7 +62,7 @@ def expand_experts(
     assert backend.with_other_weights
     specs = programs.specs_of(module.graph, signature)
     models: dict[object, Any] = {}
-    blocks: dict[object, _Blocks] = {}
+    blocks: dict[object, _RowBlocks] = {}
     stacks: set[Node] = set()
 
     def value(stored: Node | None) -> Any:
@@ -114,7 +114,7 @@ def _lowered(expert: _Expert, dtype: torch.dtype, backend: Backend, node: Node) 
     return delegates[0]
 
 
-def _in_blocks(add: Inserter, indices: Node, count: int) -> _Blocks:
+def _in_blocks(add: Inserter, indices: Node, count: int) -> _RowBlocks:
     """Sorts the rows by counting. A block is filled up with row 0, whose results are not read."""
     size, most = add.size(indices, 0), shapes.upper_bound(shapes.value(indices).shape[0])
 
@@ -155,11 +155,11 @@ def _in_blocks(add: Inserter, indices: Node, count: int) -> _Blocks:
         places,
         add.call(aten.arange.out, [size], [size], torch.int64),
     )
-    return _Blocks(experts, add.reshape(rows, [turns, width]), places)
+    return _RowBlocks(experts, add.reshape(rows, [turns, width]), places)
 
 
 def _product(
-    add: Inserter, rows: Node, blocks: _Blocks, delegates: Sequence[Any], outputs: int
+    add: Inserter, rows: Node, blocks: _RowBlocks, delegates: Sequence[Any], outputs: int
 ) -> Node:
     def choose(first: int, stop: int, add: Inserter, given: NamedNodes) -> Node:
         if stop - first == 1:

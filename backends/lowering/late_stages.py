@@ -104,8 +104,8 @@ def store_swappable_weights_apart(work: Work) -> None:
     held = (spec for one in delegates if one for spec in programs.inputs(one).values())
     if any(map(programs.is_swappable, held)):
         raise UncloneError(
-            "This backend would build the adapter into the file. Use XNNPACK or the portable "
-            "kernels, or merge the adapter."
+            "This backend would build the adapter into the file. Use the default backend or the "
+            "portable kernels, or merge the adapter."
         )
     for node, spec in programs.specs_of(work.module.graph, work.signature).items():
         if programs.is_swappable(spec):

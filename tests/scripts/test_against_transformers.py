@@ -65,7 +65,7 @@ class TestArchitectures:
             ("led", TRANSLATION, "no mask for a single token"),
             ("recurrent_gemma", GENERATION, "state in its layers"),
             ("xlm", GENERATION, "the whole text"),
-            ("mixtral", GENERATION, "mixture of experts"),
+            ("minimax", GENERATION, "cache of its own"),
             ("vit_mae", "feature-extraction", "random results"),
         ]
     )

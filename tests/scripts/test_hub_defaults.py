@@ -257,8 +257,8 @@ class TestWhisper:
 class TestRefusedWithoutATask:
     @parameterized.expand(
         [
-            ("gemma3", "AutoModelForImageTextToText", "give --task text-generation"),
-            ("llava", "AutoModelForImageTextToText", "is a vision-language model"),
+            ("qwen3_5", "AutoModelForImageTextToText", "give --task text-generation"),
+            ("paligemma", "AutoModelForImageTextToText", "is a vision-language model"),
             ("bert", "AutoModelForMultipleChoice", "has a head that no task of hf: uses"),
         ]
     )

@@ -24,6 +24,7 @@ from unclone.scripts.huggingface.options import (
 pytestmark = pytest.mark.version_independent
 
 TEXTS = "max_seq_len max_batch_size"
+SOUNDS = "log_mel audio_seconds timestamps recording_seconds"
 
 
 def model(source, has_decoder):
@@ -35,7 +36,7 @@ def model(source, has_decoder):
     [
         ("SentenceModel", "input_ids", False, SENTENCES, f"{TEXTS} prompt"),
         ("DualEncoder", "input_ids", False, IMAGES_AND_TEXTS, f"{TEXTS} image_size"),
-        ("Whisper", "input_features", True, SPEECH, "max_seq_len log_mel audio_seconds"),
+        ("Whisper", "input_features", True, SPEECH, f"max_seq_len {SOUNDS}"),
         ("Translator", "input_ids", True, TRANSLATION, "max_seq_len"),
         ("CausalModel", "input_ids", False, GENERATION, "max_seq_len max_prompt_len logits"),
         ("TextModel", "input_ids", False, "fill-mask", TEXTS),
@@ -45,7 +46,7 @@ def model(source, has_decoder):
     ]
 )
 def test_a_kind_takes_its_own_flags_and_refuses_the_others(kind, source, has_decoder, task, flags):
-    taken = f"task dtype disable_dynamic_shapes {flags}".split()
+    taken = f"task adapter dtype disable_dynamic_shapes {flags}".split()
     for flag in (field.name for field in fields(HuggingFaceOptions)):
         options = HuggingFaceOptions(**{flag: "" if flag == "prompt" else 1})
         if flag in taken:

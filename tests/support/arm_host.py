@@ -147,7 +147,9 @@ class ArmModule:
         weakref.finalize(self, host.unused.append, self._number)
         with tempfile.NamedTemporaryFile(suffix=".pte") as file:
             Path(file.name).write_bytes(buffer)
-            host.send("load", self._number, arena, file.name, data_path or "-")
+            # The host outlives a test, and so has another working folder.
+            data = Path(data_path).resolve() if data_path else "-"
+            host.send("load", self._number, arena, file.name, data)
             host.require_ok()
 
     def call(self, method, inputs):
