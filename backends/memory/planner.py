@@ -205,7 +205,9 @@ class _Planning:
     def _normalize(self, module: GraphModule, is_body: bool, is_branch: bool) -> None:
         flows = [node for node in module.graph.nodes if ops.kind(node) in ops.CONTROL_FLOW]
         for node in flows:
-            for inner in ControlFlow(node, module).bodies:
+            call = ControlFlow(node, module)
+            for inner in call.bodies:
+                layouts.label_inputs_as_given(call, inner)
                 self._normalize(inner, is_body=True, is_branch=ops.kind(node) == "cond")
                 pooling.split_pools(inner, self.planner.alignment)
         normalize.undo_views(module)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import ops, origin
+from unclone.fx_passes.core import compat, ops, origin, shapes
 
 KINDS = ("cond", "map_impl", "scan")
 # A `while_loop` is rewritten before the stages that take the others.
@@ -26,8 +27,8 @@ class ControlFlow:
         self._module = module
         kind = ops.kind(node)
         self._sequences_at = {"scan": 2, "map_impl": 1}.get(kind)
-        carries_at = {"scan": 1, "while_loop": 2}.get(kind)
-        self.carries = len(self._listed(carries_at)) if carries_at else 0
+        self._carries_at = {"scan": 1, "while_loop": 2}.get(kind)
+        self.carries = len(self._listed(self._carries_at)) if self._carries_at else 0
 
     @property
     def bodies(self) -> list[GraphModule]:
@@ -65,6 +66,23 @@ class ControlFlow:
     def operands_in(self, body: GraphModule) -> dict[Node, Node]:
         first = self.carries + len(self.sequences)
         return dict(zip(inputs(body)[first:], self.operands, strict=True))
+
+    def lay_out_inputs_as_given(self, body: GraphModule) -> list[Node]:
+        """An input keeps the strides of the view that it was exported with, but gets its copy.
+
+        A kernel or a delegate would read that copy in another order. Gives the inputs that changed.
+        """
+        carried = self._listed(self._carries_at) if self._carries_at else []
+        passed = dict(zip(inputs(body), carried, strict=False)) | self.operands_in(body)
+        changed = []
+        for formal in filter(shapes.is_tensor, passed):
+            old, given = shapes.value(formal), shapes.value(passed[formal])
+            order = shapes.dim_order(given) if shapes.is_standard(given) else [*range(old.dim())]
+            if not shapes.is_dense(old, order):
+                with compat.fake_mode_of([old]):
+                    formal.meta["val"] = torch.empty_permuted(old.shape, order, dtype=old.dtype)
+                changed.append(formal)
+        return changed
 
     def set_body(self, position: int, body: GraphModule) -> None:
         setattr(self._module, str(self._holders[position].target), body)

@@ -16,7 +16,8 @@ from torch.fx import GraphModule, Node
 from unclone.backends import registry
 from unclone.backends.memory import outgraph
 from unclone.backends.memory.outgraph import Inserter
-from unclone.fx_passes.core import ops, programs, shapes
+from unclone.fx_passes.control_flow.bodies import ControlFlow
+from unclone.fx_passes.core import compat, ops, programs, shapes
 from unclone.fx_passes.core.compat import pytree
 
 _REALS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -35,6 +36,11 @@ def legalize_layouts(module: GraphModule) -> None:
         elif outgraph.out_names(node) and not ops.facts_of(node).reads_no_data:
             if not ops.is_foreign(node) and not ops.schema(node).name.startswith("dim_order_ops"):  # type: ignore[union-attr]
                 _legalize_kernel(node)
+
+
+def label_inputs_as_given(call: ControlFlow, body: GraphModule) -> None:
+    for formal in call.lay_out_inputs_as_given(body):
+        outgraph.relabel(formal.meta[compat.SPEC], shapes.dim_order(shapes.value(formal)))
 
 
 def cast_by_the_plain_kernel(module: GraphModule) -> None:
@@ -56,10 +62,13 @@ def _use_standard_labels(node: Node) -> None:
     Dimensions of size 1 can also make up such an order for an ordinary layout, or give a copy
     another order than the one it was asked for, which its kernel rejects.
     """
-    if node.op != "get_attr" and not all(map(shapes.is_standard, shapes.results(node))):
+    is_changed = node.op != "get_attr" and not all(map(shapes.is_standard, shapes.results(node)))
+    if is_changed:
         node.meta["val"] = pytree.tree_map_only(Tensor, _standardized, node.meta["val"])
     for spec, fake in zip(outgraph.specs(node), shapes.results(node), strict=False):
-        if list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
+        # Every second image of a channels-last batch has that label too, but not that layout.
+        is_stale = is_changed and not shapes.is_dense(fake, spec.dim_order)
+        if is_stale or list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
             outgraph.relabel(spec, shapes.dim_order(fake))
     order = node.kwargs.get("dim_order")
     if isinstance(order, list) and order != outgraph.label(node):

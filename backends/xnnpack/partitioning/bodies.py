@@ -60,6 +60,7 @@ def _delegate(
     rewriter: Rewriter, call: bodies.ControlFlow, position: int, weights: Weights
 ) -> None:
     body = call.bodies[position]
+    call.lay_out_inputs_as_given(body)
     stored = {formal: n for formal, n in call.operands_in(body).items() if n in weights}
     program = _as_program(rewriter.program, body, stored, weights)
     backend = rewriter.options.backend

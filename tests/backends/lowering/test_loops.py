@@ -332,3 +332,62 @@ def test_a_call_after_one_that_failed_inside_a_loop(forward):
         with pytest.raises((RuntimeError, CallFailed)):
             call(bad)
         torch.testing.assert_close(tree_leaves(call(good)), tree_leaves(model(good)))
+
+
+def _in_a_branch(part):
+    return torch.cond(
+        part.sum() > 0,
+        lambda r: r.sin().sum(0).contiguous(),
+        lambda r: r.tanh().sum(0).contiguous(),
+        (part,),
+    )
+
+
+def _beside_a_scan(part):
+    def turn(carry, row):
+        return (carry + (part * row).tanh().sum(0)).contiguous(), row.clone()
+
+    return scan(turn, torch.zeros(part.shape[1:]), torch.arange(1.0, 3))[0]
+
+
+def _as_a_carry(part):
+    return scan(lambda carry, row: ((carry * row).tanh(), row.clone()), part, torch.ones(2))[0]
+
+
+def _as_a_sequence(part):
+    def turn(carry, rows):
+        return (carry + rows.tanh().sum(0)).contiguous(), rows.sum()
+
+    return scan(turn, torch.zeros(part.shape[1:]), part[None].expand(2, *part.shape))[0]
+
+
+def _as_rows(part):
+    def turn(carry, row):
+        return (carry * 0.5 + row.tanh()).contiguous(), row.sum()
+
+    return scan(turn, torch.zeros(part.shape[1:]), part)[0]
+
+
+_PARTS = {
+    "strided": lambda x: (x * 2)[::2],
+    "narrow": lambda x: (x * 2)[:, 1:],
+    "selected": lambda x: x[torch.arange(6) != (x.sum() > 0)][::2],
+    "permuted": lambda x: x.contiguous().sin().permute(0, 3, 1, 2),
+}
+
+
+@parameterized.expand(
+    [
+        (f"{body.__name__}_{name}", body, part, backend)
+        for body in (_in_a_branch, _beside_a_scan, _as_a_carry, _as_a_sequence, _as_rows)
+        for name, part in _PARTS.items()
+        for backend in BACKENDS
+        if name != "selected" or body in (_in_a_branch, _beside_a_scan)
+        # PyTorch wants a carry to keep its strides.
+        if name == "permuted" or body is not _as_a_carry
+    ]
+)
+def test_a_body_reads_a_view_of_channels_last_images(_, body, part, backend):
+    torch.compiler.reset()
+    images = [(x.contiguous(memory_format=torch.channels_last),) for (x,) in calls((6, 3, 4, 5))]
+    checked(pure(lambda x: body(part(x))), images, backend=backend)
