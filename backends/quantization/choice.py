@@ -60,12 +60,12 @@ def static_roles(layers: Sequence[Layer], settings: Quantization) -> tuple[str, 
 
 
 def for_static(
-    usable: Sequence[Layer], static: Sequence[Layer], settings: Quantization, backend: str
+    layers: Sequence[Layer], static: Sequence[Layer], settings: Quantization, backend: str
 ) -> dict[Layer, list[Precision]]:
     """The fastest first. A linear may round its input in each call instead, or not at all."""
-    found = {layer: [one] for layer, one in by_flags(usable, settings).items()}
+    found = {layer: [one] for layer, one in by_flags(layers, settings).items()}
     found |= {layer: [STATIC] for layer in static}
-    for layer in asked(usable, settings):
+    for layer in asked(layers, settings):
         if layer.role == LINEAR and "qlinear 8da8w" not in registry.named(backend).refuses:
             found.setdefault(layer, []).append(_eight_bits(layer))
             found[layer] += [Precision(8)] * (layer in static)

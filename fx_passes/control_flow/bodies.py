@@ -68,9 +68,10 @@ class ControlFlow:
         return dict(zip(inputs(body)[first:], self.operands, strict=True))
 
     def lay_out_inputs_as_given(self, body: GraphModule) -> list[Node]:
-        """An input keeps the strides of the view that it was exported with, but gets its copy.
+        """Give the body's inputs the layout of what is passed, and return those that changed.
 
-        A kernel or a delegate would read that copy in another order. Gives the inputs that changed.
+        Export may have traced the body with a view, where the file passes a copy of that view.
+        With the view's strides, a kernel or a delegate would read the copy in the wrong order.
         """
         carried = self._listed(self._carries_at) if self._carries_at else []
         passed = dict(zip(inputs(body), carried, strict=False)) | self.operands_in(body)

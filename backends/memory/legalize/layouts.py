@@ -66,7 +66,7 @@ def _use_standard_labels(node: Node) -> None:
     if is_changed:
         node.meta["val"] = pytree.tree_map_only(Tensor, _standardized, node.meta["val"])
     for spec, fake in zip(outgraph.specs(node), shapes.results(node), strict=False):
-        # Every second image of a channels-last batch has that label too, but not that layout.
+        # A view such as `images[::2]` may be labelled channels-last, and just became contiguous.
         is_stale = is_changed and not shapes.is_dense(fake, spec.dim_order)
         if is_stale or list(spec.dim_order) not in (sorted(spec.dim_order), shapes.CHANNELS_LAST):
             outgraph.relabel(spec, shapes.dim_order(fake))
