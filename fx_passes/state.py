@@ -97,6 +97,8 @@ def functionalize(
         suppression.stop_at_the_cap(needs.written)
         if needs.written and not program.range_constraints:
             program = declared_sizes.independent_copy(program, gets_sizes=True)
+    else:
+        data_sizes.bound_as_implied(program)
     program = _retraced(program, prefers_loops, needs.table)
     if stand_ins and (paired := complex_pairs.make_pairs(program)):
         for node, name in paired:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from unclone.backends.backend import Backend
 from unclone.fx_passes.core import compat, origin, programs
 from unclone.fx_passes.core.errors import UncloneError
+from unclone.fx_passes.tracing import internals
 
 
 def objection(
@@ -26,7 +27,7 @@ def objection(
     # It is no core operator, but has a kernel.
     preserved.append(torch.ops.aten.repeat_interleave.Tensor)
     try:
-        compat.edge_verifier(config, preserved)(program)
+        internals.edge_verifier(config, preserved)(program)
     except (compat.SpecViolationError, AssertionError) as error:
         return error
     return _doubt_about(program)

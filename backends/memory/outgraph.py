@@ -89,13 +89,6 @@ def erase(call: Node) -> None:
             node.graph.erase_node(unused)
 
 
-def fake_like(
-    model: Tensor, shape: Sequence[Any], order: Sequence[int], dtype: Any = None
-) -> Tensor:
-    with model.fake_mode:  # type: ignore[attr-defined]
-        return torch.empty_permuted(list(shape), list(order), dtype=dtype or model.dtype)
-
-
 def new_spec(fake: Tensor, order: Sequence[int] | None = None) -> TensorSpec:
     spec = TensorSpec.from_tensor(fake)
     theirs, ours = eval_shape_upper_bound(fake.shape), map(shapes.upper_bound, fake.shape)
@@ -123,7 +116,7 @@ class Inserter(Cursor):
 
     def fake(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         sizes = list(map(shapes.scalar, shape))
-        return fake_like(shapes.results(self.model)[0], sizes, range(len(sizes)), dtype)
+        return shapes.fake_like(shapes.results(self.model)[0], sizes, range(len(sizes)), dtype)
 
     def alloc(self, fake: Tensor, spec: TensorSpec) -> Node:
         return self.raw(memory.alloc, [(tuple(spec.shape), spec.dtype)], {}, fake, spec)
@@ -171,7 +164,7 @@ class Inserter(Cursor):
             return source
         tensor = shapes.value(source)
         op = compat.edge_operator("dim_order_ops", "_to_dim_order_copy", "").to_out_variant()
-        fake = fake_like(tensor, tensor.shape, order)
+        fake = shapes.fake_like(tensor, tensor.shape, order)
         return self.call_like(op, [source], fake, order, dim_order=list(order))
 
     def result(self, container: Node, position: int) -> Node:

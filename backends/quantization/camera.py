@@ -14,7 +14,7 @@ from unclone.backends.quantization.settings import Quantization
 from unclone.backends.quantization.workload import Run, Workload
 from unclone.backends.runtime.samples import user_inputs
 from unclone.fx_passes.conditions import size_conditions
-from unclone.fx_passes.core import compat, origin, programs, shapes
+from unclone.fx_passes.core import compat, programs, shapes
 from unclone.fx_passes.core.builder import aten
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.fx_passes.core.record import Record
@@ -108,5 +108,4 @@ class CameraInput:
         moved = [size_conditions.permuted(one, self._position, _NHWC) for one in conditions]
         size_conditions.note(program, moved)
         compat.change_input(program, self._position, self._pixels)
-        origin.unstamp(program.graph_module)
         programs.sync_outputs(program)

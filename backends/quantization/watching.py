@@ -75,6 +75,16 @@ class Routed:
         return expert_product.routed(x, self.indices, self.sizes, expert)
 
 
+def _experts_of_rows(
+    rows: Tensor, stack: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor | None:
+    """For the operands of `grouped_mm`, if it only multiplies each row by its expert's matrix."""
+    if (rows.dim(), stack.dim()) != (2, 3) or bias is not None:
+        return None
+    places = torch.arange(len(rows))
+    return torch.searchsorted(offs, places, right=True) if out_dtype in (None, rows.dtype) else None
+
+
 def _fingerprint(role: str, weight: Tensor) -> tuple[Any, ...]:
     steps = [slice(None, None, max(1, size // _SAMPLED)) for size in weight.shape[:2]]
     return role, weight.shape, weight.detach()[tuple(steps)].half().contiguous().numpy().tobytes()
@@ -111,9 +121,8 @@ class Watching(TorchFunctionMode):
         if name in _CELLS and isinstance(args[3], bool):
             with self:
                 return partial(recurrence.layers, may_loop=False)(_CELLS[name], *args)
-        if name == "grouped_mm":
-            counts = kwargs["offs"].diff(prepend=torch.zeros(1, dtype=torch.int32))
-            return self._experts(args[0], torch.repeat_interleave(counts).long(), args[1].mT)
+        if name == "grouped_mm" and (indices := _experts_of_rows(*args, **kwargs)) is not None:
+            return self._experts(args[0], indices, args[1].mT)
         if name == "experts" and args[3] is None:
             return self._experts(*args[:3])
         how = WEIGHTED.get(name)

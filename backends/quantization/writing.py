@@ -76,6 +76,8 @@ def _load_float_weights(program: ExportedProgram, loaded: dict[int, Tensor]) -> 
 class _MethodQuantizer:
     def __init__(self, original: ExportedProgram) -> None:
         self._program = program = declared_sizes.independent_copy(original)
+        # Beside the new nodes, lowering would take those without an origin for a pass's work.
+        origin.stamp(program.graph_module)
         self._rewriter = Rewriter(program, program.graph_module, Record(), Options())
         graphs = (programs.all_nodes(one.graph_module) for one in (original, program))
         self._copies = dict(zip(*graphs, strict=True))
@@ -203,9 +205,6 @@ class _MethodQuantizer:
             call.drop_unused()
         programs.drop_unread(program, self._float_weights)
         _load_float_weights(program, loaded)
-        # The new nodes have a recorded origin, and the model's own may have none yet. Lowering
-        # would take that for a program that it has traced before, and mark those as a pass's work.
-        origin.unstamp(program.graph_module)
         programs.sync_outputs(program)
         return program
 

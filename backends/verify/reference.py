@@ -154,7 +154,8 @@ class ProgramReference:
                 values[spec.arg.name] = (
                     held.detach() if self._has_gradients and torch.is_tensor(held) else held
                 )
-        run = program.graph_module
+        # Called as a module, it would print what it raises.
+        run = program.graph_module.forward
         is_large = any(map(large_weights.is_dequantized_by, program.graph.nodes))
         if self._noise or self._observe or is_large:
             run = _Interpreter(program.graph_module, self._noise, self._observe).run

@@ -70,24 +70,8 @@ def require_valid(limits: Any, methods: Mapping[str, ExportedProgram]) -> None:
 
 def bound(program: ExportedProgram, limits: Limits = None) -> list[Limit]:
     """Note the bounds in `program`'s symbols, which must be our own. A trace then asserts them."""
-    if not (sizes := list(_sizes(program))):
-        return []
-    aliases = AliasAnalysis(program)
-    range_of = value_ranges.finder(lambda n: n.graph is program.graph and aliases.is_mutated(n))
     given, lacking = [], []
-    for size in sizes:
-        if ops.kind(size.node) == "torchvision::nms":
-            _allow_fewer_than_two(size)
-        elif ops.kind(size.node) in _CUTTING:
-            _settle(size)
-            continue
-        elif ops.kind(size.node) in ops.SCALAR_READS and not _gives_a_size(program, size):
-            continue
-        least, most = _implied(size.node, range_of)
-        if 0 <= least < most and ops.kind(size.node) in ops.SCALAR_READS:
-            compat.assume(size.value >= math.floor(least))
-        if most <= size_bounds.MOST_OF_A_SIZE:
-            _limit(size, math.ceil(most))
+    for size in _with_implied_bounds(program):
         is_needed = _leaves_a_shape_open(program, size)
         asked = limits.get(size.name) if isinstance(limits, Mapping) else is_needed and limits
         if is_needed and not asked and ops.kind(size.node) == "bincount":
@@ -107,6 +91,33 @@ def bound(program: ExportedProgram, limits: Limits = None) -> list[Limit]:
             f"`max_data_size=N`, or by name, as in --max-data-size {lacking[0].name}=N."
         )
     return given
+
+
+def bound_as_implied(program: ExportedProgram) -> None:
+    """`bound` for a trace that comes before the user's bounds. A size may be left without one."""
+    list(_with_implied_bounds(program))
+
+
+def _with_implied_bounds(program: ExportedProgram) -> Iterator[DataSize]:
+    """One at a time, since a bound that the caller then adds can imply those of later sizes."""
+    if not (sizes := list(_sizes(program))):
+        return
+    aliases = AliasAnalysis(program)
+    range_of = value_ranges.finder(lambda n: n.graph is program.graph and aliases.is_mutated(n))
+    for size in sizes:
+        if ops.kind(size.node) == "torchvision::nms":
+            _allow_fewer_than_two(size)
+        elif ops.kind(size.node) in _CUTTING:
+            _settle(size)
+            continue
+        elif ops.kind(size.node) in ops.SCALAR_READS and not _gives_a_size(program, size):
+            continue
+        least, most = _implied(size.node, range_of)
+        if 0 <= least < most and ops.kind(size.node) in ops.SCALAR_READS:
+            compat.assume(size.value >= math.floor(least))
+        if most <= size_bounds.MOST_OF_A_SIZE:
+            _limit(size, math.ceil(most))
+        yield size
 
 
 def _allow_fewer_than_two(size: DataSize) -> None:

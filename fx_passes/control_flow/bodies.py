@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
-from unclone.fx_passes.core import compat, ops, origin, shapes
+from unclone.fx_passes.core import ops, origin, shapes
 
 KINDS = ("cond", "map_impl", "scan")
 # A `while_loop` is rewritten before the stages that take the others.
@@ -80,8 +79,7 @@ class ControlFlow:
             old, given = shapes.value(formal), shapes.value(passed[formal])
             order = shapes.dim_order(given) if shapes.is_standard(given) else [*range(old.dim())]
             if not shapes.is_dense(old, order):
-                with compat.fake_mode_of([old]):
-                    formal.meta["val"] = torch.empty_permuted(old.shape, order, dtype=old.dtype)
+                formal.meta["val"] = shapes.fake_like(old, old.shape, order)
                 changed.append(formal)
         return changed
 

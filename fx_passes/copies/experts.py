@@ -65,8 +65,6 @@ def with_experts(
     if not stacks:
         return program
     programs.drop_unread(copy, stacks)
-    # Lowering would take it for a program that it has traced before.
-    origin.unstamp(copy.graph_module)
     programs.sync_outputs(copy)
     return copy
 

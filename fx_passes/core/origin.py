@@ -141,13 +141,6 @@ def stamp(root: GraphModule) -> None:
                 _stamp_body_inputs(module, node)
 
 
-def unstamp(root: GraphModule) -> None:
-    """Drop the recorded origins. `stamp` then takes them from what export noted on each node."""
-    for node in programs.all_nodes(root):
-        if _recorded(node):
-            node.meta[compat.CUSTOM] = {k: v for k, v in notes(node).items() if k != _KEY}
-
-
 def _stamp_body_inputs(module: GraphModule, call: Node) -> None:
     given = ops.nodes_in(call.args[1:] if ops.kind(call) == "cond" else call.args)
     operands = [node for node in given if node.op != "get_attr"]

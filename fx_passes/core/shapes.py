@@ -37,6 +37,13 @@ def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
 
 
+def fake_like(
+    model: Tensor, shape: Sequence[Any], order: Sequence[int], dtype: Any = None
+) -> Tensor:
+    with model.fake_mode:  # type: ignore[attr-defined]
+        return torch.empty_permuted(list(shape), list(order), dtype=dtype or model.dtype)
+
+
 def scalar(argument: Any) -> Any:
     """A constant or symbolic scalar argument's value."""
     return argument.meta["val"] if isinstance(argument, Node) else argument

@@ -21,7 +21,7 @@ from torch.fx.traceback import NodeSource
 
 from unclone.fx_passes.core import compat, ops, programs, shapes
 from unclone.fx_passes.core.values import is_dense_tensor
-from unclone.fx_passes.tracing import fake_values
+from unclone.fx_passes.tracing import fake_values, internals
 
 Table = dict[Any, Callable[..., Any]]
 _NUMBERS = torch.types.py_sym_types
@@ -58,7 +58,7 @@ def _leave_to_torch(*args: Any, **kwargs: Any) -> None:
 def _has_plain_ends(program: ExportedProgram) -> bool:
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
     return (
-        all(compat.is_ordinary_fake(v) for v in values if isinstance(v, Tensor))
+        all(internals.is_ordinary_fake(v) for v in values if isinstance(v, Tensor))
         and not program.graph.find_nodes(op="get_attr")
         and not any(entry.signature for entry in program.module_call_graph[1:])
         and program.graph_signature.backward_signature is None
@@ -69,14 +69,14 @@ def _node_by_node(program: ExportedProgram, table: Mapping[Any, Any]) -> Exporte
     inputs = programs.inputs(program)
     # Write-backs that the program has already would have to be merged with the new ones.
     buffers = [] if programs.write_backs(program) else _buffers_apart(program)
-    with fake_values.computing(program.graph_module) as mode, compat.as_export_traces():
+    with fake_values.computing(program.graph_module) as mode, internals.as_export_traces():
         recorder = _Recorder(mode, table, buffers)
         for node in program.graph.nodes:
             recorder.take(node)
-    module = compat.module_without_code(program.graph_module, recorder.graph)
+    module = internals.module_without_code(program.graph_module, recorder.graph)
     module.graph.eliminate_dead_code()
-    compat.derive_sizes_from_inputs(module)
-    result = compat.with_module(program, module)
+    internals.derive_sizes_from_inputs(module)
+    result = internals.with_module(program, module)
     result.graph_signature.output_specs[:0] = [
         OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(""), inputs[buffer].target)
         for buffer in recorder.updated
@@ -173,16 +173,16 @@ class _Recorder(compat.TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         # Two inputs may have the same fake value, and are still two.
-        own = fake_values.like(self._mode, compat.meta_tensor_of(value))
+        own = fake_values.like(self._mode, internals.meta_tensor_of(value))
         self._note(own, new, is_private=old in self._buffers)
         return own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if compat.only_reads_metadata(op):
+        if internals.only_reads_metadata(op):
             return op(*args, **kwargs)
         is_listed = op in self._table
-        if decomposition := self._table[op] if is_listed else compat.forced_decomposition(op):
+        if decomposition := self._table[op] if is_listed else internals.forced_decomposition(op):
             with self:
                 parts = decomposition(*args, **kwargs)
             if is_listed:
@@ -215,7 +215,7 @@ class _Recorder(compat.TorchDispatchMode):
 
     def _out_of_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
         """`relu_` as `relu`, where nothing else can see the write."""
-        functional = compat.functional_variant(op)
+        functional = internals.functional_variant(op)
         is_special = _NOT_ONLY_A_STORE.intersection(op.tags)
         if functional is None or is_special or id(args[0]) not in self._private:
             raise _NeedsTorch

@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from unclone.fx_passes.core import compat, ops, programs
+from unclone.fx_passes.tracing import internals
 
 DELEGATE_CALL = "executorch_call_delegate"
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -32,7 +33,7 @@ def is_plain(module: GraphModule, may_have: Collection[str] = ()) -> bool:
         (node, inner)
         for inner in programs.graph_modules(module)
         for node in inner.graph.nodes
-        if compat.is_higher_order(node.target) and ops.kind(node) != DELEGATE_CALL
+        if internals.is_higher_order(node.target) and ops.kind(node) != DELEGATE_CALL
     ]
     if not (
         tensors and are_dense and all(ops.kind(n) in may_have and not n.kwargs for n, _ in calls)
@@ -113,9 +114,11 @@ def result(mode: Any, operator: Any, args: Any, kwargs: Any, before: Any = None)
     value = operator(*args, **kwargs)
     parts = value if isinstance(value, (list, tuple)) else [value]
     operands = compat.pytree.tree_leaves((args, kwargs))
-    are_new = all(compat.is_ordinary_fake(p) and not any(p is x for x in operands) for p in parts)
+    are_new = all(
+        internals.is_ordinary_fake(p) and not any(p is x for x in operands) for p in parts
+    )
     if are_new and not new_sizes(mode):
-        models = [compat.meta_tensor_of(part) for part in parts]
+        models = [internals.meta_tensor_of(part) for part in parts]
         known[key] = description(value), type(value)(models) if parts is value else models[0]
     return value
 

@@ -21,7 +21,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 
 from unclone.fx_passes.core import compat, ops, programs, shapes
-from unclone.fx_passes.tracing import fake_values
+from unclone.fx_passes.tracing import fake_values, internals
 
 _BASES = (ExportPass, compat.TorchExportPass)
 # A pass that overrides any other method of its base may rely on how that traces.
@@ -67,7 +67,7 @@ class _Untraced:
         with fake_values.computing(graph_module) as mode:
             self.walk_over(graph_module, mode)
         # Callers take the result for another module than the one that they gave.
-        return PassResult(compat.module_without_code(graph_module, graph_module.graph), True)
+        return PassResult(internals.module_without_code(graph_module, graph_module.graph), True)
 
     def walk_over(self, module: GraphModule, mode: Any) -> None:
         outer, self._walk = self._walk, _Walk(module, mode)
@@ -92,7 +92,7 @@ class _Walk:
             if node.op == "output":
                 node.meta["val"] = map_arg(node.args[0], self._value)
             elif node.op != "call_function":
-                compat.rename_if_builtin(node)
+                internals.rename_if_builtin(node)
             elif ops.kind(node) in _WITH_BODIES:
                 self._over_bodies(node, rules)
             elif only_recomputes or not ops.schema(node):

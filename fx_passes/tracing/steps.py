@@ -9,7 +9,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from unclone.fx_passes.core import compat
+from unclone.fx_passes.tracing import internals
 from unclone.fx_passes.tracing.decomposing import decomposed
 from unclone.fx_passes.tracing.passes import in_place
 
@@ -29,10 +29,10 @@ def to_edge_transform_and_lower(
     programs: Mapping[str, ExportedProgram], *args: Any, **kwargs: Any
 ) -> EdgeProgramManager:
     quick = {name: _as_quick(program) for name, program in programs.items()}
-    return compat.to_edge_and_lower_with(in_place)(quick, *args, **kwargs)
+    return internals.to_edge_and_lower_with(in_place)(quick, *args, **kwargs)
 
 
 def to_executorch(
     edge: EdgeProgramManager, config: ExecutorchBackendConfig
 ) -> ExecutorchProgramManager:
-    return compat.to_executorch_with(in_place)(edge, config)
+    return internals.to_executorch_with(in_place)(edge, config)

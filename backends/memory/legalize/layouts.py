@@ -78,7 +78,7 @@ def _use_standard_labels(node: Node) -> None:
 def _standardized(fake: Tensor) -> Tensor:
     if shapes.is_standard(fake):
         return fake
-    return outgraph.fake_like(fake, fake.shape, range(fake.dim()))
+    return shapes.fake_like(fake, fake.shape, range(fake.dim()))
 
 
 def _default(node: Node) -> list[int]:
@@ -165,7 +165,7 @@ def _convert_results(node: Node, orders: list[list[int]]) -> None:
         order = list(spec.dim_order)
         if order == orders[position]:
             continue
-        fakes[position] = outgraph.fake_like(fake, fake.shape, orders[position])
+        fakes[position] = shapes.fake_like(fake, fake.shape, orders[position])
         outgraph.relabel(spec, orders[position])
         holders = [node] if single else _items(containers, position)
         for holder in holders:

@@ -38,7 +38,7 @@ class _Pieces:
 
     def __init__(self, position: Node, model: Tensor) -> None:
         self._position = position
-        self.fake = cache(partial(outgraph.fake_like, model))
+        self.fake = cache(partial(shapes.fake_like, model))
 
     def inserter(self, model: Node) -> Inserter:
         return Inserter(self._position, model, is_piece=True)

@@ -12,6 +12,7 @@ from executorch.exir.backend.partitioner import DelegationSpec
 from torch.export import ExportedProgram
 
 from unclone.fx_passes.core import compat, ops
+from unclone.fx_passes.tracing import internals
 from unclone.fx_passes.tracing.passes import in_place
 
 # These passes first export their patterns, which takes seconds. Each has this operator in all.
@@ -37,7 +38,7 @@ class QuickXnnpackBackend(BackendDetails):
         def quick(passes: list[type]) -> list[type]:
             return [in_place(one) for one in passes if PATTERNS_HAVE.get(one.__name__) in kinds]
 
-        preprocess = compat.xnnpack_preprocess_with(quick)
+        preprocess = internals.xnnpack_preprocess_with(quick)
         return preprocess(compat.copy_program(edge_program), compile_specs)
 
 

@@ -20,13 +20,23 @@ from harness import (
     instructions,
     module,
     pure,
+    ramp,
 )
 from parameterized import parameterized
+from quantizable import precisions, relative_error, seeded
 from torch import nn
 
-from unclone.backends import Runner, SlowKernelWarning, UncloneError, lower, lower_verified
+from unclone.backends import (
+    Runner,
+    SlowKernelWarning,
+    UncloneError,
+    lower,
+    lower_quantized,
+    lower_verified,
+)
 from unclone.backends.pte import read_program
-from unclone.fx_passes import exportable_libraries, prepare
+from unclone.backends.verify.reference import ProgramReference
+from unclone.fx_passes import RemoveCopies, exportable_libraries, prepare
 from unclone.fx_passes.conditions import data_sizes
 from unclone.fx_passes.core import shapes
 
@@ -167,6 +177,60 @@ def test_a_bound_is_found_behind_a_network_that_is_deeper_than_the_stack():
     program = export(pure(forward), ROWS[0])
     assert data_sizes.bound(program) == []
     assert shapes.upper_bound(shapes.value(program.graph.output_node().args[0][0]).shape[0]) == 96
+
+
+def _slice_of_old_state(self, x):
+    first = self.state[: (x[:, 0] > 0).sum().item()]
+    halves = x.clone()
+    halves.chunk(2)[0].mul_(2)
+    self.state.copy_(self.state * 0.5 + x)
+    return first, self.lstm(self.linear(halves.repeat(1, 8)))[0]
+
+
+@parameterized.expand([("static", {"quantize": "int8"}), ("dynamic", {"qlinear": "8da8w"})])
+def test_a_quantizer_takes_a_slice_of_state_that_is_then_overwritten(_, flags):
+    model = seeded(
+        lambda: module(
+            _slice_of_old_state, state=ramp(12, 4), linear=nn.Linear(32, 32), lstm=nn.LSTM(32, 8)
+        )
+    )
+    lowered = lower_quantized(export(model, ROWS[0]), ROWS * 2, **flags)
+    assert precisions(lowered)
+    runner = Runner(lowered)
+    for inputs in ROWS:
+        (first, rest), expected = runner(*inputs), model(*inputs)
+        torch.testing.assert_close(first, expected[0])
+        assert relative_error(rest, expected[1]) < 0.1
+
+
+def test_a_pass_takes_a_slice_of_state_that_is_then_overwritten():
+    model = module(_slice_of_old_state, state=ramp(12, 4), linear=nn.Identity(), lstm=nn.Identity())
+    rewritten = RemoveCopies()(export(model, ROWS[0])).exported_program
+    assert_matches_everywhere(lower(rewritten), model, ROWS)
+
+
+def test_a_quantizer_leaves_the_bound_to_the_user():
+    model = seeded(
+        lambda: module(
+            lambda self, n, x: (torch.arange(n.item()), self.linear(x)), linear=nn.Linear(32, 32)
+        )
+    )
+    samples = [(torch.tensor(n + 2), x) for n, (x,) in enumerate(calls((4, 32), count=8))]
+    program = export(model, samples[0])
+    with pytest.raises(UncloneError, match="--max-data-size item=N"):
+        lower_quantized(program, samples, quantize="int8")
+    runner = Runner(lower_quantized(program, samples, quantize="int8", max_data_size={"item": 9}))
+    assert torch.equal(runner(*samples[-1])[0], torch.arange(9))
+    with pytest.raises(UncloneError, match="is at most 9"):
+        runner(torch.tensor(10), samples[0][1])
+
+
+def test_the_reference_fails_without_printing(capsys):
+    model, all_calls, dynamic = CASES["power_of_a_size"]
+    reference = ProgramReference({"forward": export(model, all_calls[0], dynamic)})
+    with pytest.raises(ZeroDivisionError):
+        reference("forward", [torch.ones(2, 0)])
+    assert capsys.readouterr().err == ""
 
 
 def test_a_long_sort_brings_no_size_that_another_pipeline_cannot_take():

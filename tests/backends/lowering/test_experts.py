@@ -5,7 +5,7 @@ from unittest import mock
 import executorch.export
 import pytest
 import torch
-from harness import assert_file_matches, assert_matches_everywhere, checked, export
+from harness import assert_file_matches, assert_matches_everywhere, calls, checked, export, module
 from parameterized import parameterized
 from torch import nn
 from torch.export import Dim
@@ -168,6 +168,20 @@ def test_quantized_with_dynamic_sizes_and_state(settings, error, share):
     assert 0 < lowered.report.loss.error < error and len(lowered.report.loss.layers) == 2
     stored = sum(map(len, pte.read_program(lowered.buffer).delegate_weights.values()))
     assert stored < share * (model.up.nbytes + model.down.nbytes)
+
+
+@parameterized.expand([("rows", (6, 16), True), ("batches", (3, 2, 16), False)])
+def test_a_grouped_product_beside_a_quantized_layer(_, shape, has_ends):
+    def forward(self, x, y):
+        ends = torch.tensor([2, 2, 6]).int() if has_ends else None
+        return torch._grouped_mm(x, self.w, ends), self.linear(y)
+
+    torch.manual_seed(0)
+    model = module(forward, w=torch.randn(3, 16, 16).bfloat16(), linear=nn.Linear(32, 32))
+    samples = [(x.bfloat16(), y) for x, y in calls(shape, (4, 32), count=8)]
+    runner = Runner(lower_quantized(export(model, samples[0]), samples, qlinear="8da8w"))
+    for sample in samples[:3]:
+        torch.testing.assert_close(runner(*sample), model(*sample), atol=0.05, rtol=0.02)
 
 
 def test_in_the_recipe():
