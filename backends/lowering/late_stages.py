@@ -29,7 +29,7 @@ from unclone.backends.pte.edits.open_loops import open_loops
 from unclone.backends.pte.edits.tied_weights import SMALLEST, store_once
 from unclone.backends.runtime.cache_layout import ID_METHOD
 from unclone.fx_passes.conditions import declared_sizes, preconditions
-from unclone.fx_passes.core import compat, ops, origin, programs, shapes
+from unclone.fx_passes.core import compat, ops, origin, programs, shapes, values
 from unclone.fx_passes.core.errors import SlowKernelWarning, UncloneError
 from unclone.fx_passes.core.record import Decision
 from unclone.fx_passes.core.rewriter import decision
@@ -110,6 +110,16 @@ def store_swappable_weights_apart(work: Work) -> None:
     for node, spec in programs.specs_of(work.module.graph, work.signature).items():
         if programs.is_swappable(spec):
             node.meta[compat.DATA_FILE] = programs.SWAPPABLE
+
+
+def name_folded_constants(work: Work) -> None:
+    """ExecuTorch numbers them in each method, and all methods' meet by name in a `.ptd` file."""
+    constants = work.program.constants
+    for node, spec in programs.specs_of(work.module.graph, work.signature).items():
+        if compat.is_folded_by_executorch(spec) and compat.DATA_FILE in node.meta:
+            tensor = constants[str(spec.target)]
+            spec.target = f"c_fused_{values.digest(tensor)}"
+            constants[spec.target] = tensor
 
 
 def pass_state_in(work: Work) -> None:

@@ -91,6 +91,7 @@ STAGES = (
     Stage("give each expert its own rows", LATE, late.expand_experts,
           when=lambda target: not target.why_no_experts),
     Stage("store swappable weights apart", LATE, late.store_swappable_weights_apart),
+    Stage("name folded constants by their values", LATE, late.name_folded_constants),
     Stage("take the state as inputs", LATE, late.pass_state_in, when=_has_callers_cache),
     Stage("plan memory", LATE, late.plan),
     Stage("say why operators stay portable", LATE, late.record_why_portable),

@@ -416,6 +416,10 @@ def is_lifted_scalar(spec: InputSpec) -> bool:
     return str(spec.target).startswith("_lifted_tensor_constant")
 
 
+def is_folded_by_executorch(spec: InputSpec) -> bool:
+    return str(spec.target).startswith("_prop_tensor_constant")
+
+
 def delegate_scratch(node: Node) -> list[TensorSpec]:
     return list(memory.delegate_scratch_specs(node)) if _SINCE_1_6 else []
 

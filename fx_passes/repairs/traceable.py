@@ -32,6 +32,8 @@ def make_traceable(rewriter: Rewriter) -> None:
             split_into_slices(rewriter, node, "a split would fix its dynamic size")
     for node in rewriter.calls("scan", "map_impl"):
         _loop_over_contiguous(rewriter, node)
+    for node in rewriter.calls("clone", "_to_copy"):
+        _name_the_layout(node)
     for node in rewriter.graph.find_nodes(op="call_function", target=torch.sym_sum):
         _add_one_by_one(rewriter, node)
     for node in rewriter.calls(*ops.SCALAR_READS):
@@ -92,6 +94,15 @@ def _select_by_tensor(rewriter: Rewriter, node: Node) -> None:
     position = indexing.from_start(build, position, build.size(base, dim))
     part = build(aten.squeeze.dim, build(aten.index_select.default, base, dim, position), dim)
     rewriter.replace(node, build.laid_out_like(part, node), "rewritten", "its index is a tensor")
+
+
+def _name_the_layout(copy: Node) -> None:
+    """For a channels-last column of one channel, torch gives a dim order that ExecuTorch lacks."""
+    source = shapes.value(ops.first(copy))
+    if copy.kwargs.get("memory_format") in (None, torch.preserve_format) and source.dim() == 4:
+        is_column = all(shapes.equal(source.shape[dim], 1) for dim in (1, 3))
+        if is_column and shapes.is_contiguous(source) and shapes.equal(source.stride(1), 1):
+            copy.update_kwarg("memory_format", torch.contiguous_format)
 
 
 def _add_one_by_one(rewriter: Rewriter, node: Node) -> None:

@@ -128,13 +128,25 @@ def _changed_passes(change: Callable[[Any], Any]) -> dict[str, Any]:
     return {name: change(one) for name, one in vars(_program).items() if isinstance(one, type)}
 
 
+def _with_scalars_as_inputs(program: ExportedProgram) -> ExportedProgram:
+    """If a method takes no input, ExecuTorch lists them in another order than it adds them."""
+    program = _program.lift_constant_tensor_pass(program)
+    if not (signature := program.graph_signature).user_inputs:
+        specs = {spec.arg.name: spec for spec in signature.input_specs}
+        signature.input_specs = [specs[n.name] for n in program.graph.find_nodes(op="placeholder")]
+    return program
+
+
 def to_edge_and_lower_with(change: Callable[[Any], Any]) -> Callable[..., Any]:
     """`to_edge_transform_and_lower`, in which each of its own passes goes through `change`."""
 
     def first_and_last(config: EdgeCompileConfig) -> Any:
         return [list(map(change, listed)) for listed in _program._get_aten_to_edge_passes(config)]
 
-    passes = _changed_passes(change) | {"_get_aten_to_edge_passes": first_and_last}
+    passes = _changed_passes(change) | {
+        "_get_aten_to_edge_passes": first_and_last,
+        "lift_constant_tensor_pass": _with_scalars_as_inputs,
+    }
     to_edge = rebound(
         _program._gen_edge_manager_for_partitioners,
         _generate_edge_program=rebound(_program._generate_edge_program, **passes),

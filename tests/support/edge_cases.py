@@ -143,5 +143,11 @@ def numbers_stay_double(self, x):
     return ((x * 0 + 0.1) * 1e9).frac(), (0.7 - x * 0) * 1e300
 
 
+@case(floats((2, 1, 4, 1)))
+def copies_of_a_channels_last_column(self, x):
+    column = x.clone(memory_format=torch.channels_last)
+    return column.clone(), column.clone(), (column * 2).long()
+
+
 # Only `lower` repairs all of these, so they stay out of the tests of single passes.
 EDGE_CASES = {name: CASES.pop(name) for name in list(CASES) if name not in _EARLIER}

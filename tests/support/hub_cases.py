@@ -26,6 +26,7 @@ from unclone.scripts.huggingface.options import (
     IMAGES_IN_TEXT,
     SENTENCES,
     TASKS,
+    TEXT_TO_SPEECH,
     HuggingFaceOptions,
 )
 
@@ -159,6 +160,13 @@ def _pairing(model, run, shapes):
     yield run("text_encoder", text, mask), outputs.text_embeds
 
 
+def _speech(model, run):
+    """Without noise, since the file draws other numbers."""
+    model.noise_scale = model.noise_scale_duration = 0.0
+    for tokens in map(_tokens, (13, 4)):
+        yield run("forward", tokens, torch.tensor(0.0)), model(tokens).waveform
+
+
 def _through_the_command(model, options, case):
     """A function that calls the file's methods, and the shapes of its first method's inputs."""
     flags = [f"--{name}={value}" for name, value in vars(options).items() if value]
@@ -215,6 +223,8 @@ def judge(case, lowers=True):
         pairs = _generation(reference, run, shapes[0][1] > 1)
     elif reference.config.is_encoder_decoder and case.task in (TRANSLATION, SPEECH):
         pairs = _translation(reference, run)
+    elif case.task == TEXT_TO_SPEECH:
+        pairs = _speech(reference, run)
     elif case.task == IMAGES_AND_TEXTS:
         pairs = _pairing(reference, run, shapes)
     else:

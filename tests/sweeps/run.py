@@ -50,7 +50,9 @@ def _builder(options):
                 if options.every_form or options.sweep == "forms"
                 else contextlib.nullcontext()
             ):
-                lowered = lower(program, backend=options.backend)
+                # Most of OpInfo's norms are in training mode.
+                trains = not options.inference
+                lowered = lower(program, backend=options.backend, allow_training=trains)
             manager = lowered.manager
 
         def runners():

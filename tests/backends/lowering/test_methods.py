@@ -2,6 +2,7 @@
 
 import functools
 import json
+import tempfile
 import warnings
 
 import pytest
@@ -10,7 +11,7 @@ from arm_host import ArmRunner, why_unavailable
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.banked_memory_planning import Bank, TargetMemoryMap
 from external_constants import write_external_constants
-from harness import BACKENDS, assert_matches_everywhere, calls, export, module, ramp
+from harness import BACKENDS, assert_matches_everywhere, calls, export, module, pure, ramp
 from parameterized import parameterized
 from torch.nn.functional import scaled_dot_product_attention as attend
 
@@ -47,6 +48,33 @@ def test_folded_constants_do_not_meet_in_a_data_file(backend, tmp_path):
     runner = Runner(lowered, data_path=next(tmp_path.glob("*.ptd"), None))
     for name, (model, given) in methods.items():
         assert_matches_eager(runner, model, given, method=name)
+
+
+@parameterized.expand(BACKENDS)
+def test_constants_that_executorch_folds_do_not_meet_either(backend):
+    def shifted(step):
+        """Our passes leave a long run of numbers to be computed. Two of these are equal."""
+        return pure(lambda x: [x + torch.arange(size) * step for size in (300, 300.0)])
+
+    models, given = {"twos": shifted(2.0), "threes": shifted(3.0)}, calls((300,))
+    config = ExecutorchBackendConfig(external_constants=True, do_quant_fusion_and_const_prop=True)
+    programs = {name: export(model, given[0]) for name, model in models.items()}
+    lowered = lower(programs, backend=backend, backend_config=config)
+    specs = lowered.manager.exported_program("twos").graph_signature.input_specs
+    assert any(str(spec.target).startswith("c_fused") for spec in specs), specs
+    with tempfile.TemporaryDirectory() as folder:
+        runner = Runner(lowered, data_path=write_external_constants(lowered, folder))
+        for name, model in models.items():
+            assert_matches_eager(runner, model, given, method=name)
+
+
+@parameterized.expand(BACKENDS)
+def test_a_method_without_inputs_may_have_several_numbers(backend):
+    def fade(self):
+        return torch.nn.functional.hardsigmoid(self.level.mul_(0.5).add_(1) - 3) / 7
+
+    model = module(fade, level=ramp(4))
+    assert_matches_everywhere(lower(export(model, ()), backend=backend), model, [()] * 3)
 
 
 def test_different_weights_of_one_name_are_refused_for_a_data_file():
