@@ -334,7 +334,7 @@ class Sharing:
 def _fits_exactly(operand: Value, result: Value) -> bool:
     return (
         operand.fake.dtype == result.fake.dtype
-        and shapes.same_sizes(operand.fake.shape, result.fake.shape)
+        and shapes.written_alike(operand.fake.shape, result.fake.shape)
         and shapes.same_layout(operand.fake, result.fake)
     )
 

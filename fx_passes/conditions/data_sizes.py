@@ -7,7 +7,7 @@ from the user. The file checks it like any `torch._check`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -188,9 +188,16 @@ def _evaluated_again(node: Node) -> Any:
         return builder.evaluate(node, lambda operand: operand.meta["val"])
 
 
+def _needed(program: ExportedProgram) -> Iterable[Node]:
+    """Export keeps tensors that nothing reads, such as OPT's mask. They will take no memory."""
+    nodes = programs.all_nodes(program.graph_module)
+    ends = [node for node in nodes if node.is_impure() or ops.written(node)]
+    return reachable(ends, lambda node: node.all_input_nodes)
+
+
 def _extents_with(program: ExportedProgram, size: DataSize) -> Iterator[shapes.Size]:
     symbols = free_unbacked_symbols(size.value)
-    for node in programs.all_nodes(program.graph_module):
+    for node in _needed(program):
         for extent in (extent for result in shapes.results(node) for extent in result.shape):
             if not isinstance(extent, int) and symbols & extent.node.expr.free_symbols:
                 yield extent

@@ -57,6 +57,16 @@ def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(equal(x, y) for x, y in zip(a, b, strict=True))
 
 
+def written_alike(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """`same_sizes` by adding and multiplying alone, which is all that the checker can follow."""
+
+    def expression(size: Size) -> Any:
+        return size if isinstance(size, int) else size.node.expr
+
+    pairs = (map(expression, pair) for pair in zip(a, b, strict=True))
+    return len(a) == len(b) and all(x == y or sympy.expand(x - y) == 0 for x, y in pairs)
+
+
 def agree_by_chance(a: Sequence[Size], b: Sequence[Size]) -> bool:
     """Whether two shapes are the same for the example inputs, but not for all."""
     at_example = [[s if isinstance(s, int) else s.node.hint for s in shape] for shape in (a, b)]

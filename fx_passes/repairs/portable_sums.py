@@ -25,7 +25,7 @@ _MOST_TERMS = 2048
 # A running sum is mostly a phase or a position, of which the fraction counts.
 _MOST_RUNNING_TERMS = 16
 _NORMS = ("native_layer_norm", "native_group_norm")
-_SUMS = ("sum", "mean", "var", "cumsum")
+_SUMS = ("sum", "mean", "var", "cumsum", "_softmax")
 
 
 def _terms(node: Node) -> int:
@@ -40,7 +40,9 @@ def _terms(node: Node) -> int:
 def is_long_sum(node: Node) -> bool:
     if ops.kind(node) not in _SUMS or not shapes.is_tensor(node.args[0]):
         return False
-    if shapes.results(node)[0].dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    # No share of a softmax in half precision is fine enough to show the loss.
+    halves = () if ops.kind(node) == "_softmax" else (torch.float16, torch.bfloat16)
+    if shapes.results(node)[0].dtype not in (torch.float32, *halves):
         return False
     return _terms(node) > (_MOST_RUNNING_TERMS if ops.kind(node) == "cumsum" else _MOST_TERMS)
 
@@ -53,7 +55,7 @@ def is_norm(node: Node) -> bool:
 def widen_long_sums(rewriter: Rewriter) -> None:
     for node in filter(is_long_sum, rewriter.calls()):
         reason = "the kernel would lose accuracy in so long a sum"
-        if ops.kind(node) == "var" or "dtype" in node.kwargs:
+        if ops.kind(node) in ("var", "_softmax") or "dtype" in node.kwargs:
             widen(rewriter, node, torch.float64, reason)
         else:
             # The kernel widens each term as it reads it.
@@ -76,11 +78,35 @@ def centre_before_norms(rewriter: Rewriter) -> None:
         x = build.cast(x, dtype)
         rows = _by_rows(build, build.contiguous(x), ops.arguments(node))
         firsts = build(aten.slice.Tensor, rows, shapes.value(rows).dim() - 1, 0, 1)
-        centred = build.view(build(aten.sub.Tensor, rows, firsts), build.sizes(x))
+        rows = build(aten.sub.Tensor, rows, firsts)
+        if dtype == torch.float64:
+            _spell_out(rewriter, node, rows, firsts)
+            continue
+        centred = build.view(rows, build.sizes(x))
         others = [build.cast(one, dtype) if shapes.is_tensor(one) else one for one in node.args[1:]]
         reason = "the kernel would lose the variance beside a large mean"
         mend = functools.partial(_with_the_mean_back, build, firsts)
         compute_anew(rewriter, node, build(node.target, centred, *others), reason, mend)
+
+
+def _spell_out(rewriter: Rewriter, norm: Node, rows: Node, firsts: Node) -> None:
+    """The kernels add up even float64 in float32."""
+    build, args, x = rewriter.before(norm), ops.arguments(norm), ops.first(norm)
+    mean = build(aten.mean.dim, rows, [-1], True)
+    rows = build(aten.sub.Tensor, rows, mean)
+    variance = build(aten.mean.dim, build(aten.mul.Tensor, rows, rows), [-1], True)
+    scale = build(aten.rsqrt.default, build(aten.add.Scalar, variance, args["eps"]))
+    normed = build.view(build(aten.mul.Tensor, rows, scale), build.sizes(x))
+    for apply, given in ((aten.mul.Tensor, args["weight"]), (aten.add.Tensor, args["bias"])):
+        if given and "group" in args:
+            given = build.view(given, [args["C"], *[1] * (shapes.value(x).dim() - 2)])
+        normed = build(apply, normed, given) if given else normed
+    results = normed, build(aten.add.Tensor, mean, firsts), scale
+    for old in list(norm.users):
+        at: Any = old.args[1]
+        ones = [1] * (shapes.value(old).dim() - shapes.value(rows).dim() + 1)
+        new = build.view(results[at], [*build.sizes(rows)[:-1], *ones]) if at else normed
+        rewriter.repair(old, new, "the kernel would add up float64 in float32")
 
 
 def _by_rows(build: Builder, x: Node, args: dict[str, Any]) -> Node:

@@ -33,6 +33,10 @@ class TestArchitectures:
             ("gpt_neo", GENERATION, None),
             ("bigbird_pegasus", TRANSLATION, None),
             ("mamba2", GENERATION, "8w"),
+            # It makes a mask as long as the text, and does not read it.
+            ("opt", GENERATION, None),
+            # It pools its frames, and comes by their number in two ways.
+            ("sew-d", SPEECH, None),
         ]
     )
     @pytest.mark.long
@@ -66,6 +70,7 @@ class TestArchitectures:
             ("recurrent_gemma", GENERATION, "state in its layers"),
             ("xlm", GENERATION, "the whole text"),
             ("minimax", GENERATION, "cache of its own"),
+            ("higgs_audio_v2", "text-to-speech", "another way than VITS"),
             ("vit_mae", "feature-extraction", "random results"),
         ]
     )

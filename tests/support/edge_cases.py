@@ -149,5 +149,11 @@ def copies_of_a_channels_last_column(self, x):
     return column.clone(), column.clone(), (column * 2).long()
 
 
+@case(around(0, 2, 6, 50, spread=1e30, dtype=torch.float64))
+def norms_beyond_float32(self, x):
+    scales = torch.arange(6.0, dtype=x.dtype)
+    return F.group_norm(x, 2, scales, scales + 1), F.layer_norm(x, [6, 50], x[0], None)
+
+
 # Only `lower` repairs all of these, so they stay out of the tests of single passes.
 EDGE_CASES = {name: CASES.pop(name) for name in list(CASES) if name not in _EARLIER}

@@ -25,6 +25,7 @@ from unclone.scripts.huggingface.options import (
     GENERATION,
     IMAGES_IN_TEXT,
     TASKS,
+    TEXT_TO_SPEECH,
     HuggingFaceOptions,
 )
 from unclone.scripts.wording import cause
@@ -78,6 +79,8 @@ def load(name: str, options: HuggingFaceOptions, rounds_linears: bool = False) -
 def kind_of(model: Any, task: str, options: HuggingFaceOptions) -> type[Kind]:
     """Refuses a model of no kind, and a flag that its kind does not take."""
     kind = next((kind for kind in KINDS if kind.matches(model, task)), None)
+    if task == TEXT_TO_SPEECH and kind is not speech.SpeechModel:
+        raise refusals.Unsupported(model.config, "synthesizes speech in another way than VITS")
     if kind is None:
         reason = f"takes {model.main_input_name}"
         if is_encoder_decoder(model):

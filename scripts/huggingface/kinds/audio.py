@@ -28,7 +28,8 @@ class AudioEncoder(Wrapper):
 
 def _fewest_samples(config: Any) -> int:
     """For two frames, since export takes a size of 1 for a special case."""
-    count = 2
+    # SEW pools its frames once more.
+    count = 2 * getattr(config, "squeeze_factor", 1)
     for kernel, stride in reversed(list(zip(config.conv_kernel, config.conv_stride, strict=True))):
         count = (count - 1) * stride + kernel
     return count

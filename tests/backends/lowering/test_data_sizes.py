@@ -168,6 +168,14 @@ def test_the_bound_that_a_program_implies(_, count, most):
         assert list(method.tensor(method.outputs[0]).shape) == [most]
 
 
+def test_a_tensor_that_nothing_reads_needs_no_bound():
+    def forward(self, n, x):
+        torch.ones(n.item()).cumsum(0)
+        return x * n
+
+    checked(module(forward), [(torch.tensor(n), ramp(3)) for n in (2, 0, 500)])
+
+
 def test_a_bound_is_found_behind_a_network_that_is_deeper_than_the_stack():
     def forward(x):
         for _ in range(sys.getrecursionlimit() // 2):

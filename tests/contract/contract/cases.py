@@ -167,6 +167,7 @@ def joined_to_itself(x):
 @case((1, 2, N, 8), "rotate_by_halves", least=1, long=33, is_static=True)
 def rotation(x):
     angles = torch.arange(x.shape[2])[:, None] * torch.arange(8.0)
+    angles = angles.to(torch.promote_types(x.dtype, angles.dtype))
     cos, sin = (table(angles).to(x.dtype)[None, None] for table in (torch.cos, torch.sin))
     return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
 
