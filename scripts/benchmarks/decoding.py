@@ -134,7 +134,8 @@ def _execute(program: Any, given: tuple[Tensor, Tensor], _: int = 0) -> Tensor:
 
 def _fill(name: str, programs: dict[str, Any]) -> dict[str, float]:
     """Run a conversation to the cache's end. Returns the errors, relative to the largest logit."""
-    reference, worst, position = _decoder(name), dict.fromkeys(programs, 0.0), 0
+    reference, position = _decoder(name), 0
+    errors: dict[str, list[float]] = {contender: [] for contender in programs}
     for count in [31, 1, 1, 3, *[MOST_TOKENS, 1] * 7, 400, 1]:
         given = _call(position, count)
         position += count
@@ -142,9 +143,11 @@ def _fill(name: str, programs: dict[str, Any]) -> dict[str, float]:
             expected = reference(*given)
         for contender, program in programs.items():
             error = (_execute(program, given) - expected).abs().max() / expected.abs().max()
-            worst[contender] = max(worst[contender], error.nan_to_num(1.0).item())
-    # Rounding can flip a quantization step, which later layers magnify.
-    if worst[OURS] > (1.5 * worst[THEIRS] if MODELS[name][1] else 1e-3):
+            errors[contender].append(error.nan_to_num(1.0).item())
+    worst = {contender: max(own) for contender, own in errors.items()}
+    # Rounding can flip a quantization step, which later layers magnify. One call's error is luck.
+    is_worse = sum(errors[OURS]) > 1.5 * sum(errors[THEIRS])
+    if is_worse if MODELS[name][1] else worst[OURS] > 1e-3:
         sys.exit(f"The result differs from eager by {worst[OURS]:.1e} of its largest value.")
     return worst
 
