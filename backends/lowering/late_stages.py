@@ -162,9 +162,9 @@ def record_why_portable(work: Work) -> None:
     """Not for copies, which the planner lists."""
     nodes = programs.all_nodes(work.module)
     working = (n for n in nodes if ops.schema(n) and not ops.is_copy(n) and shapes.nbytes(n))
-    for node in {(origin.of(node).node, ops.name(node)): node for node in working}.values():
-        if reason := origin.why_portable(node):
-            work.record.add(decision(node, "declined", reason))
+    declined = {(origin.of(n).node, ops.name(n)): n for n in working if origin.why_portable(n)}
+    for node in declined.values():
+        work.record.add(decision(node, "declined", str(origin.why_portable(node))))
 
 
 def warn_of_slow_kernels(work: Work) -> None:

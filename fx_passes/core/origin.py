@@ -115,6 +115,11 @@ def note_objection(node: Node, reason: str) -> None:
     add_note(node, _OBJECTIONS, list(dict.fromkeys([*objections_to(node), reason])))
 
 
+def take_over_notes(new: Node, old: Node) -> None:
+    """For a portable node that takes another's place, so that the report still says why."""
+    new.meta[compat.CUSTOM] = dict(notes(old))
+
+
 def objections_to(node: Node) -> list[str]:
     return notes(node).get(_OBJECTIONS, [])
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from unclone.fx_passes.core import compat, ops, shapes
+from unclone.fx_passes.core import compat, ops, origin, shapes
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
 
@@ -68,8 +68,7 @@ def compute_anew(
     mend: Callable[[Node], Node] = lambda n: n,
 ) -> None:
     """Put each result of `call`, once mended, in the place and dtype of the same one of `node`."""
-    # This has the reason why no delegate took it.
-    call.meta[compat.CUSTOM] = dict(node.meta[compat.CUSTOM])
+    origin.take_over_notes(call, node)
     build = rewriter.before(node)
     results = {node: call}
     if not shapes.is_tensor(node):

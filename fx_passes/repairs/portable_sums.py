@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from unclone.fx_passes.core import ops, shapes
+from unclone.fx_passes.core import ops, origin, shapes
 from unclone.fx_passes.core.builder import Builder, aten
 from unclone.fx_passes.core.rewriter import Rewriter
 from unclone.fx_passes.core.rule import Dialect, rule
@@ -40,7 +40,7 @@ def _terms(node: Node) -> int:
 def is_long_sum(node: Node) -> bool:
     if ops.kind(node) not in _SUMS or not shapes.is_tensor(node.args[0]):
         return False
-    # No share of a softmax in half precision is fine enough to show the loss.
+    # Rounding a softmax to half precision loses more than its sum does, so widening gains nothing.
     halves = () if ops.kind(node) == "_softmax" else (torch.float16, torch.bfloat16)
     if shapes.results(node)[0].dtype not in (torch.float32, *halves):
         return False
@@ -93,6 +93,7 @@ def _spell_out(rewriter: Rewriter, norm: Node, rows: Node, firsts: Node) -> None
     """The kernels add up even float64 in float32."""
     build, args, x = rewriter.before(norm), ops.arguments(norm), ops.first(norm)
     mean = build(aten.mean.dim, rows, [-1], True)
+    origin.take_over_notes(mean, norm)
     rows = build(aten.sub.Tensor, rows, mean)
     variance = build(aten.mean.dim, build(aten.mul.Tensor, rows, rows), [-1], True)
     scale = build(aten.rsqrt.default, build(aten.add.Scalar, variance, args["eps"]))
