@@ -56,6 +56,7 @@ _PROGRAM_FEATURES = {
     "our static int8": lambda program: "static_int8" in program.options,
     "unusual input strides": _has_odd_strides,
     "several methods": lambda program: len(program.methods) > 1,
+    "method without inputs": lambda program: not all(map(program.inputs_of, program.methods)),
     "shared state": lambda program: max(_buffers(program).values(), default=0) > 1,
     "narrow cache": lambda program: program.options.get("cache_dtype"),
     "rolling cache": lambda program: program.options.get("rolling_cache"),

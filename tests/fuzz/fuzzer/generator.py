@@ -99,7 +99,9 @@ def with_tiling(program: Program, rng: random.Random) -> Program:
 def _method(scope: Scope, recipe: Recipe, name: str, shape: list[Size]) -> Method:
     scope.start_method(keeps_state=scope.chance(0.7))
     has_state = bool(scope.variables)
-    scope.new_input(shape, scope.float_dtype)
+    # A later method may work on the state alone, as one that resets it does.
+    if not has_state or scope.chance(0.8):
+        scope.new_input(shape, scope.float_dtype)
     static = [size if isinstance(size, int) else 4 for size in shape]
     if recipe.theme in ("state", "failures") or recipe.variant == "methods":
         if not has_state:

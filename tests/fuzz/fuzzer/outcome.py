@@ -127,7 +127,8 @@ def _smaller(program: Program) -> Iterator[Program]:
         before, after = program.methods[:position], program.methods[position + 1 :]
         if before or after:
             yield replace(program, methods=before + after)
-        for smaller in _smaller_methods(method, Output(program.inputs_of(method)[0].name)):
+        first, *_ = program.inputs_of(method) or program.inputs
+        for smaller in _smaller_methods(method, Output(first.name)):
             yield replace(program, methods=(*before, smaller, *after))
     yield replace(program, quantization=None)
     yield replace(program, arena="default")

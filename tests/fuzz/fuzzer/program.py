@@ -146,7 +146,7 @@ class Program:
 
     def inputs_of(self, method: Method) -> list[Input]:
         mentioned = method.mentioned
-        return [given for given in self.inputs if given.name in mentioned] or [self.inputs[0]]
+        return [given for given in self.inputs if given.name in mentioned]
 
     def members_of(self, *methods: Method) -> list[str]:
         mentioned = set().union(*(method.mentioned for method in methods))
@@ -231,4 +231,4 @@ def _dynamic_shapes(inputs: list[Input], sizes: tuple[int, ...]) -> str:
         return f"{{{', '.join(dims)}}}"
 
     described = list(map(of, inputs))
-    return "None" if set(described) == {"{}"} else f"[{', '.join(described)}]"
+    return "None" if set(described) <= {"{}"} else f"[{', '.join(described)}]"

@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from harness import BACKENDS, CL, assert_matches_everywhere, calls, checked, pure
 from parameterized import parameterized
 
-from unclone.backends import UncloneError, lower, pte
+from unclone.backends import Runner, UncloneError, lower, pte
 
 pytestmark = pytest.mark.version_independent
 
@@ -84,3 +86,22 @@ def test_as_strided_counts_in_eagers_memory(_, function, all_calls):
 def test_as_strided_into_the_gaps_of_an_input_is_refused():
     with pytest.raises(UncloneError, match="as_strided.*contiguous"):
         lower(torch.export.export(pure(window), (torch.ones(4, 8)[:, ::2],)))
+
+
+@parameterized.expand([((1, 1, 3, 1),), ((2, 1, 3, 1),), ((2, 1, 1, 3),), ((2, 3, 1, 1),)])
+def test_a_copy_may_have_sizes_of_one_in_any_order(shape):
+    """Their strides are arbitrary, and torch names a dim order by them."""
+
+    def copies(x):
+        images = x.clone(memory_format=CL)
+        views = [images.permute(order) for order in itertools.permutations(range(4))]
+        return [copy for view in views for copy in (view.clone(), view.long())]
+
+    checked(pure(copies), calls(shape))
+
+
+@parameterized.expand([("column", (2, 1, 4, 1), True), ("image", (2, 3, 4, 1), False)])
+def test_only_the_copy_of_a_column_is_made_contiguous(_, shape, is_contiguous):
+    model = pure(lambda x: x.clone(memory_format=CL).double())
+    result = Runner(checked(model, calls(shape)))(*calls(shape)[0])
+    assert (result.stride() == torch.empty(shape).stride()) == is_contiguous

@@ -20,10 +20,15 @@ def repaired_kernel(scope: Scope) -> None:
     x = scope.pick(lambda v: v.is_float and v.rank)
     dim = scope.dim(x)
     repeated = f"torch.cat([{x}] * 9, {dim})"
+    # The added terms have no share, and make the sum long enough to be widened.
+    padded = f"F.pad({x}.flatten(), (0, 2048), value=-1e4)"
     scope.assign(
         scope.one_of(
             f"({x}.abs() + 0.5).log()",
             f"{repeated}.cumsum({dim}).narrow({dim}, 0, {x}.shape[{dim}])",
             f"F.layer_norm({x} + 9, {x}.shape[-1:], eps=0.1)",
+            f"F.layer_norm({x}.double() + 9, {x}.shape[-1:], eps=0.1).to({x}.dtype)",
+            f"F.group_norm({x}.double()[None], 1, eps=0.1)[0].to({x}.dtype)",
+            f"{padded}.softmax(0)[: {x}.numel()].reshape({x}.shape)",
         )
     )
