@@ -7,7 +7,7 @@ from the user. The file checks it like any `torch._check`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +71,7 @@ def require_valid(limits: Any, methods: Mapping[str, ExportedProgram]) -> None:
 def bound(program: ExportedProgram, limits: Limits = None) -> list[Limit]:
     """Note the bounds in `program`'s symbols, which must be our own. A trace then asserts them."""
     given, lacking = [], []
-    for size in _with_implied_bounds(program):
-        is_needed = _leaves_a_shape_open(program, size)
+    for size, is_needed in _with_implied_bounds(program):
         asked = limits.get(size.name) if isinstance(limits, Mapping) else is_needed and limits
         if is_needed and not asked and ops.kind(size.node) == "bincount":
             asked = ops.arguments(size.node)["minlength"]
@@ -98,11 +97,14 @@ def bound_as_implied(program: ExportedProgram) -> None:
     list(_with_implied_bounds(program))
 
 
-def _with_implied_bounds(program: ExportedProgram) -> Iterator[DataSize]:
-    """One at a time, since a bound that the caller then adds can imply those of later sizes."""
+def _with_implied_bounds(program: ExportedProgram) -> Iterator[tuple[DataSize, bool]]:
+    """Each size, and whether it still needs a bound.
+
+    One at a time, since a bound that the caller then adds can imply those of later sizes.
+    """
     if not (sizes := list(_sizes(program))):
         return
-    aliases = AliasAnalysis(program)
+    aliases, live = AliasAnalysis(program), _live_nodes(program)
     range_of = value_ranges.finder(lambda n: n.graph is program.graph and aliases.is_mutated(n))
     for size in sizes:
         if ops.kind(size.node) == "torchvision::nms":
@@ -110,14 +112,14 @@ def _with_implied_bounds(program: ExportedProgram) -> Iterator[DataSize]:
         elif ops.kind(size.node) in _CUTTING:
             _settle(size)
             continue
-        elif ops.kind(size.node) in ops.SCALAR_READS and not _gives_a_size(program, size):
+        elif ops.kind(size.node) in ops.SCALAR_READS and not _gives_a_size(live, size):
             continue
         least, most = _implied(size.node, range_of)
         if 0 <= least < most and ops.kind(size.node) in ops.SCALAR_READS:
             compat.assume(size.value >= math.floor(least))
         if most <= size_bounds.MOST_OF_A_SIZE:
             _limit(size, math.ceil(most))
-        yield size
+        yield size, _leaves_a_shape_open(live, size)
 
 
 def _allow_fewer_than_two(size: DataSize) -> None:
@@ -188,28 +190,28 @@ def _evaluated_again(node: Node) -> Any:
         return builder.evaluate(node, lambda operand: operand.meta["val"])
 
 
-def _needed(program: ExportedProgram) -> Iterable[Node]:
+def _live_nodes(program: ExportedProgram) -> list[Node]:
     """Export keeps tensors that nothing reads, such as OPT's mask. They will take no memory."""
     nodes = programs.all_nodes(program.graph_module)
     ends = [node for node in nodes if node.is_impure() or ops.written(node)]
-    return reachable(ends, lambda node: node.all_input_nodes)
+    return list(reachable(ends, lambda node: node.all_input_nodes))
 
 
-def _extents_with(program: ExportedProgram, size: DataSize) -> Iterator[shapes.Size]:
+def _extents_with(live: list[Node], size: DataSize) -> Iterator[shapes.Size]:
     symbols = free_unbacked_symbols(size.value)
-    for node in _needed(program):
+    for node in live:
         for extent in (extent for result in shapes.results(node) for extent in result.shape):
             if not isinstance(extent, int) and symbols & extent.node.expr.free_symbols:
                 yield extent
 
 
-def _gives_a_size(program: ExportedProgram, number: DataSize) -> bool:
+def _gives_a_size(live: list[Node], number: DataSize) -> bool:
     """Any other number needs no bound, and so no check."""
     later = reachable([number.node], lambda node: [] if shapes.results(node) else node.users)
     is_cut_by = any(compat.NEW_SIZES in node.meta and ops.kind(node) == "slice" for node in later)
-    return is_cut_by or next(_extents_with(program, number), None) is not None
+    return is_cut_by or next(_extents_with(live, number), None) is not None
 
 
-def _leaves_a_shape_open(program: ExportedProgram, size: DataSize) -> bool:
-    extents = () if shapes.has_a_limit(size.value) else _extents_with(program, size)
+def _leaves_a_shape_open(live: list[Node], size: DataSize) -> bool:
+    extents = () if shapes.has_a_limit(size.value) else _extents_with(live, size)
     return not all(map(shapes.has_a_limit, extents))

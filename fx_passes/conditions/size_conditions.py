@@ -104,12 +104,14 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
     sizes: list[tuple[str, Any, bool]] = []
     for position, node in enumerate(programs.user_inputs(program)):
         shape = getattr(node.meta.get("val"), "shape", ())
-        if dynamic := sum(not _expression(size).is_number for size in shape):
+        if dynamic := sum(not shapes.expression(size).is_number for size in shape):
             names = (f"inputs[{position}].size()[{dim}]" for dim in range(len(shape)))
             sizes += [(name, size, dynamic == 1) for name, size in zip(names, shape, strict=True)]
     known: dict[sympy.Symbol, sympy.Symbol] = {}
-    for name, size, is_alone in sorted(sizes, key=lambda one: not _expression(one[1]).is_Symbol):
-        expr = _expression(size)
+    for name, size, is_alone in sorted(
+        sizes, key=lambda one: not shapes.expression(one[1]).is_Symbol
+    ):
+        expr = shapes.expression(size)
         if not (unknown := expr.free_symbols - known.keys()):
             yield f"{name} == {compat.as_python(expr.xreplace(known))}"
             continue
@@ -128,14 +130,12 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
             yield f"{name} <= {shapes.upper_bound(size)}"
 
 
-def _expression(size: shapes.Size) -> sympy.Expr:
-    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
-
-
 def at_least(program: ExportedProgram, symbol: sympy.Symbol, least: int) -> Iterator[str]:
     """Conditions that hold one of the program's dynamic sizes to a least value."""
     for position, node in enumerate(programs.user_inputs(program)):
-        for dim, size in enumerate(map(_expression, getattr(node.meta.get("val"), "shape", ()))):
+        for dim, size in enumerate(
+            map(shapes.expression, getattr(node.meta.get("val"), "shape", ()))
+        ):
             if size.free_symbols == {symbol}:
                 yield f"inputs[{position}].size()[{dim}] >= {size.xreplace({symbol: least})}"
 

@@ -57,12 +57,12 @@ def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(equal(x, y) for x, y in zip(a, b, strict=True))
 
 
+def expression(size: Size) -> sympy.Expr:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
 def written_alike(a: Sequence[Size], b: Sequence[Size]) -> bool:
     """`same_sizes` by adding and multiplying alone, which is all that the checker can follow."""
-
-    def expression(size: Size) -> Any:
-        return size if isinstance(size, int) else size.node.expr
-
     pairs = (map(expression, pair) for pair in zip(a, b, strict=True))
     return len(a) == len(b) and all(x == y or sympy.expand(x - y) == 0 for x, y in pairs)
 
@@ -98,8 +98,7 @@ def same_stride(a: Size, b: Size) -> bool:
 
 
 def _without_floors(stride: Size) -> sympy.Expr:
-    expression = sympy.Integer(stride) if isinstance(stride, int) else stride.node.expr
-    return expression.replace(
+    return expression(stride).replace(
         lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
         lambda part: part.args[1] if part.args[0] == 1 else part.args[0],
     )
