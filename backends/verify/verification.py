@@ -16,7 +16,8 @@ from unclone.backends.lowering.entry import lower
 from unclone.backends.lowering.quantized_io import without_float_ends
 from unclone.backends.report import Verification
 from unclone.backends.runtime import samples
-from unclone.backends.runtime.runner import CallFailed, Runner
+from unclone.backends.runtime.loaded_method import CallFailed
+from unclone.backends.runtime.runner import Runner
 from unclone.backends.verify import edge_sizes
 from unclone.backends.verify.closeness import distance, kind_mismatch, mismatch
 from unclone.backends.verify.fixed_draws import with_fixed_draws

@@ -17,7 +17,7 @@ from fuzzer.program import Input, Method, Output, Program
 from fuzzer.reference import Discarded
 from hypothesis import HealthCheck, Phase, given, note, reject, settings
 
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 
 # isort: split
 import torch

@@ -24,7 +24,7 @@ from torch.export._patches import register_lstm_while_loop_decomposition
 from torch.utils._pytree import tree_leaves
 
 from unclone.backends import Runner, UncloneError, lower, pte
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.stock import lower_stock
 from unclone.fx_passes import recurrent_loops
 from unclone.fx_passes.core import compat

@@ -21,7 +21,7 @@ from torch._higher_order_ops import scan
 from torch.export import Dim
 
 from unclone.backends import ArenaPlanner, Runner, UncloneError, lower, lower_quantized
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.fx_passes import prepare
 from unclone.fx_passes.conditions import size_conditions
 

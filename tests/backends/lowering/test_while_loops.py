@@ -11,7 +11,7 @@ from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 from unclone.backends import Runner, UncloneError, export_recipe, lower, pte
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.fx_passes.core import ops, origin, programs
 
 LENGTH = Dim("length", min=1, max=12)

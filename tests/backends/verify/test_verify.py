@@ -10,7 +10,7 @@ from torch.export import Dim, export
 
 from unclone.backends import Runner, lower, lower_verified
 from unclone.backends.memory.legalize import normalize
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.verify import Mismatch, verify
 from unclone.backends.verify.closeness import mismatch
 from unclone.backends.verify.fixed_draws import with_fixed_draws

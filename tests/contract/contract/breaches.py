@@ -18,7 +18,7 @@ import unclone.backends
 import unclone.fx_passes
 from contract.inputs import EXTREME, NOT_FINITE, SIZES, VALUES, breach, hard_input, nudged
 from unclone.backends import Runner, lower
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.xnnpack.winograd.choice import multiply_less
 from unclone.fx_passes.core.rule import Rule
 from unclone.fx_passes.stand_ins import complex_pairs, table

@@ -48,7 +48,7 @@ from unclone.backends.quantization.settings import NOISE, Quantization
 from unclone.backends.quantization.static import Activations
 from unclone.backends.quantization.workload import GIVEN, Workload
 from unclone.backends.quantization.writing import written
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.fx_passes.core.errors import UncloneError
 
 # isort: split

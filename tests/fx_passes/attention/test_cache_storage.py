@@ -20,7 +20,7 @@ from harness import (
 from parameterized import parameterized
 
 from unclone.backends import Runner, UncloneError, lower, lower_quantized, lower_verified
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.verify import Mismatch, verify
 
 pytestmark = pytest.mark.slow

@@ -27,7 +27,7 @@ from harness import assert_matches_everywhere, checked, export, instructions, mo
 from parameterized import parameterized
 
 from unclone.backends import Runner, lower
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 
 pytestmark = pytest.mark.slow
 

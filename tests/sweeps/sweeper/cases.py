@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from with_torchao import quantize
 
 from unclone.backends.lowering import trial
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.verify.closeness import kind_mismatch, mismatch
 from unclone.fx_passes.core import ops, origin, programs
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import Dim
 
 from unclone.backends import Runner, export_recipe, lower
-from unclone.backends.runtime.runner import CallFailed
+from unclone.backends.runtime.loaded_method import CallFailed
 from unclone.backends.xnnpack.winograd.matrices import POINTS, matrices
 from unclone.fx_passes.core import compat
 
