@@ -23,6 +23,7 @@ from unclone.fx_passes.copies.early_slices import slice_early
 from unclone.fx_passes.copies.identities import remove_identities
 from unclone.fx_passes.copies.permuted_stretches import cancel_permutes_across
 from unclone.fx_passes.copies.repeats import share_masks, share_repeats
+from unclone.fx_passes.copies.swappable_products import join_swappable_products
 from unclone.fx_passes.copies.updates import rewrite_updates
 from unclone.fx_passes.copies.vector_products import multiply_vectors_as_matrices
 from unclone.fx_passes.core import collector, compat, origin, programs, values
@@ -181,6 +182,7 @@ BEFORE_DECOMPOSITION: tuple[Rule, ...] = (
     hoist_invariants,
     project_all_turns_at_once,
     share_repeats,
+    join_swappable_products,
     embeddings.drop_padding_indices,
     embeddings.fit_tables_to_kernels,
     kernel_limits.widen_indices,

@@ -113,7 +113,7 @@ class Rewriter:
         return constant
 
     def add_state(self, buffer: str, tensor: torch.Tensor, model: Node) -> Node:
-        """A new buffer that starts as `tensor`. Give it a value with `programs.write_back`."""
+        """A new buffer that starts as `tensor`. To update it, use `programs.write_back`."""
         return self._add_stored(f"b_{buffer.replace('.', '_')}", tensor, model, buffer)
 
     def _add_stored(self, stem: str, tensor: torch.Tensor, model: Node, buffer: str | None) -> Node:

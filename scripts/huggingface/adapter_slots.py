@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from unclone.backends import pte
+from unclone.fx_passes.copies.swappable_products import value_of
 from unclone.fx_passes.core import compat, programs
 from unclone.fx_passes.core.errors import UncloneError
 from unclone.scripts.huggingface import adapters
@@ -161,4 +162,4 @@ def data_file(program: pte.Program, name: str | None) -> bytes:
     }
     values = (value for method in program.methods.values() for value in method.values)
     keys = {str(one.name) for one in values if isinstance(one, pte.Tensor) and one.external}
-    return compat.data_file({key: matrices[key.rpartition(".")[2]] for key in sorted(keys)})
+    return compat.data_file({key: value_of(key, matrices) for key in sorted(keys)})

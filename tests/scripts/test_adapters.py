@@ -10,7 +10,7 @@ import torch
 from arm_host import PROCESSORS, ArmRunner, why_unavailable
 from parameterized import parameterized
 
-from unclone.backends import Runner, UncloneError
+from unclone.backends import Runner, UncloneError, pte
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -130,6 +130,9 @@ def test_the_app_switches_and_adds_adapters_without_lowering_again(unclone):
     file = Path("out.pte").read_bytes()
     down = first.base_model.model.model.layers[0].self_attn.q_proj.lora_A.default.weight
     assert down[:, 0].contiguous().numpy().tobytes() not in file
+    # In each layer, q, k and v share one of their two matrices, and so do gate and up.
+    values = pte.read_program(file).methods["forward"].values
+    assert len({one.name for one in values if getattr(one, "external", False)}) == 2 * (14 - 3)
 
     # Each has a cache of its own, also while the other is loaded.
     runners = [Runner("out.pte", data_path=f"out.{name}.ptd") for name in ("one", "two")]

@@ -14,6 +14,7 @@ STATEMENT_FEATURES = (
     "read of old state",
     "folded constant",
     "torchao weights",
+    "swappable weights",
     "experts",
     "control flow",
     "while loop",

@@ -63,6 +63,7 @@ THEME_STEPS = {
         activations.activated_linear: 22,
         weights.reuse_layer: 10,
         weights.fold_constant: 5,
+        weights.swappable_products: 10,
     },
     "forms": {
         forms.gather: 16,

@@ -10,6 +10,8 @@ from fuzzer.statements.convolutions import is_image
 # isort: split
 import torch
 
+from unclone.fx_passes.core.programs import SWAPPABLE
+
 
 def reuse_layer(scope: Scope) -> None:
     used = re.findall(r"self\.layer\d+", "\n".join([*scope.earlier_statements, *scope.statements]))
@@ -33,6 +35,23 @@ def torchao_weights(scope: Scope) -> None:
     layer = scope.new_layer(made, x.dtype)
     scope.assign(f"{layer}({x}) * 0.05")
     scope.features.add("torchao weights")
+
+
+def swappable_products(scope: Scope) -> None:
+    """As an adapter's: rows times weights that the app brings. Earlier rows may come again."""
+    x = scope.pick(lambda v: v.is_float and v.rank and isinstance(v.shape[-1], int))
+    if scope.depth:
+        raise Unfit
+    for _ in range(scope.one_of(1, 2, 2, 3)):
+        name, width, rank = (
+            f"{scope.name('weight')}_{SWAPPABLE}",
+            x.shape[-1],
+            scope.one_of(1, 4, 5),
+        )
+        initial = f"values({len(scope.members)}, 1, {width}, {rank}).div({width}).to({x.dtype})"
+        scope.add_member(name, f"self.{name} = nn.Parameter({initial})")
+        scope.assign(f"{x}.reshape(1, -1, {width}).bmm(self.{name})")
+    scope.features.add("swappable weights")
 
 
 def experts(scope: Scope) -> None:
