@@ -215,6 +215,8 @@ def _options(scope: Scope, recipe: Recipe) -> dict[str, object]:
         options |= {"backend": "xnnpack", "scheme_seed": scope.rng.randrange(1000)}
         options |= {"processor": scope.one_of("arm", "arm", "x86"), "all_forms": scope.chance(0.3)}
     is_external = scope.chance(0.4 if recipe.variant == "methods" else 0.05)
+    # The command, which alone makes swappable weights, has no other `.ptd` file.
+    is_external &= "swappable weights" not in scope.features
     # Zero points are folded at export time, so `lower` refuses them in a separate file.
     if is_external and not any("ASYMMETRIC" in line for line in scope.members.values()):
         options["external_constants"] = True
