@@ -128,7 +128,7 @@ def smallest() -> None:
             program = workload.export()
             stock = inspect_pte(lower_stock(program, backend="portable").buffer).arena
             plain, tiled = lower(program, backend="portable"), _checked(program, workload, "min")
-            seconds = _timed({"plain": plain.buffer, "tiled": tiled.buffer}, workload, rounds=3)
+            seconds = _timed({"plain": plain.buffer, "tiled": tiled.buffer}, workload, rounds=7)
             added = method_memory(tiled.buffer) - method_memory(plain.buffer)
             ratios.append(tiled.report.stats.arena / stock)
             rows.append(
