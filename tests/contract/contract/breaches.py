@@ -5,6 +5,7 @@ import importlib
 import inspect
 import itertools
 import pkgutil
+import tempfile
 import zlib
 from unittest import mock
 
@@ -12,6 +13,7 @@ import torch
 from any_scheme import only_scheme
 from arm_host import arm_runners
 from every_form import every_form
+from external_constants import write_external_constants
 from torch.utils import _pytree as pytree
 
 import unclone.backends
@@ -88,8 +90,8 @@ class _Model(torch.nn.Module):
         self(example)
 
     def forward(self, x):
-        def weight(*shape, dtype=None, layout=torch.contiguous_format):
-            name = "_".join(map(str, (next(numbers), *shape)))
+        def weight(*shape, dtype=None, layout=torch.contiguous_format, suffix=""):
+            name = "_".join(map(str, (next(numbers), *shape))) + suffix
             if name not in self.weights:
                 generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
                 drawn = torch.randn(shape, generator=generator) * (0.25 if dtype is None else 20)
@@ -118,14 +120,22 @@ def breaches(case, dtype, backend, fired):
             lowered = lower(program, backend=backend, allow_training=True)
         if lowered.report.faster_convolutions():
             fired.add(multiply_less.__name__)
-        hosts = [("x86", Runner(lowered)), *arm_runners(lowered)]
-        for size, values in itertools.product(taken, VALUES):
-            x = hard_input(values, _shape(case, size), dtype)
-            if x is None or values in getattr(case, f"beyond_{backend}"):
-                continue
-            if size or values == "ordinary":
-                found = _breaches_of_a_call(case, model, x, values, hosts, _may_fail(lowered, size))
-                yield from (f"{values}, size {size}, {one}" for one in found)
+        with _hosts(lowered) as hosts:
+            for size, values in itertools.product(taken, VALUES):
+                x = hard_input(values, _shape(case, size), dtype)
+                if x is None or values in getattr(case, f"beyond_{backend}"):
+                    continue
+                if size or values == "ordinary":
+                    may_fail = _may_fail(lowered, size)
+                    found = _breaches_of_a_call(case, model, x, values, hosts, may_fail)
+                    yield from (f"{values}, size {size}, {one}" for one in found)
+
+
+@contextlib.contextmanager
+def _hosts(lowered):
+    with tempfile.TemporaryDirectory() as folder:
+        data_path = write_external_constants(lowered, folder)
+        yield [("x86", Runner(lowered)), *arm_runners(lowered, data_path=data_path)]
 
 
 def _shape(case, size):

@@ -13,6 +13,7 @@ from torch._higher_order_ops import scan, while_loop
 from torchvision.ops import deform_conv2d, nms, roi_align
 
 from contract.inputs import DTYPES, EXTREME, FLOATS
+from unclone.fx_passes.core.programs import SWAPPABLE
 from unclone.fx_passes.stand_ins import table
 
 N = None
@@ -94,6 +95,11 @@ def loop_over_rows(x, w):
 @case((8, N), "multiply_vectors_as_matrices", dtypes=DTYPES[:-1], adds_up=True)
 def matrix_times_vector(x):
     return x @ x[0]
+
+
+@case((1, N, 8), "join_swappable_products", adds_up=True)
+def products_of_an_adapter(x, w):
+    return [x.bmm(w(1, 8, rank, suffix=SWAPPABLE)) for rank in (4, 1, 3)]
 
 
 # Forms.

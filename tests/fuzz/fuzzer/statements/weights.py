@@ -42,12 +42,9 @@ def swappable_products(scope: Scope) -> None:
     x = scope.pick(lambda v: v.is_float and v.rank and isinstance(v.shape[-1], int))
     if scope.depth:
         raise Unfit
+    width = x.shape[-1]
     for _ in range(scope.one_of(1, 2, 2, 3)):
-        name, width, rank = (
-            f"{scope.name('weight')}_{SWAPPABLE}",
-            x.shape[-1],
-            scope.one_of(1, 4, 5),
-        )
+        name, rank = f"{scope.name('weight')}_{SWAPPABLE}", scope.one_of(1, 4, 5)
         initial = f"values({len(scope.members)}, 1, {width}, {rank}).div({width}).to({x.dtype})"
         scope.add_member(name, f"self.{name} = nn.Parameter({initial})")
         scope.assign(f"{x}.reshape(1, -1, {width}).bmm(self.{name})")
