@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -114,7 +115,9 @@ class Rewriter:
 
     def add_state(self, buffer: str, tensor: torch.Tensor, model: Node) -> Node:
         """A new buffer that starts as `tensor`. To update it, use `programs.write_back`."""
-        return self._add_stored(f"b_{buffer.replace('.', '_')}", tensor, model, buffer)
+        # fx would respell any other name of a node, and the signature would then not know it.
+        stem = re.sub("[^a-z0-9]", "_", buffer.lower())
+        return self._add_stored(f"b_{stem}", tensor, model, buffer)
 
     def _add_stored(self, stem: str, tensor: torch.Tensor, model: Node, buffer: str | None) -> Node:
         names = (f"{stem}_{number}" for number in itertools.count())

@@ -192,6 +192,21 @@ def test_the_llm_runner_takes_an_adapter(unclone):
 class TestSwitchedTogetherWith:
     @parameterized.expand(
         [
+            (tiny.t5, "AutoModelForSeq2SeqLM", ["q", "k", "v", "o"]),
+            (tiny.classifier, "AutoModelForSequenceClassification", ["query", "key", "value"]),
+        ]
+    )
+    @pytest.mark.long
+    def test_other_kinds_of_model(self, save, auto, layers):
+        save()
+        model = getattr(transformers, auto).from_pretrained(tiny.FOLDER)
+        adapter(model, "one", target_modules=layers, r=3)
+        adapter(model, "two", target_modules=layers[::2], r=5)
+        shown = self.unclone.succeeds("lower", "hf:model", *OUT, "--adapter=one", "--adapter=two")
+        assert shown.count(": Matches transformers") == 2
+
+    @parameterized.expand(
+        [
             (("--qlinear=8da8w", "--qembedding=8w", "--cache_dtype=int8", "--no-calibration"), 0.3),
             (("--dtype=float16",), 0.05),
             (("--backend=portable", "--disable_dynamic_shapes"), None),

@@ -59,6 +59,14 @@ class TestDtypes:
             assert not {"round", "max", "abs"} & set(instructions(lowered))
             assert instructions(lowered).count("_to_dim_order_copy") == 1
 
+    def test_a_cache_may_have_any_name(self):
+        def forward(self, *inputs):
+            return getattr(self, "Self-Attention")(*inputs)
+
+        model = module(forward, **{"Self-Attention": attending(causal)})
+        lowered = checked(model, on_the_grid(one_by_one(), "int8"), cache_dtype="int8")
+        assert stored(lowered) == [("int8", SLOTS)] * 2
+
     @parameterized.expand([("int8", 0.05), ("float16", 0.003)])
     def test_first_values_are_rounded_and_the_loss_is_reported(self, dtype, most):
         program = export(attending(by_head, start=torch.randn), one_by_one()[0])

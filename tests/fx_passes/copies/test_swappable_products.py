@@ -29,7 +29,7 @@ def after_an_update(x, a, b, _):
 
 def joined(function, all_calls, dynamic=None, suffix=SWAPPABLE, **options):
     """How many products became a part of a wider one."""
-    weights = {f"w{n}_{suffix}": calls((1, 8, rank))[0][0] + n for n, rank in enumerate(RANKS)}
+    weights = {f"Größe-{n}_{suffix}": calls((1, 8, rank))[0][0] + n for n, rank in enumerate(RANKS)}
     model = module(lambda self, x: function(x, *self.buffers()), **weights)
     lowered = lower(export(model, all_calls[0], dynamic), **options)
     with tempfile.TemporaryDirectory() as folder:
