@@ -108,9 +108,8 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
             names = (f"inputs[{position}].size()[{dim}]" for dim in range(len(shape)))
             sizes += [(name, size, dynamic == 1) for name, size in zip(names, shape, strict=True)]
     known: dict[sympy.Symbol, sympy.Symbol] = {}
-    for name, size, is_alone in sorted(
-        sizes, key=lambda one: not shapes.expression(one[1]).is_Symbol
-    ):
+    sizes.sort(key=lambda one: not shapes.expression(one[1]).is_Symbol)
+    for name, size, is_alone in sizes:
         expr = shapes.expression(size)
         if not (unknown := expr.free_symbols - known.keys()):
             yield f"{name} == {compat.as_python(expr.xreplace(known))}"
@@ -133,9 +132,8 @@ def _declared(program: ExportedProgram) -> Iterator[str]:
 def at_least(program: ExportedProgram, symbol: sympy.Symbol, least: int) -> Iterator[str]:
     """Conditions that hold one of the program's dynamic sizes to a least value."""
     for position, node in enumerate(programs.user_inputs(program)):
-        for dim, size in enumerate(
-            map(shapes.expression, getattr(node.meta.get("val"), "shape", ()))
-        ):
+        shape = getattr(node.meta.get("val"), "shape", ())
+        for dim, size in enumerate(map(shapes.expression, shape)):
             if size.free_symbols == {symbol}:
                 yield f"inputs[{position}].size()[{dim}] >= {size.xreplace({symbol: least})}"
 

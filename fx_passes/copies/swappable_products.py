@@ -1,7 +1,7 @@
 """Multiplies rows once by all the swappable weights that they meet, as an adapter's q, k and v do.
 
-A backend packs such a weight in each call, which takes about as long for one wide matrix as for
-one of its narrow parts. The joined weight's name lists the parts, so that a `.ptd` can be written.
+XNNPACK packs such a weight in each call, and one wide matrix takes it less time than several
+narrow ones. The joined weight's name lists the parts, so that a `.ptd` can be written.
 """
 
 from __future__ import annotations
@@ -47,9 +47,9 @@ def join_swappable_products(rewriter: Rewriter) -> None:
 
 def _join(rewriter: Rewriter, products: list[Node], stored: dict[Node, tuple[str, Tensor]]) -> None:
     weights = [ops.nodes_in(product.args)[1] for product in products]
-    parts = dict(stored[weight] for weight in weights)
-    name, first = "".join(parts), products[0]
-    joined = rewriter.add_state(name, value_of(name, parts), weights[0])
+    names, tensors = zip(*(stored[weight] for weight in weights), strict=True)
+    joined = rewriter.add_state("".join(names), torch.cat(tensors, -1), weights[0])
+    first = products[0]
     wide, end = rewriter.before(first)(aten.bmm.default, ops.first(first), joined), 0
     for product, weight in zip(products, weights, strict=True):
         start, end = end, end + shapes.value(weight).shape[-1]

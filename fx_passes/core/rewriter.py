@@ -115,11 +115,11 @@ class Rewriter:
 
     def add_state(self, buffer: str, tensor: torch.Tensor, model: Node) -> Node:
         """A new buffer that starts as `tensor`. To update it, use `programs.write_back`."""
-        # fx would respell any other name of a node, and the signature would then not know it.
-        stem = re.sub("[^a-z0-9]", "_", buffer.lower())
-        return self._add_stored(f"b_{stem}", tensor, model, buffer)
+        return self._add_stored(f"b_{buffer}", tensor, model, buffer)
 
     def _add_stored(self, stem: str, tensor: torch.Tensor, model: Node, buffer: str | None) -> Node:
+        # fx respells a name with other characters, and the signature would then not match it.
+        stem = re.sub("[^a-z0-9]", "_", stem.lower())
         names = (f"{stem}_{number}" for number in itertools.count())
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
